@@ -1,0 +1,1 @@
+"""Packaged recipes, and the text that the smallest ones train on."""

@@ -1,0 +1,1 @@
+"""What a run is: its settings, arithmetic, directory, journal and checkpoint format."""

@@ -1,0 +1,70 @@
+"""The public Python API: what a user's own script calls to add steps, MFU and ETTR.
+
+    from outlast.run.api import Tracker
+
+    tracker = Tracker(tokens_per_step=..., flops_per_token=...)
+    tracker.step(step, loss)  # after each optimizer step, on every rank
+
+Without `outlast run CONFIG -- SCRIPT` these calls do nothing, so the script still runs anywhere.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import SupportsFloat
+
+from .journal.events import Restored, Step
+from .link.to_agent import AgentLink
+
+__all__ = ["Tracker"]
+
+
+class Tracker:
+    def __init__(self, *, tokens_per_step: int = 0, flops_per_token: float = 0) -> None:
+        """Call it just before the first step. `tokens_per_step` counts all ranks."""
+        self._tokens, self._flops = int(tokens_per_step), float(flops_per_token)
+        self._link, self._first = AgentLink.current, True
+        if self._link:
+            self._link.enter("first_step")
+            self._device = self._link.describe_device()
+        self._began = time.perf_counter()
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Around a save or an evaluation, so that it may take `watchdog.startup_seconds`."""
+        if (link := self._link) is None:
+            yield
+            return
+        phase = link.phase
+        link.enter("paused")
+        yield
+        link.enter(phase)
+
+    def step(self, step: int, loss: SupportsFloat | None = None) -> None:
+        """Reports that `step`, counted from 1, is complete.
+
+        After a restart, the first step reported tells which earlier ones are being done again.
+        """
+        if (link := self._link) is None:
+            return
+        value = None if loss is None or not math.isfinite(loss) else float(loss)
+        attempt, seconds = link.assignment.orders.attempt, time.perf_counter() - self._began
+        if self._first:
+            name, peak, source = self._device
+            restored = Restored(
+                attempt=attempt,
+                step=int(step) - 1,
+                source="script",
+                device=name,
+                kernels="the script's own kernels",
+                peak_flops=peak,
+                peak_source=source,
+                flops_per_token=self._flops,
+                tokens_per_step=self._tokens,
+            )
+            link.record(restored, seconds_ago=seconds)
+        link.record(Step(attempt, int(step), value, seconds))
+        self._began, self._first, link.step = self._began + seconds, False, int(step)
+        link.enter("training")
+        link.on_step()

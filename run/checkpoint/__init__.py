@@ -1,0 +1,1 @@
+"""The stored form of training state: snapshots, and the checkpoints made of them."""

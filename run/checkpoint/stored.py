@@ -1,0 +1,133 @@
+"""One committed checkpoint on disk: its manifest, and reading any part of it."""
+
+import mmap
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UserError
+from ..small_files import MALFORMED
+from ..weights import Region
+from .snapshot import (
+    Block,
+    Damaged,
+    Header,
+    Index,
+    Part,
+    Snapshot,
+    checksum,
+    is_intact,
+)
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Shard(msgspec.Struct, frozen=True):
+    bytes: int
+    checksum: str
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    version: int
+    step: int
+    shards: tuple[Shard, ...]
+    """By rank."""
+
+
+def shard_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """Other errors pass: a file system that is down says nothing about the checkpoint."""
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except FileNotFoundError:
+        raise Damaged(f"{path.name} is missing") from None
+    except ValueError:
+        raise Damaged(f"{path.name} is empty") from None
+
+
+class StoredCheckpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            fields = msgspec.json.decode(map_file(folder / MANIFEST))
+            if fields["version"] > VERSION:
+                raise UserError(f"{folder} has format {fields['version']}: upgrade Outlast")
+            self.manifest = msgspec.convert(fields, Manifest)
+        except (*MALFORMED, KeyError, TypeError) as error:
+            raise Damaged(f"{MANIFEST} is unreadable ({error})") from None
+
+    @property
+    def ranks(self) -> int:
+        return len(self.manifest.shards)
+
+    def verify_shard(self, rank: int) -> Index:
+        """Reads the whole shard, and raises Damaged unless it is what was committed."""
+        name, listed = shard_name(rank), self.manifest.shards[rank]
+        content = map_file(self.folder / name)
+        if len(content) != listed.bytes:
+            raise Damaged(f"{name} has {len(content):,} bytes of {listed.bytes:,}")
+        # Each piece is let go once it is hashed, so that a whole shard is never resident.
+        release = partial(content.madvise, mmap.MADV_DONTNEED)
+        if checksum(content) != listed.checksum or not is_intact(content, release):
+            raise Damaged(f"{name} fails its checksum")
+        snapshot = Snapshot(content)
+        if (snapshot.counters.step, snapshot.header.index.ranks) != (
+            self.manifest.step,
+            self.ranks,
+        ):
+            raise Damaged(f"{MANIFEST} does not describe {name}")
+        return snapshot.header.index
+
+    def verify(self) -> list[Index]:
+        return [self.verify_shard(rank) for rank in range(self.ranks)]
+
+    def snapshot(self, rank: int) -> Snapshot:
+        return Snapshot(map_file(self.folder / shard_name(rank)))
+
+
+class CheckpointReader:
+    """Cuts any region out of a checkpoint, touching only the pages that hold it."""
+
+    def __init__(self, checkpoint: StoredCheckpoint, indexes: Iterable[Index]) -> None:
+        self._checkpoint = checkpoint
+        self._headers: dict[int, Header] = {}
+        self._blocks: dict[str, list[tuple[int, Block]]] = defaultdict(list)
+        for index in indexes:
+            for block in index.blocks:
+                if not block.replica:
+                    self._blocks[block.region.name].append((index.rank, block))
+
+    def read(self, region: Region, part: Part = "master") -> NDArray[np.float32]:
+        values = np.empty((region.rows, region.columns), np.float32)
+        filled = 0
+        for rank, block in self._blocks[region.name]:
+            if shared := block.region.overlap(region):
+                stored = self._snapshot(rank).block(part, block)
+                values[shared.inside(region)] = stored[shared.inside(block.region)]
+                filled += shared.size
+        if filled != region.size:
+            raise UserError(
+                f"{self._checkpoint.folder} is of another model: it does not cover {region.name}"
+            )
+        return values
+
+    def _snapshot(self, rank: int) -> Snapshot:
+        # Mapped anew each time, so that pages already read do not stay resident.
+        content = map_file(self._checkpoint.folder / shard_name(rank))
+        snapshot = Snapshot(content, self._headers.get(rank))
+        self._headers[rank] = snapshot.header
+        return snapshot

@@ -1,0 +1,61 @@
+"""Settings as dotted keys, and the ones that may change in the middle of a run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..errors import UserError
+from ..settings import Settings
+from ..settings.ceilings import exceeded_ceilings
+from ..settings.explain import explain_invalid, show
+
+SCHEDULE = (
+    "optimizer.lr",
+    "optimizer.final_lr_fraction",
+    "optimizer.schedule",
+    "optimizer.schedule_steps",
+    "optimizer.warmup_steps",
+    "optimizer.decay_fraction",
+    "train.steps",
+)
+# Teammates may ask for these, so none may name a command or a place to write.
+CHANGEABLE = (
+    *SCHEDULE,
+    "optimizer.weight_decay",
+    "optimizer.clip",
+    "train.global_batch",
+    "data.paths",
+    "numerics.norms_every_steps",
+)
+
+
+def dotted(settings: Settings) -> dict[str, Any]:
+    return dict(flatten(settings.model_dump(mode="json")))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and key != "data.paths":
+            yield from flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    tree = settings.model_dump(mode="json")
+    for key, value in values.items():
+        if key not in CHANGEABLE:
+            raise UserError(
+                f"{show(key)} cannot be changed from a step on. These can: {', '.join(CHANGEABLE)}."
+            )
+        section, name = key.split(".")
+        tree[section][name] = value
+    try:
+        changed = Settings.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(explain_invalid(error)) from None
+    if problems := exceeded_ceilings(changed):
+        raise UserError("\n".join(problems))
+    return changed

@@ -1,0 +1,92 @@
+"""What must hold between the data and the settings before a rank starts."""
+
+from pathlib import Path
+
+from ..errors import UserError
+from ..settings import Settings
+from ..settings.data import BYTES
+from ..units import plural
+from .catalogue import Catalogue
+from .shard import Shard
+from .tokenizer import load_tokenizer
+
+
+def check_catalogue(catalogue: Catalogue, settings: Settings) -> None:
+    _check_tokenizer(catalogue, settings)
+    _check_sizes(catalogue, settings)
+    for shard in catalogue.shards:
+        if shard.largest_token_seen >= settings.model.vocab:
+            raise outside_vocabulary(shard, shard.largest_token_seen, settings.model.vocab)
+    if settings.train.mask_documents:
+        end_of_text(catalogue)
+
+
+def outside_vocabulary(shard: Shard, token: int, vocab: int) -> UserError:
+    return UserError(
+        f"{shard.prefix}.bin holds token {token}, which is outside the vocabulary "
+        f"(model.vocab={vocab}). The file is damaged, or from a larger tokenizer."
+    )
+
+
+def end_of_text(catalogue: Catalogue) -> int:
+    first = catalogue.shards[0]
+    for shard in catalogue.shards:
+        if shard.closing_token is None:
+            raise UserError(
+                f"train.mask_documents: the documents in {shard.prefix}.bin do not all end with "
+                "one token. Megatron-LM's preprocessing needs --append-eod for that."
+            )
+        if shard.closing_token != first.closing_token:
+            raise UserError(
+                f"train.mask_documents: documents end with token {first.closing_token} in "
+                f"{first.prefix}.bin, but with {shard.closing_token} in {shard.prefix}.bin"
+            )
+    assert first.closing_token is not None
+    return first.closing_token
+
+
+def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
+    name, vocab = settings.data.tokenizer, settings.model.vocab
+    recorded = {shard.tokenizer: shard.prefix for shard in catalogue.shards if shard.tokenizer}
+    # A name on the hub is looked up only when it is in doubt, as there may be no network.
+    is_local = name == BYTES or Path(name).is_absolute()
+    if is_local or any(used.name != name for used in recorded):
+        # Any token will do as the end of text: it is not what is compared.
+        wanted = load_tokenizer(name, None if name == BYTES else "0").vocabulary
+        known = [wanted, *recorded]
+    else:
+        known = list(recorded)
+    for used, prefix in recorded.items():
+        if used.digest != known[0].digest:
+            way_out = (
+                "That tokenizer has changed since."
+                if used.name == name
+                else f"Try data.tokenizer={used.name}."
+            )
+            raise UserError(
+                f"data.tokenizer={name}: {prefix} was prepared with {used.name}. {way_out}"
+            )
+    if known and known[0].size > vocab:
+        raise UserError(
+            f"model.vocab={vocab}: must hold the {known[0].size:,} tokens of {name}. "
+            f"Try model.vocab={-(-known[0].size // 128) * 128}."
+        )
+
+
+def _check_sizes(catalogue: Catalogue, settings: Settings) -> None:
+    seq_len, data = settings.train.seq_len, settings.data
+    for source in catalogue.sources:
+        if source.sequences(seq_len) == 0:
+            largest = max(source.shards, key=lambda shard: shard.training_tokens)
+            raise UserError(
+                f"too little data in {source.name}: {largest.prefix}.bin has "
+                f"{plural(largest.training_tokens, 'token')} to train on, and one sequence takes "
+                f"train.seq_len + 1 = {seq_len + 1:,}"
+            )
+        if data.validate_every_steps and source.held_out_sequences(seq_len) == 0:
+            documents = sum(shard.documents for shard in source.shards)
+            raise UserError(
+                f"data.validation_fraction={data.validation_fraction}: holds out less than one "
+                f"sequence from the {plural(documents, 'document')} of {source.name}. "
+                "Raise it, or try data.validate_every_steps=0."
+            )

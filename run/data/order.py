@@ -1,0 +1,73 @@
+"""The sample order, as pure functions of the global sample index.
+
+Nothing here depends on how long the run is, so a longer run begins with the shorter one's samples.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import xxhash
+
+
+class Blend:
+    """Interleaves sources in proportion to their weights.
+
+    The sources are halved again and again. At each split, the first half has had its share of the
+    samples so far, rounded to the nearest, so no table of the order is needed.
+    """
+
+    def __init__(self, weights: Sequence[Fraction]) -> None:
+        scale = math.lcm(*(weight.denominator for weight in weights))
+        self._sums = [0]
+        for weight in weights:
+            self._sums.append(self._sums[-1] + int(weight * scale))
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The source of this sample, and how many samples that source gave before it."""
+        low, high = 0, len(self._sums) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            before = self._first_half(low, high, index)
+            if self._first_half(low, high, index + 1) > before:
+                high, index = middle, before
+            else:
+                low, index = middle, index - before
+        return low, index
+
+    def positions(self, samples: int) -> list[int]:
+        """How many of the first `samples` samples each source gives."""
+        return self._share(0, len(self._sums) - 1, samples)
+
+    def _share(self, low: int, high: int, samples: int) -> list[int]:
+        if high - low == 1 or samples == 0:
+            return [samples] * (high - low)
+        middle, first = (low + high) // 2, self._first_half(low, high, samples)
+        return self._share(low, middle, first) + self._share(middle, high, samples - first)
+
+    def _first_half(self, low: int, high: int, samples: int) -> int:
+        part = self._sums[(low + high) // 2] - self._sums[low]
+        whole = self._sums[high] - self._sums[low]
+        return (2 * samples * part + whole) // (2 * whole)
+
+
+def permute(index: int, size: int, seed: int) -> int:
+    """Where a shuffle of range(size) sends `index`, without storing the shuffle.
+
+    A Feistel network permutes the next power of four, and is repeated until it lands in range.
+    """
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(6):
+            noise = xxhash.xxh3_64_intdigest(b"%d %d" % (turn, right), seed)
+            left, right = right, left ^ (noise & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+def seed_from(*parts: int | str) -> int:
+    """A seed that NumPy's RandomState, and so Megatron, accepts."""
+    return xxhash.xxh32_intdigest(" ".join(map(str, parts)).encode())

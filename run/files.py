@@ -1,0 +1,38 @@
+"""Writes that a reader sees whole or not at all, on NFS and Lustre too."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Buffer
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: Buffer, *, durable: bool = True) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync_folder(path.parent)
+
+
+def look_again(folder: Path) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's renames and new files survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

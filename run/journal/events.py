@@ -1,0 +1,233 @@
+"""Everything that the journal can say. docs/formats.md gives the rules for changing it."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from ..causes import Cause
+from ..processes import ProcessId
+
+VERSION = 1
+
+# queued: the run has let go of its nodes, and waits for a job that will carry it on.
+Ending = Literal["finished", "stopped", "failed", "queued"]
+Action = Literal["restart", "swap", "shrink", "grow", "replay", "skip_batch", "requeue", "stop"]
+
+
+class Event(msgspec.Struct, tag_field="event", kw_only=True):
+    t: float = 0.0
+    """Unix time by the supervisor's clock, which is steady within a segment."""
+
+
+class Started(Event, tag="started"):
+    """The first line of each segment."""
+
+    version: int
+    cuts: dict[int, int]
+    """Bytes that count in each earlier segment. Whatever follows them is void."""
+    supervisor: ProcessId
+    settings: dict[str, Any]
+    data: str
+    """The data's fingerprint."""
+    script: list[str]
+    """The user's own command, if that is what runs."""
+    job: str | None = None
+    """The scheduler's id for the allocation."""
+    queued_since: float | None = None
+    """When that job became eligible to run, in Unix time."""
+    trains: bool = True
+    """False for the short segment of a command that rewinds, changes or forks a run at rest."""
+
+
+class NodeJoined(Event, tag="node_joined"):
+    node: str
+    agent: ProcessId
+
+
+class NodeExcluded(Event, tag="node_excluded"):
+    node: str
+    reason: str
+
+
+class NodeReadmitted(Event, tag="node_readmitted"):
+    node: str
+    reason: str
+
+
+class NodeHealth(Event, tag="node_health"):
+    """The GPUs' readings, by node. Written seldom, since it is large."""
+
+    readings: dict[str, dict[str, float | None]]
+
+
+class Launched(Event, tag="launched"):
+    attempt: int
+    ranks: int
+    pids: dict[str, list[int]]
+    """The ranks of each active node, in rank order."""
+    layout: str
+    last_step: int | None = None
+    """Where the run ends, with the changes so far. A script's is not known."""
+
+
+class Restored(Event, tag="restored"):
+    """The ranks hold the state after `step`. Steps beyond it are undone."""
+
+    attempt: int
+    step: int
+    source: Literal["start", "memory", "disk", "script"]
+    device: str
+    kernels: str
+    peak_flops: float
+    """Of one rank."""
+    peak_source: str
+    flops_per_token: float
+    tokens_per_step: int
+
+
+class Step(Event, tag="step"):
+    attempt: int
+    step: int
+    loss: float | None
+    seconds: float
+    """The step itself, by the rank's clock."""
+    grad_norm: float | None = None
+    lr: float | None = None
+    data_seconds: float = 0.0
+    """The part of `seconds` spent waiting for data."""
+    save_seconds: float = 0.0
+    """Blocked on saves and snapshots since the step before."""
+    memory_bytes: int = 0
+    snapshot: bool = False
+    """Whether a memory snapshot of this step was begun."""
+    tokens: int | None = None
+    """Set where a change of batch has made it differ from `Restored.tokens_per_step`."""
+
+
+class Evaluated(Event, tag="evaluated"):
+    step: int
+    losses: dict[str, float]
+    seconds: float
+
+
+class Norms(Event, tag="norms"):
+    """Euclidean norms by weight, under Hugging Face's names. Gradients are before clipping."""
+
+    step: int
+    weights: dict[str, float]
+    gradients: dict[str, float]
+
+
+class Saved(Event, tag="saved"):
+    step: int
+    bytes: int
+    seconds: float
+    """The longest write, and the commit. Training went on meanwhile."""
+
+
+class Incident(Event, tag="incident"):
+    attempt: int
+    step: int
+    """The step that was under way."""
+    noticed: float
+    cause: Cause
+    rank: int | None
+    suspect: str | None
+    """The node that it points to, excluded or not."""
+    nodes: list[str]
+    """The nodes that were excluded for it."""
+    action: Action
+    evidence: list[str]
+    advice: str
+    collateral: list[int] = []
+    """Ranks that failed or waited only because of the culprit."""
+    planned: bool = False
+    """A swap, growth or change of job at a step boundary, which is no failure."""
+    rehearsed: bool = False
+
+
+class FaultFired(Event, tag="fault_fired"):
+    index: int
+    """Into the `faults` setting."""
+    fault: dict[str, Any]
+
+
+class Notice(Event, tag="notice"):
+    level: Literal["info", "warning"]
+    text: str
+    node: str | None = None
+
+
+class Changed(Event, tag="changed"):
+    """From `step` on, these dotted settings have these values."""
+
+    step: int
+    values: dict[str, Any]
+    data: str = ""
+    """The fingerprint of the new blend, if there is one."""
+    by: str = ""
+    request: str = ""
+
+
+class Skipped(Event, tag="skipped"):
+    """The samples that these steps would have had until now are never trained on."""
+
+    first_step: int
+    last_step: int
+
+
+class Rewound(Event, tag="rewound"):
+    """Steps beyond `step` are discarded, and so is all that attempts up to this one hold."""
+
+    step: int
+    attempt: int
+    skip: Skipped | None = None
+    by: str = ""
+    request: str = ""
+
+
+class Forked(Event, tag="forked"):
+    """The run begins after `step` of another, whose changes and skips it takes over."""
+
+    source: str
+    step: int
+    turns: list[Changed | Skipped]
+
+
+class Answered(Event, tag="answered"):
+    """What became of a request."""
+
+    request: str
+    by: str
+    granted: bool
+    text: str
+
+
+class Ended(Event, tag="ended"):
+    state: Ending
+    reason: str
+    bad_input: bool = False
+    """It failed on its settings or data."""
+
+
+AnyEvent = (
+    Started
+    | NodeJoined
+    | NodeExcluded
+    | NodeReadmitted
+    | NodeHealth
+    | Launched
+    | Restored
+    | Step
+    | Evaluated
+    | Norms
+    | Saved
+    | Incident
+    | FaultFired
+    | Notice
+    | Changed
+    | Rewound
+    | Forked
+    | Answered
+    | Ended
+)

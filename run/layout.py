@@ -1,0 +1,55 @@
+"""How a number of ranks shares the model and the batch."""
+
+import math
+from dataclasses import dataclass, replace
+
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    pipeline: int
+    context: int
+    virtual_stages: int
+    data: int
+    micro_batches: int
+    """Per replica and step. After a shrink, the last ones may be padding with no weight."""
+
+    @classmethod
+    def of(cls, settings: Settings, ranks: int) -> "Layout":
+        parallel, train = settings.parallel, settings.train
+        data = ranks // (parallel.tensor * parallel.pipeline * parallel.context)
+        return cls(
+            parallel.tensor,
+            parallel.pipeline,
+            parallel.context,
+            parallel.virtual_stages,
+            data,
+            math.ceil(train.global_batch / (data * train.micro_batch)),
+        )
+
+    def for_batch(self, samples: int, micro_batch: int) -> "Layout":
+        return replace(self, micro_batches=math.ceil(samples / (self.data * micro_batch)))
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.context * self.data
+
+    @property
+    def interleave_group(self) -> int:
+        """Micro-batches that pass one virtual stage in a row.
+
+        Megatron refuses a last group that is shorter than the pipeline.
+        """
+        for group in range(self.pipeline, self.micro_batches):
+            if not 0 < self.micro_batches % group < self.pipeline:
+                return group
+        return max(self.micro_batches, self.pipeline)
+
+    def __str__(self) -> str:
+        sizes = {"TP": self.tensor, "PP": self.pipeline, "CP": self.context}
+        parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
+        if self.virtual_stages > 1:
+            parts.append(f"{self.virtual_stages} virtual stages")
+        return ", ".join([*parts, f"DP {self.data}"])

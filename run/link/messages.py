@@ -1,0 +1,225 @@
+"""What a rank and its agent tell each other."""
+
+import signal
+from typing import Literal
+
+import msgspec
+
+from ..causes import Cause
+from ..intervals import Intervals
+from ..journal import events as ev
+
+# What the agent puts in the environment of the torchrun that it starts.
+AGENT_SOCKET = "OUTLAST_AGENT_SOCKET"
+LISTEN_ADDRESS = "OUTLAST_LISTEN_ADDRESS"
+DEVICE = "OUTLAST_DEVICE"
+STANDBY = "OUTLAST_STANDBY"
+HEED_SIGTERM = "OUTLAST_HEED_SIGTERM"
+# Asks for stacks. Slurm and users' scripts have their own uses for SIGUSR1 and SIGUSR2.
+STACKS_SIGNAL = signal.SIGRTMIN + 7
+
+Device = Literal["cpu", "cuda"]
+Phase = Literal[
+    "starting",
+    "indexing",
+    "restoring",
+    "first_step",
+    "data",
+    "training",
+    "saving",
+    "evaluating",
+    "script",
+    "paused",
+    "done",
+]
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Hello(Message):
+    local_rank: int
+    stacks_descriptor: int
+    """The file that the rank's stacks go to, on STACKS_SIGNAL."""
+
+
+class Warm(Message):
+    """Imports are done. Local rank 0 has also opened a store that the attempt may use."""
+
+    store_port: int | None
+
+
+class Beat(Message, gc=False):
+    step: int
+    phase: Phase
+    still_seconds: float
+    """Since the rank last made progress."""
+    busy_seconds: float = 0.0
+    """A recent step's time, less its waits for other ranks."""
+
+
+class Record(Message):
+    """For the journal."""
+
+    event: ev.Restored | ev.Step | ev.Evaluated | ev.Norms | ev.FaultFired | ev.Notice
+    seconds_ago: float = 0.0
+
+
+class Rejected(Message):
+    """A checkpoint failed verification, and the ranks went on to an older one."""
+
+    step: int
+    reason: str
+
+
+class NeedSlots(Message):
+    count: int
+    bytes: int
+
+
+class Staging(Message):
+    """What this slot held is being overwritten."""
+
+    slot: int
+
+
+class Staged(Message):
+    slot: int
+    step: int
+    to_buddy: bool
+    to_disk: bool
+    seconds: float
+    """What it cost: the copy, and the time that training was blocked."""
+
+
+class Failed(Message):
+    text: str
+    cause: Cause | None = None
+    """Where the rank knows. Otherwise the text is diagnosed."""
+    final: bool = False
+    """Another attempt could not help."""
+    collateral: bool = False
+
+
+class Done(Message):
+    step: int
+
+
+class Traffic(msgspec.Struct, frozen=True, gc=False):
+    """A rank's operations in one group, or in one direction with one peer.
+
+    NCCL calls return once they are queued, so the GPU can be far behind the host.
+    """
+
+    channel: str
+    """The same on every member."""
+    enqueued: int
+    started: int
+    completed: int
+    waiting: bool
+    operation: str
+    """The name of the oldest one that is not complete, or else of the last."""
+    members: tuple[int, ...] = ()
+    """Left out for large groups, whose members are then those that report it."""
+
+
+class Probed(Message):
+    beat: Beat
+    traffic: list[Traffic]
+    off_script: bool = False
+    """Its calls in this step differ from those in the step before."""
+    reaches_store: bool = True
+
+
+class EvidenceKept(Message):
+    pass
+
+
+FromRank = (
+    Hello
+    | Warm
+    | Beat
+    | Record
+    | Rejected
+    | NeedSlots
+    | Staging
+    | Staged
+    | Failed
+    | Done
+    | Probed
+    | EvidenceKept
+)
+
+
+class Orders(msgspec.Struct):
+    """What is the same for every rank of an attempt."""
+
+    settings: str
+    attempt: int
+    ranks: int
+    device: Device
+    store: tuple[str, int]
+    intervals: Intervals
+    snapshots: bool
+    memory_step: int | None
+    """The step to resume from the agent's memory."""
+    disk_steps: list[int]
+    """Otherwise, checkpoints to try, newest first."""
+    faults: list[int]
+    """Indexes of the faults that have yet to happen."""
+    turns: list[ev.Changed | ev.Skipped]
+    evaluated_step: int
+    known: ev.Restored | None
+    """An earlier attempt's account of the device, so that its peak is measured only once."""
+    measure_network: bool = False
+
+
+class Assignment(Message):
+    rank: int
+    node: str
+    orders: Orders
+
+
+class Slots(Message):
+    paths: list[str]
+    restored: int | None
+    """The slot that holds `Orders.memory_step`."""
+    writing: list[int]
+    """Slots that an earlier attempt's save still reads."""
+
+
+class Copied(Message):
+    """The buddy holds the last snapshot."""
+
+
+class Written(Message):
+    """The write from this slot has ended, well or not."""
+
+    slot: int
+
+
+class SetIntervals(Message):
+    intervals: Intervals
+
+
+class Stop(Message):
+    """Save at the next step boundary, and end there."""
+
+
+class Wanted(Message):
+    """A save, or the norms, of some step after this one."""
+
+    what: Literal["save", "norms"]
+    after: int
+
+
+class Probe(Message):
+    pass
+
+
+class KeepEvidence(Message):
+    pass
+
+
+ToRank = Assignment | Slots | Copied | Written | SetIntervals | Stop | Wanted | Probe | KeepEvidence

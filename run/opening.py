@@ -1,0 +1,127 @@
+"""Taking charge of a run's directory, new or resumed."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from .course import Course, check_course
+from .data import check_data
+from .directory import RunDirectory
+from .errors import UserError
+from .files import write_atomically
+from .journal import events as ev
+from .journal.pulse import read_pulse
+from .journal.reading import SEGMENT, epoch_folder, epochs, read_state
+from .journal.state import RunState
+from .journal.writing import Journal, Observer, refuse_if_live
+from .processes import ProcessId
+from .progress import say
+from .room import await_room
+from .settings import Settings, dump_settings
+from .settings.pretrained import fetch_weights
+from .steering import requests
+from .steering.rewinding import finish_rewind
+
+
+class Allocation(Protocol):
+    id: str
+    eligible_at: float | None
+
+    def outlives(self, job: str) -> bool:
+        """Whether that job is over, or has handed its run on to this one."""
+
+
+def open_run(
+    settings: Settings,
+    observer: Observer,
+    script: Sequence[str] = (),
+    job: Allocation | None = None,
+) -> tuple[Journal, RunState] | None:
+    """Checks, claims the next epoch and writes its first event. None if the run is finished.
+
+    Also gives the state that the last supervisor left. A refusal changes nothing on disk.
+    """
+    run = RunDirectory.of(settings)
+    try:
+        data = "" if script else check_data(settings)
+        newest = _refuse_rival(run, job)
+        refuse_if_foreign(run)
+        cuts = _segment_sizes(run)
+        past = read_state(run.journal)
+        changes = check_course(past, settings, data, script)
+        if is_finished(past, settings, script):
+            return None
+        if not script:
+            fetch_weights(settings)
+        if newest:  # an exit now would end the chain of jobs
+            await_room(run.root, settings.watchdog.storage_seconds, say)
+        journal = Journal(run.journal, newest + 1, past.copy(), observer)
+        finish_rewind(run.shelf, past)
+        requests.open_for_requests(run)
+        run.stop_request.unlink(missing_ok=True)
+        write_atomically(run.settings, dump_settings(settings).encode())
+    except OSError as error:
+        raise UserError(f"run.dir={run.root}: {error.strerror} ({error.filename})") from None
+    # An earlier cut stands: what a superseded supervisor wrote beyond it stays void.
+    cuts |= past.started.cuts if past.started else {}
+    dumped = settings.model_dump(mode="json")
+    started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, data, list(script))
+    if job:
+        started.job, started.queued_since = job.id, job.eligible_at
+    journal.write(started, at=journal.process_began)
+    for change in changes:
+        journal.write(ev.Notice("info", change))
+    return journal, past
+
+
+def refuse_if_foreign(run: RunDirectory) -> None:
+    if not epochs(run.journal) and (run.settings.exists() or run.shelf.steps()):
+        raise UserError(
+            f"{run.root} has settings or checkpoints but no journal. Choose another run.dir."
+        )
+
+
+def is_finished(past: RunState, settings: Settings, script: Sequence[str]) -> bool:
+    if script or past.state != "finished" or past.step != Course.of(settings, past).last_step:
+        return False
+    return not any(asked.steers for asked in requests.waiting(RunDirectory.of(settings)))
+
+
+def stop_waiting(run: RunDirectory, settings: Settings) -> None:
+    """Journals the stop of a queued run, which has no supervisor to do so."""
+    journal, _ = open_at_rest(run, settings, trains=True)
+    journal.write(ev.Ended("stopped", "as asked, while it was queued"))
+    journal.close()
+
+
+def open_at_rest(
+    run: RunDirectory, settings: Settings, *, trains: bool
+) -> tuple[Journal, RunState]:
+    """Claims the next epoch for a command, with all as the last supervisor left it."""
+    newest, cuts = refuse_if_live(run.journal), _segment_sizes(run)
+    past = read_state(run.journal)
+    dumped = settings.model_dump(mode="json")
+    last = past.started or ev.Started(ev.VERSION, {}, ProcessId.current(), dumped, "", [])
+    journal = Journal(run.journal, newest + 1, past.copy(), lambda event: None)
+    me, cuts = ProcessId.current(), cuts | last.cuts
+    journal.write(
+        ev.Started(ev.VERSION, cuts, me, last.settings, last.data, last.script, trains=trains)
+    )
+    return journal, past
+
+
+def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
+    """A supervisor's pulse seems live for a while after its host has died. Its job tells sooner."""
+    try:
+        return refuse_if_live(run.journal)
+    except UserError:
+        newest = max(epochs(run.journal))
+        last, pulse = read_state(run.journal).started, read_pulse(run.journal, newest)
+        known = last and pulse and last.supervisor == pulse.supervisor
+        if known and job and last and last.job and job.outlives(last.job):
+            return newest
+        raise
+
+
+def _segment_sizes(run: RunDirectory) -> dict[int, int]:
+    segments = {n: epoch_folder(run.journal, n) / SEGMENT for n in epochs(run.journal)}
+    return {n: path.stat().st_size if path.exists() else 0 for n, path in segments.items()}

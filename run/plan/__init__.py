@@ -1,0 +1,1 @@
+"""What a run will need and cost, worked out with no GPU."""

@@ -1,0 +1,64 @@
+"""What saving will cost: the run's own pacer, given estimates in place of measurements."""
+
+from dataclasses import dataclass
+
+from ..arithmetic import parameters
+from ..host_memory import BYTES_PER_PARAMETER, snapshot_bytes
+from ..intervals import Pacer, expected_mttf
+from ..settings import Settings
+
+# Assumed bytes per second.
+COPY_RATE = 10e9
+"""From each GPU to pinned memory while all copy at once: a sixth of PCIe 5's nominal rate."""
+DISK_RATE = 1e9
+"""From each node to the file system."""
+
+
+@dataclass(frozen=True)
+class Saving:
+    mttf_seconds: float
+    copy_seconds: float
+    memory_every_steps: int
+    disk_every_steps: int
+    snapshot_overhead: float
+    """The share of the time spent copying, were none of it hidden behind the next step."""
+    redone_share: float
+    """The share of the time spent repeating steps after failures."""
+
+
+def checkpoint_bytes(settings: Settings) -> int:
+    return BYTES_PER_PARAMETER * parameters(settings.model)
+
+
+def checkpoints_kept(settings: Settings) -> int:
+    """The newest ones and the milestones, at most."""
+    checkpoint, steps = settings.checkpoint, settings.train.steps
+    every = checkpoint.keep_every_steps
+    chosen = {step for step in checkpoint.keep_steps if step <= steps}
+    if every:
+        return checkpoint.keep + steps // every + sum(step % every > 0 for step in chosen)
+    return checkpoint.keep + len(chosen)
+
+
+def saving(settings: Settings, step_seconds: float) -> Saving:
+    cluster = settings.cluster
+    snapshot = snapshot_bytes(settings, settings.ranks)
+    copy_seconds = snapshot / COPY_RATE
+    pacer = Pacer(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
+    for samples, estimate in [
+        (pacer.step_seconds, step_seconds),
+        (pacer.snapshot_seconds, copy_seconds),
+        (pacer.write_seconds, snapshot * cluster.ranks_per_node / DISK_RATE),
+    ]:
+        samples.extend([estimate] * (samples.maxlen or 1))
+    intervals = pacer.intervals(failures=0, trained_seconds=0)
+    mttf = expected_mttf(settings, failures=0, seconds=0)
+    between = min(intervals.memory or intervals.disk, intervals.disk) * step_seconds
+    return Saving(
+        mttf,
+        copy_seconds,
+        intervals.memory,
+        intervals.disk,
+        copy_seconds / between,
+        between / 2 / mttf,
+    )

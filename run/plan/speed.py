@@ -1,0 +1,81 @@
+"""An estimate of a step's time. Every rate here is assumed: none was measured on a GPU."""
+
+from dataclasses import dataclass
+
+from ..arithmetic import datasheet_peak
+from ..layout import Layout
+from ..settings import Settings
+from .cards import Card
+from .stage import Stage
+from .traffic import traffic
+
+# Shares of the datasheet's peak that a layer reaches when it waits for nothing.
+KERNEL_EFFICIENCY = {"bf16": 0.62, "fp8": 0.45}
+# The host's time to launch a layer's kernels, forward and backward. Small layers wait for it.
+LAUNCH_SECONDS = 1.5e-3
+# Shares of tensor-parallel traffic that matmuls hide. Megatron alone overlaps 4 collectives in 10.
+HIDDEN_BY_ENGINE, HIDDEN_BY_MEGATRON = 0.75, 0.4
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Estimated seconds."""
+
+    compute: float
+    """On the slowest stage."""
+    communication: float
+    """What computation does not hide."""
+    bubble: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.communication + self.bubble
+
+
+def bubble_share(layout: Layout) -> float:
+    """The share of a step that a stage spends filling and draining the pipeline."""
+    idle = layout.pipeline - 1
+    return idle / (layout.micro_batches * layout.virtual_stages + idle)
+
+
+def step_time(settings: Settings, layout: Layout, card: Card) -> StepTime | None:
+    """None where the card has no published peak for the precision."""
+    precision = settings.train.precision
+    peak, bf16_peak = datasheet_peak(card.name, precision), datasheet_peak(card.name, "bf16")
+    if not peak or not bf16_peak:
+        return None
+    # The last stage sets the pace, as it also has the output layer.
+    stage = Stage(settings, layout, layout.pipeline - 1)
+    bf16_rate = bf16_peak * KERNEL_EFFICIENCY["bf16"]
+    layers = stage.layer_flops / (peak * KERNEL_EFFICIENCY[precision])
+    layers += stage.attention_flops / bf16_rate
+    micro_batch = max(layers, stage.layers * LAUNCH_SECONDS) + stage.output_flops / bf16_rate
+    compute = micro_batch * layout.micro_batches
+
+    seconds = {kind: sent.seconds for kind, sent in traffic(stage, card).items()}
+    waiting = seconds.get("tensor", 0) * (1 - _hidden_tensor_share(stage))
+    waiting += seconds.get("context", 0)
+    if layout.virtual_stages == 1:  # only the interleaved schedule overlaps its transfers
+        waiting += seconds.get("pipeline", 0)
+    share = bubble_share(layout)
+    bubble = (compute + waiting) * share / (1 - share)
+    waiting += _exposed_data_seconds(stage, seconds.get("data", 0), micro_batch)
+    return StepTime(compute, waiting, bubble)
+
+
+def _hidden_tensor_share(stage: Stage) -> float:
+    train = stage.settings.train
+    engine = train.kernels == "transformer_engine" and not train.deterministic
+    overlapped = engine and stage.sequence_parallel and stage.settings.parallel.overlap_tensor
+    return HIDDEN_BY_ENGINE if overlapped else HIDDEN_BY_MEGATRON
+
+
+def _exposed_data_seconds(stage: Stage, seconds: float, micro_batch: float) -> float:
+    """Gathering hides behind the first forward pass, and reducing behind the last backward one."""
+    parallel, layout = stage.settings.parallel, stage.layout
+    if not parallel.overlap_data:
+        return seconds
+    window = micro_batch * (layout.interleave_group if layout.virtual_stages > 1 else 1)
+    # Nothing hides the bucket that is needed first and finished last, which holds the embedding.
+    bucket = min(max(parallel.bucket_size, stage.vocab_weights) / stage.parameters, 1)
+    return max(seconds - window, seconds * bucket)

@@ -1,0 +1,167 @@
+"""The whole plan, as data. Its fields are those of `outlast plan --json`."""
+
+from dataclasses import dataclass
+
+from ..arithmetic import datasheet_peak, flops_per_token, parameters
+from ..data import source_tokens
+from ..errors import UserError
+from ..host_memory import HostMemory, host_memory
+from ..layout import Layout
+from ..settings import Settings
+from .cards import Card
+from .fit import Fit, fit
+from .memory import Memory, memory
+from .ranking import Candidate, rank_layouts
+from .saving import Saving, checkpoint_bytes, checkpoints_kept, saving
+from .speed import StepTime, bubble_share, step_time
+from .stage import stages
+from .traffic import Kind, Traffic, traffic
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """For one of the stage's GPUs, in one step."""
+
+    parameters: int
+    matmul_flops: int
+    peak_memory_bytes: int
+    memory: Memory
+    traffic: dict[Kind, Traffic]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of a run with no failures and no validation."""
+
+    step_seconds: float
+    step: StepTime
+    mfu: float
+    peak_flops: float
+    run_seconds: float
+    gpu_hours: float
+    """The spares' too."""
+    price: float
+    cost: float
+    saving: Saving
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    weight: float
+    tokens: int
+    epochs: float
+
+
+@dataclass(frozen=True)
+class Alternative:
+    layout: Layout
+    micro_batch: int
+    recompute: str
+    peak_memory_bytes: int
+    mfu: float | None
+    overrides: list[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    flops_per_token: int
+    peak_memory_bytes: int
+    fits: bool
+    tokens: int
+    gpu: Card
+    layout: Layout
+    bubble: float
+    fit: Fit
+    stages: list[StagePlan]
+    host_memory: HostMemory
+    checkpoint_bytes: int
+    checkpoints_kept: int
+    estimate: Estimate | None
+    """None where the card has no published peak for the precision."""
+    sources: list[Source]
+    sources_unknown: str | None
+    """Why there are no sources."""
+    layouts: list[Alternative]
+    version: int = 1
+
+
+def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Plan:
+    layout, room = Layout.of(settings, settings.ranks), fit(settings, card)
+    tokens = settings.train.steps * settings.tokens_per_step
+    sources, unknown = _sources(settings, tokens)
+    return Plan(
+        parameters=parameters(settings.model),
+        flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
+        peak_memory_bytes=room.peak_bytes,
+        fits=room.fits,
+        tokens=tokens,
+        gpu=card,
+        layout=layout,
+        bubble=bubble_share(layout),
+        fit=room,
+        stages=[
+            StagePlan(
+                stage.parameters,
+                stage.matmul_flops_per_step,
+                memory(stage).total,
+                memory(stage),
+                traffic(stage, card),
+            )
+            for stage in stages(settings, layout)
+        ],
+        host_memory=host_memory(settings),
+        checkpoint_bytes=checkpoint_bytes(settings),
+        checkpoints_kept=checkpoints_kept(settings),
+        estimate=_estimate(settings, layout, card, price),
+        sources=sources,
+        sources_unknown=unknown,
+        layouts=[_alternative(found, card) for found in rank_layouts(settings, card, layouts)],
+    )
+
+
+def _estimate(settings: Settings, layout: Layout, card: Card, price: float) -> Estimate | None:
+    step = step_time(settings, layout, card)
+    peak = datasheet_peak(card.name, settings.train.precision)
+    if not step or not peak:
+        return None
+    cluster, seconds = settings.cluster, step.total * settings.train.steps
+    gpu_hours = (cluster.nodes + cluster.spares) * cluster.ranks_per_node * seconds / 3600
+    return Estimate(
+        step_seconds=step.total,
+        step=step,
+        mfu=_mfu(settings, step.total, peak),
+        peak_flops=peak,
+        run_seconds=seconds,
+        gpu_hours=gpu_hours,
+        price=price,
+        cost=gpu_hours * price,
+        saving=saving(settings, step.total),
+    )
+
+
+def _mfu(settings: Settings, step_seconds: float, peak: float) -> float:
+    flops = flops_per_token(settings.model, settings.train.seq_len) * settings.tokens_per_step
+    return flops / (step_seconds * settings.ranks * peak)
+
+
+def _alternative(found: Candidate, card: Card) -> Alternative:
+    train, seconds = found.settings.train, found.step_seconds
+    peak = datasheet_peak(card.name, train.precision)
+    mfu = _mfu(found.settings, seconds, peak) if seconds and peak else None
+    return Alternative(
+        found.layout, train.micro_batch, train.recompute, found.fit.peak_bytes, mfu, found.overrides
+    )
+
+
+def _sources(settings: Settings, tokens: int) -> tuple[list[Source], str | None]:
+    try:
+        found = source_tokens(settings)
+    except UserError as error:
+        return [], str(error)
+    if empty := [source.name for source in found if source.weight and not source.tokens]:
+        return [], f"{empty[0]} has no tokens to train on."
+    return [
+        Source(name, weight, size, tokens * weight / max(size, 1)) for name, weight, size in found
+    ], None

@@ -1,0 +1,88 @@
+"""What a GPU sends in a step, and over which link. Collectives are counted as rings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .cards import Card
+from .stage import Stage
+
+Kind = Literal["tensor", "context", "data", "pipeline"]
+
+# Assumed: the share of a link's nominal rate that NCCL reaches.
+LINK_EFFICIENCY = 0.7
+
+
+@dataclass(frozen=True)
+class Traffic:
+    bytes: int
+    link: Literal["node", "network"]
+    seconds: float
+    """Estimated, before any overlap with computation."""
+
+
+def traffic(stage: Stage, card: Card) -> dict[Kind, Traffic]:
+    layout = stage.layout
+    # Each group's stride in ranks, and its size, in the order of train/groups.py.
+    groups: dict[Kind, tuple[int, int]] = {
+        "tensor": (1, layout.tensor),
+        "context": (layout.tensor, layout.context),
+        "data": (layout.tensor, stage.optimizer_ranks),
+        "pipeline": (layout.ranks // layout.pipeline, layout.pipeline),
+    }
+    cluster, found = stage.settings.cluster, {}
+    for kind, sent in bytes_sent(stage).items():
+        stride, size = groups[kind]
+        inside = sent / (card.node_rate * LINK_EFFICIENCY)
+        if cluster.nodes == 1 or cluster.ranks_per_node % (stride * size) == 0:
+            found[kind] = Traffic(sent, "node", inside)
+            continue
+        # A ring leaves a node once, so its members there share the load between their cards.
+        cards = 1 if kind == "pipeline" else max(cluster.ranks_per_node // stride, 1)
+        outside = sent / (min(cards, size) * card.network_rate * LINK_EFFICIENCY)
+        found[kind] = Traffic(sent, "network", max(inside, outside))
+    return found
+
+
+def bytes_sent(stage: Stage) -> dict[Kind, int]:
+    """Leaves out scalars, norms' gradients and the loss's statistics, which are tiny."""
+    layout = stage.layout
+    sent: dict[Kind, int] = {
+        "tensor": layout.micro_batches * _ring(_tensor_bytes(stage), layout.tensor),
+        "context": layout.micro_batches * _ring(_context_bytes(stage), layout.context),
+        # Gradients are scattered in fp32, and the new weights gathered.
+        "data": _ring((4 + stage.value_bytes) * stage.parameters, stage.optimizer_ranks),
+        "pipeline": _pipeline_bytes(stage),
+    }
+    return {kind: count for kind, count in sent.items() if count}
+
+
+def _ring(whole: int, ranks: int) -> int:
+    """An all-gather or a reduce-scatter. An all-reduce is one of each."""
+    return whole * (ranks - 1) // ranks
+
+
+def _tensor_bytes(stage: Stage) -> int:
+    # Attention and the MLP each gather and scatter, forward and backward. With sequence
+    # parallelism, they and the output layer also gather their input again for its weight gradient.
+    again = stage.sequence_parallel
+    recomputed = {"none": 0, "selective": 2, "full": 4}[stage.settings.train.recompute]
+    per_layer = 2 * (4 + again) + recomputed
+    ends = 2 * stage.first + (2 + again) * stage.last
+    return (stage.layers * per_layer + ends) * stage.hidden_bytes
+
+
+def _context_bytes(stage: Stage) -> int:
+    """Keys and values go out, and their gradients come back."""
+    train = stage.settings.train
+    # Transformer Engine keeps no others' keys, so its backward pass sends them round again.
+    passes = 2 + (train.kernels == "transformer_engine") + (train.recompute != "none")
+    whole = 2 * stage.key_width * train.micro_batch * train.seq_len * stage.value_bytes
+    return stage.layers * passes * whole
+
+
+def _pipeline_bytes(stage: Stage) -> int:
+    layout = stage.layout
+    sends = 2 * layout.virtual_stages - stage.first - stage.last
+    # The two ends sum the gradients of their copies of a tied weight.
+    tied = stage.settings.model.tied_embeddings and stage.first != stage.last
+    return layout.micro_batches * sends * stage.residual_bytes + 4 * stage.vocab_weights * tied

@@ -1,0 +1,136 @@
+"""What a run prints as it goes: a progress line in steady columns, and whatever else happens."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+from .journal import events as ev
+from .printable import printable
+from .units import duration, plural, si, size
+
+_COLUMNS = {"step": 13, "loss": 8, "grad norm": 9, "tokens/s": 9, "MFU": 6, "ETTR": 6, "left": 9}
+_LINE_SECONDS = 2.0
+ACTIONS: dict[ev.Action, str] = {
+    "restart": "restarting in place",
+    "swap": "swapping in a spare",
+    "shrink": "going on with fewer nodes",
+    "grow": "going on with more nodes",
+    "requeue": "going on in a new job",
+    "replay": "replaying the step",
+    "skip_batch": "skipping the batch",
+    "stop": "stopping",
+}
+
+
+def say(text: str) -> None:
+    # A closed terminal or pipe must not end a run.
+    with contextlib.suppress(OSError):
+        print("\n".join(map(printable, text.split("\n"))), flush=True)
+
+
+def describe_incident(incident: ev.Incident) -> str:
+    rank = "" if incident.rank is None else f" of rank {incident.rank}"
+    node = f" on {incident.suspect}" if incident.suspect else ""
+    if incident.action == "grow":
+        return f"a node is back at step {incident.step}"
+    cause = "a request" if incident.cause == "none" else incident.cause
+    return f"{cause}{rank}{node} at step {incident.step}"
+
+
+def _row(cells: list[str]) -> str:
+    return " ".join(cell.rjust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+class ProgressPrinter:
+    def __init__(self, ettr: Callable[[], float | None] = lambda: None) -> None:
+        self._ettr = ettr
+        self._last_step: int | None = None
+        self._ranks = 0
+        self._setup: ev.Restored | None = None
+        self._recent: deque[float] = deque(maxlen=20)
+        self._shown_at = -math.inf
+        self._heading_due = True
+        # Output can block, after Ctrl-S or on stalled storage, and whoever reports must not.
+        self._terminal = ThreadPoolExecutor(1, "progress")
+
+    def show(self, event: ev.AnyEvent) -> None:
+        for line in self._lines(event):
+            self._terminal.submit(say, line)
+
+    def close(self) -> None:
+        self._terminal.shutdown()
+
+    def _lines(self, event: ev.AnyEvent) -> list[str]:
+        match event:
+            case ev.Step():
+                return self._step(event)
+            case ev.Launched():
+                self._ranks, self._last_step = event.ranks, event.last_step
+                nodes = (
+                    ", ".join(event.pids) if len(event.pids) <= 8 else f"{len(event.pids)} nodes"
+                )
+                ranks = plural(event.ranks, "rank")
+                return [f"attempt {event.attempt}: {ranks} ({event.layout}) on {nodes}"]
+            case ev.Restored():
+                return self._restored(event)
+            case ev.Saved():
+                return [f"saved step {event.step} ({size(event.bytes)})"]
+            case ev.Evaluated():
+                losses = ", ".join(f"{name} {loss:.4f}" for name, loss in event.losses.items())
+                return [f"validation loss at step {event.step}: {losses}"]
+            case ev.Incident():
+                self._heading_due = True
+                evidence = [f"    {line}" for line in event.evidence]
+                return [f"{describe_incident(event)}: {ACTIONS[event.action]}", *evidence]
+            case ev.NodeExcluded():
+                return [f"excluded {event.node}: {event.reason}"]
+            case ev.NodeReadmitted():
+                return [f"readmitted {event.node}: {event.reason}"]
+            case ev.Answered():
+                return [f"{'for' if event.granted else 'refused'} {event.by}: {event.text}"]
+            case ev.FaultFired():
+                return [f"rehearsing a fault: {event.fault['kind']}"]
+            case ev.Notice():
+                warning = "warning: " if event.level == "warning" else ""
+                return [f"{warning}{event.node + ': ' if event.node else ''}{event.text}"]
+        return []
+
+    def _restored(self, setup: ev.Restored) -> list[str]:
+        lines = []
+        if self._setup is None:
+            lines = [
+                f"{setup.device}, with {setup.kernels}",
+                f"MFU is against {si(setup.peak_flops, ' ')}FLOP/s per rank: {setup.peak_source}",
+            ]
+        self._setup = setup
+        if setup.step:
+            lines.append(f"resumed after step {setup.step}, from {setup.source}")
+        return lines
+
+    def _step(self, step: ev.Step) -> list[str]:
+        self._recent.append(step.seconds + step.save_seconds)
+        recently_shown = step.t - self._shown_at < _LINE_SECONDS and not self._heading_due
+        if self._setup is None or (recently_shown and step.step != self._last_step):
+            return []
+        heading = [_row(list(_COLUMNS))] if self._heading_due else []
+        self._shown_at, self._heading_due = step.t, False
+        seconds, last, setup = max(fmean(self._recent), 1e-9), self._last_step, self._setup
+        rate = (step.tokens or setup.tokens_per_step) / seconds
+        mfu = rate * setup.flops_per_token / (setup.peak_flops * self._ranks)
+        cells = [
+            f"{step.step}/{last}" if last else str(step.step),
+            _cell(step.loss, ".4f"),
+            _cell(step.grad_norm, ".3f"),
+            si(rate) if rate else "-",
+            _cell(mfu or None, ".1%"),
+            _cell(self._ettr(), ".1%"),
+            duration((last - step.step) * seconds) if last else "-",
+        ]
+        return [*heading, _row(cells)]

@@ -1,0 +1,102 @@
+"""Turns pydantic's errors into one line per setting: the key, its value, the rule, a way out."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from ..printable import printable
+from .schema import Settings
+
+_MOST_SHOWN = 20
+_UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
+
+
+def all_fields(
+    section: type[BaseModel] = Settings, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key, sections included. Items of a list of sections have no index."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in _sections_in(field.annotation):
+            yield from all_fields(inner, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [section for part in get_args(annotation) for section in _sections_in(part)]
+
+
+def show(value: Any) -> str:
+    """A value as it would be written in an override."""
+    text = value if isinstance(value, str) and value else json.dumps(value, default=str)
+    return printable(text[:200]) + "…" * (len(text) > 200)
+
+
+def explain_invalid(error: ValidationError) -> str:
+    fields = dict(all_fields())
+    by_setting: dict[tuple[str, str], list[ErrorDetails]] = {}
+    for detail in error.errors():
+        # A list is also called too short when its items are bad.
+        if not (detail["type"] == "too_short" and detail["input"]):
+            by_setting.setdefault(_setting_of(detail, fields), []).append(detail)
+    lines = [
+        _explain(key, show(shown), details, fields)
+        for (key, shown), details in islice(by_setting.items(), _MOST_SHOWN)
+    ]
+    more = len(by_setting) - len(lines)
+    return "\n".join([*lines, f"And {more:,} more."] if more else lines)
+
+
+def _setting_of(detail: ErrorDetails, fields: dict[str, FieldInfo]) -> tuple[str, str]:
+    """The schema's key, and the same with list indexes. pydantic's path also names union arms."""
+    key = shown = ""
+    for position, part in enumerate(detail["loc"], 1):
+        unknown = detail["type"] in _UNKNOWN_KEY and position == len(detail["loc"])
+        if isinstance(part, int) and not unknown:
+            shown += f"[{part}]"
+        elif unknown or f"{key}.{part}".lstrip(".") in fields:
+            key, shown = f"{key}.{part}".lstrip("."), f"{shown}.{part}".lstrip(".")
+    return key, shown
+
+
+def _explain(
+    key: str, shown: str, details: list[ErrorDetails], fields: dict[str, FieldInfo]
+) -> str:
+    first = details[0]
+    if first["type"] in _UNKNOWN_KEY:
+        return f"{shown} is not a setting. {_suggest(key, first['input'], fields)}"
+    if first["type"] == "missing":
+        return f"{shown} is missing."
+    rules = ", or ".join(dict.fromkeys(_rule(detail) for detail in details))
+    default = fields[key].default if key in fields else None
+    example = (
+        f" For example, {key}={show(default)}." if isinstance(default, str | int | float) else ""
+    )
+    return f"{shown}={show(first['input'])}: {rules}.{example}"
+
+
+def _rule(detail: ErrorDetails) -> str:
+    if detail["type"] == "model_type":
+        return "should be a section, with settings under it"
+    if detail["type"] == "tuple_type":
+        return "should be a list, in brackets"
+    return detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def _suggest(key: str, value: Any, fields: dict[str, FieldInfo]) -> str:
+    if key in fields:
+        section, _, name = key.rpartition(".")
+        return f"In a file, write `{name}:` indented under `{section}:`."
+    if isinstance(value, dict) and value:
+        key = f"{key}.{next(iter(value))}"
+    name = key.rpartition(".")[2]
+    elsewhere = [known for known in fields if known.rpartition(".")[2] == name]
+    (nearest,) = difflib.get_close_matches(key[:99], elsewhere or list(fields), n=1, cutoff=0)
+    return f"Did you mean {nearest}?"

@@ -1,0 +1,130 @@
+"""From a recipe or file, and overrides, to checked settings."""
+
+import difflib
+from collections.abc import Sequence
+from functools import reduce
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ..errors import UserError
+from ..small_files import read_text
+from .ceilings import exceeded_ceilings
+from .explain import explain_invalid, show
+from .pretrained import follow_source
+from .rules import broken_rules
+from .schema import Settings
+from .yaml_text import MAX_DEPTH, parse_yaml
+
+Tree = dict[str, Any]
+
+MAX_FILES = 16
+
+
+def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
+    """Reads `config`, a YAML file or a recipe's name, and applies each `key=value`."""
+    path = _locate(config, Path.cwd())
+    files, changes = _read_with_parents(path, ()), list(map(_parse_override, overrides))
+    tree = reduce(_merge, [*files, *changes])
+    tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
+    tree = follow_source(tree, [*files, reduce(_merge, changes, {})])
+    try:
+        settings = Settings.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(explain_invalid(error)) from None
+    if problems := exceeded_ceilings(settings) or broken_rules(settings):
+        raise UserError("\n".join(problems))
+    return settings
+
+
+def dump_settings(settings: Settings) -> str:
+    """YAML with every setting spelled out, which `load_settings` reads back."""
+    return yaml.dump(settings.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 1e5, which PyYAML leaves bare but `parse_yaml` takes for a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if data[:1] in "-+.0123456789" else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def recipes() -> dict[str, Path]:
+    folder = Path(str(resources.files("outlast.configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _locate(config: str, folder: Path) -> Path:
+    known = recipes()
+    try:
+        if (path := folder / Path(config).expanduser()).is_file():
+            return path.absolute()
+    except OSError as error:
+        raise UserError(f"cannot read {show(config)}: {error.strerror}") from None
+    except RuntimeError:
+        raise UserError(f"{show(config)} names a home folder that does not exist") from None
+    if config in known:
+        return known[config]
+    close = difflib.get_close_matches(config, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The recipes are {', '.join(known)}."
+    raise UserError(f"{show(config)} is neither a file nor a recipe. {hint}")
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[Tree]:
+    """The file's settings, after those of each file that it extends."""
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself")
+    if len(children) == MAX_FILES:
+        raise UserError(f"{children[0]} begins a chain of over {MAX_FILES} files by `extends`")
+    tree = parse_yaml(read_text(path), str(path))
+    if tree is None and children:
+        tree = {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold sections such as `train:`, with settings under each")
+    if "extends" not in tree:
+        return [tree]
+    parent = tree.pop("extends")
+    if not isinstance(parent, str | int | float):
+        raise UserError(f"{path}: `extends` should name one recipe or file, not {show(parent)}")
+    parent_path = _locate(str(parent), path.parent)
+    return [*_read_with_parents(parent_path, (*children, path.resolve())), tree]
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    parts = key.strip().split(".")
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH or not key.isprintable():
+        raise UserError(f"{show(override)} is not key=value, such as train.steps=100")
+    tree: Any = parse_yaml(text, show(override))
+    for part in reversed(parts):
+        tree = {part: tree}
+    return dict(tree)
+
+
+def _merge(base: Tree, changes: Tree, top: bool = True) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        if not isinstance(base.get(key), dict):
+            merged[key] = value
+        elif isinstance(value, dict):
+            merged[key] = _merge(base[key], value, top=False)
+        # A section whose lines are all commented out changes nothing.
+        elif not (top and value is None):
+            merged[key] = value
+    return merged
+
+
+def _without_nulls(tree: Tree) -> Tree:
+    """A null stands for the setting's default."""
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None
+    }

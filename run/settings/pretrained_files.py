@@ -1,0 +1,106 @@
+"""Finds and downloads the files that `model.init_from` names."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from ..errors import UserError
+from .llama_config import CONFIG, read_object
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+TORCH_DIST = "metadata.json"
+_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def find_source(source: str) -> Path:
+    """Its folder, or for a name the cached one. Never uses the network."""
+    if Path(source).is_absolute():
+        if not Path(source).is_dir():
+            raise UserError(f"model.init_from={source}: there is no such folder")
+        return _newest_iteration(Path(source))
+    if (folder := _cached(source)) is None:
+        raise UserError(
+            f"model.init_from={source}: it is not in this node's Hugging Face cache. Put HF_HOME "
+            f"on a file system that all nodes share, and run `hf download {source}`."
+        )
+    return folder
+
+
+def is_torch_dist(folder: Path) -> bool:
+    return (folder / TORCH_DIST).is_file() and (folder / ".metadata").is_file()
+
+
+def _newest_iteration(folder: Path) -> Path:
+    """Megatron-LM's save folder names its newest complete checkpoint in a file."""
+    if not (folder / _TRACKER).is_file():
+        return folder
+    latest = (folder / _TRACKER).read_text(errors="replace").strip()
+    inner = folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else "release")
+    if not is_torch_dist(inner):
+        raise UserError(f"{folder / _TRACKER} points to {inner}, which is no torch_dist checkpoint")
+    return inner
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, CONFIG)
+    except ValueError:
+        raise UserError(f"model.init_from={name}: is neither a folder nor a model's name") from None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def fetch_description(source: str) -> Path:
+    """As `find_source`, but first downloads a name's small files unless they are cached."""
+    if Path(source).is_absolute():
+        return find_source(source)
+    folder = _cached(source)
+    if folder is None or not (folder / "tokenizer.json").exists():
+        small = [CONFIG, "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
+        try:
+            folder = _download(source, small, folder.name if folder else None)
+        except UserError:
+            if folder is None:  # else it is cached, and may well have no tokenizer
+                raise
+    return folder
+
+
+def fetch_tensors(name: str) -> None:
+    """From the revision whose config.json is cached, so that the two agree."""
+    folder = fetch_description(name)
+    if not (folder / WEIGHTS).exists() and not (folder / WEIGHTS_INDEX).exists():
+        _download(name, [WEIGHTS, WEIGHTS_INDEX], folder.name, quiet=False)
+    if missing := [file.name for file in weight_files(folder) if not file.exists()]:
+        _download(name, missing, folder.name, quiet=False)
+
+
+def _download(name: str, files: list[str], revision: str | None, quiet: bool = True) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    hidden = quiet or not sys.stderr.isatty()
+    try:
+        with disable_progress_bars() if hidden else contextlib.nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except Exception as error:  # the hub's errors share no base class with its HTTP client's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"model.init_from={name}: it is not a local folder, and could not be fetched from "
+            f"huggingface.co: {reason} A gated model needs `hf auth login`."
+        ) from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / WEIGHTS_INDEX).exists():
+        raise UserError(
+            f"{folder} has neither {WEIGHTS} nor {WEIGHTS_INDEX}, and is no torch_dist checkpoint. "
+            "Pickled weights, such as pytorch_model.bin, are not read."
+        )
+    files = read_object(folder / WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(files, dict):
+        raise UserError(f"{folder / WEIGHTS_INDEX} has no weight_map")
+    return sorted({folder / str(file) for file in files.values()})

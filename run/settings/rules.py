@@ -1,0 +1,125 @@
+"""Rules between settings. Each broken one gives the key, the rule and a value that works."""
+
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+from .schema import NodeFault, Settings
+
+
+def broken_rules(settings: Settings) -> list[str]:
+    # Later groups divide by what earlier ones have checked.
+    for group in (_shape, _layout, _batch, _kernels, _faults):
+        if problems := list(group(settings)):
+            return problems
+    return []
+
+
+def _require(key: str, value: int, works: Callable[[int], bool], rule: str) -> Iterator[str]:
+    if works(value):
+        return
+    nearby = (value + sign * distance for distance in range(1, 200_000) for sign in (1, -1))
+    nearest = next((other for other in nearby if other >= 1 and works(other)), 1)
+    yield f"{key}={value}: {rule}. Try {key}={nearest}."
+
+
+def _shape(settings: Settings) -> Iterator[str]:
+    model = settings.model
+    yield from _require(
+        "model.hidden",
+        model.hidden,
+        lambda hidden: hidden % (2 * model.heads) == 0,
+        f"must be a multiple of twice model.heads ({model.heads}), as RoPE needs even heads",
+    )
+    yield from _require(
+        "model.kv_heads",
+        model.kv_heads,
+        lambda kv_heads: model.heads % kv_heads == 0,
+        f"must divide model.heads ({model.heads})",
+    )
+
+
+def _layout(settings: Settings) -> Iterator[str]:
+    model, parallel, cluster = settings.model, settings.parallel, settings.cluster
+    yield from _require(
+        "parallel.tensor",
+        parallel.tensor,
+        lambda tensor: model.kv_heads % tensor == model.ffn % tensor == model.vocab % tensor == 0,
+        f"must divide model.kv_heads ({model.kv_heads}), model.ffn ({model.ffn}) "
+        f"and model.vocab ({model.vocab})",
+    )
+    yield from _require(
+        "parallel.pipeline",
+        parallel.pipeline,
+        lambda pipeline: model.layers % pipeline == 0,
+        f"must divide model.layers ({model.layers})",
+    )
+    if model.layers % parallel.pipeline == 0:
+        per_stage = model.layers // parallel.pipeline
+        yield from _require(
+            "parallel.virtual_stages",
+            parallel.virtual_stages,
+            lambda chunks: chunks == 1 or (parallel.pipeline > 1 and per_stage % chunks == 0),
+            f"needs parallel.pipeline above 1, and must divide a stage's layers ({per_stage})",
+        )
+    replica = parallel.tensor * parallel.pipeline * parallel.context
+    yield from _require(
+        "cluster.ranks_per_node",
+        cluster.ranks_per_node,
+        lambda per_node: cluster.nodes * per_node % replica == 0,
+        f"times cluster.nodes ({cluster.nodes}), must be a multiple of parallel.tensor times "
+        f"parallel.pipeline times parallel.context ({replica})",
+    )
+    yield from _require(
+        "cluster.min_nodes",
+        cluster.min_nodes or cluster.nodes,
+        lambda least: least <= cluster.nodes,
+        f"cannot exceed cluster.nodes ({cluster.nodes})",
+    )
+
+
+def _batch(settings: Settings) -> Iterator[str]:
+    train, parallel = settings.train, settings.parallel
+    replicas = settings.ranks // (parallel.tensor * parallel.pipeline * parallel.context)
+    at_once = replicas * train.micro_batch
+    least = parallel.pipeline if parallel.virtual_stages > 1 else 1
+    interleaving = f", and interleaving needs {least} micro-batches each" if least > 1 else ""
+    yield from _require(
+        "train.global_batch",
+        train.global_batch,
+        lambda batch: batch % at_once == 0 and batch >= least * at_once,
+        f"must be a multiple of train.micro_batch ({train.micro_batch}) times the "
+        f"data-parallel replicas ({replicas}){interleaving}",
+    )
+    pieces = 2 * parallel.context if parallel.context > 1 else 1
+    pieces *= parallel.tensor if parallel.sequence else 1
+    yield from _require(
+        "train.seq_len",
+        train.seq_len,
+        lambda length: length % pieces == 0,
+        f"must be a multiple of {pieces}, to be split for context and sequence parallelism",
+    )
+
+
+def _kernels(settings: Settings) -> Iterator[str]:
+    train = settings.train
+    if train.precision == "fp8" and (train.kernels == "torch" or train.device == "cpu"):
+        yield "train.precision=fp8: needs Transformer Engine and a GPU. Try train.precision=bf16."
+    if train.kernels == "transformer_engine" and train.device == "cpu":
+        yield "train.kernels=transformer_engine: needs a GPU. Try train.kernels=torch."
+
+
+def _faults(settings: Settings) -> Iterator[str]:
+    for index, fault in enumerate(settings.faults):
+        if fault.kind in get_args(NodeFault):
+            if fault.node is None or fault.rank is not None:
+                yield f"faults[{index}]: {fault.kind} needs a node and no rank. Try node: node0."
+        elif fault.rank is None or fault.node is not None:
+            yield f"faults[{index}]: {fault.kind} needs a rank and no node. Try rank: 0."
+        elif fault.rank >= settings.ranks:
+            yield (
+                f"faults[{index}].rank={fault.rank}: the last rank is {settings.ranks - 1}. "
+                "Try rank: 0, or faults=[] for none."
+            )
+    for rank in settings.profile.ranks:
+        if rank >= settings.ranks:
+            yield f"profile.ranks: the last rank is {settings.ranks - 1}. Try profile.ranks=[0]."

@@ -1,0 +1,292 @@
+"""Every setting, with its type, default and meaning. Rules between settings are in rules.py."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from .data import Data
+from .fields import AbsolutePath, Amount, Auto, Count, Fraction, Positive, PositiveAmount, Section
+from .health import Health
+from .publishing import Prometheus, Wandb
+from .slurm import Slurm
+
+
+class Run(Section):
+    dir: AbsolutePath = Field("runs/run", validate_default=True)
+    """The run's directory. Unless set, `runs/` and the name of the recipe or file."""
+    seed: Count = Field(1, lt=2**31)
+    """Decides the initial weights and the sample order, whatever the layout."""
+
+
+class RopeScaling(Section):
+    factor: PositiveAmount = 8.0
+    """How far Llama 3.1's scaling stretches the low frequencies."""
+    low_freq_factor: PositiveAmount = 1.0
+    """Wavelengths above `original_seq_len` over this are stretched in full."""
+    high_freq_factor: PositiveAmount = 4.0
+    """Wavelengths below `original_seq_len` over this are left alone."""
+    original_seq_len: Positive = 8192
+    """The sequence length that the model was first trained at."""
+
+
+class Model(Section):
+    layers: Positive = 4
+    """Transformer layers."""
+    hidden: Positive = 64
+    """Width of the residual stream."""
+    ffn: Positive = 192
+    """Width of each of SwiGLU's two projections."""
+    heads: Positive = 4
+    """Query heads."""
+    kv_heads: Positive = 2
+    """Key and value heads."""
+    vocab: Positive = 264
+    """Rows of the embedding: at least the tokenizer's vocabulary."""
+    tied_embeddings: bool = False
+    """Whether the output layer shares the embedding's weights."""
+    rope_theta: PositiveAmount = 500_000.0
+    """RoPE's base."""
+    rope_scaling: RopeScaling | None = None
+    """Llama 3.1's RoPE scaling."""
+    norm_eps: PositiveAmount = 1e-5
+    """RMSNorm's epsilon."""
+    init_std: PositiveAmount = 0.02
+    """Spread of the initial weights; divided by √(2 · layers) for those that write the residual."""
+    init_from: str | None = None
+    """Weights to start from: a Hugging Face folder or name, or a Megatron torch_dist folder."""
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden // self.heads
+
+
+class Train(Section):
+    steps: Positive = 100
+    """The step at which the run is finished."""
+    seq_len: Positive = 64
+    """Tokens per sequence."""
+    global_batch: Positive = 8
+    """Sequences per step, over all ranks."""
+    micro_batch: Positive = 1
+    """Sequences per forward pass. Accumulation makes up the rest."""
+    precision: Literal["fp32", "bf16", "fp8"] = "bf16"
+    """Of weights and activations. Masters, moments and gradient sums are always fp32."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` uses GPUs when there is one for every rank, and otherwise the CPU."""
+    kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
+    """`auto` uses Transformer Engine on GPUs where it is installed, except in fp32."""
+    deterministic: bool = False
+    """Makes GPU runs repeat bit for bit, more slowly. CPU runs always do."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Activations to recompute in the backward pass: attention and the MLP, or whole layers."""
+    mask_documents: bool = False
+    """Keeps attention inside each document, as Llama 3 does."""
+    z_loss: Amount = 0.0
+    """Weight of the squared log-partition penalty. The reported loss leaves it out."""
+    gc_every_steps: Positive = 100
+    """Python's garbage collector runs only this often, on all ranks at once."""
+
+
+class Optimizer(Section):
+    lr: PositiveAmount = 3e-4
+    """Peak learning rate."""
+    final_lr_fraction: Amount = Field(0.1, le=1)
+    """The learning rate at the schedule's end, as a share of the peak."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up: a cosine, or stable and then a linear decay."""
+    schedule_steps: Positive | None = None
+    """Length of the schedule, after which the rate stays put. Unless set, `train.steps`."""
+    warmup_steps: Count = 10
+    """Steps of linear warm-up."""
+    decay_fraction: PositiveAmount = Field(0.1, le=1)
+    """For `wsd`: the share of the schedule that decays."""
+    weight_decay: Amount = 0.1
+    """AdamW's decay. Norms are not decayed."""
+    beta1: Fraction = 0.9
+    """AdamW's first-moment decay."""
+    beta2: Fraction = 0.95
+    """AdamW's second-moment decay."""
+    eps: PositiveAmount = 1e-8
+    """AdamW's epsilon."""
+    clip: Amount = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+
+
+class Parallel(Section):
+    tensor: Positive = 1
+    """Ranks that share each layer's matrices."""
+    pipeline: Positive = 1
+    """Pipeline stages."""
+    context: Positive = 1
+    """Ranks that share each sequence."""
+    virtual_stages: Positive = 1
+    """Model chunks per pipeline stage; above 1, the schedule is interleaved."""
+    sequence: bool = True
+    """With tensor parallelism, also splits norms and residuals along the sequence."""
+    overlap_data: bool = True
+    """Overlaps gradient reduction and parameter gathering with computation."""
+    overlap_tensor: bool = True
+    """Overlaps tensor-parallel traffic with matmuls. Transformer Engine only."""
+    bucket_size: Positive = 128_000_000
+    """Parameters per gradient bucket."""
+
+
+class Cluster(Section):
+    nodes: Positive = 1
+    """Nodes that train."""
+    spares: Count = 0
+    """Further nodes that wait to replace one."""
+    min_nodes: Positive | None = None
+    """With no spare left, the run shrinks down to this many nodes. Unless set, it does not."""
+    ranks_per_node: Positive = 1
+    """One per GPU."""
+    history: AbsolutePath | None = None
+    """The folder where node history outlives runs. Simulated nodes have none unless it is set."""
+
+
+class Checkpoint(Section):
+    every_steps: Positive | Auto = "auto"
+    """Steps between checkpoints on disk."""
+    keep: Positive = 3
+    """How many of the newest checkpoints are kept."""
+    keep_every_steps: Count = 0
+    """Multiples of this step are milestones: always saved, never removed. 0 for none."""
+    keep_steps: tuple[Positive, ...] = ()
+    """Further milestones."""
+    milestone_every_steps: Count = 0
+    """Further milestones, which are kept only until their job has ended. 0 for none."""
+    milestone_command: tuple[str, ...] = ()
+    """Run at each milestone, with the run's directory, the step and its checkpoint added."""
+    memory_every_steps: Count | Auto = "auto"
+    """Steps between snapshots in memory; 0 turns them off."""
+    interface: str | None = None
+    """The network interface that carries snapshots to buddies. Unless set, the control one."""
+
+    def is_milestone(self, step: int) -> bool:
+        every = self.milestone_every_steps
+        return self.is_kept(step) or (every > 0 and step % every == 0)
+
+    def has_job(self, step: int) -> bool:
+        return bool(self.milestone_command) and self.is_milestone(step)
+
+    def is_kept(self, step: int) -> bool:
+        every = self.keep_every_steps
+        return step in self.keep_steps or (every > 0 and step % every == 0)
+
+
+class Watchdog(Section):
+    hang_seconds: PositiveAmount | Auto = "auto"
+    """How long a step may make no progress. `auto` learns it from the run's step times."""
+    startup_seconds: PositiveAmount = 1200.0
+    """The same for imports, set-up, restoring, the first step and an evaluation."""
+    node_seconds: PositiveAmount = Field(30.0, ge=1)
+    """How long a node may be silent before it counts as lost."""
+    storage_seconds: PositiveAmount = 3600.0
+    """How long stalled storage is waited for before the ranks are restarted."""
+    straggler_ratio: PositiveAmount = Field(1.25, gt=1)
+    """A rank is slow when its own work takes this many times that of its stage's other ranks."""
+    straggler_seconds: PositiveAmount = 120.0
+    """How long a rank may stay slow before its node is swapped for a spare."""
+
+
+class Numerics(Section):
+    on_nan: Literal["stop", "skip"] = "stop"
+    """What to do about a batch that gives a NaN again when it is replayed."""
+    spike_ratio: PositiveAmount = Field(1.25, gt=1)
+    """A loss this many times the recent median, and far outside its noise, is a spike."""
+    divergence_steps: Count = 500
+    """The run stops when a spike lasts this many steps; 0 for never."""
+    matmul_every_steps: Count = 100
+    """Steps between known-answer matmuls, which look for silent corruption; 0 for never."""
+    norms_every_steps: Count = 0
+    """Steps between records of each weight's norm and its gradient's; 0 for only on request."""
+
+
+class Recovery(Section):
+    standby: bool | Auto = "auto"
+    """Keeps the next attempt's ranks waiting, imports done. `auto`: where memory allows."""
+    max_restarts: Count = 5
+    """Restarts in a row that may reach no new step before the run gives up."""
+    mttf_hours: PositiveAmount | None = None
+    """Expected time between failures, for `auto` intervals. Unless set, 154 days per node."""
+    max_exclusions: Count | None = None
+    """Most nodes that a run excludes while they still answer. Unless set, all that it can spare."""
+    revive_seconds: PositiveAmount | None = None
+    """When a lost node is first tried again. Unless set, 60 under Slurm and otherwise never."""
+    drain_command: tuple[str, ...] = ()
+    """Run with a node's name and the reason added, when the run excludes a real node."""
+    notify_command: tuple[str, ...] = ()
+    """Run with a line of text added, for each incident and when a job or the run ends."""
+
+
+class Profile(Section):
+    steps: tuple[Positive, ...] = ()
+    """Steps to trace with torch's profiler."""
+    ranks: tuple[Count, ...] = (0,)
+    """Ranks that trace them."""
+
+
+RankFault = Literal[
+    "kill",
+    "error",
+    "nan",
+    "hang",
+    "freeze",
+    "spin",
+    "wrong_collective",
+    "cut_off",
+    "stuck_stream",
+    "slow",
+    "slow_copy",
+]
+NodeFault = Literal["kill_node", "freeze_node", "slow_buddy", "slow_disk"]
+
+
+class Fault(Section):
+    kind: Literal[RankFault, NodeFault]
+    """What goes wrong."""
+    step: Positive
+    """The step in which it does."""
+    rank: Count | None = None
+    """The rank that it happens to."""
+    node: str | None = None
+    """The node that it happens to."""
+    during: Literal["step", "snapshot", "restore"] = "step"
+    """For a rank: as the step starts, halfway through its snapshot, or in a restore from it on."""
+    seconds: PositiveAmount = 1.0
+    """For the slow kinds: the delay of each step, copy, transfer or write from that step on."""
+
+
+class Settings(Section):
+    version: Literal[1] = 1
+    """The version of the settings format."""
+    run: Run = Field(default_factory=Run)
+    model: Model = Model()
+    data: Data = Data()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    parallel: Parallel = Parallel()
+    cluster: Cluster = Cluster()
+    slurm: Slurm = Slurm()
+    checkpoint: Checkpoint = Checkpoint()
+    watchdog: Watchdog = Watchdog()
+    recovery: Recovery = Recovery()
+    numerics: Numerics = Numerics()
+    health: Health = Health()
+    profile: Profile = Profile()
+    wandb: Wandb = Wandb()
+    prometheus: Prometheus = Prometheus()
+    faults: tuple[Fault, ...] = ()
+    """Faults to rehearse. Each happens once in a run."""
+
+    @property
+    def ranks(self) -> int:
+        return self.cluster.nodes * self.cluster.ranks_per_node
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.global_batch * self.train.seq_len
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.optimizer.schedule_steps or self.train.steps

@@ -1,0 +1,72 @@
+"""The `slurm` section."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from .fields import PositiveAmount, Section
+
+# Outlast sets these itself, or relies on their absence.
+_RESERVED = ("--dependency", "--array", "--wrap", "--no-kill", "--wait", "--clusters")
+
+
+def _one_line(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("should be one line of text")
+    return text
+
+
+def _option(text: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z0-9-]*(=.*)?", text):
+        raise ValueError("should be one long option, such as --constraint=h100")
+    if (name := text.partition("=")[0]) in _RESERVED:
+        raise ValueError(f"should not be {name}, which Outlast decides")
+    return text
+
+
+def _time(value: object) -> object:
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED", str(value)):
+        raise ValueError("should be minutes, or a time such as 4:00:00 or 2-00:00:00")
+    return value
+
+
+Line = Annotated[str, AfterValidator(_one_line)]
+Time = Annotated[str, BeforeValidator(_time)]
+
+
+class Slurm(Section):
+    enabled: bool = True
+    """Inside an allocation, `outlast run` uses its nodes. If false, it simulates nodes on one."""
+    account: Line | None = None
+    """sbatch's `--account`."""
+    partition: Line | None = None
+    """sbatch's `--partition`."""
+    qos: Line | None = None
+    """sbatch's `--qos`."""
+    time: Time | None = None
+    """Each job's time limit. Unless set, the partition's default."""
+    time_min: Time | None = None
+    """A shorter limit that will do if the job then starts sooner."""
+    exclusive: bool = True
+    """Asks for whole nodes, with all their cores and memory."""
+    mail: Line | None = None
+    """Who gets Slurm's mail when a job fails."""
+    options: tuple[Annotated[Line, AfterValidator(_option)], ...] = ()
+    """Further options for sbatch, such as `--constraint=h100`."""
+    setup: tuple[str, ...] = ()
+    """Shell commands that each job runs first, such as `module load cuda`."""
+    image: Line | None = None
+    """A container image for the agents and ranks."""
+    runtime: Literal["auto", "pyxis", "apptainer"] = "auto"
+    """What runs the image. `auto`: Apptainer for a `.sif` file, and otherwise Pyxis."""
+    mounts: tuple[Line, ...] = ()
+    """Further folders for the container, each as PATH or as OUTSIDE:INSIDE."""
+    gpu: Line = "h100"
+    """The card that `submit` checks the memory against, as in `outlast plan`; or `unknown`."""
+    save_seconds: PositiveAmount = 300.0
+    """How long before the time limit the run saves and moves on. At most half the limit."""
+    queue_ahead: bool = False
+    """Keeps the next job in the queue from the start of each job."""
+    poll_seconds: PositiveAmount = 60.0
+    """How often Slurm is asked about the time limit, preemption and drained nodes."""

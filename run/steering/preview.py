@@ -1,0 +1,59 @@
+"""What a change will do, in words."""
+
+from ..course import Course
+from ..course.values import dotted
+from ..data import source_tokens
+from ..journal.events import Changed
+from ..learning_rate import learning_rate
+from ..settings import Settings
+from ..settings.explain import show
+from ..units import si
+
+
+def preview(before: Course, changed: Changed) -> list[str]:
+    step, after = changed.step, before.turned(changed)
+    old, lines = dotted(before.at(step)), [f"From step {changed.step}:"]
+    for key, value in changed.values.items():
+        if key == "data.paths":
+            lines.append(f"  {key}: {_blend(before.at(step))} -> {_blend(after.at(step))}")
+        else:
+            lines.append(f"  {key}: {show(old[key])} -> {show(value)}")
+    if _length(before) != _length(after):
+        lines.append(f"The run: {_length(before)} -> {_length(after)}")
+    steps = sorted({max(step - 1, 1), step, (step + after.last_step) // 2, after.last_step})
+    rates = [(each, _rate(before, each), _rate(after, each)) for each in steps]
+    if any(was != now for _, was, now in rates):
+        lines.append("The learning rate:")
+        lines += [f"  at step {each}: {was} -> {now}" for each, was, now in rates]
+    later = {leg.first_step for leg in after.legs if leg.first_step > step}
+    for each in sorted(later):
+        was, now = dotted(after.at(each - 1)), dotted(after.at(each))
+        keys = ", ".join(key for key in now if now[key] != was[key])
+        lines.append(f"At step {each}, an earlier change still sets {keys}.")
+    for leg in before.legs:
+        if leg.first_step > after.last_step:
+            lines.append(
+                f"The change at step {leg.first_step} is not reached, unless the run grows."
+            )
+    if "data.paths" in changed.values or _samples(after) > _samples(before):
+        lines.append(
+            "New data is indexed while the ranks wait, unless `outlast index` has done it."
+        )
+    return lines
+
+
+def _blend(settings: Settings) -> str:
+    return ", ".join(f"{source.name} {source.weight:.1%}" for source in source_tokens(settings))
+
+
+def _samples(course: Course) -> int:
+    return course.trained(course.last_step)
+
+
+def _length(course: Course) -> str:
+    tokens = _samples(course) * course.base.train.seq_len
+    return f"{course.last_step:,} steps and {si(tokens)} tokens"
+
+
+def _rate(course: Course, step: int) -> str:
+    return f"{learning_rate(course.at(step), step):.4g}" if step <= course.last_step else "ended"

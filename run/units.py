@@ -1,0 +1,28 @@
+"""Numbers as people read them."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.1f} min"
+    if seconds < 172_800:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86_400:.1f} d"
+
+
+def size(count: float) -> str:
+    return si(count, " ") + "B"
+
+
+def si(count: float, gap: str = "") -> str:
+    """Three significant digits and a metric prefix: 30.6G, 8.39M."""
+    prefixes = ["", "k", "M", "G", "T", "P", "E"]
+    while count >= 999.5 and len(prefixes) > 1:
+        count /= 1000
+        prefixes.pop(0)
+    return f"{count:.3g}{gap}{prefixes[0]}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
