@@ -1,0 +1,1 @@
+"""What a rank does. The only package that imports torch or Megatron."""

@@ -1,0 +1,7 @@
+"""`torchrun … -m outlast.train CONFIG [key=value…]`: trains with no supervisor."""
+
+import sys
+
+from .entry.solo import main
+
+sys.exit(main(sys.argv[1:]))

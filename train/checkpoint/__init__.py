@@ -1,0 +1,1 @@
+"""Moving a rank's state between its device and snapshots."""

@@ -1,0 +1,95 @@
+"""Fills a rank's state: from the agent's memory, the newest sound checkpoint, or the start."""
+
+from functools import partial
+from typing import Literal
+
+import torch.distributed as dist
+
+from ...run.checkpoint.shelf import Shelf
+from ...run.checkpoint.snapshot import PARTS, Counters, Damaged, Index, Snapshot
+from ...run.checkpoint.stored import CheckpointReader, StoredCheckpoint
+from ...run.directory import RunDirectory
+from ...run.link.base import Link
+from ...run.link.messages import Rejected
+from ...run.settings import Settings
+from ...run.weights import WeightSource
+from ..failures import KnownFailure
+from ..model.initial import SeededWeights
+from .state import ShardedState
+
+Source = Literal["start", "memory", "disk"]
+
+
+def restore(
+    state: ShardedState, in_memory: Snapshot | None, settings: Settings, link: Link
+) -> tuple[Counters, Source]:
+    source: Source
+    if in_memory is not None:
+        if not state.fits(in_memory):
+            raise RuntimeError("the snapshot in memory was taken in another layout")
+        state.load_own(in_memory)
+        counters, source = in_memory.counters, "memory"
+    elif link.assignment.orders.disk_steps:
+        counters, source = _load_newest(state, settings, link), "disk"
+    else:
+        state.load_part("master", _initial_weights(settings).read)
+        counters, source = Counters(0, 0, 0), "start"
+    state.resume(counters.step)
+    return counters, source
+
+
+def _initial_weights(settings: Settings) -> WeightSource:
+    if settings.model.init_from is None:
+        return SeededWeights(settings.model, settings.run.seed)
+    from ..convert.sources import open_weights
+
+    return open_weights(settings)
+
+
+def _load_newest(state: ShardedState, settings: Settings, link: Link) -> Counters:
+    shelf = RunDirectory.of(settings).shelf
+    for step in link.assignment.orders.disk_steps:
+        try:
+            indexes = _verify_together(shelf, step)
+        except Damaged as error:
+            if link.assignment.rank == 0:
+                link.send(Rejected(step, str(error)))
+            continue
+        return _load(state, shelf.open(step), indexes)
+    raise KnownFailure(
+        "storage",
+        f"every checkpoint is damaged, and was set aside in {shelf.folder / 'damaged'}. Put a "
+        "sound one back, or run the same command again to start from step 0.",
+        final=True,
+    )
+
+
+def _verify_together(shelf: Shelf, step: int) -> list[Index]:
+    """Each shard is verified by one rank, its own where the layout is the same."""
+    mine: list[Index] | str
+    try:
+        checkpoint = shelf.open(step)
+        shards = range(dist.get_rank(), checkpoint.ranks, dist.get_world_size())
+        mine = [checkpoint.verify_shard(shard) for shard in shards]
+    except Damaged as error:
+        mine = str(error)
+    everyone: list[list[Index] | str] = [[]] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    indexes: list[Index] = []
+    for found in everyone:
+        if isinstance(found, str):
+            raise Damaged(found)
+        indexes += found
+    return indexes
+
+
+def _load(state: ShardedState, checkpoint: StoredCheckpoint, indexes: list[Index]) -> Counters:
+    nearest = checkpoint.snapshot(dist.get_rank() % checkpoint.ranks)
+    if state.fits(nearest):
+        state.load_own(nearest)
+    else:
+        # The generators keep their seeds: their state has no meaning in another layout.
+        reader = CheckpointReader(checkpoint, indexes)
+        for part in PARTS:
+            state.load_part(part, partial(reader.read, part=part))
+    return nearest.counters

@@ -1,0 +1,1 @@
+"""Weights in and out: Hugging Face's folders, Megatron's torch_dist, and sampling from a run."""

@@ -1,0 +1,73 @@
+"""A checkpoint's weights as a folder for other programs, which appears whole or not at all."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ...run.errors import UserError
+from ...run.files import sync_folder
+from ...run.settings import Settings
+from ...run.settings.data import BYTES
+from ...run.settings.llama_config import CONFIG, llama_config
+from ...run.weights import WeightSource
+from .hugging_face import write_safetensors
+from .tokenizer import write_tokenizer
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def write_model(
+    settings: Settings,
+    weights: WeightSource,
+    step: int,
+    folder: Path,
+    form: Literal["hf", "megatron"] = "hf",
+    precision: Literal["fp32", "bf16", "fp16"] | None = None,
+) -> None:
+    name = _DTYPES[precision or ("fp32" if settings.train.precision == "fp32" else "bf16")]
+    dtype, model = getattr(torch, name), settings.model
+    special_tokens = write_tokenizer(settings, folder)
+    if form == "hf":
+        write_safetensors(weights, model, dtype, folder)
+    else:
+        from .torch_dist_writing import write_torch_dist
+
+        write_torch_dist(weights, model, dtype, step, folder)
+    origin: dict[str, object] = {"version": 1, "step": step}
+    if settings.data.tokenizer == BYTES:
+        origin["tokenizer"] = BYTES
+    config = llama_config(model, settings.train.seq_len) | special_tokens
+    config |= {"torch_dtype": name, "dtype": name, "outlast": origin}
+    # Last, so that what a kill leaves behind is not taken for a model.
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+@contextmanager
+def new_folder(output: Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill, which then becomes `output`."""
+    output = Path(os.path.realpath(output))
+    partial = output.parent / f".{output.name[:200]}.{secrets.token_hex(4)}.partial"
+    try:
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise UserError(f"{output} already exists. Remove it, or choose another --output.")
+        if output.is_mount() or output == Path.cwd():
+            raise UserError(f"{output} cannot be replaced. Try --output {output / 'model'}.")
+        partial.mkdir(parents=True)
+        yield partial
+        for path in partial.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        sync_folder(partial)
+        partial.rename(output)  # fails if something has been put there meanwhile
+        sync_folder(output.parent)
+    except OSError as error:
+        raise UserError(f"cannot export to {output}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,92 @@
+"""Continues a text with Megatron's model, in a process that `start_alone` has prepared."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from ...run.data import Tokenizer
+from ...run.errors import UserError
+from ...run.layout import Layout
+from ...run.settings import Settings
+from ...run.units import size
+from ...run.weights import WeightSource, weight_shapes
+from ..model.config import transformer_config, weight_dtype
+from ..model.llama import build_chunks
+from ..model.names import TensorShare, named_parameters, regions_of
+
+
+@torch.no_grad()
+def load_model(settings: Settings, weights: WeightSource, device: torch.device) -> Any:
+    _check_memory(settings, device)
+    (model,) = build_chunks(settings, transformer_config(settings, Layout.of(settings, 1), "torch"))
+    for name, parameter in named_parameters(model):
+        regions = regions_of(name, settings.model, TensorShare(0, 1))
+        parts = parameter.view(-1).split([region.size for region in regions])
+        for region, part in zip(regions, parts, strict=True):
+            part.copy_(torch.from_numpy(weights.read(region)).flatten())
+    return model.eval()
+
+
+def _check_memory(settings: Settings, device: torch.device) -> None:
+    elements = sum(rows * columns for rows, columns in weight_shapes(settings.model).values())
+    needed, on_gpu = elements * weight_dtype(settings).itemsize, device.type == "cuda"
+    free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+    if needed > free:
+        raise UserError(
+            f"the weights take {size(needed)}, and the {'GPU' if on_gpu else 'host'} has "
+            f"{size(free)} free. `outlast export` works with little memory."
+        )
+
+
+def continue_text(
+    model: Any,
+    tokenizer: Tokenizer,
+    prompt: str,
+    *,
+    opening: list[int],
+    end_of_text: int,
+    window: int,
+    count: int,
+    temperature: float,
+    seed: int,
+) -> Iterator[str]:
+    """Gives the continuation piece by piece, until `count` tokens or the end of the text."""
+    # In training, a document starts after the end of another.
+    tokens = opening + tokenizer.encode(prompt) or [end_of_text]
+    generator = torch.Generator().manual_seed(seed)
+    shown = len(tokenizer.decode(tokens))
+    for _ in range(count):
+        # Rows beyond the tokenizer's only pad the vocabulary.
+        logits = _next_logits(model, tokens[-window:])[: tokenizer.vocabulary.size]
+        token = _draw(logits, temperature, generator)
+        if token == end_of_text:
+            break
+        tokens.append(token)
+        text = tokenizer.decode(tokens)
+        # The next token may complete a character that is split between tokens.
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text[shown:]
+            shown = len(text)
+    yield tokenizer.decode(tokens)[shown:]
+
+
+@torch.no_grad()
+def _next_logits(model: Any, tokens: list[int]) -> Tensor:
+    def of_last(
+        hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any
+    ) -> Any:
+        return output_layer(hidden_states[-1:], weight=output_weight)[0]
+
+    inputs = torch.tensor([tokens], device=next(model.parameters()).device)
+    logits: Tensor = model(inputs, None, None, output_processor=of_last)
+    return logits.flatten().cpu().double()
+
+
+def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    probabilities = ((logits - logits.max()) / temperature).softmax(0)
+    return int(torch.multinomial(probabilities, 1, generator=generator))

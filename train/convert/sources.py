@@ -1,0 +1,68 @@
+"""Where whole-model weights are read from: `model.init_from`, or a run's checkpoint."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ...run.checkpoint.snapshot import Damaged
+from ...run.checkpoint.stored import CheckpointReader
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.settings import Settings, load_settings
+from ...run.settings.pretrained import check_shape
+from ...run.settings.pretrained_files import find_source, is_torch_dist
+from ...run.weights import WeightSource
+
+
+def open_weights(settings: Settings) -> WeightSource:
+    """Reads local files only: `fetch_weights` has downloaded what a name needs."""
+    folder = find_source(str(settings.model.init_from))
+    check_shape(folder, settings.model)
+    if is_torch_dist(folder):
+        from .torch_dist_reading import TorchDistWeights
+
+        return TorchDistWeights(folder, settings.model)
+    from .hugging_face import HuggingFaceWeights
+
+    return HuggingFaceWeights(folder, settings.model)
+
+
+def settings_in_place(run: RunDirectory) -> Settings:
+    """The run's settings, for where it lies now: it may have been moved or copied."""
+    return load_settings(str(run.settings), [f"run.dir={json.dumps(str(run.root))}"])
+
+
+@contextmanager
+def checkpoint_weights(
+    run: RunDirectory, step: int | None, warn: Callable[[str], None]
+) -> Iterator[tuple[int, WeightSource]]:
+    """That step's checkpoint, or else the newest sound one, verified. Changes nothing on disk."""
+    step, weights = _verified(run, step, warn)
+    try:
+        yield step, weights
+    except Damaged as error:
+        raise UserError(
+            f"the checkpoint of step {step} changed while it was read: {error}. A live run removes "
+            "old ones, unless they are milestones (checkpoint.keep_steps)."
+        ) from None
+
+
+def _verified(
+    run: RunDirectory, step: int | None, warn: Callable[[str], None]
+) -> tuple[int, WeightSource]:
+    steps = run.shelf.steps()
+    if not steps:
+        raise UserError(f"{run.root} has no checkpoint yet")
+    if step is not None and step not in steps:
+        kept = ", ".join(map(str, steps))
+        raise UserError(f"{run.root} has no checkpoint of step {step}. It has {kept}.")
+    for candidate in reversed(steps) if step is None else [step]:
+        try:
+            checkpoint = run.shelf.open(candidate)
+            return candidate, CheckpointReader(checkpoint, checkpoint.verify())
+        except Damaged as error:
+            problem = f"the checkpoint of step {candidate} is damaged: {error}"
+            if step is not None:
+                raise UserError(problem) from None
+            warn(problem)
+    raise UserError(f"{run.root} has no sound checkpoint")

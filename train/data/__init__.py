@@ -1,0 +1,1 @@
+"""The samples that a rank trains on, read through Megatron's datasets."""

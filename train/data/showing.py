@@ -1,0 +1,35 @@
+"""A step's batch as text."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...run.course import Course
+from ...run.data import load_tokenizer
+from .stream import Stream
+
+BETWEEN_DOCUMENTS = "<|end of text|>"
+
+
+@dataclass
+class Shown:
+    row: int
+    source: str
+    position: int
+    """How many samples that source gave before it."""
+    shard: str
+    text: str
+    tokens: list[int]
+
+
+def read_batch(course: Course, step: int) -> list[Shown]:
+    stream = Stream(course, announce=lambda _: None)
+    tokenizer = load_tokenizer(course.base.data.tokenizer)
+    batch = []
+    for row, index in enumerate(course.samples(step)):
+        tokens = stream.sample(index)
+        source, position, shard = stream.origin(index)
+        documents = np.split(tokens, np.flatnonzero(tokens == shard.closing_token) + 1)
+        text = BETWEEN_DOCUMENTS.join(tokenizer.decode(part.tolist()) for part in documents)
+        batch.append(Shown(row, source, position, shard.prefix, text, tokens.tolist()))
+    return batch

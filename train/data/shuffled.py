@@ -1,0 +1,96 @@
+"""One epoch of one shard, as Megatron's GPTDataset shuffles and packs it."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.utils import Split
+from numpy.typing import NDArray
+
+from ...run.data.shard import HEADER, Shard
+from ...run.data.tokenizer import Tokens
+
+Index = NDArray[np.int32]
+Entries = Callable[[int, int], Tokens]
+"""Gives so many of an array's entries, from a start."""
+
+# Megatron warns whenever it is not the one to save an index. Its own saving is not atomic.
+logging.getLogger(GPTDataset.__module__).setLevel(logging.ERROR)
+
+
+def index_size(shard: Shard, seq_len: int) -> int:
+    """Entries for the document order, each sequence's document and offset, and their order."""
+    sequences = shard.sequences(seq_len)
+    return shard.training_documents + 2 * (sequences + 1) + sequences if sequences else 0
+
+
+def build_index(shard: Shard, seq_len: int, seed: int) -> Index:
+    dataset = megatron_dataset(shard, seq_len, seed)
+    parts = (dataset.document_index, dataset.sample_index.ravel(), dataset.shuffle_index)
+    index: Index = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+    return index
+
+
+class StoredArray:
+    """Read, where Megatron would map it: a page fault holds the GIL, so a slow file server would
+    stop the thread that launches kernels, and a stalled one would make the rank look hung.
+    """
+
+    def __init__(self, path: Path, dtype: str, offset: int = 0) -> None:
+        self._dtype, self._offset = np.dtype(dtype), offset
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __call__(self, start: int, count: int) -> Tokens:
+        width = self._dtype.itemsize
+        content = os.pread(self._descriptor, count * width, self._offset + start * width)
+        return np.frombuffer(content, self._dtype, count)
+
+
+class ShuffledShard:
+    def __init__(self, shard: Shard, seq_len: int, index: Entries) -> None:
+        shard.require_unchanged()
+        self._shard, self._index = shard, index
+        self._order = index_size(shard, seq_len) - shard.sequences(seq_len)
+        self._tokens = StoredArray(Path(f"{shard.prefix}.bin"), shard.dtype)
+        after_lengths = HEADER.size + 4 * shard.documents
+        self._starts = StoredArray(Path(f"{shard.prefix}.idx"), "<i8", after_lengths)
+
+    def sequence(self, number: int) -> Tokens:
+        (place,) = self._index(self._order + number, 1).tolist()
+        ends = self._index(self._shard.training_documents + 2 * place, 4)
+        first, offset, last, last_offset = ends.tolist()
+        spans = [self._span(document) for document in self._index(first, last - first + 1).tolist()]
+        spans[-1][1] = spans[-1][0] + last_offset + 1
+        spans[0][0] += offset
+        return np.concatenate([self._tokens(start, stop - start) for start, stop in spans])
+
+    def _span(self, document: int) -> list[int]:
+        """Where its tokens start and stop."""
+        shard = self._shard
+        start, stop = (self._starts(document, 2) // np.dtype(shard.dtype).itemsize).tolist()
+        return [start, shard.tokens if document == shard.documents - 1 else stop]
+
+
+def megatron_dataset(shard: Shard, seq_len: int, seed: int) -> GPTDataset:
+    shard.require_unchanged()
+    # Megatron turns padding into token 0. No stored token can equal this one.
+    tokenizer = SimpleNamespace(eod=None, pad=np.iinfo(np.int64).min, unique_identifiers={})
+    config = GPTDatasetConfig(
+        random_seed=seed,
+        sequence_length=seq_len,
+        tokenizer=tokenizer,
+        path_to_cache="",
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        create_attention_mask=False,
+    )
+    documents = np.arange(shard.training_documents, dtype=np.int32)
+    return GPTDataset(IndexedDataset(shard.prefix), None, documents, None, Split.train, config)

@@ -1,0 +1,36 @@
+"""Imports that give way to the ranks that are training."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ...run.link.messages import STANDBY
+from ...run.processes import nice_session
+
+_LOWEST = 19
+
+
+def warm(imports: Callable[[], object]) -> None:
+    # Imports make a million objects and no garbage, so collecting meanwhile only costs time.
+    gc.disable()
+    if STANDBY in os.environ:
+        _give_way(imports)
+    else:
+        imports()
+    gc.freeze()
+    gc.enable()
+
+
+def _give_way(imports: Callable[[], object]) -> None:
+    """In a thread of its own, because an ordinary user's priority cannot rise again."""
+
+    def politely() -> None:
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST)
+        imports()
+
+    nice_session(os.getpid(), _LOWEST)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(politely).result()
+    nice_session(os.getpid(), 0)

@@ -1,0 +1,21 @@
+"""The failures whose cause a rank knows for itself."""
+
+import traceback
+
+from ..run.causes import Cause
+from ..run.errors import UserError
+from ..run.link.messages import Failed
+
+
+class KnownFailure(Exception):
+    def __init__(self, cause: Cause, text: str, final: bool = False, collateral: bool = False):
+        super().__init__(text)
+        self.message = Failed(text, cause, final, collateral)
+
+
+def describe_failure(error: BaseException) -> Failed:
+    if isinstance(error, KnownFailure):
+        return error.message
+    if isinstance(error, UserError):
+        return Failed(str(error), "user_error", final=True)
+    return Failed("".join(traceback.format_exception(error)))

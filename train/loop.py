@@ -1,0 +1,135 @@
+"""The training loop."""
+
+import gc
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+
+from ..run.checkpoint.snapshot import Counters
+from ..run.course import Course
+from ..run.journal.events import Step
+from ..run.learning_rate import learning_rate
+from ..run.link.base import Link
+from ..run.link.messages import Done, Record
+from .batches import Batches
+from .checkpoint.saving import Saver
+from .checkpoint.state import ShardedState
+from .evaluation import Evaluator
+from .failures import KnownFailure
+from .faults import Rehearsal
+from .known_answer import matmul_is_exact
+from .norms import measure_norms
+from .profiling import profiled
+from .trainer import Trainer
+from .vote import tally
+from .watch.traffic import TrafficLog
+
+
+@dataclass
+class Loop:
+    course: Course
+    link: Link
+    trainer: Trainer
+    state: ShardedState
+    batches: Batches
+    saver: Saver
+    evaluator: Evaluator
+    rehearsal: Rehearsal
+    traffic: TrafficLog | None
+    _norms_step: int = 0
+
+    def run(self, restored: int) -> None:
+        link, settings = self.link, self.course.base
+        # One rank's collection stalls them all, so they collect together, and skip what is old.
+        gc.disable()
+        gc.freeze()
+        if restored > link.assignment.orders.evaluated_step:  # a stop or a failure came first
+            self.evaluator.run_if_due(restored)
+        for step in range(restored + 1, self.course.last_step + 1):
+            with profiled(settings, link, step):
+                stop = self._step(step, first=step == restored + 1 or self.course.changes_at(step))
+            if stop:
+                break
+            self.evaluator.run_if_due(step)
+            if step % settings.train.gc_every_steps == 0:
+                gc.collect()
+        self.saver.finish()
+        link.enter("done")
+        link.send(Done(link.step))
+
+    def _step(self, step: int, first: bool) -> bool:
+        """Gives whether the ranks have agreed to stop after it."""
+        link, course, attempt = self.link, self.course, self.link.assignment.orders.attempt
+        settings = course.at(step)
+        lr, tokens = learning_rate(settings, step), settings.tokens_per_step
+        self.trainer.follow(settings)
+
+        began = time.perf_counter()
+        link.enter("data")
+        batch = self.batches.training(course.samples(step), course.samples(step + 1))
+        data_seconds = time.perf_counter() - began
+
+        link.enter("first_step" if first else "training")
+        if self.traffic:
+            self.traffic.begin_step()
+        self.rehearsal.during_step(step, batch)
+        local_loss = self.trainer.compute_gradients(batch)
+        self.saver.before_update()
+        grad_norm = self.trainer.update(lr)
+        self._check_hardware(step)
+        ballot = self.saver.ballot(step)._replace(norms_due=self._norms_are_due(step))
+        loss_sum, vote = tally(local_loss, ballot)
+        self._check_numbers(step, loss_sum / tokens, grad_norm)
+        if self.traffic:
+            self.traffic.end_step()
+        if vote.norms_due:
+            self._record_norms(step, grad_norm)
+
+        link.step, plan = step, self.saver.plan(step, vote)
+        blocked_now, blocked = self.saver.take_blocked_seconds()
+        link.record(
+            Step(
+                attempt=attempt,
+                step=step,
+                loss=loss_sum / tokens,
+                seconds=time.perf_counter() - began - blocked_now,
+                grad_norm=grad_norm,
+                lr=lr,
+                data_seconds=data_seconds,
+                save_seconds=blocked,
+                memory_bytes=self._peak_memory(),
+                snapshot=plan.to_buddy,
+                tokens=None if tokens == course.base.tokens_per_step else tokens,
+            )
+        )
+        self.saver.save(Counters(attempt, step, course.position(step)), plan)
+        return vote.stop
+
+    def _norms_are_due(self, step: int) -> bool:
+        every = self.course.at(step).numerics.norms_every_steps
+        return (every > 0 and step % every == 0) or self._norms_step <= self.link.wanted["norms"]
+
+    def _record_norms(self, step: int, grad_norm: float) -> None:
+        self._norms_step, settings = step, self.course.at(step)
+        norms = measure_norms(self.state, settings, step, grad_norm, self.trainer.device)
+        if self.link.assignment.rank == 0:
+            self.link.send(Record(norms))
+
+    def _check_hardware(self, step: int) -> None:
+        """Before the vote, so that no rank saves a step that this device helped to compute."""
+        every = self.course.base.numerics.matmul_every_steps
+        if every and step % every == 0 and not matmul_is_exact(self.trainer.device):
+            raise KnownFailure("gpu_hardware", "a matmul with a known answer came out wrong")
+
+    def _check_numbers(self, step: int, loss: float, grad_norm: float) -> None:
+        if math.isfinite(loss) and math.isfinite(grad_norm):
+            return
+        here = self.trainer.nans.origin()
+        origin = f", which began in this rank's {here} pass" if here else ""
+        text = f"step {step} has loss {loss} and gradient norm {grad_norm}{origin}"
+        raise KnownFailure("numerics", text, collateral=not here)
+
+    def _peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated() if self.trainer.device.type == "cuda" else 0

@@ -1,0 +1,1 @@
+"""Megatron-Core's GPTModel in Llama 3 form."""

@@ -1,0 +1,37 @@
+"""Initial weights that depend on the seed alone, not on the layout or the device."""
+
+import math
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...run.settings.schema import Model
+from ...run.weights import Region, is_norm, weight_shapes
+
+# Each band has a seed of its own, so a rank draws little more than its share.
+_BAND_ROWS = 32
+
+
+class SeededWeights:
+    def __init__(self, model: Model, seed: int) -> None:
+        self._model, self._seed, self._shapes = model, seed, weight_shapes(model)
+
+    def read(self, region: Region) -> NDArray[np.float32]:
+        values = np.ones((region.rows, region.columns), np.float32)
+        if is_norm(region.name):
+            return values
+        width, name_seed = self._shapes[region.name][1], zlib.crc32(region.name.encode())
+        first = region.row - region.row % _BAND_ROWS
+        for row in range(first, region.row + region.rows, _BAND_ROWS):
+            band = Region(region.name, row, 0, _BAND_ROWS, width)
+            generator = np.random.default_rng([self._seed, name_seed, row])
+            drawn = generator.standard_normal((_BAND_ROWS, width), np.float32)
+            if shared := band.overlap(region):
+                values[shared.inside(region)] = drawn[shared.inside(band)]
+        values *= self._spread(region.name)
+        return values
+
+    def _spread(self, name: str) -> float:
+        writes_residual = name.endswith(("o_proj.weight", "down_proj.weight"))
+        return self._model.init_std / (math.sqrt(2 * self._model.layers) if writes_residual else 1)

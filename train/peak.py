@@ -1,0 +1,45 @@
+"""The rate that MFU is measured against."""
+
+import time
+
+import torch
+
+from ..run.arithmetic import datasheet_peak
+from ..run.link.messages import Orders
+from ..run.settings import Settings
+
+_MEASURE_SECONDS = 0.2
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """FLOP/s of the best of many square matmuls, so that other work on the cores counts least."""
+    side = 8192 if device.type == "cuda" else 384
+    generator = torch.Generator(device).manual_seed(0)
+    left, right, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
+    synchronize = torch.get_device_module(device).synchronize
+    times: list[float] = []
+    while len(times) < 3 or sum(times[1:]) < seconds:
+        synchronize()
+        began = time.perf_counter()
+        torch.mm(left, right, out=out)
+        synchronize()
+        times.append(time.perf_counter() - began)
+    return 2 * side**3 / min(times)
+
+
+def describe_device(device: torch.device, precision: str, orders: Orders) -> tuple[str, float, str]:
+    """The device's name, its peak FLOP/s, and where that figure comes from."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    if orders.known and orders.known.device == name:
+        return name, orders.known.peak_flops, orders.known.peak_source
+    if peak := datasheet_peak(name, precision):
+        return name, peak, f"the datasheet's dense {precision} peak for {name}"
+    dtype, timed = (torch.float32, "fp32") if precision == "fp32" else (torch.bfloat16, "bf16")
+    rate = matmul_rate(device, dtype, _MEASURE_SECONDS)
+    return name, rate, f"measured {timed} matmul peak on this {name}"
+
+
+def describe_script_device(settings: Settings, orders: Orders) -> tuple[str, float, str]:
+    on_gpu = torch.cuda.is_initialized()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return describe_device(device, settings.train.precision, orders)

@@ -1,0 +1,125 @@
+"""One `outlast prepare`: from files to a finished shard, by way of the folder PREFIX.partial."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...run.data.catalogue import digest
+from ...run.data.shard import Note, read_note, read_shard
+from ...run.data.tokenizer import Tokenizer
+from ...run.data.writer import ShardWriter, is_half_published, publish
+from ...run.errors import UserError
+from .inputs import share_out
+from .lane import PROBLEMS_SHOWN, Lane, stamp
+from .parallel import run_lanes
+from .readers import Reading
+
+THREADS_PER_LANE = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    note: Note
+    was_done: bool = False
+    empty: int = 0
+    problems: tuple[str, ...] = ()
+    """The first few records that were skipped."""
+
+
+@dataclass(frozen=True)
+class Job:
+    files: list[Path]
+    prefix: str
+    tokenizer: Tokenizer
+    reading: Reading = Reading()  # noqa: RUF009 (it is frozen)
+    skip_bad: bool = False
+    overwrite: bool = False
+    workers: int | None = None
+
+    def run(self, report: Callable[[int], None] = lambda _: None) -> Outcome:
+        """Calls `report` with the number of input bytes that are done."""
+        work = Path(f"{self.prefix}.partial")
+        identity = digest([stamp(f, self.tokenizer.vocabulary, self.reading) for f in self.files])
+        try:
+            with _claimed(work):
+                if is_half_published(work / "lane-0"):
+                    publish(work / "lane-0", self.prefix)
+                outcome = self._earlier(identity) or self._tokenise(work, identity, report)
+                shutil.rmtree(work, ignore_errors=True)
+                return outcome
+        except OSError as error:
+            where = error.filename or work
+            raise UserError(f"cannot write {where}: {error.strerror}") from None
+
+    def _earlier(self, identity: str) -> Outcome | None:
+        if self.overwrite or not Path(f"{self.prefix}.idx").exists():
+            return None
+        note = read_note(self.prefix)
+        if note is None or note.job != identity:
+            raise UserError(
+                f"{self.prefix}.idx exists, and was made from other files or options. "
+                "Choose another --output, or add --overwrite."
+            )
+        try:
+            read_shard(self.prefix)
+        except UserError as error:
+            raise UserError(f"{error}. Add --overwrite to make it again.") from None
+        return Outcome(note, was_done=True)
+
+    def _tokenise(self, work: Path, identity: str, report: Callable[[int], None]) -> Outcome:
+        lanes = self._lanes(work)
+        marks = run_lanes(lanes, self.tokenizer, report)
+        problems = tuple(problem for mark in marks for problem in mark.problems)[:PROBLEMS_SHOWN]
+        if not any(mark.documents for mark in marks):
+            where = self.files[0] if len(self.files) == 1 else f"the {len(self.files):,} files"
+            raise UserError("\n".join([f"there are no documents in {where}", *problems]))
+        first = lanes[0].folder
+        with ShardWriter(first, self.tokenizer.dtype, marks[0].documents, marks[0].tokens) as shard:
+            for lane in lanes[1:]:
+                shard.extend(lane.folder)
+            skipped = sum(mark.skipped for mark in marks)
+            note = Note(self.tokenizer.vocabulary, shard.documents, shard.tokens, skipped, identity)
+            shard.seal(note)
+        publish(first, self.prefix)
+        return Outcome(note, empty=sum(mark.empty for mark in marks), problems=problems)
+
+    def _lanes(self, work: Path) -> list[Lane]:
+        """Work that has begun keeps its lanes, even if it goes on with other cores."""
+        cores = self.workers or len(os.sched_getaffinity(0))
+        count = len(list(work.glob("lane-*"))) or -(-cores // THREADS_PER_LANE)
+        shares = share_out(self.files, min(count, len(self.files)))
+        threads = -(-cores // len(shares))
+        return [
+            Lane(work / f"lane-{number}", files, self.reading, self.skip_bad, threads)
+            for number, files in enumerate(shares)
+        ]
+
+
+@contextmanager
+def _claimed(work: Path) -> Iterator[None]:
+    """Keeps a second `prepare` out, and removes the folder if it ends up with no tokens."""
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another `outlast prepare` is writing {work}. "
+                "In a job array, give each task its own --part."
+            ) from None
+        except OSError as error:
+            # Lustre may be mounted without locks.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        try:
+            yield
+        finally:
+            has_work = any(path.stat().st_size for path in work.glob("lane-*/lengths"))
+            if not has_work:
+                lock.close()  # NFS cannot remove a folder that holds an open file
+                shutil.rmtree(work, ignore_errors=True)

@@ -1,0 +1,54 @@
+"""Every use that training makes of a private Megatron or torch name. A test pins each one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from ..run.settings.schema import RopeScaling
+
+
+def master_shards(optimizer: Any) -> Iterator[tuple[Tensor, int, Tensor]]:
+    """Each parameter that this rank updates, where its share starts, and that share in fp32."""
+    for parameter in optimizer.model_param_group_index_map:
+        start = optimizer._get_model_param_range_map(parameter)["param"].start
+        yield parameter, start, optimizer._get_main_param_and_optimizer_states(parameter)["param"]
+
+
+def copy_masters_to_model(optimizer: Any) -> None:
+    optimizer._copy_main_params_to_model_params()
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """One call, so that a background thread takes the GIL once instead of once per tensor."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+
+
+def scale_rope(rotary: Any, scaling: RopeScaling) -> None:
+    """GPTModel passes on the factor, and none of Llama 3.1's other numbers."""
+    rotary.inv_freq = rotary._apply_scaling(
+        rotary.inv_freq,
+        scaling.factor,
+        scaling.low_freq_factor,
+        scaling.high_freq_factor,
+        scaling.original_seq_len,
+    )
+
+
+_plain_rope = rope_utils._apply_rotary_pos_emb_bshd
+
+
+def compile_rope() -> None:
+    rope_utils._apply_rotary_pos_emb_bshd = torch.compile(_plain_rope, dynamic=False)
+
+
+def offer_weight_gradient_kernel(kernel: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+    """Megatron's own linear layers fuse gradient accumulation only through an Apex extension."""
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=kernel)
+        layers._grad_accum_fusion_available = True

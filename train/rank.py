@@ -1,0 +1,91 @@
+"""A rank that has its place: sets up, restores and trains."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ..run.arithmetic import flops_per_token
+from ..run.course import Course
+from ..run.environment import collective_timeout
+from ..run.journal.events import Restored
+from ..run.layout import Layout
+from ..run.link.base import Link
+from ..run.link.messages import Record
+from ..run.settings import Settings
+from .batches import Batches
+from .checkpoint.restoring import restore
+from .checkpoint.saving import Saver
+from .checkpoint.staging import Stager
+from .checkpoint.state import ShardedState
+from .data.stream import Stream
+from .evaluation import Evaluator
+from .faults import Rehearsal
+from .groups import claim_device, join_world, split_world
+from .loop import Loop
+from .model.kernels import choose_kernels, describe_kernels
+from .network import measure_network
+from .peak import describe_device
+from .trainer import Trainer
+from .watch.traffic import TrafficLog
+
+
+def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog | None) -> None:
+    orders = link.assignment.orders
+    layout = Layout.of(settings, orders.ranks)
+    kernels = choose_kernels(settings, orders.device)
+    device = claim_device(orders.device, link.local_rank)
+    if settings.train.deterministic:
+        torch.use_deterministic_algorithms(True)
+        # Or every empty tensor is filled, a dummy gradient per weight and micro-batch among them.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    timeout = collective_timeout(settings) if traffic else settings.watchdog.startup_seconds
+    join_world(store, link.assignment.rank, orders.ranks, device, timeout)
+    split_world(layout, settings.run.seed, timeout)
+
+    if orders.measure_network:
+        notices = measure_network(device, orders.ranks // settings.cluster.ranks_per_node)
+        for notice in notices if link.assignment.rank == 0 else ():
+            link.send(Record(notice))
+
+    course = Course(settings, orders.turns)
+    stream = _open_stream(course, link, store)
+    batches = Batches(settings, layout, kernels, stream, device)
+    trainer = Trainer(settings, layout, kernels, device)
+    state = ShardedState(trainer, settings.model)
+    rehearsal = Rehearsal(settings, link, device)
+    stager = Stager(state, link, device, rehearsal.during_snapshot)
+
+    link.enter("restoring")
+    counters, source = restore(state, stager.restored, settings, link)
+    rehearsal.during_restore(counters.step)
+    link.step = counters.step
+    if link.local_rank == 0:
+        name, peak, peak_source = describe_device(device, settings.train.precision, orders)
+        link.record(
+            Restored(
+                attempt=orders.attempt,
+                step=counters.step,
+                source=source,
+                device=name,
+                kernels=describe_kernels(kernels, orders.device),
+                peak_flops=peak,
+                peak_source=peak_source,
+                flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
+                tokens_per_step=settings.tokens_per_step,
+            )
+        )
+    saver = Saver(course, link, stager, counters.step)
+    evaluator = Evaluator(course, link, trainer, batches, stream)
+    loop = Loop(course, link, trainer, state, batches, saver, evaluator, rehearsal, traffic)
+    loop.run(counters.step)
+
+
+def _open_stream(course: Course, link: Link, store: dist.Store) -> Stream:
+    if link.assignment.rank == 0:
+        Stream(course, announce=lambda _: link.enter("indexing"))
+        store.set("indexes", "built")
+    # Not a barrier: building can take longer than any collective may.
+    store.wait(["indexes"], timedelta(days=1))
+    link.enter("starting")
+    return Stream(course)

@@ -1,0 +1,1 @@
+"""What a rank can say about itself while it is stuck."""

@@ -1,0 +1,81 @@
+"""Answers the watchdog from a thread, and leaves evidence for the people who come after it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ...run.directory import RunDirectory
+from ...run.link.messages import EvidenceKept, KeepEvidence, Probe, Probed, Traffic
+from ...run.link.to_agent import AgentLink
+from ...run.settings import Settings
+from . import recorder
+from .traffic import TrafficLog
+
+_STORE_SECONDS = 0.4
+
+
+def watch(
+    link: AgentLink, settings: Settings, more_traffic: Callable[[], list[Traffic]] = list
+) -> TrafficLog:
+    traffic = TrafficLog()
+    traffic.install()
+    orders, rank = link.assignment.orders, link.assignment.rank
+    # A connection of its own, since the main thread may be holding the usual one.
+    store = dist.TCPStore(
+        *orders.store, timeout=timedelta(seconds=settings.watchdog.startup_seconds)
+    )
+
+    def on_beat() -> None:
+        with contextlib.suppress(RuntimeError):  # after a CUDA error, which the main thread reports
+            traffic.clock.poll()
+        link.busy_seconds = traffic.busy_seconds
+
+    def on_question(question: Probe | KeepEvidence) -> None:
+        on_beat()  # which also puts this thread on the rank's GPU, whose events the recorder reads
+        if isinstance(question, Probe):
+            counted = traffic.report() + more_traffic()
+            link.send(Probed(link.beat(), counted, traffic.off_script, _answers(store)))
+        else:
+            folder = RunDirectory.of(settings).evidence(orders.attempt)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"rank-{rank}.flight.json").write_bytes(recorder.dump())
+            link.send(EvidenceKept())
+
+    link.on_beat, link.on_question = on_beat, on_question
+    return traffic
+
+
+def watch_script(link: AgentLink, settings: Settings) -> None:
+    """A script's collectives count as progress: it may do much that it does not report."""
+    traffic = watch(link, settings, recorder.recorded_traffic)
+    on_beat, seen = link.on_beat, 0
+
+    def count_collectives() -> None:
+        nonlocal seen
+        on_beat()
+        total = recorder.total_enqueued() + sum(each.enqueued for each in traffic.report())
+        if total != seen:
+            link.moved_at, seen = time.monotonic(), total
+
+    def on_step() -> None:
+        if dist.is_initialized():
+            traffic.end_step()
+            traffic.begin_step()
+
+    link.on_beat, link.on_step = count_collectives, on_step
+
+
+def _answers(store: dist.TCPStore) -> bool:
+    answered = threading.Event()
+
+    def ask() -> None:
+        with contextlib.suppress(RuntimeError):
+            store.check(["probe"])
+            answered.set()
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answered.wait(_STORE_SECONDS)
