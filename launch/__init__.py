@@ -1,0 +1,1 @@
+"""What keeps ranks running: the supervisor, its policy, and the agents."""

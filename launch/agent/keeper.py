@@ -1,0 +1,158 @@
+"""What becomes of a staged snapshot: it is sealed, sent to the buddy, and sometimes written."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Container
+
+from ...run.checkpoint.shelf import Shelf
+from ...run.checkpoint.snapshot import Damaged, is_intact, seal
+from ...run.checkpoint.stored import shard_name
+from ...run.link import messages as rank
+from ..channel import Address
+from ..protocol import Fetch, Key, Message, ShardWritten, Warn
+from ..waiting import Tasks, in_thread
+from .peers import Peers, over_memory
+from .vault import Slot, Vault
+
+_RETRY_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 1.0, 1.0, 1.0, 2.0)
+
+
+class Keeper:
+    def __init__(
+        self,
+        shelf: Shelf,
+        secret: bytes,
+        tell_supervisor: Callable[[Message], None],
+        tell_rank: Callable[[int, rank.ToRank], None],
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self._shelf, self._tell_supervisor, self._tell_rank = shelf, tell_supervisor, tell_rank
+        self.vault = Vault()
+        self.peers = Peers(self.vault, secret, on_error)
+        self.buddy: Address | None = None
+        self.buddy_delay = self.disk_delay = 0.0
+        """Rehearsed faults."""
+        self._resumed: tuple[int, int, int] | None = None
+        self._lent: dict[int, list[Slot]] = {}
+        self._seals, self._pushes, self._writes = Tasks(on_error), Tasks(on_error), Tasks(on_error)
+
+    def begin(self, resumed: tuple[int, int, int] | None, own_ranks: Container[int]) -> None:
+        self._resumed, self._lent = resumed, {}
+        self.vault.keep_only(resumed, own_ranks)
+        self.peers.accepting = True
+
+    async def settle(self) -> list[Key]:
+        """Once the ranks are gone: ends transfers, and gives what is held. Writes go on."""
+        self._lent = {}
+        await self._seals.finish()
+        await self._pushes.cancel()
+        await self.peers.stop_accepting()
+        return self.vault.held()
+
+    async def lend(self, number: int, need: rank.NeedSlots) -> None:
+        slots = self._lent[number] = await self.vault.provide(number, need.count, need.bytes)
+        key = Key(*self._resumed, number) if self._resumed else None
+        restored = self.vault.find(key) if key else None
+        writing = [index for index, slot in enumerate(slots) if slot.writes]
+        index = slots.index(restored) if restored else None
+        self._tell_rank(number, rank.Slots([slot.path for slot in slots], index, writing))
+        if key and restored:  # the buddy may be new, or may have been the one that died
+            self._pushes.start(self._push(key, restored))
+
+    def staging(self, number: int, index: int) -> None:
+        self._lent[number][index].key = None
+
+    def staged(self, key: Key, staged: rank.Staged) -> None:
+        self._seals.start(self._seal(key, self._lent[key.rank][staged.slot], staged))
+
+    async def _seal(self, key: Key, slot: Slot, staged: rank.Staged) -> None:
+        await over_memory(seal, slot)
+        slot.key = key
+        if staged.to_buddy:
+            self._pushes.start(self._push(key, slot))
+        if staged.to_disk:
+            self._start_write(key, slot)
+
+    async def _push(self, key: Key, slot: Slot) -> None:
+        """Until it ends, all ranks skip their snapshots, and the last complete one stays whole."""
+        await asyncio.sleep(self.buddy_delay)
+        failures = 0
+        while self.buddy:
+            try:
+                if await self.peers.push(self.buddy, key, slot):
+                    break
+                if not await self._verify(key, slot):
+                    break
+                problem = "it arrives damaged"
+            except OSError as error:
+                problem = str(error) or "it takes too long"
+            await asyncio.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+            failures += 1
+            if failures == len(_RETRY_SECONDS):
+                self._warn(f"snapshots are paused, as {_name(key)} cannot be sent: {problem}")
+        self._tell_rank(key.rank, rank.Copied())
+
+    async def fetch(self, fetch: Fetch) -> bool:
+        return all(await asyncio.gather(*(self._obtain(*wanted) for wanted in fetch.holders)))
+
+    async def _obtain(self, key: Key, holders: list[Address]) -> bool:
+        if (slot := self.vault.find(key)) and await self._verify(key, slot):
+            return True
+        for holder in holders:
+            try:
+                if await self.peers.pull(holder, key):
+                    return True
+                self._warn(f"the buddy's copy of {_name(key)} is damaged or gone")
+            except OSError as error:
+                self._warn(f"{_name(key)} cannot be fetched: {error or 'it takes too long'}")
+        return False
+
+    async def _verify(self, key: Key, slot: Slot) -> bool:
+        if await over_memory(is_intact, slot):
+            return True
+        slot.key = None
+        self._warn(f"{_name(key)} is damaged in memory, and was dropped")
+        return False
+
+    async def flush(self, keys: list[Key]) -> None:
+        for key in keys:
+            if slot := self.vault.find(key):
+                self._start_write(key, slot)
+        await self._writes.finish()
+
+    def _start_write(self, key: Key, slot: Slot) -> None:
+        slot.writes += 1
+        self._writes.start(self._write(key, slot))
+
+    async def _write(self, key: Key, slot: Slot) -> None:
+        began, problem = time.monotonic(), None
+        await asyncio.sleep(self.disk_delay)
+        try:
+            await in_thread(self._shelf.write_shard, key.attempt, key.step, key.rank, slot.memory)
+        except (OSError, Damaged) as error:
+            problem = str(error)
+        slot.writes -= 1
+        self._tell_supervisor(ShardWritten(key, time.monotonic() - began, problem))
+        with contextlib.suppress(KeyError, ValueError):  # the rank that staged it may be gone
+            self._tell_rank(key.rank, rank.Written(self._lent[key.rank].index(slot)))
+
+    async def flush_unasked(self, own_ranks: Container[int]) -> None:
+        """With no supervisor to name a step: all nodes hold at least one of the last two."""
+        await self._writes.finish()
+        held = self.vault.held()
+        newest = sorted({key.set for key in held})[-2:]
+        saved = max(await in_thread(self._shelf.steps), default=0)
+        keys = [key for key in held if key.set in newest and key.step > saved]
+        await self.flush([key for key in keys if key.rank in own_ranks])
+        await self.flush([key for key in keys if not self._is_on_disk(key)])
+
+    def _is_on_disk(self, key: Key) -> bool:
+        return (self._shelf.pending_path(key.attempt, key.step) / shard_name(key.rank)).exists()
+
+    def _warn(self, text: str) -> None:
+        self._tell_supervisor(Warn(text))
+
+
+def _name(key: Key) -> str:
+    return f"rank {key.rank}'s snapshot of step {key.step}"

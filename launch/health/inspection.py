@@ -1,0 +1,48 @@
+"""One look at a node, or at its saved DCGM report, outside any run."""
+
+import socket
+from pathlib import Path
+
+import msgspec
+
+from ...run.burn_in import BurnInResult
+from ...run.errors import UserError
+from ...run.settings.health import Health
+from ...run.small_files import read_text
+from ...run.units import plural
+from .burn_in import burn_in
+from .dcgm import judge_report
+from .findings import Finding, Reading
+from .gpus import has_gpus, visible_gpus
+from .monitor import Monitor
+
+
+class Inspection(msgspec.Struct, frozen=True):
+    checked: str
+    findings: list[Finding]
+    reading: Reading | None = None
+    burn_in: list[BurnInResult] = []
+
+
+def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None) -> Inspection:
+    """Unless `gpus` says how many to expect, those that the driver lists are checked."""
+    expected = int(has_gpus()) if gpus is None else gpus
+    monitor = Monitor(settings, expected)
+    findings = monitor.check() + monitor.earlier_errors()
+    results: list[BurnInResult] = []
+    if burn_seconds and all(finding.severity != "exclude" for finding in findings):
+        devices = visible_gpus() if expected else []
+        if expected and not devices:
+            raise UserError("cannot burn in the GPUs: NVML lists none. Try it without --burn-in.")
+        results, verdicts = burn_in(burn_seconds, devices)
+        # Load brings out Xids, ECC errors and heat.
+        findings += verdicts + monitor.poll()
+    found = plural(monitor.reading.gpus if monitor.reading else 0, "GPU")
+    return Inspection(f"{socket.gethostname()}, with {found}", findings, monitor.reading, results)
+
+
+def inspect_dcgm_file(path: Path) -> Inspection:
+    try:
+        return Inspection(str(path), judge_report(read_text(path)))
+    except ValueError as error:
+        raise UserError(f"{path} is not the output of `dcgmi diag -j`: {error}") from None

@@ -1,0 +1,189 @@
+"""Watches one node: samples it within time limits, judges the samples, and says what is new."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...run.settings.health import Health
+from ..xid import Xid
+from . import dcgm, host
+from .bounded import Bounded
+from .commands import GRACE_SECONDS
+from .findings import Finding, Reading, unchecked
+from .gpus import NVML_SECONDS
+from .judge_gpus import judge_count, judge_gpus, judge_processes, summarise
+from .judge_host import judge_disk, judge_kernel_lines, judge_ports, judge_xid
+from .nvml import Nvml
+from .samples import GpuSample, PortSample, Series
+from .site_check import run_site_check
+from .trends import WINDOW_SECONDS, extended
+
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def longest_check_seconds(settings: Health, folders: int = 1) -> float:
+    """How long `Monitor.check` takes if all that it calls is stuck."""
+    programs = dcgm.SECONDS_BY_LEVEL[settings.dcgm_level] + settings.script_seconds
+    # NVML twice, the kernel log, InfiniBand, scratch space and shared memory.
+    return (6 + folders) * NVML_SECONDS + programs + 4 * GRACE_SECONDS
+
+
+class Monitor:
+    """`check` and `poll` block, but never for ever, and any thread may call them.
+
+    `gpus` is how many are expected. With none, the hardware is not looked at.
+    `folders` are those that the run writes to. Their trouble never blames the node.
+    """
+
+    def __init__(
+        self,
+        settings: Health,
+        gpus: int,
+        folders: Sequence[Path] = (),
+        *,
+        call_seconds: float = NVML_SECONDS,
+        infiniband: Path = host.INFINIBAND,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.reading: Reading | None = None
+        """From the last check or poll; None if that could read no GPU."""
+        self._settings, self._expected_gpus, self._folders = settings, gpus, folders
+        self._call_seconds, self._infiniband, self._clock = call_seconds, infiniband, clock
+        self._nvml = Nvml()
+        self._log = host.KernelLog(Path(settings.kernel_log))
+        self._gpus: dict[int, Series[GpuSample]] = {}
+        self._ports: dict[str, Series[PortSample]] = {}
+        self._fatal_events: dict[object, Finding] = {}
+        self._last_seen: dict[object, float] = {}
+        self._sources: dict[str, Bounded] = {}
+        self._lock = threading.Lock()
+
+    def check(self, own_pids: Collection[int] = (), *, diagnostics: bool = True) -> list[Finding]:
+        """Before a launch: every standing reason to swap or exclude, and the new warnings.
+
+        `diagnostics=False` leaves out dcgmi, which takes minutes and needs idle GPUs.
+        """
+        settings, found = self._settings, []
+        if self._expected_gpus:
+            found += self._sample_hardware()
+            found += self._guarded(
+                "nvml", lambda: judge_processes(self._nvml.processes(), own_pids)
+            )
+        found += self._sample_disks()
+        if self._expected_gpus and settings.dcgm_level and diagnostics:
+            only = None if self._whole_machine() else list(self._gpus)
+            found += dcgm.run_dcgm(settings.dcgm_level, only)
+        if settings.script:
+            found += run_site_check(settings.script, settings.script_seconds)
+        return self._report(found, repeat_standing=True)
+
+    def poll(self) -> list[Finding]:
+        """While training: only what has not been reported yet."""
+        found = self._sample_hardware() if self._expected_gpus else []
+        return self._report(found + self._sample_disks(), repeat_standing=False)
+
+    def earlier_errors(self) -> list[Finding]:
+        """After a check: fatal Xids from before it, as warnings, for a reset may have followed."""
+        if not self._expected_gpus:
+            return []
+        log = host.KernelLog(Path(self._settings.kernel_log), from_start=True)
+
+        def read() -> Iterable[Finding]:
+            while lines := log.new_lines():
+                yield from self._judge_lines(lines)
+            log.close()
+
+        found = [
+            replace(finding, severity="warning", message=f"earlier, {finding.message}")
+            for finding in self._guarded("kernel_log", read)
+            if finding.severity == "exclude"
+        ]
+        return self._report(found, repeat_standing=False)
+
+    def _sample_hardware(self) -> list[Finding]:
+        found = self._guarded("nvml", self._sample_gpus)
+        if any(finding.check == "nvml" for finding in found):
+            self.reading = None
+        events = self._guarded("kernel_log", lambda: self._judge_lines(self._log.new_lines()))
+        with self._lock:
+            while self._nvml.xids:
+                gpu, code = self._nvml.xids.popleft()
+                events.append(judge_xid(Xid(code), gpu))
+            # An event is read once, but a fatal one leaves the node unfit for later launches too.
+            self._fatal_events |= {_key(e): e for e in events if e.severity == "exclude"}
+            found += [*events, *self._fatal_events.values()]
+        return found + self._guarded("infiniband", self._sample_ports)
+
+    def _sample_gpus(self) -> Iterable[Finding]:
+        samples = self._nvml.sample()
+        now = self._clock()
+        self._gpus = {g.index: extended(self._gpus.get(g.index, []), now, g) for g in samples}
+        self.reading = summarise(samples) if samples else None
+        yield from judge_count(len(samples), self._expected_gpus)
+        yield from judge_gpus(list(self._gpus.values()), self._settings.max_temperature)
+
+    def _sample_ports(self) -> Iterable[Finding]:
+        now = self._clock()
+        for port in host.sample_ports(self._infiniband, known=list(self._ports)):
+            self._ports[port.name] = extended(self._ports.get(port.name, []), now, port)
+        found = judge_ports(list(self._ports.values()), self._settings.infiniband_ports)
+        # With only some of the GPUs, there is no telling which ports are ours.
+        ours = self._whole_machine()
+        return [f if ours or not f.subject else replace(f, severity="warning") for f in found]
+
+    def _sample_disks(self) -> list[Finding]:
+        def sample(check: str, path: Path, own: bool) -> Iterable[Finding]:
+            return judge_disk(check, host.sample_disk(path, may_be_nodes_own=own))
+
+        disks = [("disk", folder, False) for folder in self._folders]
+        if self._expected_gpus:
+            # Kernels are compiled in the one, and NCCL talks through the other.
+            own = self._whole_machine()
+            scratch = Path(os.environ.get("TMPDIR") or "/tmp")
+            disks += [("disk", scratch, own), ("shared_memory", SHARED_MEMORY, own)]
+        return [
+            finding
+            for check, path, own in disks
+            for finding in self._guarded(check, partial(sample, check, path, own), str(path))
+        ]
+
+    def _judge_lines(self, lines: list[str]) -> Iterable[Finding]:
+        return judge_kernel_lines(lines, self._nvml.addresses, whole_machine=self._whole_machine())
+
+    def _whole_machine(self) -> bool:
+        return self._nvml.sees_whole_machine or "CUDA_VISIBLE_DEVICES" not in os.environ
+
+    def _guarded(
+        self, check: str, look: Callable[[], Iterable[Finding]], subject: str = ""
+    ) -> list[Finding]:
+        """Each source has its own thread, so one that is stuck does not blind the others."""
+        name = subject or check
+        bounded = self._sources.setdefault(name, Bounded("it", self._call_seconds))
+        try:
+            return bounded(lambda: list(look()))
+        except Exception as error:  # Whatever goes wrong with watching, training goes on.
+            return [replace(unchecked(check, f"{name} cannot be read: {error}"), subject=subject)]
+
+    def _report(self, found: list[Finding], *, repeat_standing: bool) -> list[Finding]:
+        now = self._clock()
+        reported: dict[object, Finding] = {}
+        with self._lock:
+            for finding in found:
+                if finding.check in self._settings.ignore:
+                    finding = replace(finding, severity="warning")
+                key = _key(finding)
+                last, self._last_seen[key] = self._last_seen.get(key), now
+                # Trouble that returns after a quiet hour is news. A missing tool never is again.
+                new = last is None or (finding.cause != "none" and now - last > WINDOW_SECONDS)
+                if new or (repeat_standing and finding.severity != "warning"):
+                    reported.setdefault(key, finding)
+        return list(reported.values())
+
+
+def _key(finding: Finding) -> object:
+    return finding.check, finding.severity, finding.cause, finding.gpu, finding.subject

@@ -1,0 +1,18 @@
+"""The site's own check."""
+
+from .commands import run_command
+from .findings import Finding, unchecked
+
+# A shell's "cannot execute" and "not found", and above them deaths by signal.
+_FIRST_STATUS_WITHOUT_A_VERDICT = 126
+
+
+def run_site_check(script: str, seconds: float) -> list[Finding]:
+    outcome = run_command([script], seconds)
+    if outcome.status == 0:
+        return []
+    if outcome.status is None or not 0 < outcome.status < _FIRST_STATUS_WITHOUT_A_VERDICT:
+        why = outcome.last_words or f"status {outcome.status}"
+        return [unchecked("script", f"{script} gave no verdict: {why}")]
+    message = f"{script} exited with {outcome.status}: {outcome.last_words or 'no output'}"
+    return [Finding("script", "exclude", "gpu_hardware", None, message)]

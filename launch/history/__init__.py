@@ -1,0 +1,15 @@
+"""What is known of each node, across runs: immutable records, and a pure fold over them."""
+
+from .folder import default_history_folder, read_records, write_record
+from .records import Record
+from .standing import Standing, excluded_nodes, standings
+
+__all__ = [
+    "Record",
+    "Standing",
+    "default_history_folder",
+    "excluded_nodes",
+    "read_records",
+    "standings",
+    "write_record",
+]

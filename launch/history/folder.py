@@ -1,0 +1,46 @@
+"""The history on disk: a file for each record, never changed, so writers need no lock."""
+
+import os
+import secrets
+from pathlib import Path
+
+import msgspec
+
+from ...run.files import write_atomically
+from ...run.small_files import read_json
+from .records import Record
+
+
+def default_history_folder() -> Path:
+    if chosen := os.environ.get("OUTLAST_HISTORY"):
+        return Path(chosen).expanduser().absolute()
+    # The XDG specification says to ignore a relative path.
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (state if state.is_absolute() else Path.home() / ".local/state") / "outlast/nodes"
+
+
+def write_record(folder: Path, record: Record) -> None:
+    """Raises OSError, or ValueError for a record that could not be read back."""
+    content = msgspec.json.encode(record)
+    try:
+        msgspec.json.decode(content, type=Record)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"not a valid record for node {record.node!r}: {error}") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    name = f"{record.time:.0f}-{record.node[:64]}-{record.kind}-{secrets.token_hex(6)}.json"
+    write_atomically(folder / name, content + b"\n")
+
+
+def read_records(folder: Path) -> tuple[list[Record], list[str]]:
+    """The records, and a line for each file that was skipped. Raises OSError for the folder."""
+    try:
+        paths = sorted(path for path in folder.iterdir() if path.suffix == ".json")
+    except FileNotFoundError:
+        return [], []
+    records, skipped = [], []
+    for path in paths:
+        try:
+            records.append(read_json(path, Record))
+        except (OSError, ValueError) as error:
+            skipped.append(f"skipped {path}, which is damaged or from a newer Outlast: {error}")
+    return records, skipped

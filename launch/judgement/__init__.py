@@ -1,0 +1,1 @@
+"""Functions from data to a decision, with no I/O and no clock."""

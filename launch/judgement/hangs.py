@@ -1,0 +1,161 @@
+"""How long a run may stand still, and who is to blame when it has."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+
+from ...run.link.messages import Phase, Probed
+from ...run.settings.schema import Watchdog
+from ..protocol import Silence
+from .verdict import Verdict
+from .waits import Waits, trace_waits
+
+STORAGE_PHASES: frozenset[Phase] = frozenset({"indexing", "restoring", "data", "saving"})
+SLOW_PHASES: frozenset[Phase] = frozenset(
+    {"starting", "indexing", "restoring", "first_step", "evaluating"}
+)
+
+_MARGIN = 4
+_STEP_FLOOR_SECONDS = 15.0
+_SLOW_FLOOR_SECONDS = 120.0
+_MOST_EVIDENCE = 4
+
+
+def hang_limit(
+    watchdog: Watchdog,
+    phases: Collection[Phase],
+    slowest_step: float | None,
+    longest: Mapping[Phase, float],
+) -> float:
+    """The most lenient of the ranks' phases decides. `longest` is what each has taken before."""
+
+    def limit(phase: Phase) -> float:
+        if phase == "paused":
+            return watchdog.startup_seconds
+        if phase in SLOW_PHASES:
+            learned = _SLOW_FLOOR_SECONDS + _MARGIN * longest.get(phase, watchdog.startup_seconds)
+            return min(learned, watchdog.startup_seconds)
+        if watchdog.hang_seconds != "auto":
+            return watchdog.hang_seconds
+        if phase == "script" or slowest_step is None:
+            return watchdog.startup_seconds
+        return _STEP_FLOOR_SECONDS + _MARGIN * slowest_step
+
+    return max(map(limit, phases), default=watchdog.startup_seconds)
+
+
+def waits_for_storage(answers: Mapping[int, Probed], silent: Mapping[int, Silence]) -> list[int]:
+    """The ranks that are reading or writing. A page fault on a mapped file holds the GIL."""
+    for silence in silent.values():
+        building = (silence.phase, silence.state) == ("indexing", "running")
+        if silence.state != "disk-sleep" and not building:
+            return []
+    # A restore also has collectives, and a rank that is in one is not reading.
+    phases = {
+        rank: answer.beat.phase
+        for rank, answer in answers.items()
+        if not any(traffic.waiting for traffic in answer.traffic)
+    }
+    phases |= {rank: silence.phase for rank, silence in silent.items()}
+    return sorted(rank for rank, phase in phases.items() if phase in STORAGE_PHASES)
+
+
+def judge_hang(
+    answers: Mapping[int, Probed],
+    silent: Mapping[int, Silence],
+    node_of: Callable[[int], str],
+    still_seconds: float,
+) -> Verdict | None:
+    """None for a script that reports no steps and in which nobody waits: it may be computing."""
+    waits = trace_waits(answers)
+    waiting = waits.blocked | waits.inside | waits.unfinished
+    stepless = all(answer.beat.phase in ("script", "done") for answer in answers.values())
+    briefly_silent = all(
+        each.phase == "script" and each.seconds < still_seconds / 2 for each in silent.values()
+    )
+    if stepless and briefly_silent and not waiting:
+        return None
+    heading = f"no rank has made progress for {still_seconds:.1f} s"
+    culprits = _culprits(answers, silent, waits)
+    victims = tuple(sorted(waiting.keys() - culprits.keys()))
+    if not culprits:
+        places = Counter(waiting.values()).most_common(_MOST_EVIDENCE)
+        evidence = [f"{count} ranks are in {place}" for place, count in places]
+        evidence = evidence or ["no rank is waiting for another"]
+        return Verdict("hang", (heading, *evidence), test_fabric=bool(waits.inside))
+    reasons = list(culprits.values())[:_MOST_EVIDENCE]
+    verdict = Verdict("hang", (heading, *reasons), collateral=victims)
+    nodes = {node_of(rank) for rank in culprits}
+    if len(nodes) > 1:
+        return verdict
+    return replace(verdict, rank=min(culprits), nodes=tuple(nodes), blame="strike")
+
+
+def _culprits(
+    answers: Mapping[int, Probed], silent: Mapping[int, Silence], waits: Waits
+) -> dict[int, str]:
+    """The strongest kind of evidence that names anyone."""
+    held_up = waits.blocked.keys() | waits.inside.keys()
+    return (
+        {rank: _describe_silence(rank, silence) for rank, silence in silent.items()}
+        or {
+            rank: f"{reason}; it waits for nobody"
+            for rank, reason in waits.awaited.items()
+            if rank not in held_up and rank not in waits.unfinished
+        }
+        or _cut_off(answers)
+        or waits.mismatched
+        or _off_script(answers, waits)
+        or {rank: reason for rank, reason in waits.unfinished.items() if rank not in waits.blocked}
+        or _outside(answers, waits)
+        or _alone_in_deadlock(waits)
+    )
+
+
+def _describe_silence(rank: int, silence: Silence) -> str:
+    state = "running, probably with the GIL held" if silence.state == "running" else silence.state
+    return f"rank {rank} has been silent for {silence.seconds:.1f} s; its process is {state}"
+
+
+def _cut_off(answers: Mapping[int, Probed]) -> dict[int, str]:
+    cut = [rank for rank, answer in answers.items() if not answer.reaches_store]
+    if len(cut) == len(answers) > 1:
+        return {0: "no rank can reach the store that rank 0 hosts"}
+    return {rank: f"rank {rank} cannot reach the attempt's store, and others can" for rank in cut}
+
+
+def _off_script(answers: Mapping[int, Probed], waits: Waits) -> dict[int, str]:
+    places = waits.blocked | waits.inside
+    astray = [rank for rank in places if answers[rank].off_script]
+    if 2 * len(astray) > len(answers):
+        return {}
+    return {rank: f"rank {rank} is in {places[rank]}, unlike in the step before" for rank in astray}
+
+
+def _outside(answers: Mapping[int, Probed], waits: Waits) -> dict[int, str]:
+    """Where the counts say nothing: a lone rank, or the few that others' first call waits for."""
+    if len(answers) > 1 and (waits.blocked or not waits.inside):
+        return {}
+    idle = [
+        rank
+        for rank, answer in answers.items()
+        if rank not in waits.inside and answer.beat.phase != "done"
+    ]
+    return {rank: f"rank {rank} is stuck outside any communication" for rank in idle}
+
+
+def _alone_in_deadlock(waits: Waits) -> dict[int, str]:
+    """All wait for one another, and one rank alone is somewhere else than the rest."""
+    crowds = Counter(waits.blocked.values())
+    if (
+        waits.inside
+        or len(crowds) != 2
+        or sorted(crowds.values())[0] != 1
+        or len(waits.blocked) < 3
+    ):
+        return {}
+    return {
+        rank: f"rank {rank} alone is in {place}, while the others wait for it elsewhere"
+        for rank, place in waits.blocked.items()
+        if crowds[place] == 1
+    }

@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from ...run.causes import Cause
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why an attempt ended."""
+
+    cause: Cause
+    evidence: tuple[str, ...]
+    rank: int | None = None
+    nodes: tuple[str, ...] = ()
+    """Where it began."""
+    blame: Literal["hardware", "strike", "none"] = "none"
+    """How the evidence counts against those nodes."""
+    collateral: tuple[int, ...] = ()
+    final: bool = False
+    """Another attempt could not help."""
+    planned: bool = False
+    test_fabric: bool = False
+    """It points to the network, and to no one node."""

@@ -1,0 +1,80 @@
+"""Follows who waits for whom, to the ranks that others wait for and that wait for nobody."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ...run.link.messages import Probed, Traffic
+
+
+@dataclass
+class Waits:
+    """Each maps a rank to the reason that it is listed."""
+
+    awaited: dict[int, str] = field(default_factory=dict)
+    """Has not reached an operation that others are in."""
+    unfinished: dict[int, str] = field(default_factory=dict)
+    """Is still in an operation that others have completed."""
+    mismatched: dict[int, str] = field(default_factory=dict)
+    """Is in another kind of operation than most of its group."""
+    blocked: dict[int, str] = field(default_factory=dict)
+    """Is in an operation that someone else has not reached."""
+    inside: dict[int, str] = field(default_factory=dict)
+    """Is in an operation that all its members have reached."""
+
+
+def trace_waits(answers: Mapping[int, Probed]) -> Waits:
+    """Linear in the number of ranks, however large their groups are."""
+    channels: dict[str, dict[int, Traffic]] = defaultdict(dict)
+    for rank, answer in answers.items():
+        for traffic in answer.traffic:
+            channels[traffic.channel][rank] = traffic
+    waits = Waits()
+    for name, members in channels.items():
+        # A recorder's group lists no members, and its absentees may never have used it.
+        everyone = next(iter(members.values())).members or members
+        unused = Traffic(name, 0, 0, 0, False, "")
+        _trace(
+            name, {rank: members.get(rank, unused) for rank in everyone if rank in answers}, waits
+        )
+    return waits
+
+
+def _trace(channel: str, members: Mapping[int, Traffic], waits: Waits) -> None:
+    # The host may be waiting for an operation that its own GPU has yet to reach.
+    within = {
+        rank: traffic
+        for rank, traffic in members.items()
+        if traffic.waiting and traffic.started > traffic.completed
+    }
+    if not within:
+        return
+    least_started = min(traffic.started for traffic in members.values())
+    most_completed = max(traffic.completed for traffic in members.values())
+    leader = max(within, key=lambda rank: within[rank].completed)
+    wanted = within[leader].completed + 1
+    for rank, traffic in members.items():
+        if traffic.started < wanted:
+            waits.awaited[rank] = (
+                f"rank {leader} waits in {within[leader].operation} {wanted} of {channel}, "
+                f"and rank {rank} has reached only {traffic.started}"
+            )
+    for rank, traffic in within.items():
+        place = f"{traffic.operation} {traffic.completed + 1} of {channel}"
+        if traffic.completed >= least_started:
+            waits.blocked[rank] = place
+        elif traffic.completed < most_completed:
+            waits.unfinished[rank] = f"rank {rank} has not completed {place}, and others have"
+        else:
+            waits.inside[rank] = place
+    abreast = {
+        rank: each.operation for rank, each in within.items() if each.completed + 1 == wanted
+    }
+    usual, count = Counter(abreast.values()).most_common(1)[0]
+    if 2 * count > len(abreast):
+        for rank, operation in abreast.items():
+            if operation != usual:
+                waits.mismatched[rank] = (
+                    f"rank {rank} called {operation} as operation {wanted} of {channel}, "
+                    f"where {count} other ranks called {usual}"
+                )

@@ -1,0 +1,94 @@
+"""What the supervisor needs from whatever gives it nodes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ..run.opening import Allocation
+from .channel import Address
+from .history import Record, standings
+
+Ending = Literal["time_limit", "preempted", "node_lost", "cancelled"]
+
+
+class Cancelled(Exception):
+    """The user wants no further job."""
+
+
+@dataclass(frozen=True)
+class Outlook:
+    ending: Ending | None
+    """Why the job is being ended, if it is."""
+    seconds_left: float
+    limit_seconds: float
+    nodes: Sequence[str]
+    """Those that the job still has."""
+    drained: Mapping[str, str]
+    """Those that the site wants back, with its reason."""
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    """The nodes that a job should do without."""
+
+    unfit: frozenset[str] = frozenset()
+    lost: frozenset[str] = frozenset()
+    """Those that only went silent, as all under a failed switch do. They are better than none."""
+
+    @classmethod
+    def of(cls, records: Iterable[Record], now: float) -> "Exclusions":
+        out = {node: s for node, s in standings(records, now).items() if s.state == "excluded"}
+        lost = {node for node, s in out.items() if all(r.cause == "node_lost" for r in s.records)}
+        return cls(frozenset(out.keys() - lost), frozenset(lost))
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return self.unfit | self.lost
+
+
+class Job(Allocation, Protocol):
+    """Nodes that are lent for a time. Every call may block, and raises UserError if it fails."""
+
+    is_batch: bool
+    """Whether another job can follow it."""
+
+    def look(self) -> Outlook: ...
+
+    def queue_successor(self, exclude: Exclusions) -> str:
+        """Gives its id, which is the same however often this is called."""
+
+    def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
+        """The last thing that a job does for its run. Gives the id of the one that goes on."""
+
+    def call_off(self) -> None:
+        """The run ends with this job."""
+
+
+class Scheduler(Protocol):
+    nodes: list[str]
+    """Spares included."""
+    host: str
+    """The address at which the nodes reach the supervisor."""
+    real_nodes: bool
+    """Whether what happens to them is worth remembering beyond the run."""
+
+    @property
+    def gpus_per_node(self) -> int | None:
+        """None where only the nodes can tell."""
+
+    @property
+    def job(self) -> Job | None: ...
+
+    def start(self, supervisor: Address, secret: bytes) -> None:
+        """Starts an agent on every node."""
+
+    def has_exited(self, node: str) -> bool: ...
+
+    def fence(self, node: str) -> None:
+        """Ends whatever still runs on a node that counts as lost."""
+
+    def revive(self, node: str) -> None:
+        """Starts a new agent on a lost node."""
+
+    async def close(self) -> None:
+        """Returns once the dismissed agents are gone."""

@@ -1,0 +1,1 @@
+"""Replays failures through the supervisor's policy, and yields the journal they would leave."""

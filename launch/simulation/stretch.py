@@ -1,0 +1,84 @@
+"""An attempt's training in closed form, so that a million steps take as long to simulate as one."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ...run.intervals import Intervals, Pacer
+from ...run.journal import events as ev
+from ...run.settings import Settings
+from .costs import Costs
+
+
+def pacer_for(settings: Settings, costs: Costs) -> Pacer:
+    """The run's own, as it would be once it had measured these costs."""
+    cluster = settings.cluster
+    pacer = Pacer(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
+    pacer.step_seconds.extend([costs.step] * 3)
+    pacer.snapshot_seconds.extend([costs.snapshot] * 3)
+    pacer.write_seconds.append(costs.write)
+    return pacer
+
+
+@dataclass(frozen=True)
+class Stretch:
+    began: float
+    restored: int
+    step_seconds: float
+    intervals: Intervals
+    evaluate_every: int
+    costs: Costs
+
+    def end_of(self, step: int) -> float:
+        """A step's snapshot and evaluation come after its end."""
+        costs, after = self.costs, self.restored
+        return (
+            self.began
+            + (step - after) * (self.step_seconds + costs.data)
+            + self._snapshots(after, step) * costs.snapshot
+            + self._due(self.evaluate_every, after, step) * costs.evaluation
+        )
+
+    def step_at(self, time: float) -> int:
+        """The last that has ended by then."""
+        most = self.restored + math.ceil(max(time - self.began, 0) / self.step_seconds)
+        least = max(self.restored, most - 2 - int((self.end_of(most) - time) / self.step_seconds))
+        return least + bisect_right(range(least + 1, most + 1), time, key=self.end_of)
+
+    def newest_copy(self, every: int, time: float, lag: float) -> int:
+        """The last step whose copy, `lag` seconds on its way, had arrived. 0 for none."""
+        step = self.step_at(time - lag - self.costs.snapshot) // every * every if every else 0
+        return step if step > self.restored else 0
+
+    def events(self, attempt: int, steps: Iterable[int]) -> Iterator[ev.AnyEvent]:
+        """One event for all the steps up to each of these, which a rollback may return to."""
+        before, costs = self.restored, self.costs
+        for step in sorted({step for step in steps if step > self.restored}):
+            evaluations = self._due(self.evaluate_every, self.restored, step)
+            evaluations -= self._due(self.evaluate_every, self.restored, before)
+            if seconds := evaluations * costs.evaluation:
+                yield ev.Evaluated(before, {}, seconds, t=self.end_of(before) + seconds)
+            snapshots = self._snapshots(self.restored, step)
+            snapshots -= self._snapshots(self.restored, before)
+            yield ev.Step(
+                attempt,
+                step,
+                loss=None,
+                seconds=(step - before) * (self.step_seconds + costs.data),
+                data_seconds=(step - before) * costs.data,
+                save_seconds=snapshots * costs.snapshot,
+                t=self.end_of(step),
+            )
+            before = step
+
+    def _snapshots(self, after: int, before: int) -> int:
+        """One copy serves both the buddy and the disk."""
+        memory, disk = self.intervals.memory, self.intervals.disk
+        both = self._due(math.lcm(memory, disk), after, before)
+        return self._due(memory, after, before) + self._due(disk, after, before) - both
+
+    @staticmethod
+    def _due(every: int, after: int, before: int) -> int:
+        """Multiples strictly between two steps."""
+        return (before - 1) // every - after // every if every and before > after else 0

@@ -1,0 +1,167 @@
+"""From what a user asks to the scenarios to run: the settings as they are, and other policies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...run.arithmetic import datasheet_peak
+from ...run.errors import UserError
+from ...run.intervals import Intervals, expected_mttf
+from ...run.plan.cards import Card
+from ...run.settings import Settings, load_settings
+from ...run.units import duration, plural
+from .costs import Costs, Sourced, settle_costs
+from .faults import DAY, Fault, random_faults, refuse_too_many, rehearsed_cause
+from .replay import Scenario
+from .stretch import pacer_for
+from .trace import read_trace
+
+AS_CONFIGURED, PACED = "as configured", "paced for this MTTF"
+
+_DAYS, _MOST_DAYS = 30, 10**6
+_SPARE_SHARES = (0.01, 0.03, 0.08)
+
+
+@dataclass(frozen=True)
+class Failures:
+    """With neither an MTTF nor a trace: the settings' `faults`, or else the MTTF they expect."""
+
+    mttf_days: float | None = None
+    per_gpus: int | None = None
+    trace: Path | None = None
+    trace_servers: int | None = None
+    days: float | None = None
+    seed: int = 1
+
+    def __post_init__(self) -> None:
+        if self.mttf_days is not None and self.trace:
+            raise UserError("give either --mttf-days or --trace, not both")
+        if self.per_gpus and self.mttf_days is None:
+            raise UserError("--per-gpus scales --mttf-days, which is missing")
+        if self.trace_servers and not self.trace:
+            raise UserError("--trace-servers describes --trace, which is missing")
+        for option, days in {"--mttf-days": self.mttf_days, "--days": self.days}.items():
+            if days is not None and not 0 < days <= _MOST_DAYS:
+                raise UserError(f"{option} {days:g}: should be above 0, and at most {_MOST_DAYS:,}")
+
+
+@dataclass(frozen=True)
+class Study:
+    scenarios: dict[str, Scenario]
+    """All meet the same faults."""
+    assumptions: dict[str, Any]
+
+
+def load_at_any_size(config: str, overrides: Sequence[str]) -> Settings:
+    """A batch that does not fit the overridden cluster.nodes grows with them."""
+    try:
+        return load_settings(config, overrides)
+    except UserError as refusal:
+        given = {key.strip(): value for key, _, value in (o.partition("=") for o in overrides)}
+        nodes = given.get("cluster.nodes", "")
+        if not nodes.isdecimal() or "train.global_batch" in given:
+            raise
+        try:
+            base = load_settings(config, [o for o in overrides if not o.startswith("cluster.")])
+            batch = base.train.global_batch * int(nodes) // base.cluster.nodes
+            return load_settings(config, [*overrides, f"train.global_batch={batch}"])
+        except UserError:
+            raise refusal from None
+
+
+def plan_study(settings: Settings, card: Card, known: Sourced, failures: Failures) -> Study:
+    cluster, sourced = settings.cluster, settle_costs(settings, card, known)
+    costs = Costs.of(sourced)
+    spare_counts = sorted({math.ceil(cluster.nodes * share) for share in _SPARE_SHARES})
+    all_nodes = cluster.nodes + max(cluster.spares, *spare_counts)
+    faults, seconds, mttf, described = _faults(settings, failures, all_nodes)
+    _check_time_limit(costs, seconds)
+    peak = datasheet_peak(card.name, settings.train.precision) or 0.0
+    on_this_card = sourced["step"][1] == "given" or "step" not in known
+    scenario = Scenario(
+        settings.model_copy(update={"faults": ()}) if mttf else settings,
+        costs,
+        faults,
+        seconds,
+        None if mttf else settings.train.steps,
+        card.name,
+        peak if on_this_card else 0.0,
+    )
+    assumptions = {
+        "failures": described,
+        "days": seconds / DAY,
+        "seed": failures.seed,
+        **cluster.model_dump(exclude={"history"}),
+        "global_batch": settings.train.global_batch,
+        "costs": {name: {"seconds": s, "source": source} for name, (s, source) in sourced.items()},
+    }
+    return Study(_policies(scenario, spare_counts, mttf), assumptions)
+
+
+def first_intervals(scenario: Scenario) -> Intervals:
+    """Before the run has seen a failure. Those that are `auto` then follow its record."""
+    return pacer_for(scenario.settings, scenario.costs).intervals(0, 0.0)
+
+
+def _faults(
+    settings: Settings, failures: Failures, nodes: int
+) -> tuple[list[Fault], float, float | None, str]:
+    """The faults, the time to simulate, the job's MTTF unless they are rehearsed, and in words."""
+    seconds, seed, training = (failures.days or _DAYS) * DAY, failures.seed, settings.cluster.nodes
+    if failures.trace:
+        trace = read_trace(failures.trace, failures.trace_servers)
+        seconds = seconds if failures.days else trace.seconds
+        servers = len(trace.servers)
+        text = (
+            f"{failures.trace}: {plural(trace.outages, 'outage')} of {plural(servers, 'server')} "
+            f"in {trace.seconds / DAY:g} days, each of which takes a node away"
+        )
+        mttf = trace.seconds * servers / trace.outages / training
+        return trace.faults(nodes, seconds, seed), seconds, mttf, text
+    if failures.mttf_days is None and settings.faults:
+        causes = ", ".join(map(rehearsed_cause, settings.faults))
+        return [], seconds, None, f"the settings' own faults ({causes}), up to train.steps"
+    mttf = expected_mttf(settings, 0, 0.0)
+    if failures.mttf_days:
+        mttf = failures.mttf_days * DAY * (failures.per_gpus or settings.ranks) / settings.ranks
+    text = f"random, one in {duration(mttf)} on {plural(training, 'node')}, with Llama 3's causes"
+    return random_faults(nodes, mttf * training, seconds, seed), seconds, mttf, text
+
+
+def _check_time_limit(costs: Costs, seconds: float) -> None:
+    least = costs.startup + costs.nccl + costs.load + costs.step + costs.ending
+    if 0 < costs.time_limit <= least:
+        raise UserError(
+            f"time_limit={costs.time_limit:g} s leaves no time to train: "
+            f"a job needs {duration(least)} to start, make one step and end"
+        )
+    refuse_too_many(seconds / (costs.time_limit or math.inf))
+
+
+def _policies(
+    base: Scenario, spare_counts: Sequence[int], mttf: float | None
+) -> dict[str, Scenario]:
+    def changed(**sections: dict[str, Any]) -> Settings:
+        settings = base.settings
+        update = {
+            name: getattr(settings, name).model_copy(update=sections[name]) for name in sections
+        }
+        return settings.model_copy(update=update)
+
+    policies = {
+        "disk only": changed(checkpoint={"memory_every_steps": 0}),
+        "memory snapshots": changed(checkpoint={"memory_every_steps": "auto"}),
+        "no spares or shrinking": changed(cluster={"spares": 0, "min_nodes": None}),
+        "no shrinking": changed(cluster={"min_nodes": None}),
+        **{plural(count, "spare"): changed(cluster={"spares": count}) for count in spare_counts},
+    }
+    if mttf:
+        auto = {"memory_every_steps": "auto", "every_steps": "auto"}
+        policies[PACED] = changed(checkpoint=auto, recovery={"mttf_hours": mttf / 3600})
+    scenarios = {AS_CONFIGURED: base}
+    for name, settings in policies.items():
+        if all(settings != known.settings for known in scenarios.values()):
+            scenarios[name] = replace(base, settings=settings)
+    return scenarios

@@ -1,0 +1,81 @@
+"""From settings to sbatch's options, and to the script that all of a run's jobs share."""
+
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...run.errors import UserError
+from ...run.settings import Settings
+
+SUBMISSION = "OUTLAST_SUBMISSION"
+
+
+def log_pattern(folder: Path, name: str) -> str:
+    """Slurm fills in `name`, and must leave the folder as it is."""
+    if "\\" in str(folder) or not str(folder).isprintable():
+        raise UserError(f"{str(folder)!r}: Slurm cannot log to such a path. Try another run.dir.")
+    return f"{str(folder).replace('%', '%%')}/{name}"
+
+
+def sbatch_options(settings: Settings, logs: Path) -> list[str]:
+    slurm, cluster = settings.slurm, settings.cluster
+    least, most = cluster.min_nodes or cluster.nodes, cluster.nodes + cluster.spares
+    values = {
+        "job-name": re.sub(r"[^\w.-]", "_", Path(settings.run.dir).name),
+        # A range, or a cluster with no node to spare would never run the job.
+        "nodes": most if least == most else f"{least}-{most}",
+        # No count of tasks, with which a range of nodes gets only its least.
+        "gpus-per-node": None if settings.train.device == "cpu" else cluster.ranks_per_node,
+        "account": slurm.account,
+        "partition": slurm.partition,
+        "qos": slurm.qos,
+        "time": slurm.time,
+        "time-min": slurm.time_min,
+        "mail-user": slurm.mail,
+        "mail-type": slurm.mail and "FAIL",
+        "chdir": Path.cwd(),
+        "output": log_pattern(logs, "%j.log"),
+        "open-mode": "append",
+    }
+    # Without --no-kill, one failed node ends the job. --requeue is for when all fail at once.
+    options = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    options += ["--no-kill", "--requeue", *(["--exclusive", "--mem=0"] if slurm.exclusive else [])]
+    # sbatch refuses two ways to ask for one thing, so the user's way replaces ours.
+    names = {option.partition("=")[0] for option in slurm.options}
+    if names & {"--gres", "--gpus"}:
+        names.add("--gpus-per-node")
+    if names & {"--mem-per-cpu", "--mem-per-gpu"}:
+        names.add("--mem")
+    return [*(each for each in options if each.partition("=")[0] not in names), *slurm.options]
+
+
+def batch_script(
+    settings: Settings, script: Sequence[str], options: Sequence[str], folder: Path
+) -> str:
+    """`folder` holds the frozen code and settings. Only `slurm.setup` is run as shell."""
+    code = folder / "code"
+    command = [code / "outlast/slurm/train.sbatch", folder / "settings.yaml"]
+    setup = settings.slurm.setup
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {_directive(option)}" for option in options),
+        "set -e",
+        *(["", "# slurm.setup", *setup] if setup else []),
+        "",
+        f"export {SUBMISSION}={shlex.quote(str(folder))}",
+        f"export OUTLAST_HOST_PYTHON={shlex.quote(sys.executable)}",
+        f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+        f"exec bash {shlex.join([*map(str, command), *(['--', *script] if script else [])])}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines by rules of its own."""
+    if not option.isprintable():
+        raise UserError(f"{option!r} cannot be given to sbatch: it holds a control character")
+    if re.fullmatch(r"[\w%+,./:=@-]+", option):
+        return option
+    return '"' + re.sub(r'(["\\])', r"\\\1", option) + '"'

@@ -1,0 +1,110 @@
+"""Works the GPUs of every node in a job, in the run's image, and excludes the nodes that fail."""
+
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ...run.errors import UserError
+from ...run.settings import Settings
+from .. import history
+from ..health.burn_in import STARTUP_SECONDS
+from ..health.findings import Finding
+from ..health.monitor import longest_check_seconds
+from .batch_script import log_pattern
+from .commands import clean_environment
+from .images import check_image, fetch_image, python_command
+from .queue import find_job
+from .steps import Step, gpu_options, gpus_of_a_node
+from .submission import copy_code
+from .submitting import history_folder
+
+_OUTLAST = "from outlast.cli.main import main; main()"
+
+
+class _Report(msgspec.Struct):
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failures: Sequence[Finding] = ()
+    problem: str | None = None
+    """Why the node could not be checked, which says nothing about it."""
+
+
+def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
+    job = find_job(os.environ["SLURM_JOB_ID"]) if "SLURM_JOB_ID" in os.environ else None
+    if job is None or not job.nodes:
+        raise UserError(
+            "this is not in a running job. Try sbatch slurm/burn-in.sbatch, or for this one "
+            "node `outlast health --burn-in 600`."
+        )
+    check_image(settings)
+    # In the working folder, which the nodes share and a container mounts.
+    with tempfile.TemporaryDirectory(prefix="burn-in-", dir=Path.cwd()) as name:
+        folder = Path(name)
+        copy_code(folder)
+        here = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": name})})
+        options, python = python_command(fetch_image(here, folder), (), folder)
+        options += [f"--output={log_pattern(folder, '%N.json')}", *gpu_options(settings, job)]
+        options += [f"--error={log_pattern(folder, '%N.log')}", "--job-name=burn-in"]
+        command = [*python, "-P", "-c", _OUTLAST, *_health_arguments(settings, seconds)]
+        log = folder / "srun.log"
+        step = Step(job["JobID"], job.nodes, [*options, *command], clean_environment(), log)
+        starting = settings.watchdog.startup_seconds + STARTUP_SECONDS
+        step.wait(seconds + starting + longest_check_seconds(settings.health))
+        step.end()
+        return {node: _read_outcome(folder, node) for node in job.nodes}
+
+
+def at_fault(outcomes: Mapping[str, Outcome]) -> dict[str, list[Finding]]:
+    """A check that most nodes fail points at the settings, the image or the site."""
+    checked = sum(outcome.problem is None for outcome in outcomes.values())
+    counts = Counter(c for each in outcomes.values() for c in {f.check for f in each.failures})
+    own = {
+        node: [each for each in outcome.failures if counts[each.check] <= max(checked / 2, 1)]
+        for node, outcome in outcomes.items()
+    }
+    return {node: findings for node, findings in own.items() if findings}
+
+
+def exclude(settings: Settings, node: str, findings: Sequence[Finding]) -> None:
+    """Until a person forgives it."""
+    evidence = tuple(finding.message for finding in findings)
+    source = f"the burn-in in job {os.environ['SLURM_JOB_ID']}"
+    cause = findings[0].cause
+    record = history.Record("exclude", node, time.time(), cause, evidence, source, "forever")
+    try:
+        history.write_record(history_folder(settings), record)
+    except OSError as error:
+        raise UserError(f"node history cannot be written: {error}") from None
+
+
+def _health_arguments(settings: Settings, seconds: float) -> list[str]:
+    given = settings.health.model_dump(mode="json", exclude_defaults=True)
+    overrides = [f"health.{key}={msgspec.json.encode(v).decode()}" for key, v in given.items()]
+    count = ["--gpus=0"] if settings.train.device == "cpu" else []
+    if settings.train.device == "cuda" or gpus_of_a_node(settings):
+        count = [f"--gpus={settings.cluster.ranks_per_node}"]
+    return ["health", "--json", f"--burn-in={seconds}", *count, *overrides]
+
+
+def _read_outcome(folder: Path, node: str) -> Outcome:
+    try:
+        # A container may greet first.
+        report = msgspec.json.decode(_last_line(folder / f"{node}.json"), type=_Report)
+    except msgspec.MsgspecError:
+        said = _last_line(folder / f"{node}.log") or _last_line(folder / "srun.log")
+        return Outcome(problem=said or "it gave no answer")
+    return Outcome([finding for finding in report.findings if finding.severity != "warning"])
+
+
+def _last_line(path: Path) -> str:
+    text = path.read_text(errors="replace") if path.exists() else ""
+    return text.strip().rpartition("\n")[2]

@@ -1,0 +1,48 @@
+"""Where `outlast run` trains: in the present allocation, or on this machine."""
+
+import os
+from collections.abc import Sequence
+
+from ...run.errors import UserError
+from ...run.progress import say
+from ...run.settings import Settings
+from ...run.units import plural
+from ..local import LocalScheduler
+from ..scheduler import Scheduler
+from . import submitting
+from .commands import persistently
+from .job import SlurmJob, like_job
+from .scheduler import SlurmScheduler
+
+_MAY_RESIZE = "OUTLAST_MAY_RESIZE"
+
+
+def choose_scheduler(settings: Settings, script: Sequence[str]) -> Scheduler | None:
+    """None if this job has nothing to do."""
+    if "SLURM_JOB_ID" not in os.environ or not settings.slurm.enabled:
+        return LocalScheduler(settings)
+    return persistently(lambda: _choose_in_job(settings, script))
+
+
+def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | None:
+    job, cluster = SlurmJob(settings), settings.cluster
+    if job.is_unwanted():
+        say(f"job {job.id} has nothing to do: the run was stopped or cancelled before it began")
+        return None
+    count, least = len(job.record.nodes), cluster.min_nodes or cluster.nodes
+    if count >= least or job.was_submitted:
+        if count < (wanted := cluster.nodes + cluster.spares):
+            say(f"warning: job {job.id} has {count} of the {wanted} nodes that the run can use")
+        return SlurmScheduler(settings, script, job)
+    shortage = f"job {job.id} has {plural(count, 'node')}, and the run needs {least}"
+    if count > 1:
+        raise UserError(f"{shortage}. Try sbatch --nodes={cluster.nodes + cluster.spares}.")
+    if _MAY_RESIZE not in os.environ:
+        say(f"{shortage}, so they are simulated on this one")
+        return LocalScheduler(settings)
+    resized = like_job(settings, job.record)
+    if problems := submitting.check(resized, script)[1]:
+        raise UserError("\n".join(problems))
+    successor = submitting.submit(resized, script, submitting.excluded_by_history(settings))
+    say(f"{shortage}: it goes on in job {successor}")
+    return None

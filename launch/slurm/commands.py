@@ -1,0 +1,97 @@
+"""Calling Slurm's commands. None can hang, and a busy controller is asked again, ever slower."""
+
+import itertools
+import os
+import re
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+
+from ...run.errors import UserError
+from ...run.progress import say
+
+CALL_SECONDS = 60.0
+PAUSES = (1.0, 3.0, 10.0, 30.0, 60.0)
+
+_BUSY = re.compile(
+    "timed out|unable to contact|temporarily|connection (refused|reset|failure)|zero bytes"
+    "|try again|standby mode|rate limit|transport endpoint",
+    re.IGNORECASE,
+)
+# What one job's environment says about its own nodes would mislead the next step or job.
+_OF_THIS_JOB = re.compile(
+    r"SLURM(?!_CONF|_JWT)|SRUN_|SQUEUE_|SINFO_|SCANCEL_|SCONTROL_"
+    r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$"
+)
+
+
+class Refused(UserError):
+    """Slurm said no."""
+
+
+class Busy(UserError):
+    """Slurm gave no answer, and may or may not have done what was asked."""
+
+
+def clean_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _OF_THIS_JOB.match(name)}
+
+
+def call(*command: str) -> str:
+    """For what is harmless to do twice."""
+    return patiently(lambda: call_once(*command))
+
+
+def patiently[T](work: Callable[[], T]) -> T:
+    for pause in PAUSES:
+        try:
+            return work()
+        except Busy:
+            time.sleep(pause)
+    return work()
+
+
+def persistently[T](work: Callable[[], T]) -> T:
+    """For the start of a job, whose failure would leave nothing to queue the next."""
+    pauses = pauses_without_end()
+    while True:
+        try:
+            return work()
+        except Busy as error:
+            say(f"warning: waiting for Slurm's controller: {error}")
+            time.sleep(next(pauses))
+
+
+def pauses_without_end() -> Iterator[float]:
+    return itertools.chain(PAUSES, itertools.repeat(PAUSES[-1]))
+
+
+def means_busy(complaint: str) -> bool:
+    return bool(_BUSY.search(complaint))
+
+
+def call_once(*command: str, seconds: float | None = None) -> str:
+    seconds = seconds or CALL_SECONDS
+    environment = clean_environment() | {"SLURM_TIME_FORMAT": "%s"}
+    if "SLURM_JOB_ID" in os.environ:  # often a folder that goes with the job
+        environment.pop("TMPDIR", None)
+    try:
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise Busy(f"{command[0]} gave no answer within {seconds:g} s") from None
+    except OSError as error:
+        raise Refused(f"cannot run {command[0]}: {error.strerror}. Is Slurm here?") from None
+    if done.returncode == 0:
+        return done.stdout
+    complaint = " ".join(done.stderr.split()) or f"status {done.returncode}"
+    # The SIGTERM that ends a job reaches this command too.
+    kind = Busy if done.returncode < 0 or means_busy(complaint) else Refused
+    raise kind(f"{command[0]} failed: {complaint}")

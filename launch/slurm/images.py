@@ -1,0 +1,113 @@
+"""Runs an agent inside the user's image: one container per node, for as long as the job lasts."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...run.errors import UserError
+from ...run.progress import say
+from ...run.settings import Settings
+
+# The image's own variables win over the job's, so these are set again inside.
+_TUNING = re.compile("(NCCL|TORCH|PYTORCH|NVTE|GLOO|UCX|FI)_")
+_ONLY_APPTAINER = ("library://", "oras://", "shub://")
+
+
+def check_image(settings: Settings) -> None:
+    image = settings.slurm.image
+    if image is None:
+        return
+    if not _is_remote(image) and not Path(image).exists():
+        raise UserError(f"slurm.image={image}: there is no such file")
+    _mounts(settings, ())
+
+
+def fetch_image(settings: Settings, folder: Path) -> Settings:
+    """Turns a registry's image into a file, which the run keeps even if the tag moves on."""
+    image = settings.slurm.image
+    if image is None or not _is_remote(image):
+        return settings
+    apptainer = _uses_apptainer(settings)
+    name = hashlib.sha256(image.encode()).hexdigest()[:16]
+    file = folder / f"image-{name}.{'sif' if apptainer else 'sqsh'}"
+    fetch = ["apptainer", "pull"] if apptainer else ["enroot", "import", "--output"]
+    if not file.exists():
+        if not shutil.which(fetch[0]):
+            say(f"warning: {fetch[0]} is not here, so every node of every job will pull {image}")
+            return settings
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            partial = Path(scratch) / file.name
+            done = subprocess.run([*fetch, partial, _uri(image)])
+            if done.returncode or not partial.exists():
+                raise UserError(f"slurm.image={image}: `{' '.join(fetch[:2])}` could not fetch it")
+            partial.replace(file)
+    slurm = settings.slurm.model_copy(update={"image": str(file)})
+    return settings.model_copy(update={"slurm": slurm})
+
+
+def python_command(
+    settings: Settings, script: Sequence[str], code: Path
+) -> tuple[list[str], list[str]]:
+    """Options for srun, and the command that starts Python on the frozen code."""
+    image = settings.slurm.image
+    if image is None:
+        return [], [sys.executable]
+    tuning = [f"{name}={value}" for name, value in os.environ.items() if _TUNING.match(name)]
+    python = ["env", *tuning, f"PYTHONPATH={code}", "PYTHONNOUSERSITE=1", "python3"]
+    mounts, remote = ",".join(_mounts(settings, script)), _is_remote(image)
+    # Pyxis takes a path that does not begin with a slash or a dot for a registry's image.
+    image = image if remote else str(Path(image).absolute())
+    if _uses_apptainer(settings):
+        apptainer = ["apptainer", "exec", "--nv", f"--bind={mounts}", f"--pwd={Path.cwd()}"]
+        return [], [*apptainer, _uri(image) if remote else image, *python]
+    values = {"image": image.removeprefix("docker://"), "mounts": mounts, "workdir": Path.cwd()}
+    return [f"--container-{name}={value}" for name, value in values.items()], python
+
+
+def _uses_apptainer(settings: Settings) -> bool:
+    runtime, image = settings.slurm.runtime, settings.slurm.image or ""
+    if runtime == "auto":
+        return image.endswith(".sif") or image.startswith(_ONLY_APPTAINER)
+    return runtime == "apptainer"
+
+
+def _is_remote(image: str) -> bool:
+    like_a_file = image.startswith(("/", ".")) or image.endswith((".sif", ".sqsh"))
+    return "://" in image or not (like_a_file or Path(image).exists())
+
+
+def _uri(image: str) -> str:
+    return image if "://" in image else f"docker://{image}"
+
+
+def _mounts(settings: Settings, script: Sequence[str]) -> list[str]:
+    """Each folder that the settings name appears at its own path."""
+    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
+    named = [settings.data.tokenizer, settings.model.init_from, settings.health.script]
+    named += [settings.data.cache, *script[:1]]
+    paths = [Path(text) for text in named if text and Path(text).is_absolute()]
+    paths += [Path(path) for each in settings.data.paths for path in each.path if path[0] == "/"]
+    folders = {Path(settings.run.dir), Path.cwd(), *map(_folder_of, paths)}
+    if settings.model.init_from and not Path(settings.model.init_from).is_absolute():
+        folders.add(Path(hub or "~/.cache/huggingface").expanduser())
+    folders |= {folder.resolve() for folder in folders}
+    folders.discard(Path("/"))
+    outermost = sorted(str(each) for each in folders if not folders.intersection(each.parents))
+    for folder in outermost:
+        if "," in folder or ":" in folder:
+            raise UserError(f"{folder} cannot be mounted in a container: it has a comma or colon")
+    return [
+        each if ":" in each else f"{each}:{each}" for each in (*outermost, *settings.slurm.mounts)
+    ]
+
+
+def _folder_of(path: Path) -> Path:
+    """A path may be a file, a prefix or a pattern."""
+    return next(each for each in (path, *path.parents) if each.is_dir())

@@ -1,0 +1,99 @@
+"""The Slurm job that this process runs in."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.settings import Settings
+from ..scheduler import Cancelled, Exclusions, Outlook
+from .batch_script import SUBMISSION
+from .commands import persistently
+from .queue import JobRecord, drained, find_job, jobs_folder
+from .submission import Submission
+from .succession import Succession, forget_successions
+
+_OVER = ("CANCELLED", "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
+
+
+class SlurmJob:
+    def __init__(self, settings: Settings) -> None:
+        self.id = os.environ["SLURM_JOB_ID"]
+        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        record = find_job(self.id)
+        if record is None or not record.nodes:
+            raise UserError(
+                f"SLURM_JOB_ID={self.id} is not a running job. To train here, try "
+                "slurm.enabled=false."
+            )
+        self.record = record
+        self.eligible_at = float(record["EligibleTime"]) if record["EligibleTime"] else None
+        self.is_batch = record["BatchFlag"] != "0"
+        self._settings, self._run = settings, RunDirectory.of(settings)
+        self.was_submitted = SUBMISSION in os.environ
+        self.submission = (
+            Submission(Path(os.environ[SUBMISSION]))
+            if self.was_submitted
+            else Submission.next_of(self._run)
+        )
+        self.dismissal = jobs_folder(self._run) / f"{self.id}-dismissed-{self.restarts}"
+        """A file that tells the sentinels that the agents have nothing left to save."""
+        self._succession = Succession(settings, self.submission, self.id, self.restarts)
+
+    def adopt(self, script: Sequence[str]) -> None:
+        """Freezes code and settings for a job that `submit` did not make, as it would have."""
+        if not self.was_submitted:
+            self.submission.freeze(like_job(self._settings, self.record), script)
+            if not self.restarts:
+                forget_successions(self._run, self.id)
+        self.dismissal.unlink(missing_ok=True)
+
+    def is_unwanted(self) -> bool:
+        return self.was_submitted and self._succession.is_unwanted()
+
+    def outlives(self, job: str) -> bool:
+        if job == self.id:
+            return self.restarts > 0 and "SLURM_STEP_ID" not in os.environ
+        if (predecessor := self._succession.predecessor()) and predecessor[0] == job:
+            return True
+        other = persistently(lambda: find_job(job))
+        return other is not None and other["State"] in _OVER
+
+    def look(self) -> Outlook:
+        record = find_job(self.id)
+        if record is None:
+            return Outlook("cancelled", 0.0, 0.0, [], {})
+        ending, nodes = self._succession.ending(record), record.nodes
+        left, limit = record.seconds("TimeLeft"), record.seconds("TimeLimit")
+        return Outlook(ending, left, limit, nodes, drained(nodes) if nodes and not ending else {})
+
+    def queue_successor(self, exclude: Exclusions) -> str:
+        self._require_batch()
+        return self._succession.queue(exclude)
+
+    def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
+        self._require_batch()
+        return self._succession.hand_over(exclude, stalled_at)
+
+    def call_off(self) -> None:
+        self._succession.call_off()
+
+    def end(self) -> None:
+        self._succession.end_job()
+
+    def _require_batch(self) -> None:
+        if not self.is_batch:
+            raise Cancelled("an interactive allocation has no next job; `outlast submit` goes on")
+
+
+def like_job(settings: Settings, record: JobRecord) -> Settings:
+    """The settings with what the user told sbatch directly, for the jobs that follow."""
+    slurm = settings.slurm
+    columns = {"account": "Account", "partition": "Partition", "qos": "QOS", "time": "TimeLimit"}
+    found = {key: record[name] for key, name in columns.items() if record[name]}
+    given = {key: getattr(slurm, key) for key in columns if getattr(slurm, key)}
+    further = {"constraint": record["Feature"], "reservation": record["Reservation"]}
+    options = (*(f"--{name}={value}" for name, value in further.items() if value), *slurm.options)
+    merged = slurm.model_copy(update=found | given | {"options": options})
+    return settings.model_copy(update={"slurm": merged})

@@ -1,0 +1,44 @@
+"""Keeps a few sentinels standing, whichever of them or of their nodes die."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from ...run.progress import say
+from .steps import Step
+
+_SENTINELS = 3
+# A node whose sentinel keeps dying is tried ever more rarely.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 1800.0
+
+
+class Posts:
+    def __init__(self, nodes: Sequence[str], home: str, start: Callable[[str], Step]) -> None:
+        """`home` is the batch host, where a sentinel stands only if no other node is left."""
+        self._nodes, self._home, self._start = nodes, home, start
+        self._standing: dict[str, Step] = {}
+        self._deaths = dict.fromkeys(nodes, 0)
+        self._shunned_until = dict.fromkeys(nodes, 0.0)
+
+    def give_up(self, node: str) -> None:
+        self._standing.pop(node, None)
+        self._shunned_until[node] = math.inf
+
+    def fill(self) -> None:
+        now = time.monotonic()
+        for node in [node for node, step in self._standing.items() if step.has_exited(node)]:
+            say(f"warning: the sentinel on {node} has died, and is replaced")
+            del self._standing[node]
+            pause = _FIRST_PAUSE_SECONDS * 2 ** min(self._deaths[node], 16)
+            self._shunned_until[node] = now + min(pause, _LONGEST_PAUSE_SECONDS)
+            self._deaths[node] += 1
+        if len(self._standing) >= _SENTINELS:
+            return
+        usable = [node for node in self._nodes if self._shunned_until[node] <= now]
+        if not (nodes := [node for node in usable if node != self._home] or usable):
+            return
+        # Far apart, so that the failure of one rack leaves some.
+        spread = dict.fromkeys([nodes[-1], nodes[len(nodes) // 2], *nodes])
+        free = sorted((n for n in spread if n not in self._standing), key=self._deaths.__getitem__)
+        for node in free[: _SENTINELS - len(self._standing)]:
+            self._standing[node] = self._start(node)

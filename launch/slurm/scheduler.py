@@ -1,0 +1,114 @@
+"""The `slurm` scheduler: an agent on each node of the allocation, and sentinels on a few."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Sequence
+
+from ...run.directory import RunDirectory
+from ...run.settings import Settings
+from ..channel import Address
+from ..protocol import OWN_NAME, SECRET
+from ..waiting import in_thread
+from .batch_script import SUBMISSION, log_pattern
+from .commands import clean_environment
+from .images import check_image, python_command
+from .job import SlurmJob
+from .posts import Posts
+from .queue import node_column
+from .steps import Step, gpu_options
+
+_ROUND_SECONDS = 1.0
+
+
+class SlurmScheduler:
+    real_nodes = True
+    gpus_per_node = None
+
+    def __init__(self, settings: Settings, script: Sequence[str], job: SlurmJob) -> None:
+        check_image(settings)
+        self.job, self.nodes = job, job.record.nodes
+        self.host = _own_address(self.nodes)
+        self._settings, self._script, self._run = settings, script, RunDirectory.of(settings)
+        self._agents: dict[str, Step] = {}
+        self._agent_steps: list[Step] = []
+        self._step_numbers = itertools.count()
+        self._posts = Posts(self.nodes, job.record["BatchHost"], self._start_sentinel)
+        self._next_round: asyncio.TimerHandle | None = None
+
+    def start(self, supervisor: Address, secret: bytes) -> None:
+        self.job.adopt(self._script)
+        self._run.node_log("").parent.mkdir(exist_ok=True)
+        self._supervisor = list(map(str, supervisor))
+        submission = self.job.submission
+        path = [str(submission.code), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._environment = clean_environment() | {
+            SECRET: secret.hex(),
+            SUBMISSION: str(submission.folder),
+            "SLURM_RESTART_COUNT": str(self.job.restarts),
+            "PYTHONPATH": os.pathsep.join(dict.fromkeys(path)),
+            # A torch.py or outlast/ in the working folder must not shadow the real ones.
+            "PYTHONSAFEPATH": "1",
+        }
+        # One step for all: an srun for each node would swamp the controller.
+        self._start_agents(self.nodes)
+        if self.job.is_batch:
+            self._make_rounds()
+
+    def has_exited(self, node: str) -> bool:
+        return self._agents[node].has_exited(node)
+
+    def fence(self, node: str) -> None:
+        """Slurm cannot end one task of a step. The agent's replacement does, or the job's end."""
+        self._posts.give_up(node)
+
+    def revive(self, node: str) -> None:
+        self._start_agents([node])
+
+    async def close(self) -> None:
+        """The sentinels stay until the job ends, since the run has yet to be handed over."""
+        if self._next_round:
+            self._next_round.cancel()
+        with contextlib.suppress(OSError):
+            await in_thread(self.job.dismissal.touch)
+        running = [step for step in self._agent_steps if step.running]
+        await asyncio.gather(*(in_thread(step.end) for step in running))
+
+    def _start_agents(self, nodes: Sequence[str]) -> None:
+        options, python = python_command(self._settings, self._script, self.job.submission.code)
+        log = log_pattern(self._run.node_log("").parent, "%N.log")
+        options += ["--job-name=agent", f"--output={log}"]
+        options += gpu_options(self._settings, self.job.record)
+        agent = [*python, "-m", "outlast.launch.agent", OWN_NAME, *self._supervisor]
+        self._agent_steps.append(step := self._step(nodes, *options, *agent))
+        self._agents |= dict.fromkeys(nodes, step)
+
+    def _start_sentinel(self, node: str) -> Step:
+        log = log_pattern(self.job.submission.folder.parent, f"{self.job.id}-sentinel-%N.log")
+        sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *self._supervisor]
+        return self._step([node], "--job-name=sentinel", f"--output={log}", *sentinel)
+
+    def _make_rounds(self) -> None:
+        self._next_round = asyncio.get_running_loop().call_later(_ROUND_SECONDS, self._make_rounds)
+        self._posts.fill()
+
+    def _step(self, nodes: Sequence[str], *arguments: str) -> Step:
+        name = f"{self.job.id}-srun-{next(self._step_numbers)}.log"
+        log = self.job.submission.folder.parent / name
+        return Step(self.job.id, nodes, arguments, self._environment, log)
+
+
+def _own_address(nodes: Sequence[str]) -> str:
+    """The one that leads to the nodes. A host's own name often gives a loopback address."""
+    for address in node_column("o", f"--nodes={nodes[-1]},{nodes[0]}").values():
+        with contextlib.suppress(OSError):
+            family, _, _, _, target = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(target)  # picks a route, and sends nothing
+                own: str = probe.getsockname()[0]
+            if len(nodes) == 1 or not own.startswith(("127.", "::1")):
+                return own
+    return socket.gethostbyname(socket.gethostname())

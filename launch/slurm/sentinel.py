@@ -1,0 +1,162 @@
+"""`python -m outlast.launch.slurm.sentinel HOST PORT`: moves the run on if its supervisor dies.
+
+With --no-kill, Slurm leaves a job running for good when its batch host dies. The agents cannot
+end it, since containers lack Slurm's commands, and thousands of them would all try at once.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.journal.pulse import read_pulse
+from ...run.journal.reading import epochs, read_state
+from ...run.progress import say
+from ...run.settings import Settings
+from .. import history
+from ..channel import HANDSHAKE_SECONDS, Address, Channel
+from ..protocol import SECRET
+from ..scheduler import Cancelled, Exclusions
+from .batch_script import SUBMISSION
+from .commands import Busy, persistently
+from .job import SlurmJob
+from .submission import Submission
+from .submitting import excluded_by_history, history_folder
+
+_PROBE_SECONDS = 1.0
+_ASK_SLURM_SECONDS = 10.0
+_LAST_LOOKS = 10
+
+
+class Sentinel:
+    def __init__(
+        self, settings: Settings, supervisor: Address, secret: bytes, warned: threading.Event
+    ) -> None:
+        """`warned` is set by Slurm's SIGTERM."""
+        self._settings, self._supervisor, self._secret = settings, supervisor, secret
+        self._run, self._job, self._warned = RunDirectory.of(settings), SlurmJob(settings), warned
+        self._home = self._job.record["BatchHost"]
+        self._epoch = max(epochs(self._run.journal))
+        self._first_step = read_state(self._run.journal).furthest_step
+
+    def watch(self) -> None:
+        while True:
+            self._await_silence()
+            with contextlib.suppress(Busy, OSError):
+                if self._rescue():
+                    return
+            time.sleep(_ASK_SLURM_SECONDS)
+
+    def _await_silence(self) -> None:
+        """Silence alone may be this node's own network, and a still pulse may be the storage."""
+        patience = self._settings.watchdog.node_seconds
+        answered_at = pulsed_at = asked_at = time.monotonic()
+        last_pulse = None
+        while True:
+            time.sleep(_PROBE_SECONDS)
+            if asyncio.run(self._answers()):
+                answered_at = pulsed_at = time.monotonic()
+                continue
+            with contextlib.suppress(Busy, OSError):
+                if (pulse := read_pulse(self._run.journal, self._epoch)) != last_pulse:
+                    last_pulse, pulsed_at = pulse, time.monotonic()
+                if (pulse and pulse.ended) or time.monotonic() - pulsed_at > patience:
+                    return
+                if time.monotonic() > max(answered_at + patience, asked_at + _ASK_SLURM_SECONDS):
+                    asked_at = time.monotonic()
+                    if self._home not in self._job.look().nodes:
+                        return
+
+    async def _answers(self) -> bool:
+        try:
+            (await Channel.connect(self._supervisor, self._secret)).close()
+        except OSError:
+            return False
+        return True
+
+    def _rescue(self) -> bool:
+        """Gives whether its work is done."""
+        state = read_state(self._run.journal)
+        if state.ended or max(epochs(self._run.journal)) != self._epoch:
+            self._stand_down()
+            return True
+        say(f"the supervisor on {self._home} is gone")
+        home_is_dead = self._home_is_dead()
+        if self._job.look().ending == "cancelled":
+            self._job.call_off()
+            return True
+        exclude = Exclusions(lost=frozenset([self._home] if home_is_dead else []))
+        with contextlib.suppress(UserError, OSError):
+            if home_is_dead:
+                self._record_death()
+            exclude = excluded_by_history(self._settings)
+        self._await_flushes(state.agents.keys() - state.excluded - exclude.nodes)
+        if asyncio.run(self._answers()):  # it was only stalled, and still has its agents
+            return False
+        stalled_at = state.furthest_step if 0 < state.furthest_step == self._first_step else None
+        if self._pass_on(exclude, stalled_at) != self._job.id:
+            self._job.end()
+        return True
+
+    def _pass_on(self, exclude: Exclusions, stalled_at: int | None) -> str | None:
+        try:
+            if self._run.stop_request.exists():
+                self._job.call_off()
+                raise Cancelled("it was asked to stop")
+            successor = self._job.hand_over(exclude, stalled_at)
+        except Busy:
+            raise
+        except (UserError, Cancelled) as error:
+            say(f"the run ends here: {error}")
+            return None
+        say(f"the run goes on in job {successor}")
+        return successor
+
+    def _stand_down(self) -> None:
+        """The run has left this job, which now ends by itself unless its batch host has died."""
+        for _ in range(_LAST_LOOKS):
+            if self._warned.wait(self._settings.watchdog.node_seconds):
+                return
+            if self._home_is_dead():
+                if not self._job.look().ending:  # if it was requeued, it is the run's next job
+                    say(f"the run has left job {self._job.id}, and {self._home} cannot end it")
+                    self._job.end()
+                return
+
+    def _home_is_dead(self) -> bool:
+        """A host that is alive accepts or refuses, even if the supervisor is dead or frozen."""
+        try:
+            socket.create_connection(self._supervisor, HANDSHAKE_SECONDS).close()
+        except OSError as error:
+            return not isinstance(error, ConnectionRefusedError)
+        return False
+
+    def _record_death(self) -> None:
+        evidence = (f"it ran the supervisor of job {self._job.id}, and stopped answering",)
+        source = str(self._run.root)
+        record = history.Record("exclude", self._home, time.time(), "node_lost", evidence, source)
+        history.write_record(history_folder(self._settings), record)
+
+    def _await_flushes(self, nodes: set[str]) -> None:
+        """The agents write out the snapshots in their memory, which the job's end would lose."""
+        settings = self._settings
+        deadline = time.monotonic() + settings.watchdog.node_seconds + settings.slurm.save_seconds
+        while nodes and time.monotonic() < deadline and not self._job.dismissal.exists():
+            time.sleep(_PROBE_SECONDS)
+            nodes = {node for node in nodes if not self._run.shelf.last_words(node).exists()}
+
+
+if __name__ == "__main__":
+    sigterm = threading.Event()  # Slurm's warning, which the supervisor acts on
+    signal.signal(signal.SIGTERM, lambda *_: sigterm.set())
+    host, port = sys.argv[1:]
+    frozen = Submission(Path(os.environ[SUBMISSION])).read_settings()
+    secret = bytes.fromhex(os.environ.pop(SECRET))
+    persistently(lambda: Sentinel(frozen, (host, int(port)), secret, sigterm)).watch()

@@ -1,0 +1,150 @@
+"""A folder with code, settings and a batch script, frozen for all the jobs that continue a run."""
+
+import re
+import shutil
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.files import write_atomically
+from ...run.progress import say
+from ...run.settings import Settings, dump_settings, load_settings
+from ..scheduler import Exclusions
+from ..topology.hostlist import compress, expand
+from .batch_script import batch_script, sbatch_options
+from .commands import Refused, call, call_once, patiently
+from .queue import jobs_folder, jobs_from, node_column
+
+_PACKAGES = ("cli", "configs", "launch", "report", "run", "slurm", "train")
+_TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
+
+
+class TooFewNodes(Refused):
+    """The exclusions leave fewer than the run needs."""
+
+
+class _Options(msgspec.Struct):
+    sbatch: list[str]
+    version: Literal[1] = 1
+
+
+def copy_code(folder: Path) -> None:
+    for package in _PACKAGES:
+        shutil.copytree(Path(__file__).parents[2] / package, folder / "outlast" / package)
+    # A regular package hides the installed one, where a namespace would merge with it.
+    (folder / "outlast/__init__.py").touch()
+
+
+def note_queued(run: RunDirectory, job: str) -> None:
+    content = msgspec.json.encode({"version": 1, "job": job, "time": time.time()})
+    run.journal.mkdir(exist_ok=True)
+    write_atomically(run.root / "submitted.json", content + b"\n")
+
+
+@dataclass(frozen=True)
+class Submission:
+    folder: Path
+
+    @classmethod
+    def all_of(cls, run: RunDirectory) -> list["Submission"]:
+        return [cls(path) for path in sorted(jobs_folder(run).glob("*")) if path.name.isdecimal()]
+
+    @classmethod
+    def next_of(cls, run: RunDirectory) -> "Submission":
+        last = max((int(each.folder.name) for each in cls.all_of(run)), default=0)
+        return cls(jobs_folder(run) / f"{last + 1:04d}")
+
+    @property
+    def code(self) -> Path:
+        return self.folder / "code"
+
+    @property
+    def script(self) -> Path:
+        return self.folder / "train.sbatch"
+
+    def read_settings(self) -> Settings:
+        return load_settings(str(self.folder / "settings.yaml"))
+
+    def render(self, settings: Settings, script: Sequence[str]) -> str:
+        options = sbatch_options(settings, self.folder.parent)
+        return batch_script(settings, script, options, self.folder)
+
+    def freeze(self, settings: Settings, script: Sequence[str]) -> None:
+        text = self.render(settings, script)
+        options = _Options(sbatch_options(settings, self.folder.parent))
+        try:
+            self.folder.mkdir(parents=True)
+            copy_code(self.code)
+            (self.folder / "settings.yaml").write_text(dump_settings(settings))
+            (self.folder / "options.json").write_bytes(msgspec.json.encode(options))
+            self.script.write_text(text)
+        except OSError as error:
+            raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
+
+    def exclusion(self, exclude: Exclusions) -> str:
+        """A value for sbatch's --exclude, with which the job can still start."""
+        strict = self._with_the_users_own(exclude.nodes)
+        if not exclude.lost or not self._leaves_too_few(strict):
+            return strict
+        say(
+            f"warning: too few nodes would be left without {compress(sorted(exclude.lost))}, "
+            "which only went silent. The next job may use those that pass their checks"
+        )
+        return self._with_the_users_own(exclude.unfit)
+
+    def submit(self, exclude: Exclusions, *options: str, besides: str | None = None) -> str:
+        """Leaves the run with exactly one job, `besides` this one, and gives its id."""
+        # On the command line too, where SBATCH_* variables cannot override them.
+        command = ["sbatch", "--parsable", *self._options(), *options]
+        if excluded := self.exclusion(exclude):
+            command.append(f"--exclude={excluded}")
+
+        def others() -> list[str]:
+            return [j["JobID"] for j in jobs_from(self.folder.parent) if j["JobID"] != besides]
+
+        def submit_unless_done() -> str:  # an sbatch that timed out may have been heard
+            if found := others():
+                return found[0]
+            return call_once(*command, str(self.script)).split()[-1].partition(";")[0]
+
+        try:
+            job = patiently(submit_unless_done)
+        except Refused as error:
+            if excluded and _TOO_FEW.search(str(error)):
+                hint = "`outlast nodes` says why, and `outlast nodes forgive` takes one back"
+                raise TooFewNodes(f"{error}. It leaves out {excluded}: {hint}") from None
+            raise
+        first, *duplicates = others() or [job]
+        if duplicates:
+            call("scancel", *duplicates)
+        return first
+
+    def _with_the_users_own(self, nodes: Collection[str]) -> str:
+        """History may name nodes that are gone, which sbatch would refuse."""
+        chosen = [
+            node
+            for option in self._options()
+            if option.startswith("--exclude=")
+            for node in expand(option.partition("=")[2])
+        ]
+        known = node_column("T").keys() & set(nodes) if nodes else set()
+        return compress(sorted(known.union(chosen), key=lambda name: (len(name), name)))
+
+    def _leaves_too_few(self, excluded: str) -> bool:
+        """Only Slurm can tell, with its constraints, reservations and nodes that are down."""
+        try:
+            options = *self._options(), f"--exclude={excluded}"
+            call("sbatch", "--test-only", *options, str(self.script))
+        except Refused as error:
+            return bool(_TOO_FEW.search(str(error)))
+        return False
+
+    def _options(self) -> list[str]:
+        content = (self.folder / "options.json").read_bytes()
+        return msgspec.json.decode(content, type=_Options).sbatch

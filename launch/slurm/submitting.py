@@ -1,0 +1,150 @@
+"""A run's first job. Whatever can fail on the login node does, and not after a night's queueing."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ...run.course import check_course
+from ...run.data import check_data
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.journal.reading import read_state
+from ...run.journal.writing import refuse_if_live
+from ...run.opening import is_finished, refuse_if_foreign, stop_waiting
+from ...run.plan.cards import CARDS
+from ...run.plan.fit import fit
+from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
+from ...run.settings import Settings
+from ...run.settings.pretrained import fetch_weights
+from ...run.units import size
+from .. import history
+from ..scheduler import Exclusions
+from .commands import Refused, call
+from .images import check_image, fetch_image
+from .queue import jobs_folder, jobs_from
+from .submission import Submission, note_queued
+from .succession import forget_successions
+
+
+def check(settings: Settings, script: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Gives what is worth knowing, and all that would make the job fail."""
+    run = RunDirectory.of(settings)
+    checks: list[Callable[[], list[str] | None]] = [
+        lambda: _check_run(settings, script, run),
+        lambda: check_image(settings),
+        lambda: _check_node_count(settings),
+    ]
+    if not script:
+        checks += [lambda: _check_gpu_memory(settings), lambda: _check_disk(settings, run)]
+    notes, problems = [], []
+    for each in checks:
+        try:
+            notes += each() or []
+        except UserError as error:
+            problems.append(str(error))
+        except OSError as error:
+            problems.append(f"run.dir={run.root}: {error.strerror} ({error.filename})")
+    return notes, problems
+
+
+def excluded_by_history(settings: Settings) -> Exclusions:
+    folder = history_folder(settings)
+    try:
+        return Exclusions.of(history.read_records(folder)[0], time.time())
+    except OSError as error:
+        raise UserError(f"node history cannot be read from {folder}: {error.strerror}") from None
+
+
+def history_folder(settings: Settings) -> Path:
+    return Path(settings.cluster.history or history.default_history_folder())
+
+
+def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
+    run = RunDirectory.of(settings)
+    if jobs := jobs_from(jobs_folder(run)):
+        raise UserError(
+            f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
+            "Stop it with `outlast stop`, or choose another run.dir."
+        )
+    if not script:  # compute nodes often have no network
+        fetch_weights(settings)
+    submission = Submission.next_of(run)
+    submission.freeze(fetch_image(settings, jobs_folder(run)), script)
+    forget_successions(run)
+    try:
+        job = submission.submit(exclude)
+    except Refused:
+        shutil.rmtree(submission.folder)
+        raise
+    note_queued(run, job)
+    return job
+
+
+def withdraw(run: RunDirectory, state: str) -> bool:
+    """Cancels the jobs of a run that has no supervisor. Gives whether it was waiting for one."""
+    queued = state == "queued"
+    if not jobs_folder(run).is_dir() or not (queued or shutil.which("squeue")):
+        return False
+    jobs = jobs_from(jobs_folder(run))
+    if state not in ("queued", "lost"):  # then one that still runs is just ending
+        jobs = [job for job in jobs if job["State"] == "PENDING"]
+    if jobs:
+        call("scancel", *(job["JobID"] for job in jobs))
+    if queued:
+        stop_waiting(run, Submission.all_of(run)[-1].read_settings())
+        (run.root / "submitted.json").unlink(missing_ok=True)
+    return queued or bool(jobs)
+
+
+def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> list[str]:
+    if not settings.slurm.enabled:
+        raise UserError("slurm.enabled=false: a job would use only one of its nodes")
+    refuse_if_live(run.journal)
+    refuse_if_foreign(run)
+    past = read_state(run.journal)
+    changes = check_course(past, settings, "" if script else check_data(settings), script)
+    if is_finished(past, settings, script):
+        raise UserError(f"{run.root} is finished. Raise train.steps, or choose another run.dir.")
+    return changes
+
+
+def _check_node_count(settings: Settings) -> None:
+    least = settings.cluster.min_nodes or settings.cluster.nodes
+    for option in settings.slurm.options:
+        if (asked := re.match(r"--nodes=(\d+)\b", option)) and int(asked[1]) < least:
+            raise UserError(f"slurm.options has {option}, and the run needs {least} nodes")
+
+
+def _check_gpu_memory(settings: Settings) -> None:
+    name = settings.slurm.gpu
+    if name == "unknown" or settings.train.device == "cpu":
+        return
+    if name not in CARDS:
+        raise UserError(f"slurm.gpu={name}: should be one of {', '.join(CARDS)}, or unknown")
+    room = fit(settings, CARDS[name])
+    if not room.fits:
+        raise UserError(
+            f"on {room.worst_nodes} nodes, a GPU needs an estimated "
+            f"{size(room.worst_bytes + room.reserve_bytes)}, and slurm.gpu={name} has "
+            f"{size(room.capacity_bytes)}. `outlast plan` lists layouts that fit, and "
+            "slurm.gpu=unknown skips this check."
+        )
+
+
+def _check_disk(settings: Settings, run: RunDirectory) -> list[str]:
+    existing = next(folder for folder in (run.root, *run.root.parents) if folder.exists())
+    free, each = shutil.disk_usage(existing).free, checkpoint_bytes(settings)
+    # The oldest goes only once a new one is complete.
+    held = len(run.shelf.steps())
+    soon = max(settings.checkpoint.keep + 1 - held, 1) * each
+    in_the_end = (checkpoints_kept(settings) + 1 - held) * each
+    if soon > free:
+        raise UserError(
+            f"checkpoints of {size(each)} need {size(soon)} more, and {existing} has {size(free)} "
+            "free. Lower checkpoint.keep, or choose another run.dir."
+        )
+    if in_the_end > free:
+        return [f"with its milestones the run needs {size(in_the_end)}, and {size(free)} is free"]
+    return []

@@ -1,0 +1,234 @@
+"""One life of the ranks: started, watched until something ends it, and halted."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...run.intervals import Intervals, Pacer
+from ...run.journal import events as ev
+from ...run.link import messages as rank
+from .. import protocol as wire
+from ..agent.crews import KILL_SECONDS
+from ..judgement.deaths import Death, judge_ending, read_fate
+from ..judgement.losses import LossWatch
+from ..judgement.snapshots import CompleteSet, complete_sets
+from ..judgement.verdict import Verdict
+from .context import Context
+from .fleet import TICK_SECONDS
+from .pauses import Pauses
+from .roster import Roster
+from .saves import Saves
+from .starting import buddies_of, pending_faults, start_attempt
+from .watchdog import Watchdog
+
+# How long a victim's complaint waits for the culprit's own word.
+_GRACE_SECONDS = 2.0
+_EVIDENCE_SECONDS = 10.0
+_SCRIPT_STOP_SECONDS = 60.0
+_EXPLANATION_SECONDS = 10.0
+
+
+@dataclass
+class Experience:
+    """What one attempt learns for the next."""
+
+    pacer: Pacer
+    losses: LossWatch
+    longest: dict[rank.Phase, float] = field(default_factory=dict)
+    in_memory: Sequence[CompleteSet] = ()
+
+
+class Attempt:
+    def __init__(
+        self,
+        context: Context,
+        roster: Roster,
+        saves: Saves,
+        pauses: Pauses,
+        experience: Experience,
+        number: int,
+    ) -> None:
+        self._context, self._roster, self._saves = context, roster, saves
+        self._experience, self.number, self._pauses = experience, number, pauses
+        self._blend_starts = {leg.first_step for leg in context.course.blends[1:]}
+        self._ranks = len(roster.active) * context.settings.cluster.ranks_per_node
+        self._watchdog = Watchdog(context, roster.active, experience.pacer, experience.longest)
+        self._intervals = self._pace()
+        self._buddies = buddies_of(context, roster)
+        self.restored = self.rehearsed = self.kept_evidence = False
+        self.noticed = 0.0
+        self._done: set[int] = set()
+        self._deaths: dict[tuple[str, int | None], Death] = {}
+        self._first_death_at = self._stop_sent_at = 0.0
+        self._suspicion: Verdict | None = None
+        self._planned: Verdict | None = None
+        self._evaluated = 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether every rank came to an end of its own."""
+        return len(self._done) == self._ranks
+
+    async def run(self) -> Verdict | None:
+        """Gives what ended it, or None if it finished or stopped as asked."""
+        context = self._context
+        work = context.tasks.start(self._start_and_watch())
+        while not self._is_over():
+            self._tend()
+            await context.changes.until(self._is_over, TICK_SECONDS)
+        work.cancel()
+        self.noticed = context.journal.now()
+        await self._halt()
+        return self.judge()
+
+    async def _start_and_watch(self) -> None:
+        in_memory, context = self._experience.in_memory, self._context
+        self._suspicion = await start_attempt(
+            context, self._roster, self._saves, self.number, in_memory, self._intervals
+        )
+        self._watchdog.moved()
+        while self._suspicion is None:
+            await asyncio.sleep(TICK_SECONDS)
+            self._suspicion = await self._watchdog.look_for_hang()
+        context.changes.announce()
+
+    def _is_over(self) -> bool:
+        context, now = self._context, time.monotonic()
+        if context.script and self._stop_sent_at:  # each rank may save before it goes
+            gone = len(self._done) + len(self._deaths) >= self._ranks
+            return gone or context.stop == "now" or now - self._stop_sent_at > _SCRIPT_STOP_SECONDS
+        can_save = self.restored or (context.script and context.journal.state.pids)
+        return bool(
+            self.complete
+            or self._suspicion
+            or self._roster.has_unfit_active_node()
+            or any(not death.collateral for death in self._deaths.values())
+            or (self._deaths and now - self._first_death_at > _GRACE_SECONDS)
+            or context.stop == "now"
+            or (context.stop == "asked" and not can_save)
+        )
+
+    def _tend(self) -> None:
+        context, roster = self._context, self._roster
+        roster.drop_unfit_spares()
+        if not context.journal.state.pids:
+            return
+        # Only a lone node has a spare for its buddy, which may come and go.
+        if len(roster.active) == 1 and (buddies := buddies_of(context, roster)) != self._buddies:
+            self._buddies = buddies
+            for node in roster.active:
+                buddy = context.facts[buddies[node]].peer_address if node in buddies else None
+                context.fleet.send([node], wire.Pair(buddy))
+        if (intervals := self._pace()) != self._intervals:
+            self._intervals = intervals
+            context.fleet.send(roster.active, wire.TellRanks(rank.SetIntervals(intervals)))
+        if self.restored and not self._planned:
+            self._planned = self._pauses.plan(self._watchdog.look_for_straggler())
+        if (context.stop != "no" or self._planned) and not self._stop_sent_at:
+            self._stop_sent_at = time.monotonic()
+            context.fleet.send(roster.active, wire.TellRanks(rank.Stop()))
+
+    def _pace(self) -> Intervals:
+        state = self._context.journal.state
+        return self._experience.pacer.intervals(state.failures, state.step_seconds)
+
+    def hear(self, node: str, message: wire.Heartbeat | wire.RankSaid | wire.RankFailed) -> None:
+        if message.attempt != self.number:
+            return
+        match message:
+            case wire.Heartbeat():
+                self._watchdog.hear(message.beats)
+            case wire.RankFailed():
+                self._first_death_at = self._first_death_at or time.monotonic()
+                self._deaths[node, message.fate.rank] = read_fate(node, message.fate)
+                self._context.changes.announce()
+            case wire.RankSaid(message=rank.Done()):
+                self._done.add(message.rank)
+                if self.complete:
+                    self._context.changes.announce()
+            case wire.RankSaid(message=rank.Staged() as staged):
+                self._experience.pacer.snapshot_seconds.append(staged.seconds)
+            case wire.RankSaid(message=rank.Rejected() as rejected):
+                self._saves.reject(rejected.step, rejected.reason)
+            case wire.RankSaid(message=rank.Record() as record):
+                self._record(record.event, record.seconds_ago)
+
+    def _record(self, event: ev.AnyEvent, seconds_ago: float) -> None:
+        """Every node tells what all ranks know, and the first to do so is journalled."""
+        journal = self._context.journal
+        match event:
+            case ev.Restored() if not self.restored:
+                self.restored = True
+                journal.write(event, at=journal.now() - seconds_ago)
+                self._rehearse_on_nodes(event.step + 1)
+            case ev.Step() if event.step > journal.state.step:
+                journal.write(event)
+                self._watchdog.stepped()
+                self._experience.pacer.step_seconds.append(event.seconds)
+                self._rehearse_on_nodes(event.step + 1)
+                self._watch_loss(event)
+            case ev.Evaluated() if event.step > self._evaluated:
+                self._evaluated = event.step
+                journal.write(event)
+            case ev.FaultFired():
+                self.rehearsed = True
+                journal.write(event)
+            case ev.Notice() | ev.Norms():
+                journal.write(event)
+
+    def _rehearse_on_nodes(self, step: int) -> None:
+        context = self._context
+        for index in pending_faults(context.settings, context.journal.state):
+            fault = context.settings.faults[index]
+            if fault.node and fault.step == step:
+                self._roster.rehearsed.add(node := self._roster.named(fault.node))
+                context.journal.write(ev.FaultFired(index, fault.model_dump()))
+                context.fleet.send([node], wire.Rehearse(fault.kind, fault.seconds))
+
+    def _watch_loss(self, step: ev.Step) -> None:
+        if step.step in self._blend_starts:  # another blend may have a higher loss for good
+            self._experience.losses = LossWatch(self._context.settings.numerics)
+        spike = None if step.loss is None else self._experience.losses.observe(step.step, step.loss)
+        if spike and spike.diverged:
+            self._suspicion = Verdict("numerics", (spike.text,), final=True)
+        elif spike:
+            pinned = self._saves.pin_before(step.step, f"before the loss spike at step {step.step}")
+            kept = "" if pinned is None else f". The checkpoint of step {pinned} is pinned"
+            self._context.warn(f"at step {step.step}, {spike.text}{kept}")
+
+    async def _halt(self) -> None:
+        context, roster, fleet = self._context, self._roster, self._context.fleet
+        if self._suspicion and self._suspicion.cause == "hang" and context.journal.state.pids:
+            self.kept_evidence = True
+            on_gpus, first = context.device == "cuda", roster.active[0]
+            requests = {
+                node: wire.KeepEvidence(on_gpus and node == first) for node in roster.active
+            }
+            await fleet.ask(requests, wire.Acknowledged, _EVIDENCE_SECONDS)
+        asked = dict.fromkeys(fleet.nodes, wire.Halt(drop_unready=self._suspicion is not None))
+        halts = await fleet.ask(asked, wire.Halted, 2 * KILL_SECONDS)
+        for node in asked.keys() - halts.keys():
+            fleet.lose(node, "its agent did not halt its ranks")
+        for node, halt in halts.items():
+            roster.note(node, halt.findings)
+            for fate in halt.fates:
+                self._deaths[node, fate.rank] = read_fate(node, fate)
+        context.journal.ranks.clear()
+        held = complete_sets({node: halt.held for node, halt in halts.items()})
+        self._experience.in_memory = [
+            each for each in held if not context.journal.state.is_void(each.attempt)
+        ]
+        # What Slurm's SIGTERM has done to the ranks is no fault of theirs.
+        await context.changes.until(lambda: not context.terminated, _EXPLANATION_SECONDS)
+
+    def judge(self) -> Verdict | None:
+        """From all that is known by now."""
+        context, roster, fleet = self._context, self._roster, self._context.fleet
+        if context.job_is_ending:
+            return None
+        lost = {node: fleet.lost[node] for node in roster.active if node in fleet.lost}
+        findings = {node: roster.findings.get(node, []) for node in roster.active}
+        # A script that is asked to stop dies of the signal, unless it handles it.
+        deaths = [] if context.script and self._stop_sent_at else list(self._deaths.values())
+        return judge_ending(lost, findings, deaths, self._suspicion) or self._planned

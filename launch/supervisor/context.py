@@ -1,0 +1,81 @@
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...run.course import Course
+from ...run.directory import RunDirectory
+from ...run.journal.events import Notice
+from ...run.journal.writing import Journal
+from ...run.link.messages import Device
+from ...run.settings import Settings
+from ..protocol import Prepared
+from ..scheduler import Scheduler
+from ..topology.formats import Topology
+from ..waiting import Changes, Tasks
+from .fleet import Fleet
+
+# A script that reports no steps has made progress if it has lasted this long.
+_STEPLESS_PROGRESS_SECONDS = 600
+
+
+@dataclass
+class Context:
+    """What all parts of the supervisor share."""
+
+    settings: Settings
+    script: Sequence[str]
+    scheduler: Scheduler
+    run: RunDirectory
+    journal: Journal
+    fleet: Fleet
+    changes: Changes
+    tasks: Tasks
+    facts: dict[str, Prepared] = field(default_factory=dict)
+    device: Device = "cpu"
+    topology: Topology | None = None
+    snapshots: bool = False
+    standby: bool = False
+    stop: Literal["no", "asked", "now"] = "no"
+    stop_is_final: bool = False
+    """A person asked for it, so no other job takes the run on."""
+    terminated: set[str | None] = field(default_factory=set)
+    """The nodes that got a SIGTERM which is not yet explained. None is the supervisor."""
+    job_is_ending: bool = False
+    taken_away: set[str] = field(default_factory=set)
+    """Nodes that are no longer the job's."""
+    rewind_waits: bool = False
+    """Retention then removes nothing: the save before the rewind is not the newest for long."""
+    failed_saves: int = 0
+
+    @property
+    def course(self) -> Course:
+        return Course.of(self.settings, self.journal.state)
+
+    @property
+    def can_requeue(self) -> bool:
+        return self.scheduler.job is not None and self.scheduler.job.is_batch
+
+    def ask_to_stop(self, *, final: bool = True, now: bool = False) -> None:
+        self.stop_is_final |= final
+        if now:
+            self.stop = "now"
+            self.inform("stopping at once, with the last snapshot")
+        elif self.stop == "no":
+            self.stop = "asked"
+            hint = "" if self.can_requeue else "; Ctrl-C again does not wait for it"
+            self.inform(f"saving and stopping after this step{hint}")
+        self.changes.announce()
+
+    def has_progressed(self, furthest_step: int, since: float) -> bool:
+        state = self.journal.state
+        stepless = bool(self.script) and not state.furthest_step
+        lasted = time.monotonic() - since > _STEPLESS_PROGRESS_SECONDS
+        # Only a rewind lowers it, and that is no stall either.
+        return state.furthest_step != furthest_step or (stepless and lasted)
+
+    def inform(self, text: str, node: str | None = None) -> None:
+        self.journal.write(Notice("info", text, node))
+
+    def warn(self, text: str, node: str | None = None) -> None:
+        self.journal.write(Notice("warning", text, node))

@@ -1,0 +1,42 @@
+"""Looks for the node behind a fault that points only to the network, by testing nodes in pairs."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .. import protocol as wire
+from ..health.burn_in import PairResult, both_passed
+from ..health.pairs import Trial, culprits, next_round
+from ..judgement.verdict import Verdict
+from .context import Context
+
+# With fewer, a failed pair cannot say which of the two is at fault.
+_FEWEST_NODES = 3
+
+
+async def find_bad_link(context: Context, verdict: Verdict, nodes: Sequence[str]) -> Verdict:
+    if len(nodes) < _FEWEST_NODES:
+        return verdict
+    context.inform(f"the fault names no node, so {len(nodes)} nodes are tested in pairs")
+    rounds: list[list[Trial]] = []
+    while context.stop == "no" and (pairs := next_round(nodes, rounds)):
+        rounds.append(await asyncio.gather(*(_trial(context, *pair) for pair in pairs)))
+    found = culprits(nodes, rounds)
+    if not found:
+        return replace(verdict, evidence=(*verdict.evidence, "pair tests named no node"))
+    evidence = (*verdict.evidence, *(f"{node} {why}" for node, why in found.items()))
+    return replace(
+        verdict, cause="interconnect", nodes=tuple(found), blame="hardware", evidence=evidence
+    )
+
+
+async def _trial(context: Context, first: str, second: str) -> Trial:
+    offers = await context.fleet.ask({first: wire.OfferPairTest()}, wire.PairTest)
+    halves = {
+        node: wire.PairTest(offer.address, rank)
+        for offer in offers.values()
+        for rank, node in enumerate((first, second))
+    }
+    replies = await context.fleet.ask(halves, wire.PairTested)
+    results = [PairResult(reply.passed, reply.detail) for reply in replies.values()]
+    return Trial(first, second, both_passed(*results) if len(results) == 2 else None)

@@ -1,0 +1,43 @@
+"""The user's own commands, for telling people. However they fare, training goes on."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from ...run.journal import events as ev
+from ...run.progress import ACTIONS, describe_incident, say
+from ...run.settings import Settings
+from ..health.commands import run_command
+
+_SECONDS = 30.0
+
+
+def run_hook(setting: str, command: Sequence[str], *arguments: str) -> str | None:
+    """Gives a warning if it fails. The arguments never pass through a shell."""
+    outcome = run_command([*command, *(text.replace("\0", "") for text in arguments)], _SECONDS)
+    if outcome.status == 0:
+        return None
+    return f"{setting} failed: {outcome.last_words or f'status {outcome.status}'}"
+
+
+class Notifier:
+    def __init__(self, settings: Settings) -> None:
+        self._command, self._run = settings.recovery.notify_command, settings.run.dir
+        self._thread = ThreadPoolExecutor(1)
+
+    def observe(self, event: ev.AnyEvent) -> None:
+        match event:
+            case ev.Incident() if self._command:
+                self._thread.submit(
+                    self._tell, f"{describe_incident(event)}: {ACTIONS[event.action]}"
+                )
+            case ev.Ended() if self._command:
+                self._thread.submit(
+                    self._tell, ": ".join(filter(None, [event.state, event.reason]))
+                )
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _tell(self, text: str) -> None:
+        if problem := run_hook("recovery.notify_command", self._command, f"{self._run}: {text}"):
+            say(f"warning: {problem}")

@@ -1,0 +1,176 @@
+"""Follows the job that lends the run its nodes, and passes the run on when that job ends."""
+
+import asyncio
+import contextlib
+import math
+import socket
+import time
+from functools import partial
+
+from ...run.errors import UserError
+from ...run.journal import events as ev
+from ...run.progress import say
+from ...run.room import once_there_is_room
+from ...run.units import duration
+from ..diagnosis import advice_for
+from ..judgement.verdict import Verdict
+from ..scheduler import Cancelled, Job, Outlook
+from ..slurm.commands import Busy
+from ..waiting import in_thread
+from .context import Context
+from .roster import Roster
+
+# One SIGTERM from Slurm arrives as a report from every node, and costs one question.
+_GATHER_SECONDS = 0.5
+_WHY = {
+    "time_limit": "has reached its time limit",
+    "preempted": "is being preempted or requeued",
+    "node_lost": "is being ended for a node's failure",
+}
+
+
+class Lease:
+    def __init__(self, context: Context, roster: Roster, job: Job) -> None:
+        self._context, self._roster, self._job = context, roster, job
+        self._first_step, self._began = context.journal.state.furthest_step, time.monotonic()
+        self._departure: Verdict | None = None
+        """Why the run must leave this job."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._problem = ""
+
+    async def follow(self) -> ev.Ended:
+        context, slurm = self._context, self._context.settings.slurm
+        queued = False
+        while True:
+            await self._look()
+            # Before the save, since Slurm may not wait for the end of that.
+            if (slurm.queue_ahead or self._departure) and not (queued or context.stop_is_final):
+                queued = True
+                await self._queue_successor()
+            elif queued and context.stop_is_final:
+                queued = False
+                await self._call_off()
+            if await context.changes.until(lambda: context.terminated, slurm.poll_seconds):
+                await asyncio.sleep(_GATHER_SECONDS)
+
+    async def _look(self) -> None:
+        context, terminated = self._context, set(self._context.terminated)
+        try:
+            self._heed(await in_thread(self._job.look), terminated)
+        except UserError as error:
+            if str(error) != self._problem:
+                context.warn(f"Slurm cannot be asked about job {self._job.id}: {error}")
+            self._problem = str(error)
+        context.terminated -= terminated
+        context.changes.announce()
+
+    def _heed(self, outlook: Outlook, terminated: set[str | None]) -> None:
+        context, job = self._context, self._job
+        if outlook.ending:
+            context.job_is_ending = True
+            if outlook.ending == "cancelled":
+                context.ask_to_stop()
+            else:
+                why = f"job {job.id} {_WHY[outlook.ending]}"
+                self._depart(Verdict(outlook.ending, (why,), planned=True))
+            return
+        self._set_timer(outlook)
+        context.taken_away = set(context.scheduler.nodes).difference(outlook.nodes)
+        for node in context.taken_away:
+            context.fleet.lose(node, "Slurm has taken it out of the job")
+        self._roster.note_evicted(filter(None, terminated))
+        self._roster.note_drained(outlook.drained, len(outlook.nodes))
+        agents, here = context.journal.state.agents, socket.gethostname()
+        if any(agents[node].host == here for node in self._roster.evicted if node in agents):
+            why = f"the supervisor's host, {here}, is being shut down"
+            self._depart(Verdict("node_lost", (why,), planned=True))
+
+    def _set_timer(self, outlook: Outlook) -> None:
+        """Slurm's own warning signal may come a minute early, or not at all."""
+        if self._timer:
+            self._timer.cancel()
+        if outlook.seconds_left < math.inf:
+            margin = min(self._context.settings.slurm.save_seconds, outlook.limit_seconds / 2)
+            why = f"job {self._job.id} ends within {duration(margin)}"
+            verdict = Verdict("time_limit", (why,), planned=True)
+            delay = outlook.seconds_left - margin
+            self._timer = asyncio.get_running_loop().call_later(delay, self._depart, verdict)
+
+    def _depart(self, verdict: Verdict) -> None:
+        if self._departure is None:
+            self._departure = verdict
+            self._context.inform(verdict.evidence[0])
+            self._context.ask_to_stop(final=False)
+
+    async def _queue_successor(self) -> None:
+        with contextlib.suppress(Cancelled):
+            try:
+                job = await in_thread(self._job.queue_successor, self._roster.exclusions())
+            except (UserError, OSError) as error:
+                self._context.warn(f"the next job cannot be queued yet: {error}")
+            else:
+                self._context.inform(f"job {job} is queued to follow this one")
+
+    async def conclude(self, ended: ev.Ended) -> ev.Ended:
+        """Once the run has saved and the agents are gone: sees to the next job, or to none."""
+        context = self._context
+        leaving = self._departure and not context.stop_is_final
+        # With no incident, it is the last save that failed. An older checkpoint carries on.
+        if leaving and ended.state == "failed" and context.journal.state.state == "training":
+            context.warn(ended.reason)
+            ended = ev.Ended("stopped", ended.reason)
+        if ended.state == "stopped" and context.terminated and not context.stop_is_final:
+            await self._look()
+        if ended.state == "stopped" and self._departure and not context.stop_is_final:
+            ended = self._record(self._departure)
+        if ended.state == "queued" and context.stop_is_final:
+            ended = ev.Ended("stopped", "as asked")
+        if ended.state == "queued":
+            ended = await self._hand_over(ended.reason)
+        if ended.state != "queued":
+            await self._call_off()
+        return ended
+
+    async def _call_off(self) -> None:
+        try:
+            await in_thread(self._job.call_off)
+        except (UserError, OSError) as error:
+            self._context.warn(f"the next job cannot be cancelled: {error}")
+
+    def _record(self, departure: Verdict) -> ev.Ended:
+        journal = self._context.journal
+        incident = ev.Incident(
+            attempt=journal.state.attempt,
+            step=journal.state.step + 1,
+            noticed=journal.now(),
+            cause=departure.cause,
+            rank=None,
+            suspect=None,
+            nodes=[],
+            action="requeue" if self._job.is_batch else "stop",
+            evidence=list(departure.evidence),
+            advice=advice_for(departure.cause),
+            planned=True,
+        )
+        journal.write(incident)
+        return ev.Ended("queued", departure.evidence[0])
+
+    async def _hand_over(self, reason: str) -> ev.Ended:
+        context = self._context
+        step = context.journal.state.furthest_step
+        blameless = self._departure is not None and self._departure.cause == "preempted"
+        stalled = not blameless and not context.has_progressed(self._first_step, self._began)
+        exclude = self._roster.exclusions()
+        hand_over = partial(self._job.hand_over, exclude, step if stalled else None)
+        patience = context.settings.watchdog.storage_seconds
+        while True:
+            try:
+                job = await in_thread(once_there_is_room, hand_over, patience, say)
+            except Cancelled as why:
+                return ev.Ended("stopped", f"{reason}, and {why}")
+            except Busy as error:  # each try has taken minutes
+                context.warn(f"the next job cannot be queued yet: {error}")
+            except (UserError, OSError) as error:
+                return ev.Ended("failed", f"{reason}, and no job can follow: {error}")
+            else:
+                return ev.Ended("queued", f"{reason}; it goes on in job {job}")

@@ -1,0 +1,96 @@
+"""Before the first attempt: gathers the agents, and settles what they can afford."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+
+from ...run.devices import choose_device
+from ...run.errors import UserError
+from ...run.host_memory import allow
+from ...run.journal.events import Ended, NodeJoined
+from ...run.units import plural
+from .. import protocol as wire
+from ..health.monitor import longest_check_seconds
+from ..judgement.policy import arrange
+from .context import Context
+from .roster import Roster
+from .seating import learn_topology, seat
+
+
+async def muster(context: Context, roster: Roster) -> Ended | None:
+    """Chooses the active nodes, or gives the reason that the run cannot start here."""
+    settings, fleet = context.settings, context.fleet
+    patience = settings.watchdog.startup_seconds
+    await context.changes.until(lambda: not fleet.awaited, patience)
+    context.facts = await prepare(context, fleet.nodes)
+    for name in [*fleet.awaited, *fleet.nodes.keys() - context.facts.keys()]:
+        fleet.lose(name, f"its agent was not ready within {patience:g} s")
+    errors = {name: facts.error for name, facts in context.facts.items() if facts.error}
+    for name, error in errors.items():
+        if len(errors) == len(context.facts):  # then it is the settings, not the nodes
+            raise UserError(f"{name}: {error}")
+        fleet.lose(name, error)
+    for name, node in sorted(fleet.nodes.items(), key=lambda item: (len(item[0]), item[0])):
+        context.journal.write(NodeJoined(name, node.agent))
+
+    if fleet.nodes:
+        _choose_device(context)
+        _budget_memory(context)
+        fleet.send(fleet.nodes, wire.Equip(context.device, context.standby))
+    await asyncio.gather(
+        check_health(context, roster, roster.spares, thorough=True), learn_topology(context)
+    )
+    roster.drop_unfit_spares()
+    active = arrange(settings, [], [], roster.spares)
+    if active is None:
+        least = settings.cluster.min_nodes or settings.cluster.nodes
+        reason = (
+            f"{plural(len(roster.spares), 'node')} fit to train, and the run needs {least}. "
+            f"The agents' logs are in {context.run.node_log('').parent}"
+        )
+        # If no agent has ever started, other nodes would not help.
+        hopeful = context.facts or context.journal.state.attempt
+        return Ended("queued" if context.can_requeue and hopeful else "failed", reason)
+    sound = roster.sound_spares
+    roster.begin(await seat(context, sound if len(sound) > len(active) else active, len(active)))
+    return None
+
+
+async def prepare(context: Context, nodes: Iterable[str]) -> dict[str, wire.Prepared]:
+    settings, former = context.settings.model_dump_json(), context.journal.state.agents
+    requests = {n: wire.Prepare(settings, list(context.script), former.get(n)) for n in nodes}
+    patience = context.settings.watchdog.startup_seconds
+    return await context.fleet.ask(requests, wire.Prepared, patience)
+
+
+async def check_health(context: Context, roster: Roster, nodes: list[str], thorough: bool) -> bool:
+    """Gives whether all of them answered."""
+    patience = longest_check_seconds(context.settings.health)
+    requests = dict.fromkeys(nodes, wire.Check(thorough))
+    replies = await context.fleet.ask(requests, wire.Findings, patience)
+    for node, reply in replies.items():
+        roster.note(node, reply.findings)
+    roster.passed_check(list(replies))
+    return len(replies) == len(nodes)
+
+
+def _choose_device(context: Context) -> None:
+    """By the best node: one that has lost a GPU must not move the whole run to the CPU."""
+    gpus = context.scheduler.gpus_per_node
+    if gpus is None:
+        gpus = max(facts.gpus for facts in context.facts.values())
+    context.device, notice = choose_device(context.settings, gpus)
+    if notice and not context.script:
+        context.inform(notice)
+
+
+def _budget_memory(context: Context) -> None:
+    nodes = context.fleet.nodes
+    machines = Counter(node.agent.host for node in nodes.values())
+    free = min(
+        context.facts[name].free_memory // machines[node.agent.host] for name, node in nodes.items()
+    )
+    allowance = allow(context.settings, free, own_model=not context.script)
+    for notice in allowance.notices:
+        context.warn(notice)
+    context.snapshots, context.standby = allowance.snapshots, allowance.standby

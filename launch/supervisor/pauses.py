@@ -1,0 +1,52 @@
+"""Reasons to end a healthy attempt at a step boundary: a request, an ailing node, room to grow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..judgement.policy import may_grow
+from ..judgement.verdict import Verdict
+from .context import Context
+from .desk import Desk
+from .roster import Roster
+
+
+@dataclass
+class Pauses:
+    context: Context
+    roster: Roster
+    desk: Desk
+    may_swap: Callable[[Verdict], bool]
+    _warned: set[tuple[str, ...]] = field(default_factory=set)
+
+    def plan(self, straggler: Verdict | None) -> Verdict | None:
+        return self._for_a_request() or self._for_a_swap(straggler) or self._for_growth()
+
+    def _for_a_request(self) -> Verdict | None:
+        verdict = self.desk.reason_to_pause()
+        if verdict and verdict.nodes and not self.may_swap(verdict):
+            self.desk.refuse_swap(verdict.nodes[0])
+            return None
+        return verdict
+
+    def _for_a_swap(self, straggler: Verdict | None) -> Verdict | None:
+        ailing = [
+            Verdict(found[0].cause, (found[0].message,), None, (node,), "hardware", planned=True)
+            for node, found in self.roster.findings.items()
+            if found and node in self.roster.active
+        ]
+        for verdict in filter(None, [*ailing, straggler]):
+            # A script's last save may be long ago, so a swap could lose much.
+            if not self.context.script and self.may_swap(verdict):
+                return verdict
+            if (topic := (verdict.cause, *verdict.nodes)) not in self._warned:
+                self._warned.add(topic)
+                self.context.warn(f"{verdict.evidence[0]}. It is not swapped", verdict.nodes[0])
+        return None
+
+    def _for_growth(self) -> Verdict | None:
+        settings, roster = self.context.settings, self.roster
+        if self.context.script or len(roster.active) == settings.cluster.nodes:
+            return None
+        if not may_grow(settings, roster.active, spares := roster.sound_spares):
+            return None
+        return Verdict("none", (f"fit to train again: {', '.join(spares)}",), planned=True)

@@ -1,0 +1,67 @@
+"""Gives a lost node a new agent, and takes it back as a spare once it has passed its checks."""
+
+import asyncio
+import itertools
+
+from ...run.journal.events import NodeJoined
+from .. import protocol as wire
+from .context import Context
+from .muster import check_health, prepare
+from .roster import Roster
+
+_USUAL_SECONDS = 60.0
+_LONGEST_SECONDS = 1800.0
+# A node that keeps coming and going costs more in restarts than it gives.
+_MOST_RETURNS = 2
+
+
+async def revive_lost_nodes(context: Context, roster: Roster) -> None:
+    chosen = context.settings.recovery.revive_seconds
+    if chosen is None and not context.scheduler.real_nodes:
+        return
+    attended: set[str] = set()
+    async with asyncio.TaskGroup() as group:
+        while True:
+            await context.changes.until(lambda: roster.merely_lost - attended)
+            for node in roster.merely_lost - attended:
+                attended.add(node)
+                group.create_task(_attend(context, roster, node, chosen or _USUAL_SECONDS))
+
+
+async def _attend(context: Context, roster: Roster, node: str, first_pause: float) -> None:
+    for _ in range(_MOST_RETURNS):
+        await context.changes.until(lambda: node in roster.merely_lost)
+        for tries in itertools.count():
+            await asyncio.sleep(min(first_pause * 2 ** min(tries, 16), _LONGEST_SECONDS))
+            if node in context.taken_away or context.stop != "no":
+                return
+            if await _bring_back(context, roster, node):
+                break
+            context.fleet.lose(node, "it did not pass its checks")
+
+
+async def _bring_back(context: Context, roster: Roster, node: str) -> bool:
+    fleet, patience = context.fleet, context.settings.watchdog.startup_seconds
+    fleet.revive(node)
+    await context.changes.until(lambda: node not in fleet.awaited, patience)
+    facts = (await prepare(context, [node])).get(node)
+    if facts is None or facts.error or node not in fleet.connected:
+        return False
+    context.journal.write(NodeJoined(node, fleet.connected[node].agent))
+    await fleet.ask(
+        {node: wire.Equip(context.device, context.standby)}, wire.Acknowledged, patience
+    )
+    roster.findings.pop(node, None)
+    if not await check_health(context, roster, [node], thorough=True) or roster.findings.get(node):
+        return False
+    # Its ranks import now, so that the others will not have to wait for them.
+    warmed = await fleet.ask({node: wire.WarmUp(0, 0)}, wire.Warmed, patience)
+    if not await fleet.ask({node: wire.Halt()}, wire.Halted, patience) or not warmed:
+        return False
+    if node not in fleet.connected:
+        return False
+    fleet.send([node], wire.Launch(None, None, None, excluded=False))
+    fleet.admit(node)
+    context.facts[node] = facts
+    roster.readmit(node, "it answers again, and has passed its checks")
+    return True

@@ -1,0 +1,114 @@
+"""Starts an attempt: warm ranks, healthy nodes and the newest state, all sought at once."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ...run.intervals import Intervals
+from ...run.journal.events import Launched
+from ...run.journal.state import RunState
+from ...run.layout import Layout
+from ...run.link.messages import Orders
+from ...run.settings import Settings
+from .. import protocol as wire
+from ..judgement.snapshots import CompleteSet, choose_buddies
+from ..judgement.verdict import Verdict
+from .context import Context
+from .muster import check_health
+from .roster import Roster
+from .saves import Saves
+
+
+def pending_faults(settings: Settings, state: RunState) -> list[int]:
+    """Matched by content, so that editing the list between resumes repeats none."""
+    fired = Counter(repr(sorted(fault.items())) for fault in state.fired_faults)
+    pending = []
+    for index, fault in enumerate(settings.faults):
+        fired[name := repr(sorted(fault.model_dump().items()))] -= 1
+        if fired[name] < 0:
+            pending.append(index)
+    return pending
+
+
+def buddies_of(context: Context, roster: Roster) -> Mapping[str, str]:
+    groups = context.topology.group_names() if context.topology else {}
+    switches = {node: groups.get(node) for node in context.scheduler.nodes}
+    return choose_buddies(roster.active, roster.spares, switches) if context.snapshots else {}
+
+
+async def start_attempt(
+    context: Context,
+    roster: Roster,
+    saves: Saves,
+    attempt: int,
+    in_memory: Sequence[CompleteSet],
+    intervals: Intervals,
+) -> Verdict | None:
+    """None if it was launched, or if a node has already reported why it was not."""
+    settings, fleet, active = context.settings, context.fleet, roster.active
+    per_node, patience = settings.cluster.ranks_per_node, settings.watchdog.startup_seconds
+    claims = {node: wire.WarmUp(attempt, place * per_node) for place, node in enumerate(active)}
+    warmed, resumed, _ = await asyncio.gather(
+        fleet.ask(claims, wire.Warmed, patience),
+        _gather_snapshots(context, saves, active, in_memory),
+        # The first attempt's nodes have just been checked.
+        check_health(context, roster, active if context.journal.state.active else [], False),
+    )
+    if late := [node for node in active if node not in warmed or roster.fatal(node)]:
+        evidence = (f"the ranks on {', '.join(late)} were not ready within {patience:g} s",)
+        alone = len(late) == 1
+        return Verdict("hang", evidence, None, tuple(late) * alone, "strike" if alone else "none")
+
+    state, ranks = context.journal.state, len(active) * per_node
+    orders = Orders(
+        settings=settings.model_dump_json(),
+        attempt=attempt,
+        ranks=ranks,
+        device=context.device,
+        store=warmed[active[0]].store,
+        intervals=intervals,
+        snapshots=context.snapshots,
+        memory_step=resumed.step if resumed else None,
+        disk_steps=sorted(saves.steps, reverse=True),
+        faults=pending_faults(settings, state),
+        turns=state.turns,
+        evaluated_step=state.evaluated_step,
+        known=state.restored if state.active else None,
+        measure_network=not state.active and len(active) > 1 and context.scheduler.real_nodes,
+    )
+    pids = {node: warmed[node].pids for node in active}
+    layout = "the script's own layout" if context.script else str(Layout.of(settings, ranks))
+    last_step = None if context.script else context.course.last_step
+    context.journal.write(Launched(attempt, ranks, pids, layout, last_step))
+    buddies, kept = buddies_of(context, roster), resumed.name if resumed else None
+    for node in fleet.nodes:
+        buddy = context.facts[buddies[node]].peer_address if node in buddies else None
+        launch = wire.Launch(orders if node in pids else None, kept, buddy, node in roster.excluded)
+        fleet.send([node], launch)
+    return None
+
+
+async def _gather_snapshots(
+    context: Context, saves: Saves, active: Sequence[str], in_memory: Sequence[CompleteSet]
+) -> CompleteSet | None:
+    """Brings the newest set that all can get to the nodes that need it. None: use the disk."""
+    per_node = context.settings.cluster.ranks_per_node
+    for snapshots in in_memory:
+        if snapshots.step < saves.newest:
+            break
+        if not context.snapshots or snapshots.ranks != len(active) * per_node:
+            if await saves.secure(snapshots):  # only the disk can be cut for another layout
+                break
+            continue
+        fetches = {node: wire.Fetch([]) for node in active}
+        for key, holders in snapshots.holders.items():
+            node = active[key.rank // per_node]
+            others = [context.facts[holder].peer_address for holder in holders if holder != node]
+            fetches[node].holders.append((key, others))
+        replies = await context.fleet.ask(fetches, wire.Fetched)
+        if sum(reply.complete for reply in replies.values()) == len(active):
+            await saves.keep_milestones(snapshots)
+            return snapshots
+        context.warn(f"not every rank can get step {snapshots.step} from memory")
+    await saves.settle()
+    return None

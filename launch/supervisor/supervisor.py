@@ -1,0 +1,190 @@
+"""The supervisor's loop: run an attempt, judge how it ended, decide, and go again."""
+
+import time
+from dataclasses import replace
+
+from ...run.intervals import Pacer
+from ...run.journal import events as ev
+from .. import protocol as wire
+from ..diagnosis import advice_for
+from ..judgement.losses import LossWatch
+from ..judgement.policy import Decision, Situation, decide, may_swap
+from ..judgement.verdict import Verdict
+from .attempt import Attempt, Experience
+from .context import Context
+from .desk import Desk
+from .fabric import find_bad_link
+from .milestones import Milestones
+from .pauses import Pauses
+from .roster import Roster
+from .saves import Saves
+from .seating import best_spares_first, seat
+
+
+class Supervisor:
+    def __init__(
+        self,
+        context: Context,
+        roster: Roster,
+        desk: Desk,
+        milestones: Milestones,
+        saved_steps: list[int],
+    ) -> None:
+        self._context, self._roster, self._state = context, roster, context.journal.state
+        settings = context.settings
+        with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
+        pacer = Pacer(settings, context.snapshots, with_buddies)
+        self._experience = Experience(pacer, LossWatch(settings.numerics))
+        self._saves = Saves(context, pacer, milestones, saved_steps)
+        self._desk = desk
+        self._pauses = Pauses(
+            context, roster, desk, lambda verdict: may_swap(settings, verdict, self._situation())
+        )
+        self._incidents: list[ev.Incident] = []
+        self._stalls = 0
+        self._attempt = self._next_attempt(self._state.attempt + 1)
+        context.fleet.on_message = self._hear
+
+    async def run(self) -> ev.Ended:
+        context = self._context
+        while True:
+            attempt = self._attempt
+            verdict = await self._run_attempt(attempt)
+            if verdict is None or self._has_reached_the_end(attempt):
+                ended = await self._end(attempt)
+                if ended.state == "failed":  # a node may have been lost during the last save
+                    verdict = attempt.judge()
+                if verdict is None or ended.state == "finished":
+                    return ended
+            if verdict.test_fabric:
+                nodes = [*self._roster.active, *self._roster.spares]
+                verdict = await find_bad_link(context, verdict, nodes)
+            decision = await self._decide(verdict)
+            self._record(attempt, verdict, decision)
+            if decision.action in ("requeue", "stop"):
+                return await self._give_up(verdict, decision)
+            if await context.changes.until(lambda: context.stop != "no", decision.pause_seconds):
+                return await self._end(attempt)
+            await self._steer()
+            self._attempt = self._next_attempt(attempt.number + 1)
+
+    def _has_reached_the_end(self, attempt: Attempt) -> bool:
+        may_move = self._desk.has_turns and self._context.stop == "no"
+        return attempt.complete and self._at_last_step() and not may_move
+
+    async def _give_up(self, verdict: Verdict, decision: Decision) -> ev.Ended:
+        await self._secure()
+        state: ev.Ending = "queued" if decision.action == "requeue" else "failed"
+        return ev.Ended(state, decision.reason, verdict.final and verdict.cause == "user_error")
+
+    async def _decide(self, verdict: Verdict) -> Decision:
+        context, situation = self._context, self._situation()
+        sound = best_spares_first(
+            context, situation.active, verdict.nodes, self._roster.sound_spares
+        )
+        spares = list(dict.fromkeys([*sound, *situation.spares]))
+        decision = decide(context.settings, verdict, replace(situation, spares=spares))
+        if decision.short_of_nodes and context.can_requeue:
+            return replace(decision, action="requeue", reason="too few nodes are left in this job")
+        if decision.active and len(decision.active) != len(situation.active):
+            active = await seat(context, decision.active, len(decision.active))
+            return replace(decision, active=active)
+        return decision
+
+    async def _steer(self) -> None:
+        experience, rewound = self._experience, self._state.rewound
+        if self._context.rewind_waits:
+            async with self._saves.at_rest():
+                await self._desk.steer()
+        elif self._desk.has_turns:  # a change need not wait for the disk
+            await self._desk.steer(rewinds=False)
+        if self._state.rewound is not rewound:
+            experience.in_memory = ()
+            experience.losses = LossWatch(self._context.settings.numerics)
+
+    def _next_attempt(self, number: int) -> Attempt:
+        parts = self._context, self._roster, self._saves, self._pauses, self._experience
+        return Attempt(*parts, number)
+
+    async def _run_attempt(self, attempt: Attempt) -> Verdict | None:
+        furthest, began = self._state.furthest_step, time.monotonic()
+        verdict = await attempt.run()
+        self._stalls = 0 if self._context.has_progressed(furthest, began) else self._stalls + 1
+        if not self._context.job_is_ending:
+            self._roster.drop_unfit_spares()
+        return verdict
+
+    def _at_last_step(self) -> bool:
+        return bool(self._context.script) or self._state.step >= self._context.course.last_step
+
+    def _situation(self) -> Situation:
+        roster = self._roster
+        return Situation(
+            now=self._context.journal.now(),
+            step=self._state.step + 1,
+            active=roster.active,
+            spares=[node for node in roster.spares if not roster.fatal(node)],
+            struck=roster.in_state("struck", "expired", "probation", "excluded"),
+            exclusions=sum(
+                len(each.nodes) for each in self._incidents if each.cause != "node_lost"
+            ),
+            incidents=self._incidents,
+            stalls=self._stalls,
+        )
+
+    def _record(self, attempt: Attempt, verdict: Verdict, decision: Decision) -> None:
+        rehearsed = attempt.rehearsed or bool(self._roster.rehearsed.intersection(verdict.nodes))
+        kept = f"stacks and flight-recorder dumps: {self._context.run.evidence(attempt.number)}"
+        log = f"log: {self._context.run.rank_log(attempt.number, verdict.rank or 0)}"
+        pointers = [kept] if attempt.kept_evidence else [log] if verdict.rank is not None else []
+        reason = [decision.reason] if decision.reason and decision.action != "stop" else []
+        incident = ev.Incident(
+            attempt=attempt.number,
+            step=self._state.step + 1,
+            noticed=attempt.noticed,
+            cause=verdict.cause,
+            rank=verdict.rank,
+            suspect=verdict.nodes[0] if len(verdict.nodes) == 1 else None,
+            nodes=list(decision.exclude),
+            action=decision.action,
+            evidence=[*verdict.evidence, *reason, *pointers],
+            advice=advice_for(verdict.cause),
+            collateral=list(verdict.collateral),
+            planned=verdict.planned,
+            rehearsed=rehearsed,
+        )
+        self._context.journal.write(incident)
+        self._incidents.append(incident)
+        self._roster.apply(decision, verdict, rehearsed)
+
+    async def _secure(self) -> None:
+        """Just in time: the nodes' memory goes when the run lets go of them."""
+        await self._saves.settle()
+        for snapshots in self._experience.in_memory:
+            if await self._saves.secure(snapshots):
+                return
+
+    async def _end(self, attempt: Attempt) -> ev.Ended:
+        await self._secure()
+        due = max((snapshots.step for snapshots in self._experience.in_memory), default=0)
+        if attempt.complete and not self._context.script:
+            due = self._state.step
+        if self._saves.newest < due:
+            return ev.Ended("failed", self._saves.problem or f"step {due} was not saved")
+        asked_a_script = self._context.script and self._context.stop != "no"
+        if attempt.complete and self._at_last_step() and not asked_a_script:
+            return ev.Ended("finished", "")
+        return ev.Ended("stopped", "as asked")
+
+    def _hear(self, node: str, message: wire.FromAgent) -> None:
+        match message:
+            case wire.Heartbeat() | wire.RankSaid() | wire.RankFailed():
+                self._attempt.hear(node, message)
+            case wire.ShardWritten():
+                self._saves.shard_written(node, message)
+            case wire.Findings():
+                self._roster.note(node, message.findings)
+                if message.reading:
+                    self._roster.note_reading(node, message.reading)
+            case wire.Warn():
+                self._context.warn(message.text, node)

@@ -1,0 +1,1 @@
+"""Batch scripts and the container definition."""
