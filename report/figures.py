@@ -1,0 +1,190 @@
+"""A run's figures, as the JSON that `outlast report` prints."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+from pydantic import ValidationError
+
+from ..run.journal import events as ev
+from ..run.layout import Layout
+from ..run.plan.stage import Stage
+from ..run.settings import Settings
+from .advice import best_change
+from .ledger import Interruption, Ledger
+from .mttf import CONFIDENCE, estimate_mttf
+from .steering import Intervention
+from .steps import KeptStep
+
+VERSION = 1
+PROJECTED_GPUS = (1024, 4096, 16_384)
+
+Figures = dict[str, Any]
+
+_THOUSAND_DAYS = 1000 * 86_400
+_INCIDENT_FIELDS = (
+    "cause nodes rank step action evidence suspect collateral advice attempt planned rehearsed"
+)
+
+
+def figures(ledger: Ledger, price: float | None = None) -> Figures:
+    """`price` is in dollars per GPU-hour."""
+    steps, setup, seconds = ledger.kept_steps, ledger.setup, ledger.seconds
+    settings = _settings(ledger)
+    change = best_change(ledger, settings)
+    return {
+        "version": VERSION,
+        "state": ledger.state,
+        "steps": ledger.steps.head,
+        "tokens": sum(step.tokens for step in steps),
+        "loss": steps[-1].loss if steps else None,
+        "wall_seconds": ledger.wall_seconds,
+        "seconds": dict(seconds),
+        "stopped_seconds": ledger.stopped_seconds,
+        "ettr": ledger.ettr or 0.0,
+        "ettr_without_queue": _share(
+            seconds["productive"], ledger.wall_seconds - seconds["queued"]
+        ),
+        "ettr_with_discarded": _share(
+            seconds["productive"] + seconds["discarded"], ledger.wall_seconds
+        ),
+        "ettr_is_upper_bound": ledger.is_stepless,
+        **_mfu(ledger, settings),
+        "flops_per_token": (setup.flops_per_token or None) if setup else None,
+        "peak_flops": setup.peak_flops if setup else None,
+        "peak_source": setup.peak_source if setup else None,
+        "ranks": ledger.ranks,
+        "device": setup.device if setup else None,
+        "kernels": setup.kernels if setup else None,
+        **costs(ledger, price),
+        **_reliability(ledger),
+        "incidents": [_incident_fields(each) for each in ledger.interruptions],
+        **steering(ledger),
+        "advice": asdict(change) if change else None,
+    }
+
+
+def step_fields(step: KeptStep) -> Figures:
+    names = ("step", "loss", "seconds", "ended_at", "attempt", "mfu")
+    return {name: getattr(step, name) for name in names}
+
+
+def steering(ledger: Ledger) -> Figures:
+    def listed(kind: type[ev.Event]) -> list[Figures]:
+        made = (each for each in ledger.interventions if isinstance(each.event, kind))
+        return list(map(_intervention_fields, made))
+
+    return {
+        "forked_from": next(iter(listed(ev.Forked)), None),
+        "rewinds": listed(ev.Rewound),
+        "changes": listed(ev.Changed),
+    }
+
+
+def costs(ledger: Ledger, price: float | None) -> Figures:
+    paid = ledger.holdings.paid_gpu_seconds(ledger.wall_seconds) / 3600
+    used = sum(step.productive * step.basis.ranks for step in ledger.kept_steps) / 3600
+    if ledger.is_stepless:
+        used = ledger.seconds["productive"] * ledger.ranks / 3600
+    hours = {"paid": paid, "productive": min(used, paid), "lost": max(paid - used, 0.0)}
+    return {
+        "paid_share": _share(used, paid),
+        "gpu_hours": hours,
+        "price": price,
+        "dollars": None if price is None else {name: hours[name] * price for name in hours},
+    }
+
+
+def _share(part: float, whole: float) -> float:
+    return min(part / whole, 1.0) if whole > 0 else 0.0
+
+
+def _settings(ledger: Ledger) -> Settings | None:
+    """None for a journal from a release with other settings, which is still worth a report."""
+    try:
+        return Settings.model_validate(ledger.started.settings) if ledger.started else None
+    except ValidationError:
+        return None
+
+
+def _mfu(ledger: Ledger, settings: Settings | None) -> Figures:
+    done = possible = 0.0
+    for step in ledger.kept_steps:
+        if step.productive:
+            done += step.basis.flops * step.span
+            possible += step.productive * step.basis.peak_flops
+    names = ("mfu", "mfu_end_to_end", "mfu_full_attention", "hfu", "mfu_convention")
+    found: Figures = dict.fromkeys(names)
+    if not (done and possible and ledger.setup and ledger.started):
+        return found
+    overall = ledger.holdings.possible_flops(ledger.wall_seconds, ledger.setup.peak_flops)
+    found["mfu"], found["mfu_end_to_end"] = done / possible, done / overall if overall else None
+    found["mfu_convention"] = "the script's own" if ledger.started.script else "causal"
+    if settings and not ledger.started.script and (causal := ledger.setup.flops_per_token):
+        model, whole = settings.model, Stage(settings, Layout(1, 1, 1, 1, 1, 1), 0)
+        other_half = 6 * model.layers * model.hidden * settings.train.seq_len
+        executed = (whole.matmul_flops_per_step + whole.attention_flops) / whole.tokens
+        found["mfu_full_attention"] = found["mfu"] * (causal + other_half) / causal
+        found["hfu"] = found["mfu"] * executed / causal
+    return found
+
+
+def _reliability(ledger: Ledger) -> Figures:
+    failures = [each.incident for each in ledger.interruptions if not each.incident.planned]
+    exposure = max(ledger.wall_seconds - ledger.seconds["queued"] - ledger.seconds["down"], 0.0)
+    mttf = estimate_mttf(len(failures), exposure)
+    by_node = ledger.holdings.active_seconds(ledger.wall_seconds)
+    node_seconds = sum(by_node.values()) + ledger.holdings.unnamed_node_seconds(ledger.wall_seconds)
+
+    def rate(count: int, seconds: float) -> Figures:
+        per_thousand = count * _THOUSAND_DAYS / seconds if seconds else None
+        return {"failures": count, "per_1000_node_days": per_thousand}
+
+    causes = Counter(each.cause for each in failures)
+    nodes = Counter(
+        node for each in failures for node in each.nodes or [each.suspect or ""] if node
+    )
+    gpus = 0.0
+    if node_seconds and exposure:
+        gpus = node_seconds / exposure * ledger.holdings.jobs[-1].ranks_per_node
+    return {
+        "mttf_seconds": {**asdict(mttf), "confidence": CONFIDENCE},
+        "failure_rates": {
+            **rate(len(failures), node_seconds),
+            "node_days": node_seconds / 86_400,
+            "by_cause": {cause: rate(n, node_seconds) for cause, n in causes.most_common()},
+            "by_node": {node: rate(n, by_node.get(node, 0.0)) for node, n in nodes.most_common()},
+        },
+        "projected_mttf_seconds": [
+            {"gpus": size, **asdict(mttf.times(gpus / size))} for size in PROJECTED_GPUS if gpus
+        ],
+    }
+
+
+def _intervention_fields(made: Intervention) -> Figures:
+    event = made.event
+    found: Figures = {"step": event.step, "made_at": event.t}
+    match event:
+        case ev.Forked():
+            return found | {"source": event.source, "turns": msgspec.to_builtins(event.turns)}
+        case ev.Changed():
+            return found | {"values": event.values, "by": event.by}
+        case ev.Rewound():
+            return found | {
+                "skipped": [event.skip.first_step, event.skip.last_step] if event.skip else None,
+                "steps_discarded": made.steps_discarded,
+                "discarded_seconds": made.discarded_seconds,
+                "by": event.by,
+            }
+
+
+def _incident_fields(interruption: Interruption) -> Figures:
+    return {
+        **{name: getattr(interruption.incident, name) for name in _INCIDENT_FIELDS.split()},
+        "noticed_at": interruption.incident.noticed,
+        "steps_lost": interruption.steps_lost,
+        "downtime_seconds": interruption.downtime_seconds,
+        "undetected_seconds": interruption.undetected_seconds,
+        "recomputed_seconds": interruption.recomputed_seconds,
+    }

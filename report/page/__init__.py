@@ -1,0 +1,61 @@
+"""One self-contained HTML page: no script, no network, and whatever a log said stays text."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...run.errors import UserError
+from ...run.progress import ACTIONS, describe_incident
+from ...run.units import duration, plural, si
+from .. import words
+from ..figures import Figures
+from ..ledger import Ledger
+from .charts import compare_losses, run_charts
+from .style import STYLE
+from .template import TEMPLATE
+from .timeline import timeline
+
+# Together these keep a page under 5 MB.
+_SHOWN_INCIDENTS = 500
+_EVIDENCE_CHARACTERS = 500_000
+
+
+def write_page(path: Path, ledgers: Mapping[str, Ledger], found: Mapping[str, Figures]) -> None:
+    page = render_page(ledgers, found).encode(errors="backslashreplace")
+    try:
+        path.write_bytes(page)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def render_page(ledgers: Mapping[str, Ledger], found: Mapping[str, Figures]) -> str:
+    jinja = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    jinja.filters |= {"duration": duration, "si": si, "plural": plural}
+    jinja.filters |= {"percent": words.percent, "amount": words.amount, "dollars": words.dollars}
+    jinja.globals |= {"words": words, "ACTIONS": ACTIONS, "describe": describe_incident}
+    several = len(ledgers) > 1
+    return jinja.from_string(TEMPLATE).render(
+        style=STYLE,
+        runs=[_run(name, ledger, found[name]) for name, ledger in ledgers.items()],
+        table=words.comparison(dict(found)) if several else None,
+        losses=compare_losses(ledgers) if several else None,
+    )
+
+
+def _run(name: str, ledger: Ledger, found: Figures) -> dict[str, Any]:
+    numbered = enumerate(ledger.interruptions, 1)
+    costliest = sorted(numbered, key=lambda each: -each[1].lost_seconds)[:_SHOWN_INCIDENTS]
+    shown = dict(sorted(costliest, key=lambda each: each[0]))
+    return {
+        "name": name,
+        "found": found,
+        "incidents": shown,
+        "interventions": ledger.interventions,
+        "evidence_limit": _EVIDENCE_CHARACTERS // max(len(shown), 1),
+        "timeline": timeline(ledger, shown),
+        "charts": run_charts(ledger, list(shown.values())),
+    }

@@ -1,0 +1,43 @@
+"""Scales with round ticks. Positions are percentages, so a chart fits any width."""
+
+import math
+from dataclasses import dataclass
+
+from ...run.units import si
+
+_TIME_UNITS = [(86_400, "d"), (3600, "h"), (60, "min"), (1, "s")]
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    unit: float = 1
+    suffix: str = ""
+
+    @classmethod
+    def of_time(cls, seconds: float) -> "Axis":
+        unit, name = next((each for each in _TIME_UNITS if seconds >= 3 * each[0]), (1, "s"))
+        return cls(0, seconds or 1, unit, f" {name}")
+
+    @classmethod
+    def around(cls, low: float, high: float) -> "Axis":
+        margin = (high - low) * 0.04 or abs(high) * 0.04 or 1
+        return cls(low - margin, high + margin)
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 4)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        low, high = self.low / self.unit, self.high / self.unit
+        scale = 10.0 ** math.floor(math.log10((high - low) / 6))
+        gap = next(digit * scale for digit in (1, 2, 5, 10) if (high - low) / (digit * scale) <= 7)
+        values = (n * gap for n in range(math.ceil(low / gap), math.floor(high / gap) + 1))
+        return [
+            (
+                self.place(value * self.unit),
+                (si(value) if gap >= 1e4 else f"{value:g}") + self.suffix,
+            )
+            for value in values
+        ]

@@ -1,0 +1,144 @@
+"""Loss and MFU as SVG paths of a bounded size, however many steps there were."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+
+from ..ledger import Interruption, Ledger
+from ..steps import Fate, KeptStep
+from .axes import Axis
+
+_BUCKETS = 600
+_MOST_PIECES = 3000
+_LEGEND = {"kept": "kept", "undone": "rolled back", "discarded": "discarded"}
+
+Points = list[tuple[float, float]]
+Marks = dict[str, list[float]]
+Measure = Callable[[KeptStep], float]
+
+_loss: Measure = attrgetter("loss")
+_number: Measure = attrgetter("step")
+_time: Measure = attrgetter("at")
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    paths: dict[str, str]
+    """By CSS class, as are the others."""
+    marks: Marks
+    legend: dict[str, str]
+
+
+def run_charts(ledger: Ledger, interruptions: Sequence[Interruption]) -> list[Chart]:
+    wall = Axis.of_time(ledger.wall_seconds)
+    times: Marks = {
+        "mark": [each.at for each in interruptions],
+        "steer": [each.at for each in ledger.interventions],
+    }
+    numbers: Marks = {
+        "mark": [each.incident.step - 1 for each in interruptions if each.steps_lost],
+        "steer": [each.event.step for each in ledger.interventions],
+    }
+    charts = []
+    if made := [step for step in ledger.steps.made if step.loss is not None]:
+        pieces: dict[Fate, list[list[KeptStep]]] = {"kept": [], "recomputed": [], "discarded": []}
+        for (_, fate), steps in groupby(made, attrgetter("attempt", "fate")):
+            pieces[fate].append(_extremes(list(steps), _stride(made)))
+        kept = pieces["kept"]
+        joined = [[step for steps in kept for step in steps]]
+        lost = {
+            "undone": pieces["recomputed"][-_MOST_PIECES:],
+            "discarded": pieces["discarded"][-_MOST_PIECES:],
+        }
+        lost = {style: lines for style, lines in lost.items() if lines}
+        legend = {style: _LEGEND[style] for style in ["kept", *lost] if lost}
+        first = ledger.origin.step if ledger.origin else 0
+        last = max(steps[-1].step for lines in pieces.values() for steps in lines)
+        for title, x, measure, lines, marks in [
+            ("Loss by step", Axis(first, max(last, first + 1)), _number, joined, numbers),
+            ("Loss by wall time", wall, _time, kept if len(kept) < _MOST_PIECES else joined, times),
+        ]:
+            # What was lost is drawn first, since a replay runs along the same line.
+            series = {
+                name: _points(each, measure) for name, each in (lost | {"kept": lines}).items()
+            }
+            charts.append(_chart(title, x, None, series, marks, legend))
+    attempts = groupby(ledger.kept_steps, attrgetter("attempt"))
+    rates = [_mfu(list(steps), _stride(ledger.kept_steps)) for _, steps in attempts]
+    if top := max((mfu for line in rates for _, mfu in line), default=0):
+        share = Axis(0, 1.1 * top, 0.01, "%")
+        charts.append(_chart("MFU by wall time", wall, share, {"kept": rates}, times, {}))
+    return charts
+
+
+def compare_losses(ledgers: Mapping[str, Ledger]) -> Chart | None:
+    series, legend = {}, {}
+    for index, (name, ledger) in enumerate(ledgers.items()):
+        if steps := [step for step in ledger.kept_steps if step.loss is not None]:
+            style = f"run{index % 6} n{index}"
+            series[style] = _points([_extremes(steps, _stride(steps))], _number)
+            legend[style] = name
+    last = max(ledger.steps.head for ledger in ledgers.values())
+    return _chart("Loss by step", Axis(0, last or 1), None, series, {}, legend) if series else None
+
+
+def _stride(steps: Sequence[KeptStep]) -> int:
+    return len(steps) // _BUCKETS + 1
+
+
+def _extremes(steps: Sequence[KeptStep], stride: int) -> list[KeptStep]:
+    """Each bucket's lowest and highest loss, so that a spike of one step still shows."""
+    chosen = [steps[0]]
+    for start in range(0, len(steps), stride):
+        bucket = steps[start : start + stride]
+        for step in sorted([min(bucket, key=_loss), max(bucket, key=_loss)], key=_number):
+            chosen += [step] * (step is not chosen[-1])
+    return chosen + [steps[-1]] * (steps[-1] is not chosen[-1])
+
+
+def _points(lines: Iterable[Sequence[KeptStep]], x: Measure) -> list[Points]:
+    return [[(x(step), _loss(step)) for step in line] for line in lines]
+
+
+def _mfu(steps: Sequence[KeptStep], stride: int) -> Points:
+    """Each bucket's, as a whole."""
+    points = []
+    for start in range(0, len(steps), stride):
+        bucket = [step for step in steps[start : start + stride] if step.productive]
+        possible = sum(step.productive * step.basis.peak_flops for step in bucket)
+        done = sum(step.basis.flops * step.span for step in bucket)
+        if possible and done:
+            if bucket[0].span > 1:
+                points.append((bucket[0].at - bucket[0].productive, done / possible))
+            points.append((bucket[-1].at, done / possible))
+    return points
+
+
+def _chart(
+    title: str,
+    x: Axis,
+    y: Axis | None,
+    series: Mapping[str, list[Points]],
+    marks: Marks,
+    legend: dict[str, str],
+) -> Chart:
+    values = [value for lines in series.values() for line in lines for _, value in line]
+    y = y or Axis.around(min(values), max(values))
+    paths = {
+        # The closing h0 draws a line of one point as a dot.
+        style: "".join(
+            "M" + " ".join(f"{x.place(a):.2f},{100 - y.place(b):.2f}" for a, b in line) + "h0"
+            for line in lines
+            if line
+        )
+        for style, lines in series.items()
+    }
+    places = {
+        style: sorted({round(x.place(at), 1) for at in each if x.low <= at <= x.high})
+        for style, each in marks.items()
+    }
+    return Chart(title, x, y, paths, places, legend)

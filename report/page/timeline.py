@@ -1,0 +1,83 @@
+"""What the run, and each node, was doing at each moment."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+
+from ..ledger import Interruption, Ledger, Period
+from .axes import Axis
+
+_SHOWN_NODES = 24
+_MOST_PERIODS = 6000
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    covers: dict[str, str]
+    """Paths that hide the run's own strip wherever this node was not active, by CSS class."""
+    marks: dict[int, float]
+    """Incidents' numbers and places."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    axis: Axis
+    strip: dict[str, str]
+    """Paths by category, over a productive ground."""
+    rows: list[Row]
+    other_nodes: int
+
+
+def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
+    axis, now = Axis.of_time(ledger.wall_seconds), ledger.wall_seconds
+    spans = defaultdict(list)
+    for period in sorted(_periods(ledger), key=lambda p: p.start - p.end)[:_MOST_PERIODS]:
+        spans[period.category].append((period.start, period.end))
+    marks: dict[str | None, dict[int, float]] = defaultdict(dict)
+    for number, each in incidents.items():
+        for node in [*each.incident.nodes, each.incident.suspect, None]:
+            marks[node][number] = axis.place(each.at)
+
+    nodes = list(ledger.holdings.active_seconds(now))
+    excluded = Counter(
+        node
+        for job in ledger.holdings.jobs
+        for node, changes in job.changes.items()
+        if changes and changes[-1][1] == "excluded"
+    )
+    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -excluded[node], _natural(node)))
+    rows = [Row("the run", {}, marks[None])]
+    for node in sorted(nodes[:_SHOWN_NODES], key=_natural):
+        covers, held_until = defaultdict(list), 0.0
+        for job in ledger.holdings.jobs:
+            for role, start, end in job.spells(node, now):
+                covers["absent"].append((held_until, start))
+                covers[role].append((start, end))
+                held_until = end
+        covers["absent"].append((held_until, now))
+        covers.pop("active", None)
+        rows.append(Row(node, {role: _path(axis, covers[role]) for role in covers}, marks[node]))
+    strip: dict[str, str] = {category: _path(axis, spans[category]) for category in spans}
+    return Timeline(axis, strip, rows, max(len(nodes) - _SHOWN_NODES, 0))
+
+
+def _periods(ledger: Ledger) -> list[Period]:
+    undone = (step for step in ledger.steps.made if step.fate != "kept")
+    periods = list(ledger.periods)
+    for (_, fate), group in groupby(undone, attrgetter("attempt", "fate")):
+        steps = list(group)
+        periods.append(Period(steps[0].at - steps[0].productive, steps[-1].at, fate))
+    return periods
+
+
+def _path(axis: Axis, spans: Iterable[tuple[float, float]]) -> str:
+    places = ((axis.place(start), axis.place(end)) for start, end in spans)
+    return "".join(f"M{start:g} 0H{end:g}V1H{start:g}z" for start, end in places if end > start)
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]

@@ -1,0 +1,59 @@
+"""One publisher for each destination at a time, across hosts and without file locks."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from ...run.directory import RunDirectory
+from ...run.files import write_atomically
+from ...run.journal.pulse import Pulse
+from ...run.processes import ProcessId
+
+_RENEW_SECONDS = 10.0
+
+
+class Claim:
+    """A pulse, as a supervisor has. Of two that take it at once, one soon sees that it lost."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._me = path, ProcessId.current()
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, name="claim", daemon=True)
+
+    def rival(self) -> str | None:
+        try:
+            pulse = msgspec.json.decode(self._path.read_bytes(), type=Pulse)
+        except (FileNotFoundError, msgspec.MsgspecError):
+            return None
+        holder = pulse.supervisor
+        return (
+            f"pid {holder.pid} on {holder.host}" if holder != self._me and pulse.is_live() else None
+        )
+
+    def __enter__(self) -> None:
+        self._path.parent.mkdir(exist_ok=True)
+        self._write(ended=False)
+        self._renewer.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._renewer.join()
+
+    def _renew(self) -> None:
+        ended = False
+        while not ended:
+            ended = self._released.wait(_RENEW_SECONDS)
+            with contextlib.suppress(OSError):  # the next renewal may get through
+                if not self.rival():
+                    self._write(ended)
+
+    def _write(self, ended: bool) -> None:
+        pulse = Pulse(self._me, time.time(), ended, {})
+        write_atomically(self._path, msgspec.json.encode(pulse), durable=False)
+
+
+def publisher_claim(run: RunDirectory, mode: str) -> Claim:
+    return Claim(run.root / "wandb" / f"publisher-{mode}.json")

@@ -1,0 +1,89 @@
+"""The run's present figures: the fold over the journal that both publishers share."""
+
+from collections import Counter
+
+import msgspec
+
+from ...run.course import Course
+from ...run.journal import events as ev
+from ...run.journal.state import RunState
+from ...run.settings import Settings
+from ..holdings import Role, present_roles
+from ..ledger import Ledger
+
+
+class Gauges:
+    def __init__(self) -> None:
+        self.ledger, self.run = Ledger(), RunState()
+        self.time = 0.0
+        """Of the last event."""
+        self.step: dict[str, float] = {}
+        """The last step's figures, less those that it did not report."""
+        self.saved: ev.Saved | None = None
+        self.validation: dict[str, float] = {}
+        self.readings: dict[str, dict[str, float]] = {}
+        self.warnings: dict[str, str] = {}
+        """Each node's last one, or why it was excluded."""
+        self.failures_by_cause: Counter[str] = Counter()
+        self.failures_by_node: Counter[str] = Counter()
+        self._course: Course | None = None
+        """Only if it has turns. Those of the batch decide how many tokens the model has had."""
+
+    def apply(self, event: ev.AnyEvent) -> None:
+        self.ledger.apply(event)
+        self.run.apply(event)
+        self.time = event.t
+        match event:
+            case ev.Step():
+                self.step = self._step_figures(event)
+            case ev.Started():
+                self.readings = {}
+            case ev.Saved():
+                self.saved = event
+            case ev.Restored() | ev.Changed() if self.run.started and self.run.turns:
+                settings = Settings.model_validate(self.run.started.settings)
+                self._course = Course.of(settings, self.run)
+            case ev.Rewound():
+                self.step, self.validation = {}, {}
+                self.saved = self.saved and msgspec.structs.replace(self.saved, step=event.step)
+            case ev.Evaluated():
+                self.validation = event.losses
+            case ev.NodeHealth():
+                self.readings |= {node: _known(values) for node, values in event.readings.items()}
+            case ev.NodeExcluded():
+                self.warnings[event.node] = event.reason
+                self.readings.pop(event.node, None)
+            case ev.Notice(level="warning") if event.node:
+                self.warnings[event.node] = event.text
+            case ev.Incident(planned=False):
+                self.failures_by_cause[event.cause] += 1
+                self.failures_by_node.update({*event.nodes, *filter(None, [event.suspect])})
+
+    def roles(self) -> dict[str, Role]:
+        return dict(sorted(present_roles(self.run).items()))
+
+    def _step_figures(self, step: ev.Step) -> dict[str, float]:
+        figures = {
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "lr": step.lr,
+            "step_seconds": step.seconds,
+            "data_seconds": step.data_seconds,
+            "save_seconds": step.save_seconds,
+            "memory_bytes": step.memory_bytes or None,
+        }
+        setup = self.run.restored
+        if setup and setup.tokens_per_step and step.seconds > 0:
+            tokens = step.tokens or setup.tokens_per_step
+            figures["tokens"] = step.step * setup.tokens_per_step
+            if course := self._course:
+                samples, batch = course.trained(step.step), course.base.train.global_batch
+                figures["tokens"] = samples * setup.tokens_per_step // batch
+            rate = figures["tokens_per_second"] = tokens / step.seconds
+            if setup.flops_per_token and (peak := setup.peak_flops * self.ledger.ranks):
+                figures["mfu"] = rate * setup.flops_per_token / peak
+        return _known(figures)
+
+
+def _known(values: dict[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if value is not None}

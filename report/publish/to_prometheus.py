@@ -1,0 +1,116 @@
+"""Serves the run's present figures, and each node's, for Prometheus to scrape."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ...run.causes import Cause
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.journal.events import Ending
+from ...run.settings.publishing import Prometheus
+from ..figures import steering
+from ..holdings import ROLES
+from .following import Follower
+from .gauges import Gauges
+
+_POLL_SECONDS = 1.0
+_STATES = ("starting", "training", "recovering", *get_args(Ending))
+_STEP_FIGURES = {
+    "loss": "Training loss of the last step",
+    "grad_norm": "Gradient norm of the last step",
+    "lr": "Learning rate of the last step",
+    "step_seconds": "Duration of the last step",
+    "data_seconds": "The last step's wait for data",
+    "save_seconds": "Blocked on saves and snapshots before the last step",
+    "memory_bytes": "Device memory in the last step",
+    "tokens": "Tokens trained on, up to the last step",
+    "tokens_per_second": "Throughput of the last step",
+    "mfu": "Model FLOPs utilisation of the last step, as a fraction",
+}
+
+
+def serve(
+    run: RunDirectory, chosen: Prometheus, ending: threading.Event, announce: Callable[[str], None]
+) -> None:
+    assert chosen.port
+    collector, registry = RunCollector(run), CollectorRegistry()
+    registry.register(collector)
+    # Half a journal would look like counters that had been reset.
+    collector.catch_up()
+    host = f"[{chosen.address}]" if ":" in chosen.address else chosen.address
+    try:
+        start_http_server(chosen.port, chosen.address, registry)
+    except OSError as error:
+        raise UserError(f"cannot listen on {host}:{chosen.port}: {error.strerror}") from None
+    announce(f"http://{host}:{chosen.port}/metrics")
+    while not ending.wait(_POLL_SECONDS):
+        collector.catch_up()
+
+
+class RunCollector(Collector):
+    def __init__(self, run: RunDirectory) -> None:
+        self._name = run.root.name
+        self._follower, self._gauges = Follower(run.journal), Gauges()
+        self._lock = threading.Lock()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            for event in self._follower.news():
+                self._gauges.apply(event)
+
+    def collect(self) -> list[Metric]:
+        with self._lock:
+            return [*self._of_run(), *self._of_nodes()]
+
+    def _of_run(self) -> Iterator[Metric]:
+        gauges = self._gauges
+        run, ledger, saved = gauges.run, gauges.ledger, gauges.saved
+        single = {
+            "step": ("The last completed step; it falls in a rollback", ledger.steps.head),
+            "attempt": ("How often ranks have been launched", run.attempt),
+            "rewinds_total": ("How often it was rewound", len(steering(ledger)["rewinds"])),
+            "ettr": ("Productive time as a fraction of wall time", ledger.ettr),
+            "last_event_timestamp_seconds": ("When the journal last grew", gauges.time or None),
+            "checkpoint_step": ("The step of the last checkpoint", saved.step if saved else None),
+            "checkpoint_seconds": ("How long writing it took", saved.seconds if saved else None),
+            **{name: (text, gauges.step.get(name)) for name, text in _STEP_FIGURES.items()},
+        }
+        for name, (text, value) in single.items():
+            if value is not None:
+                yield self._family(name, text, [], {(): value})
+        states = {(state,): state == run.state for state in _STATES}
+        yield self._family("state", "1 for the run's present state", ["state"], states)
+        # Not a counter: a rollback moves seconds from productive to recomputed.
+        spent = {(name,): seconds for name, seconds in ledger.seconds.items()}
+        yield self._family("time_seconds", "Where the wall time went", ["category"], spent)
+        losses = {(name,): loss for name, loss in gauges.validation.items()}
+        yield self._family("validation_loss", "Loss in the last evaluation", ["set"], losses)
+        causes = {(cause,): gauges.failures_by_cause[cause] for cause in get_args(Cause)}
+        yield self._family("failures_total", "Unplanned interruptions", ["cause"], causes)
+
+    def _of_nodes(self) -> Iterator[Metric]:
+        gauges, roles = self._gauges, self._gauges.roles()
+        held = {(node, role): role == roles[node] for node in roles for role in ROLES}
+        yield self._family("node_role", "1 for the node's present role", ["node", "role"], held)
+        failures = {(node,): gauges.failures_by_node[node] for node in roles}
+        yield self._family("node_failures_total", "Failures that point to it", ["node"], failures)
+        readings: dict[str, dict[tuple[str, ...], float]] = {}
+        for node, values in gauges.readings.items():
+            for name, value in values.items():
+                readings.setdefault(name, {})[node,] = value
+        for name, by_node in readings.items():
+            yield self._family(f"node_{name}", "The last reading of its GPUs", ["node"], by_node)
+
+    def _family[K: tuple[str, ...]](
+        self, name: str, text: str, labels: list[str], samples: Mapping[K, float]
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"outlast_{name}", text, labels=["run", *labels])
+        for key, value in samples.items():
+            family.add_metric([self._name, *key], float(value))
+        return family

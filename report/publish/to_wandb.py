@@ -1,0 +1,210 @@
+"""Sends the journal to one W&B run.
+
+wandb buffers its writes, so no record of ours could say what has arrived. Online, the server says
+which row it wants next. Offline there is nobody to ask, and the file is written anew.
+"""
+
+import hashlib
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.journal import events as ev
+from ...run.journal.pulse import read_pulse
+from ...run.settings.publishing import Wandb
+from .claim import Claim, publisher_claim
+from .client import Mode, choose_mode, project_of, require_login, wandb
+from .following import Follower
+from .history import AXES, History, Row, Table
+from .redaction import without_secrets
+
+_POLL_SECONDS = 1.0
+_TABLE_SECONDS = 30.0
+# Catching up on an old run should wake nobody.
+_ALERT_AGE_SECONDS = 3600.0
+_LONGEST_TITLE, _LONGEST_TEXT = 63, 4000
+_ROWS_BETWEEN_WAITS = 1000
+
+Announce = Callable[[str], None]
+Follow = Literal["nothing", "job", "run"]
+
+
+def publish_for_supervisor(
+    run: RunDirectory, chosen: Wandb, ending: threading.Event, announce: Announce
+) -> None:
+    if (mode := choose_mode(chosen)) is None:
+        return
+    # The last supervisor's publisher may still be draining, or `outlast publish` be at work.
+    claim = publisher_claim(run, mode)
+    while claim.rival() or not Follower(run.journal).starts():
+        time.sleep(_POLL_SECONDS)
+    with claim:
+        upload = _Upload(run, chosen, mode, claim)
+        announce(upload.where)
+        while not ending.is_set():
+            upload.catch_up()
+            ending.wait(_POLL_SECONDS)
+        upload.finish(alive=False)
+
+
+def publish_by_hand(
+    run: RunDirectory, chosen: Wandb, mode: Mode, follow: Follow, announce: Announce
+) -> int:
+    """Gives the step that the run had reached."""
+    claim = publisher_claim(run, mode)
+    if rival := claim.rival():
+        raise UserError(f"{run.root} is already being published {mode}, by {rival}")
+    with claim:
+        upload = _Upload(run, chosen, mode, claim)
+        announce(upload.where)
+        while True:
+            alive = _is_supervised(run)
+            upload.catch_up()
+            alive |= _is_supervised(run)  # a requeued job may have begun meanwhile
+            waiting = follow == "run" and upload.history.gauges.run.state == "queued"
+            if follow == "nothing" or not (alive or waiting):
+                break
+            time.sleep(_POLL_SECONDS)
+        upload.finish(alive)
+    return upload.history.gauges.run.step
+
+
+def run_id(first: ev.Started) -> str:
+    """The same for every publisher, wherever the run's directory has been copied to."""
+    return hashlib.sha256(msgspec.json.encode([first.supervisor, first.t])).hexdigest()[:16]
+
+
+def _is_supervised(run: RunDirectory) -> bool:
+    pulse = read_pulse(run.journal)
+    return pulse is not None and pulse.is_live()
+
+
+class _Upload:
+    def __init__(self, run: RunDirectory, chosen: Wandb, mode: Mode, claim: Claim) -> None:
+        self.history = History()
+        self._follower, self._claim = Follower(run.journal), claim
+        self._tables: dict[str, Table] = {}
+        self._config: dict[str, object] = {}
+        self._tables_due = 0.0
+        self._wanted = self._unconfirmed = 0
+        self._given_up = threading.Event()
+        starts = self._follower.starts()
+        self._run = self._open(run, chosen, mode, starts)
+        for section, axis in AXES.items():
+            self._run.define_metric(f"{section}/*", step_metric=axis, step_sync=False)
+        self.where = (
+            f"offline, in {run.root / 'wandb'}; `outlast publish {run.root}` uploads it"
+            if mode == "offline"
+            else str(self._run.url)
+        )
+
+    def _open(
+        self, run: RunDirectory, chosen: Wandb, mode: Mode, starts: list[ev.Started]
+    ) -> wandb.Run:
+        identity, folder = run_id(starts[0]), run.root / "wandb"
+        if mode == "online":
+            require_login()
+        else:
+            for earlier in folder.glob(f"offline-run-*-{identity}*"):
+                shutil.rmtree(earlier)
+        # Tables are staged here, since a compute node's home folder may be small or read-only.
+        staging = folder / f"staging-{mode}"
+        shutil.rmtree(staging, ignore_errors=True)
+        os.environ["WANDB_DATA_DIR"] = str(staging)
+        return wandb.init(
+            id=identity,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=run.root,
+            project=project_of(chosen),
+            entity=chosen.entity,
+            name=chosen.name or os.environ.get("WANDB_NAME") or run.root.name,
+            config=starts[-1].settings,
+            allow_val_change=True,
+            settings=wandb.Settings(
+                # All of these would describe the publisher, and not the training.
+                console="off",
+                disable_git=True,
+                save_code=False,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                x_disable_machine_info=True,
+                x_save_requirements=False,
+                # Otherwise wandb drops all later rows, and says so only in its own log.
+                stop_on_fatal_error=True,
+                stop_fn=self._given_up.set,
+            ),
+        )
+
+    def catch_up(self) -> None:
+        for event in self._follower.news():
+            for row in self.history.rows(event):
+                if row.number >= self._wanted:
+                    self._send(row)
+            if isinstance(event, ev.Started):
+                self._tables_due = 0.0
+                if event == self._follower.starts()[-1]:
+                    self._run.config.update(event.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
+        if (config := self.history.config()) != self._config:
+            self._config, self._tables_due = config, 0.0
+            self._run.config.update(config, allow_val_change=True)  # type: ignore[no-untyped-call]
+        if time.monotonic() >= self._tables_due:
+            self._send_tables()
+        self._check()
+
+    def finish(self, alive: bool) -> None:
+        self.catch_up()
+        self._send_tables()
+        run = self.history.gauges.run
+        state = run.state if run.ended or alive else "lost"
+        self._run.summary["state"] = state
+        if state == "queued":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(state in ("failed", "lost", "queued")))
+        wandb.teardown()
+        if self._given_up.is_set():
+            raise ConnectionError("W&B stopped accepting the run's data")
+
+    def _send(self, row: Row) -> None:
+        self._run.log(row.values, step=row.number, commit=True)
+        if (alert := row.alert) and time.time() - row.values["_timestamp"] < _ALERT_AGE_SECONDS:
+            self._run.alert(alert.title[:_LONGEST_TITLE], alert.text[:_LONGEST_TEXT], alert.level)
+        self._unconfirmed += 1
+        # Where a resumed run stands shows only after a first row, which wandb drops if it is old.
+        if not self._wanted or self._unconfirmed >= _ROWS_BETWEEN_WAITS:
+            self._check()
+
+    def _send_tables(self) -> None:
+        """In the summary, which holds only the newest of each."""
+        for name, table in self.history.tables().items():
+            if table.rows and table != self._tables.get(name):
+                try:
+                    self._run.summary[name] = wandb.Table(list(table.columns), table.rows)
+                except Exception as error:
+                    # A table is an artifact, which a server can refuse while it takes curves.
+                    problem = without_secrets(str(error))
+                    print(f"outlast: the {name} table was not sent: {problem}", file=sys.stderr)
+                else:
+                    self._tables[name] = table
+        self._run.summary["state"] = self.history.gauges.run.state
+        self._tables_due = time.monotonic() + _TABLE_SECONDS
+
+    def _check(self) -> None:
+        if self._unconfirmed:
+            # A round trip, which also keeps a backlog out of this process's memory.
+            try:
+                self._wanted, self._unconfirmed = self._run.step, 0
+            except Exception as error:
+                raise ConnectionError("wandb-core has died or is stuck") from error
+        if self._given_up.is_set():
+            raise ConnectionError("W&B stopped accepting the run's data")
+        if rival := self._claim.rival():
+            raise UserError(f"another publisher has taken over ({rival})")

@@ -1,0 +1,109 @@
+"""The steps that a run has made, and which of them still count after its rollbacks."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+
+Fate = Literal["kept", "recomputed", "discarded"]
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What an attempt's steps have in common."""
+
+    tokens: int = 0
+    flops: float = 0.0
+    ranks: int = 0
+    peak_flops: float = 0.0
+    """Of all the ranks together."""
+    clock_offset: float = 0.0
+    """From Unix time to the run's wall time."""
+
+    def with_tokens(self, tokens: int) -> "Basis":
+        flops = self.flops / self.tokens * tokens if self.tokens else 0.0
+        return replace(self, tokens=tokens, flops=flops)
+
+
+class KeptStep(msgspec.Struct, gc=False):
+    """There may be millions, so it is small."""
+
+    step: int
+    loss: float | None
+    seconds: float
+    ended_at: float
+    attempt: int
+    productive: float
+    span: int
+    """The steps that it stands for: a script may report every tenth, the simulator thousands."""
+    basis: Basis
+    fate: Fate = "kept"
+
+    @property
+    def tokens(self) -> int:
+        return self.basis.tokens * self.span
+
+    @property
+    def work(self) -> int:
+        """What its time should be in proportion to. A script may report no tokens."""
+        return self.tokens or self.span
+
+    @property
+    def flops(self) -> float:
+        return self.basis.flops * self.span
+
+    @property
+    def peak_flops(self) -> float:
+        return self.basis.peak_flops
+
+    @property
+    def mfu(self) -> float | None:
+        possible = self.productive * self.peak_flops
+        return self.flops / possible if possible and self.flops else None
+
+    @property
+    def at(self) -> float:
+        """The run's wall time when it ended."""
+        return self.ended_at + self.basis.clock_offset
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.made: list[KeptStep] = []
+        self.kept: list[KeptStep] = []
+        self.head = 0
+        """The step after which the ranks' state stands."""
+        self._undone: dict[int, KeptStep] = {}
+
+    def add(self, step: KeptStep) -> None:
+        self.made.append(step)
+        self.kept.append(step)
+        self.head = step.step
+        if self._undone:
+            self._undone.pop(step.step, None)
+
+    def undo_after(self, number: int) -> list[KeptStep]:
+        undone = []
+        while self.kept and self.kept[-1].step > number:
+            undone.append(step := self.kept.pop())
+            step.fate, self._undone[step.step] = "recomputed", step
+        self.head = min(self.head, number)
+        return undone
+
+    def discard_after(self, number: int) -> list[KeptStep]:
+        """For good. Steps that a failure had already undone stay that failure's cost."""
+        discarded = self.undo_after(number)
+        for step in discarded:
+            step.fate = "discarded"
+        self._undone = {end: step for end, step in self._undone.items() if end <= number}
+        return discarded
+
+    def regain_up_to(self, number: int) -> list[KeptStep]:
+        """Undone steps count again when their checkpoint was committed late, or put back."""
+        regained = []
+        for end in sorted(end for end in self._undone if self.head < end <= number):
+            if end - self._undone[end].span >= self.head:
+                regained.append(step := self._undone.pop(end))
+                step.fate, self.head = "kept", end
+                self.kept.append(step)
+        return regained

@@ -1,0 +1,139 @@
+"""A run's figures as one screen of text."""
+
+import textwrap
+from collections.abc import Iterable
+
+from ..run.directory import RunDirectory
+from ..run.journal.events import AnyEvent
+from ..run.journal.reading import read_events
+from ..run.progress import ACTIONS, describe_incident
+from ..run.units import duration, plural, si
+from . import words
+from .figures import Figures, figures
+from .ledger import Ledger
+from .words import percent
+
+_SHOWN_INCIDENTS = _SHOWN_INTERVENTIONS = 5
+_WIDTH, _INDENT = 100, 11
+
+
+def fold(run: RunDirectory) -> Ledger:
+    return fold_events(read_events(run.journal))
+
+
+def fold_events(events: Iterable[AnyEvent]) -> Ledger:
+    ledger = Ledger()
+    for event in events:
+        ledger.apply(event)
+    return ledger
+
+
+def summary_text(ledger: Ledger, found: Figures | None = None) -> str:
+    found = found or figures(ledger)
+    rows = figure_rows(found) | {"steering": _steering(ledger), "incidents": _incidents(ledger)}
+    return rows_text(rows | {"change": [words.advice(found)]})
+
+
+def figure_rows(found: Figures) -> dict[str, list[str]]:
+    tokens = f", {si(found['tokens'])} tokens" if found["tokens"] else ""
+    steps = f"{found['steps']:,}{tokens}"
+    if origin := found["forked_from"]:
+        steps = f"{found['steps']:,}; since the fork, {found['steps'] - origin['step']:,}{tokens}"
+    return {
+        "steps": [steps] * (not found["ettr_is_upper_bound"]),
+        "loss": [] if found["loss"] is None else [f"{found['loss']:.4f}"],
+        "MFU": _mfu(found),
+        "ETTR": _ettr(found),
+        "time": _time(found),
+        "cost": _cost(found),
+        "MTTF": _mttf(found),
+    }
+
+
+def rows_text(rows: dict[str, list[str]]) -> str:
+    lines = []
+    for name, paragraphs in rows.items():
+        wrapped = [line for text in paragraphs for line in textwrap.wrap(text, _WIDTH - _INDENT)]
+        lines += [f"{'' if n else name:<{_INDENT}}{line}" for n, line in enumerate(wrapped)]
+    return "\n".join(lines)
+
+
+def table_text(table: list[list[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
+    )
+
+
+def _mfu(found: Figures) -> list[str]:
+    if found["mfu"] is None:
+        return []
+    line = f"{percent(found['mfu'])} per step, {percent(found['mfu_end_to_end'])} end to end"
+    if found["hfu"] is not None:
+        line += f"; {percent(found['mfu_full_attention'])} counting full attention"
+        line += f"; hardware {percent(found['hfu'])}"
+    return [line, words.mfu_basis(found)]
+
+
+def _ettr(found: Figures) -> list[str]:
+    line = f"{percent(found['ettr'])} of {duration(found['wall_seconds'])}"
+    if found["seconds"]["queued"]:
+        line += f"; {percent(found['ettr_without_queue'])} without queueing"
+    if found["seconds"]["discarded"]:
+        line += f"; {percent(found['ettr_with_discarded'])} counting discarded steps"
+    if found["stopped_seconds"]:
+        line += f"; {duration(found['stopped_seconds'])} stopped as asked is left out"
+    if found["ettr_is_upper_bound"]:
+        return [f"at most {line}: the script reports no steps, so all its running time counts"]
+    return [line]
+
+
+def _time(found: Figures) -> list[str]:
+    spent = sorted(found["seconds"].items(), key=lambda item: -item[1])
+    return [
+        f"{words.LABELS[name]:<18} {duration(seconds):>9} {seconds / found['wall_seconds']:7.2%}"
+        for name, seconds in spent
+        if seconds >= 0.05
+    ]
+
+
+def _cost(found: Figures) -> list[str]:
+    hours, money = found["gpu_hours"], found["dollars"]
+    paid = f"{words.amount(hours['paid'])} {words.hours_unit(found)}"
+    line = f"{paid}, spares included: {percent(found['paid_share'])} productive"
+    line += f", {words.amount(hours['lost'])} lost"
+    if money:
+        line += f" ({words.dollars(money['lost'])} of {words.dollars(money['paid'])})"
+    return [line] if hours["paid"] else []
+
+
+def _mttf(found: Figures) -> list[str]:
+    mttf, rates = found["mttf_seconds"], found["failure_rates"]
+    if not rates["failures"]:
+        return [f"{words.mttf_value(mttf)}: no failure yet"]
+    interval = f"{mttf['confidence']:.0%} interval {words.mttf_range(mttf)}"
+    line = f"{words.mttf_value(mttf)} ({interval})"
+    if rates["per_1000_node_days"]:
+        line += f"; {words.amount(rates['per_1000_node_days'])} failures per 1,000 node-days"
+    return [line]
+
+
+def _steering(ledger: Ledger) -> list[str]:
+    lines = [each.describe() + f" ({each.by})" * bool(each.by) for each in ledger.interventions]
+    if (hidden := len(lines) - 1 - _SHOWN_INTERVENTIONS) > 1:
+        lines[1 : 1 + hidden] = [f"… {hidden:,} more, which --json and --html list"]
+    return lines
+
+
+def _incidents(ledger: Ledger) -> list[str]:
+    interruptions = ledger.interruptions
+    planned = sum(each.incident.planned for each in interruptions)
+    heading = f"{len(interruptions):,}" + f", {planned:,} of them planned" * bool(planned)
+    if len(interruptions) > _SHOWN_INCIDENTS:
+        heading += f"; the {_SHOWN_INCIDENTS} that cost most:"
+    costliest = sorted(interruptions, key=lambda each: -each.lost_seconds)[:_SHOWN_INCIDENTS]
+    return [heading] + [
+        f"{describe_incident(each.incident)}: {ACTIONS[each.incident.action]}; "
+        f"{duration(each.downtime_seconds)} down, {plural(each.steps_lost, 'step')} lost"
+        for each in sorted(costliest, key=lambda each: each.at)
+    ]

@@ -1,0 +1,71 @@
+"""How fast a run is going, from the end of its journal alone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ...run.journal import events as ev
+from ...run.journal.reading import SEGMENT, epoch_folder, epochs
+
+# Some 8,000 steps.
+_TAIL_BYTES = 2_000_000
+_FEWEST_STEPS, _MOST_STEPS = 10, 2000
+
+_decoder = msgspec.json.Decoder(ev.Step)
+
+
+@dataclass(frozen=True)
+class Pace:
+    seconds: float
+    """The mean of the latest stretch of steps, waits for data and saves included."""
+    best_seconds: float
+    """The least of any stretch."""
+    work: str
+    """Names the batch and the nodes that were asked for. Only steps of equal work compare."""
+
+    def or_better(self, earlier: "Pace | None") -> "Pace":
+        if earlier is None or earlier.work != self.work:
+            return self
+        return replace(self, best_seconds=min(self.best_seconds, earlier.best_seconds))
+
+
+def last_steps(journal: Path) -> list[ev.Step]:
+    """The newest supervisor's, oldest first."""
+    try:
+        with (epoch_folder(journal, max(epochs(journal), default=0)) / SEGMENT).open("rb") as file:
+            file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
+            lines = file.readlines()
+    except FileNotFoundError:
+        return []
+    steps = []
+    for line in lines:
+        # Other events fail to decode, as do the lines that are cut at either end.
+        with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            steps.append(_decoder.decode(line))
+    return steps
+
+
+def measure_pace(steps: Sequence[ev.Step], stretch_seconds: float, setup: str) -> Pace | None:
+    """None until there is a whole stretch of steps like the last."""
+    means = list(_stretches(steps, stretch_seconds))
+    if not means or min(means) <= 0:
+        return None
+    return Pace(means[0], min(means), f"{setup} {steps[-1].tokens}")
+
+
+def _stretches(steps: Sequence[ev.Step], stretch_seconds: float) -> Iterator[float]:
+    """Their means, newest first. An attempt's first step is left out, since it warms up."""
+    seconds, count = 0.0, 0
+    for step, before in zip(steps[:0:-1], steps[-2::-1], strict=True):
+        if step.tokens != steps[-1].tokens:
+            return
+        if step.attempt == before.attempt and step.step > before.step:
+            seconds += step.seconds + step.save_seconds
+            count += step.step - before.step
+        # Very short steps end a stretch early, or the tail would never hold one.
+        if count >= _FEWEST_STEPS and (seconds >= stretch_seconds or count >= _MOST_STEPS):
+            yield seconds / count
+            seconds, count = 0.0, 0
