@@ -1,0 +1,19 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe's name.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[key=value]...", help="Dotted settings, with YAML values."),
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's directory.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Wait = Annotated[bool, typer.Option(help="Return only once a running run has done it.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would happen.")]
+CoolDown = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="STEPS", help="Decay the learning rate to 0 in these, and end."),
+]

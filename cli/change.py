@@ -1,0 +1,48 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from .arguments import CoolDown, DryRun, Overrides, Run, Wait
+
+
+def change(
+    run: Run,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None,
+        typer.Option("--from", min=0, help="The first step to change. Unless set, the next."),
+    ] = None,
+    cool_down: CoolDown = None,
+    dry_run: DryRun = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask at a terminal.")] = False,
+    wait: Wait = True,
+) -> None:
+    """Change the learning rate, length, clipping, blend or batch from a step on."""
+    from ..run.course import Course
+    from ..run.course.values import CHANGEABLE, dotted, with_values
+    from ..run.directory import RunDirectory
+    from ..run.errors import UserError
+    from ..run.journal.reading import read_state
+    from ..run.progress import say
+    from ..run.steering.helm import after_waiting_turns, plan_turn
+    from ..run.steering.preview import preview
+    from ..run.steering.requests import Change
+    from .asking import ask, parse_values, settings_of
+
+    directory, values = RunDirectory.existing(run), parse_values(overrides or [])
+    if not (values or cool_down):
+        raise UserError(f"give --cool-down, or key=value for any of {', '.join(CHANGEABLE)}")
+    state = read_state(directory.journal)
+    settings = settings_of(directory, state)
+    # Paths are resolved here: the supervisor works in another folder.
+    resolved = dotted(with_values(settings, values))
+    request = Change({key: resolved[key] for key in values}, step, cool_down)
+    state, ahead = after_waiting_turns(directory, settings, state, request)
+    changed = plan_turn(directory, settings, state, request)
+    say("\n".join([*ahead, *preview(Course.of(settings, state), changed)]))
+    if dry_run:
+        return
+    if sys.stdin.isatty() and not yes:
+        typer.confirm("Apply it?", abort=True)
+    ask(directory, request, wait)

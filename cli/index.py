@@ -1,0 +1,24 @@
+from ..run.units import plural
+from .arguments import Config, Overrides
+
+
+def index(config: Config, overrides: Overrides = None) -> None:
+    """Build the data's indexes ahead of the job. Needs no GPU."""
+    from ..run.course import Course
+    from ..run.data import check_data
+    from ..run.directory import RunDirectory
+    from ..run.journal.reading import read_state
+    from ..run.settings import load_settings
+    from .quiet import without_megatrons_warnings
+
+    settings = load_settings(config, overrides or ())
+    check_data(settings)
+    course = Course.of(settings, read_state(RunDirectory.of(settings).journal))
+
+    with without_megatrons_warnings():
+        from ..train.data.stream import Stream
+
+    stream = Stream(course, announce=lambda line: print(line, flush=True))
+    for name, epochs in stream.epochs().items():
+        print(f"{name}: {epochs:,.2f} epochs")
+    print(f"The indexes are ready for {plural(course.position(course.last_step), 'sample')}.")

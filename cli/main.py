@@ -1,0 +1,38 @@
+"""The `outlast` command. Each command imports what it needs when it runs, so all start at once."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from ..run.errors import UserError
+
+# Each is a function of that name in a module of that name.
+COMMANDS = {
+    "Before": ["plan", "simulate", "prepare", "index", "burn_in"],
+    "Train": ["run", "submit", "stop"],
+    "Follow": ["status", "watch", "report", "publish", "dashboard"],
+    "Steer": ["save", "swap", "change", "rewind", "fork"],
+    "Investigate": ["diagnose", "batch", "norms", "health", "nodes", "topology"],
+    "Weights": ["checkpoints", "export", "sample"],
+}
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Pre-train a Llama on Megatron-Core, and keep it training while hardware fails.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for group, names in COMMANDS.items():
+        for name in names:
+            app.command(rich_help_panel=group)(
+                getattr(import_module(f".{name}", __package__), name)
+            )
+    try:
+        app(prog_name="outlast")
+    except UserError as error:
+        print(f"outlast: {error}", file=sys.stderr)
+        sys.exit(2)

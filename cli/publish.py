@@ -1,0 +1,37 @@
+from typing import Annotated
+
+import typer
+
+from .arguments import Run
+
+Project = Annotated[str | None, typer.Option(help="The W&B project, if not the run's own.")]
+Entity = Annotated[str | None, typer.Option(help="The W&B team, if not the run's own.")]
+
+
+def publish(
+    run: Run,
+    project: Project = None,
+    entity: Entity = None,
+    once: Annotated[bool, typer.Option("--once", help="Do not follow a live run.")] = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Write W&B's offline files, and upload nothing.")
+    ] = False,
+) -> None:
+    """Send Weights & Biases what it lacks of a run, and follow a live one to its end."""
+    from ..report.publish.by_hand import destination, talking_to_wandb
+    from ..run.directory import RunDirectory
+    from ..run.progress import say
+
+    directory = RunDirectory.existing(run)
+    chosen = destination(directory, project, entity)
+    with talking_to_wandb():
+        from ..report.publish.to_wandb import publish_by_hand
+
+        step = publish_by_hand(
+            directory,
+            chosen,
+            mode="offline" if offline else "online",
+            follow="nothing" if once else "run",
+            announce=lambda where: say(f"W&B: {where}"),
+        )
+    say(f"published up to step {step}")

@@ -1,0 +1,70 @@
+import os
+import sys
+import traceback
+from contextlib import closing
+from pathlib import Path
+
+import typer
+
+from ..run.errors import UserError
+from .arguments import Config, Overrides
+
+
+def run(config: Config, overrides: Overrides = None) -> None:
+    """Train under supervision. The same command resumes.
+
+    After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
+    """
+    from ..launch.slurm.choosing import choose_scheduler
+    from ..launch.supervisor.main import supervise
+    from ..report.publish import publishing
+    from ..report.summary import fold, summary_text
+    from ..run.directory import RunDirectory
+    from ..run.journal.events import AnyEvent
+    from ..run.progress import ProgressPrinter, say
+    from ..run.settings import load_settings
+
+    overrides, script = split_off_script(overrides or [])
+    settings = load_settings(config, overrides)
+    if (scheduler := choose_scheduler(settings, script)) is None:
+        return
+    directory = RunDirectory.of(settings)
+    ledger = fold(directory)
+    printer = ProgressPrinter(lambda: ledger.ettr)
+
+    def observe(event: AnyEvent) -> None:
+        ledger.apply(event)
+        printer.show(event)
+        publish(event)
+
+    try:
+        with closing(printer), publishing(settings) as publish:
+            ended = supervise(settings, script, scheduler, observe)
+    except Exception as error:
+        if scheduler.job is None or isinstance(error, UserError):
+            raise
+        traceback.print_exception(error)
+        raise typer.Exit(os.EX_SOFTWARE) from None  # the batch script then waits for the rescue
+    if ended and ended.state == "queued":
+        say(ended.reason)
+    say(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
+    say(summary_text(ledger))
+    if ended and ended.state == "failed":
+        saved = directory.shelf.steps()
+        last = f" The last checkpoint is of step {saved[-1]}." if saved else ""
+        print(f"outlast: {ended.reason.rstrip('.')}.{last}", file=sys.stderr)
+        raise typer.Exit(2 if ended.bad_input else 1)
+
+
+def split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The parser drops the `--`, so it is looked for in the command line itself."""
+    if "--" not in sys.argv:
+        return arguments, []
+    script = sys.argv[sys.argv.index("--") + 1 :]
+    if script in ([], ["-m"]):
+        raise UserError("`--` must be followed by a script, or by -m and a module")
+    if script[0] != "-m" and not Path(script[0]).is_file():
+        raise UserError(
+            f"{script[0]} is not a file. After `--`, name a Python script, as to torchrun."
+        )
+    return arguments[: -len(script)], script

@@ -1,0 +1,47 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from .arguments import Config, Overrides
+from .run import split_off_script
+
+
+def submit(
+    config: Config,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check, and print the batch script. Needs no Slurm.")
+    ] = False,
+) -> None:
+    """Check a run, freeze its code and settings, and queue it with sbatch. The same resumes.
+
+    After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
+    """
+    import shlex
+
+    from ..launch.slurm import submitting
+    from ..launch.slurm.queue import jobs_folder
+    from ..launch.slurm.submission import Submission
+    from ..launch.topology.hostlist import compress
+    from ..run.directory import RunDirectory
+    from ..run.errors import UserError
+    from ..run.settings import load_settings
+
+    overrides, script = split_off_script(overrides or [])
+    settings = load_settings(config, overrides)
+    run = RunDirectory.of(settings)
+    notes, problems = submitting.check(settings, script)
+    excluded = submitting.excluded_by_history(settings)
+    if excluded.nodes:
+        notes.append(f"history excludes {compress(sorted(excluded.nodes))}; see `outlast nodes`")
+    for note in notes:
+        print(note, file=sys.stderr)
+    if dry_run:
+        print(Submission.next_of(run).render(settings, script), end="")
+    if problems:
+        raise UserError("\n".join(problems))
+    if not dry_run:
+        job = submitting.submit(settings, script, excluded)
+        print(f"Submitted job {job}. Its output goes to {jobs_folder(run) / f'{job}.log'}")
+        print(f"Follow it with: outlast status {shlex.quote(str(run.root))} --watch")
