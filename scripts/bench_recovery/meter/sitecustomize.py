@@ -1,0 +1,59 @@
+"""Loaded into every process of a benchmark run. In rank 0, adds up the CPU of supervision."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+FIRST_STEP, LAST_STEP = 20, 120
+spent = 0.0
+
+
+def metered(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        global spent
+        began = time.thread_time()
+        try:
+            return function(*arguments, **options)
+        finally:
+            spent += sign * (time.thread_time() - began)
+
+    return call
+
+
+def total() -> float:
+    threads = [each for each in threading.enumerate() if each.name in ("link", "beat")]
+    return spent + sum(
+        time.clock_gettime(time.pthread_getcpuclockid(t.ident or 0)) for t in threads
+    )
+
+
+def install() -> None:
+    from outlast.run.link.base import Link
+    from outlast.train.watch import traffic
+
+    def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
+        # The collective itself is training's cost, not supervision's.
+        original, outer = metered(getattr(owner, name), -1), metered(around)
+        setattr(owner, name, lambda *arguments, **options: outer(original, *arguments, **options))
+
+    record, marks = metered(Link.record), {}
+
+    def record_and_mark(link: Link, event: Any) -> None:
+        record(link, event)
+        if link.assignment.rank == 0 and link.step in (FIRST_STEP, LAST_STEP):
+            marks[link.step] = total()
+            if link.step == LAST_STEP:
+                per_step = (marks[LAST_STEP] - marks[FIRST_STEP]) / (LAST_STEP - FIRST_STEP)
+                Path(os.environ["OUTLAST_METER"]).write_text(str(per_step))
+
+    traffic._wrap, Link.record, Link.enter = wrap, record_and_mark, metered(Link.enter)
+    for name in ("begin_step", "end_step"):
+        setattr(traffic.TrafficLog, name, metered(getattr(traffic.TrafficLog, name)))
+
+
+if "LOCAL_RANK" in os.environ and "outlast.train.entry.supervised" in sys.orig_argv:
+    install()

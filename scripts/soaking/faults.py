@@ -1,0 +1,200 @@
+"""The faults, each brought about from outside. Each yields the node that it hit, while it lasts."""
+
+import contextlib
+import errno
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+
+from .sites import Site, Slurm, Status
+
+# Far below the limits in plan.py, so that no node may be blamed for it.
+_BRIEF = (0.5, 2.0)
+
+
+class NoTarget(Exception):
+    """It is gone, or already has this fault. Such a fault is not counted."""
+
+
+@dataclass
+class Aim:
+    site: Site
+    status: Status
+    dice: random.Random
+    spares_too: bool
+
+    def choose[T](self, options: Sequence[T]) -> T:
+        if not options:
+            raise NoTarget
+        return self.dice.choice(options)
+
+    def node(self) -> Status:
+        roles = ("active", "spare") if self.spares_too else ("active",)
+        return self.choose([node for node in self.status["nodes"] if node["role"] in roles])
+
+
+Victim = tuple[str | None, psutil.Process]
+Finder = Callable[[Aim], Victim]
+
+
+def _rank(aim: Aim) -> Victim:
+    rank = aim.choose(aim.status["ranks"])
+    return rank["node"], aim.site.process(rank["node"], rank["pid"])
+
+
+def _agent(aim: Aim) -> Victim:
+    node = aim.node()
+    return node["name"], aim.site.process(node["name"], node["agent_pid"])
+
+
+def _helper(aim: Aim) -> Victim:
+    """A torchrun, or a rank that is importing or standing by."""
+    node, agent = _agent(aim)
+    placed = [rank["pid"] for rank in aim.status["ranks"] if rank["node"] == node]
+    ranks = [aim.site.process(node, pid) for pid in placed]
+    return node, aim.choose([each for each in agent.children(recursive=True) if each not in ranks])
+
+
+def _supervisor(aim: Aim) -> Victim:
+    return None, aim.site.process(aim.site.home(), aim.status["supervisor_pid"])
+
+
+def _awake(find: Finder, aim: Aim) -> Victim:
+    node, process = find(aim)
+    if process.status() == psutil.STATUS_STOPPED:
+        raise NoTarget
+    return node, process
+
+
+def _kill(find: Finder, aim: Aim) -> Iterator[str | None]:
+    node, process = find(aim)
+    process.kill()
+    yield node
+
+
+def _stop(find: Finder, aim: Aim) -> Iterator[str | None]:
+    node, process = _awake(find, aim)
+    process.suspend()
+    yield node
+
+
+def _pause(find: Finder, aim: Aim) -> Iterator[str | None]:
+    node, process = _awake(find, aim)
+    process.suspend()
+    yield node
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.resume()
+
+
+def _slow_rank(aim: Aim) -> Iterator[str | None]:
+    node, process = _awake(_rank, aim)
+    healed = threading.Event()
+
+    def stutter() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while not healed.wait(0.005):
+                process.suspend()
+                time.sleep(0.1)
+                process.resume()
+
+    threading.Thread(target=stutter, daemon=True).start()
+    yield node
+    healed.set()
+
+
+def _unplug(harm: str, mend: str, aim: Aim) -> Iterator[str | None]:
+    site, node = aim.site, aim.node()["name"]
+    assert isinstance(site, Slurm)
+    if node in site.unplugged:
+        raise NoTarget
+    site.unplugged.add(node)
+    site.cluster.do(harm, node)
+    yield node
+    site.cluster.do(mend, node)
+    site.unplugged.remove(node)
+
+
+def _fill_disk(aim: Aim) -> Iterator[None]:
+    """Again and again, like a neighbour that takes whatever the run frees."""
+    filler, healed = aim.site.disk / "filler", threading.Event()
+    if filler.exists() or not aim.site.disk.is_mount():
+        raise NoTarget
+
+    def fill() -> None:
+        with filler.open("ab", buffering=0) as file:
+            try:
+                while file.write(bytes(1 << 20)):
+                    pass
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+
+    def keep_full() -> None:
+        while not healed.wait(0.1):
+            fill()
+
+    fill()
+    (neighbour := threading.Thread(target=keep_full, daemon=True)).start()
+    yield None
+    healed.set()
+    neighbour.join()
+    filler.unlink()
+
+
+def _damage_checkpoint(aim: Aim) -> Iterator[None]:
+    """The newest sound one. Never the only one, since the run then stops on purpose."""
+    site, shelf = aim.site, aim.site.run.directory.shelf
+    names = [(step, shelf.path(step).stat().st_ino) for step in shelf.steps()]
+    sound = [name for name in names if name not in site.damaged]
+    if len(sound) < 2 or aim.status["state"] == "finished":
+        raise NoTarget
+    site.damaged.add(sound[-1])
+    path = aim.choose(sorted(shelf.path(sound[-1][0]).glob("*.*")))
+    place = aim.dice.randrange(path.stat().st_size)
+    match aim.choose(["flip", "truncate", "remove"]):
+        case "flip":
+            with path.open("r+b") as file:
+                byte = os.pread(file.fileno(), 1, place)[0]
+                os.pwrite(file.fileno(), bytes([byte ^ 1 << aim.dice.randrange(8)]), place)
+        case "truncate":
+            os.truncate(path, place)
+        case "remove":
+            path.unlink()
+    yield None
+
+
+@dataclass(frozen=True)
+class Kind:
+    cause: Callable[[Aim], Iterator[str | None]]
+    seconds: tuple[float, float] = (0.0, 0.0)
+    """The range of how long it lasts, for one that heals."""
+    halts: bool = False
+    """It ends the attempt, unless it hits a spare."""
+    blames: bool = False
+    """The node may be excluded for it."""
+    needs: str = ""
+
+
+KINDS = {
+    "kill a rank": Kind(partial(_kill, _rank), halts=True, blames=True),
+    "stop a rank": Kind(partial(_stop, _rank), halts=True, blames=True),
+    "pause a rank": Kind(partial(_pause, _rank), _BRIEF),
+    "slow a rank": Kind(_slow_rank, (4, 12), blames=True),
+    "kill a torchrun or standby": Kind(partial(_kill, _helper), halts=True, blames=True),
+    "kill an agent": Kind(partial(_kill, _agent), halts=True, blames=True),
+    "stop an agent": Kind(partial(_stop, _agent), halts=True, blames=True),
+    "pause an agent": Kind(partial(_pause, _agent), _BRIEF),
+    "kill a node": Kind(partial(_unplug, "kill", "boot"), (5, 20), True, True, "slurm"),
+    "kill the supervisor": Kind(partial(_kill, _supervisor), halts=True),
+    "pause the supervisor": Kind(partial(_pause, _supervisor), (1, 4)),
+    "cut a link": Kind(partial(_unplug, "cut", "mend"), (12, 25), True, True, "slurm"),
+    "flap a link": Kind(partial(_unplug, "cut", "mend"), (0.2, 1.0), needs="slurm"),
+    "fill the disk": Kind(_fill_disk, (1, 5), needs="mounts"),
+    "damage a checkpoint": Kind(_damage_checkpoint),
+}

@@ -1,0 +1,23 @@
+import signal
+
+import pytest
+
+from support.runs import Run
+
+# A shell's background jobs ignore Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_out_of_the_home_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OUTLAST_HISTORY", str(tmp_path_factory.mktemp("history")))
+        patch.setenv("WANDB_MODE", "disabled")
+        patch.delenv("SLURM_JOB_ID", raising=False)
+        yield
+
+
+@pytest.fixture
+def run(tmp_path):
+    with Run(tmp_path / "run") as run:
+        yield run

@@ -1,0 +1,53 @@
+import asyncio
+import sys
+
+import msgspec
+import psutil
+
+from outlast.launch import protocol as wire
+from outlast.launch.agent.agent import serve_node
+from outlast.launch.channel import Channel
+from support.runs import wait_for
+
+SUPERVISOR = """
+import asyncio, sys
+from outlast.launch.local import LocalScheduler
+from outlast.launch.supervisor.fleet import Fleet
+from outlast.launch.waiting import Changes
+from outlast.run.settings import load_settings
+
+async def main():
+    changes = Changes()
+    fleet = Fleet(LocalScheduler(load_settings("toy", sys.argv[1:])), 500, changes)
+    await fleet.start()
+    await changes.until(lambda: fleet.nodes)
+    print(fleet.nodes["node0"].agent.pid, flush=True)
+    await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+def test_a_stopped_agent_does_not_outlive_its_supervisor(run):
+    run.path.mkdir()
+    run.spawn([sys.executable, "-c", SUPERVISOR, f"run.dir={run.path}"])
+    agent = psutil.Process(int(run.until(lambda: run.output)))
+    agent.suspend()
+    wait_for(lambda: agent.status() == psutil.STATUS_STOPPED)
+    run.process.kill()
+    wait_for(lambda: not run.processes())
+
+
+def test_an_agent_that_has_joined_is_heard_from_while_others_are_awaited():
+    async def scenario():
+        heard, decoder = [], msgspec.json.Decoder(wire.Join | wire.Heartbeat)
+
+        async def supervise(channel):
+            heard.extend([await channel.receive(decoder) for _ in range(3)])
+            channel.send(wire.Dismiss())
+
+        _, address = await Channel.listen("127.0.0.1", b"secret", supervise)
+        await serve_node("a", address, b"secret")
+        return [type(message) for message in heard]
+
+    assert asyncio.run(scenario()) == [wire.Join, wire.Heartbeat, wire.Heartbeat]

@@ -1,0 +1,123 @@
+"""Agents' snapshot memory and transfers, over real sockets and with no ranks."""
+
+import asyncio
+import random
+
+import pytest
+
+from outlast.launch.agent.keeper import Keeper
+from outlast.launch.judgement.snapshots import complete_sets
+from outlast.launch.protocol import Fetch, Key, Warn
+from outlast.run.checkpoint.shelf import Shelf
+from outlast.run.link import messages as rank
+from support.snapshots import snapshot_bytes
+
+RANKS = 4
+
+
+class Node:
+    def __init__(self, number, shelf):
+        self.number, self.said, self.copied = number, [], asyncio.Event()
+        self.keeper = Keeper(shelf, b"secret", self.said.append, self._hear, pytest.fail)
+
+    def _hear(self, _, message):
+        if isinstance(message, rank.Copied):
+            self.copied.set()
+
+    async def stage(self, step, slot):
+        content = snapshot_bytes(step, self.number, RANKS)
+        self.copied.clear()
+        self.keeper.staging(self.number, slot)
+        (await self.keeper.vault.provide(self.number, 3, len(content)))[slot].memory[:] = content
+        self.keeper.staged(
+            Key(step, 1, RANKS, self.number), rank.Staged(slot, step, True, False, 0)
+        )
+
+    def warnings(self):
+        return [message.text for message in self.said if isinstance(message, Warn)]
+
+
+async def ring(folder):
+    nodes = [Node(number, Shelf(folder)) for number in range(RANKS)]
+    for node in nodes:
+        node.address = await node.keeper.peers.listen("127.0.0.1")
+    for node in nodes:
+        node.keeper.buddy = nodes[(node.number + 1) % RANKS].address
+        node.keeper.begin(None, [node.number])
+        await node.keeper.lend(
+            node.number, rank.NeedSlots(3, len(snapshot_bytes(1, node.number, RANKS)))
+        )
+    return nodes
+
+
+async def snapshot_all(nodes, step):
+    for node in nodes:
+        await node.stage(step, step % 2)
+    for node in nodes:
+        await node.copied.wait()
+
+
+def test_at_every_instant_any_node_can_be_lost(tmp_path):
+    async def main():
+        nodes, dice = await ring(tmp_path), random.Random(5)
+        await snapshot_all(nodes, 1)
+        instants = 0
+        for step in range(2, 12):
+            for node in nodes:
+                node.keeper.buddy_delay = dice.choice([0, 0, 0.01])
+            saving = asyncio.create_task(snapshot_all(nodes, step))
+            while not saving.done():
+                for lost in nodes:
+                    held = {n.number: n.keeper.vault.held() for n in nodes if n is not lost}
+                    assert complete_sets(held)[0].step >= step - 1
+                instants += 1
+                await asyncio.sleep(0)
+        assert instants > 100
+        assert all(len(node.keeper.vault.held()) == 4 for node in nodes)
+
+    asyncio.run(main())
+
+
+def flip(slot):
+    slot.memory[-50] ^= 1
+
+
+def truncate(slot):
+    slot.memory[-50:] = bytes(50)
+
+
+def forget(slot):
+    slot.key = None
+
+
+@pytest.mark.parametrize("damage", [flip, truncate, forget])
+def test_a_damaged_or_missing_copy_is_replaced_by_the_buddys_until_both_are(tmp_path, damage):
+    async def main():
+        owner, buddy, *_ = nodes = await ring(tmp_path)
+        await snapshot_all(nodes, 1)
+        key = Key(1, 1, RANKS, 0)
+        fetch = Fetch([(key, [buddy.address])])
+        damage(owner.keeper.vault.find(key))
+        assert await owner.keeper.fetch(fetch)
+        assert owner.keeper.vault.find(key).memory == snapshot_bytes(1, 0, RANKS)
+
+        damage(owner.keeper.vault.find(key))
+        damage(buddy.keeper.vault.find(key))
+        assert not await owner.keeper.fetch(fetch)
+        assert "damaged or gone" in owner.warnings()[-1]
+
+    asyncio.run(main())
+
+
+def test_orphaned_agents_flush_a_whole_step_even_with_one_of_them_gone(tmp_path):
+    async def main():
+        nodes = await ring(tmp_path)
+        await snapshot_all(nodes, 1)
+        await nodes[1].stage(2, 0)  # the supervisor's death caught one rank a step ahead
+        for node in nodes[1:]:
+            await node.keeper.settle()
+            await node.keeper.flush_unasked([node.number])
+
+    asyncio.run(main())
+    Shelf(tmp_path).commit(1, 1)
+    assert len(Shelf(tmp_path).open(1).verify()) == RANKS

@@ -1,0 +1,38 @@
+import itertools
+
+import pytest
+
+from outlast.launch.health.pairs import Trial, culprits, next_round
+
+
+def search(count, passes):
+    nodes, rounds = [f"n{index}" for index in range(count)], []
+    while pairs := next_round(nodes, rounds):
+        busy = [node for pair in pairs for node in pair]
+        assert len(busy) == len(set(busy))
+        rounds.append([Trial(a, b, passes({int(a[1:]), int(b[1:])})) for a, b in pairs])
+    return {int(node[1:]) for node in culprits(nodes, rounds)}, len(rounds)
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_no_innocent_is_ever_named_and_a_lone_culprit_always_is(count):
+    for size in range(count + 1):
+        for bad in map(set, itertools.combinations(range(count), size)):
+            named, _ = search(count, bad.isdisjoint)
+            assert named <= bad
+            if 2 * size >= count:
+                assert not named
+            elif size <= 2:
+                assert named == bad
+
+
+def test_a_large_job_takes_few_rounds():
+    assert search(128, lambda pair: True) == (set(), 1)
+    assert search(128, {77}.isdisjoint) == ({77}, 2)
+    assert search(128, {3, 67, 100}.isdisjoint) == ({3, 67, 100}, 3)
+    assert search(128, lambda pair: False) == (set(), 2)
+
+
+def test_one_bad_path_or_a_test_that_cannot_run_names_nobody():
+    assert search(8, lambda pair: pair != {0, 4})[0] == set()
+    assert search(8, lambda pair: None if 2 in pair else True)[0] == set()

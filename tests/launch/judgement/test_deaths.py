@@ -1,0 +1,53 @@
+from outlast.launch.health.findings import Finding
+from outlast.launch.judgement.deaths import judge_ending, read_fate
+from outlast.launch.protocol import Fate
+from outlast.run.link.messages import Failed
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n'
+PEER_GONE = Failed(TRACEBACK + "RuntimeError: [gloo/pair.cc:5] Connection closed by peer [::1]:5")
+ECC = Failed(TRACEBACK + "RuntimeError: CUDA error: uncorrectable ECC error encountered")
+
+
+def judge(*fates, lost=(), findings=()):
+    deaths = [read_fate(f"node{fate.rank}", fate) for fate in fates]
+    return judge_ending(dict(lost), dict(findings), deaths, None)
+
+
+def test_the_quiet_death_outweighs_its_loud_victims():
+    verdict = judge(Fate(0, PEER_GONE), Fate(1, exit_code=-11), Fate(2, PEER_GONE))
+    assert (verdict.cause, verdict.rank, verdict.blame) == ("crash", 1, "strike")
+    assert verdict.collateral == (0, 2)
+    assert "SIGSEGV" in verdict.evidence[0]
+
+
+def test_deaths_on_two_nodes_at_once_strike_neither():
+    assert judge(Fate(0, exit_code=-9), Fate(1, exit_code=-9)).blame == "none"
+
+
+def test_victims_alone_name_no_node():
+    assert judge(Fate(0, PEER_GONE), Fate(1, PEER_GONE)).nodes == ()
+
+
+def test_the_oom_killer_never_strikes():
+    verdict = judge(Fate(0, exit_code=-9, out_of_memory=True))
+    assert (verdict.cause, verdict.blame) == ("host_oom", "none")
+
+
+def test_hardware_evidence_wins():
+    verdict = judge(Fate(0, exit_code=-6), Fate(1, ECC))
+    assert (verdict.cause, verdict.nodes, verdict.blame) == ("gpu_hardware", ("node1",), "hardware")
+    xid = Finding("xid", "exclude", "gpu_hardware", 0, "Xid 79")
+    verdict = judge(Fate(0, exit_code=-6), Fate(2, PEER_GONE), findings={"node0": [xid]})
+    assert (verdict.cause, verdict.rank, verdict.nodes) == ("gpu_hardware", 0, ("node0",))
+    assert judge(Fate(0, PEER_GONE), lost={"node3": "silent"}).nodes == ("node3",)
+
+
+def test_nothing_wrong_is_no_verdict():
+    assert judge() is None
+
+
+def test_ranks_that_will_not_die_on_several_nodes_point_to_storage():
+    stuck = [Finding("unkillable", "exclude", "hang", None, "outlived SIGKILL")]
+    assert judge(findings={"node0": stuck}).nodes == ("node0",)
+    verdict = judge(findings={"node0": stuck, "node1": stuck})
+    assert (verdict.cause, verdict.blame) == ("storage", "none")

@@ -1,0 +1,95 @@
+import pytest
+
+from outlast.launch.judgement.hangs import hang_limit, judge_hang, waits_for_storage
+from outlast.launch.protocol import Silence
+from outlast.run.link.messages import Beat, Probed, Traffic
+from outlast.run.settings.schema import Watchdog
+
+
+def at(channel, enqueued, started, completed, operation="allreduce"):
+    return Traffic(channel, enqueued, started, completed, enqueued > completed, operation)
+
+
+def judge(*ranks, silent=(), phase="training", per_node=2):
+    answers = {rank: Probed(Beat(5, phase, 9), list(each)) for rank, each in enumerate(ranks)}
+    answers = {rank: answer for rank, answer in answers.items() if rank not in dict(silent)}
+    return judge_hang(answers, dict(silent), lambda rank: f"node{rank // per_node}", 9)
+
+
+def test_all_have_enqueued_the_same_and_one_has_not_completed():
+    done, stuck = [at("dp", 8, 8, 8)], [at("dp", 8, 8, 7)]
+    verdict = judge(done, done, stuck, done)
+    assert (verdict.rank, verdict.nodes, verdict.blame) == (2, ("node1",), "strike")
+
+
+def test_hosts_run_ahead_of_their_gpus_and_the_laggard_still_shows():
+    next_one, stuck = [at("dp", 11, 9, 8)], [at("dp", 11, 8, 7)]
+    assert judge(next_one, stuck, next_one, next_one).rank == 1
+
+
+def test_a_stuck_kernel_is_found_through_tensor_and_data_groups():
+    verdict = judge(
+        [at("tp0", 9, 9, 9), at("dp0", 4, 4, 3)],
+        [at("tp0", 9, 9, 9), at("dp1", 4, 4, 3)],
+        [at("tp1", 9, 6, 5), at("dp0", 4, 3, 3)],
+        [at("tp1", 9, 5, 5), at("dp1", 4, 3, 3)],  # its GPU never reached the sixth
+    )
+    assert (verdict.rank, verdict.collateral) == (3, (0, 1, 2))
+
+
+def test_a_different_collective_is_blamed_on_the_minority():
+    usual, odd = [at("dp", 8, 8, 7)], [at("dp", 8, 8, 7, "broadcast")]
+    assert judge(usual, usual, usual, odd).rank == 3
+    assert judge(usual, odd).rank is None
+
+
+def test_when_all_are_in_the_same_collective_the_fabric_is_suspected_and_no_node():
+    verdict = judge(*[[at("dp", 8, 8, 7)]] * 4)
+    assert (verdict.rank, verdict.nodes, verdict.blame, verdict.test_fabric) == (
+        None,
+        (),
+        "none",
+        True,
+    )
+
+
+def test_a_tie_between_nodes_strikes_nobody():
+    waiting, behind = [at("dp", 8, 8, 7)], [at("dp", 7, 7, 7)]
+    assert judge(waiting, behind, behind, waiting).blame == "none"
+    assert judge(waiting, waiting, behind, behind).nodes == ("node1",)
+
+
+def test_silence_outweighs_the_counts():
+    waiting, behind = [at("dp", 8, 8, 7)], [at("dp", 7, 7, 7)]
+    assert judge(waiting, behind, [], silent={2: Silence(9, "stopped", "training")}).rank == 2
+
+
+def test_a_script_in_which_nobody_waits_may_just_be_computing():
+    assert judge([], [], phase="script") is None
+    assert judge([]).rank == 0
+
+
+def test_a_rank_that_reads_is_waited_for_unless_another_is_frozen():
+    answers = {0: Probed(Beat(5, "training", 9), []), 1: Probed(Beat(5, "data", 9), [])}
+    assert waits_for_storage(answers, {}) == [1]
+    assert waits_for_storage({0: answers[0]}, {1: Silence(9, "disk-sleep", "data")}) == [1]
+    assert waits_for_storage(answers, {2: Silence(9, "stopped", "data")}) == []
+
+
+@pytest.mark.parametrize("slow", ["starting", "restoring", "first_step", "evaluating"])
+def test_limits_are_per_phase_and_learned(slow):
+    watchdog = Watchdog()
+    step = hang_limit(watchdog, ["training"], 3.0, {})
+    assert step < hang_limit(watchdog, ["training"], 30.0, {})
+    unseen = hang_limit(watchdog, ["training", slow], 3.0, {})
+    assert step < hang_limit(watchdog, ["training", slow], 3.0, {slow: 40}) < unseen
+    assert hang_limit(Watchdog(hang_seconds=2), [slow], 3.0, {}) == unseen
+
+
+def test_a_restore_that_is_stuck_in_a_collective_is_no_wait_for_storage():
+    answers = {rank: Probed(Beat(0, "restoring", 9), [at("dp", 1, 1, 0)]) for rank in range(2)}
+    assert waits_for_storage(answers, {}) == []
+
+
+def test_building_indexes_may_hold_the_gil():
+    assert waits_for_storage({}, {0: Silence(9, "running", "indexing")}) == [0]

@@ -1,0 +1,243 @@
+"""The variations, with a light script in place of Megatron."""
+
+import json
+import shutil
+import site
+import sys
+from pathlib import Path
+
+import pytest
+
+from outlast.launch.slurm.submission import Submission
+from outlast.run.journal import events as ev
+from outlast.run.settings import load_settings
+from support.cluster import ClusterRun, start_cluster
+from support.runs import SCRIPTS, faults
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+BATCH_SCRIPTS = Path(__file__).parents[3] / "slurm"
+
+
+def steps_script(cluster):
+    return [shutil.copy(SCRIPTS / "steps.py", cluster.work), cluster.work]
+
+
+def appending_to(file):
+    return json.dumps(["sh", "-c", 'echo "$@" >>"$0"', str(file)])
+
+
+def sentinel_logs(run, job):
+    return "".join(log.read_text() for log in run.path.glob(f"jobs/{job}-sentinel-*.log"))
+
+
+def install_for_everyone(folder):
+    """This Python may lie in root's home folder, which other users cannot enter."""
+    base, version = Path(sys.base_prefix), f"python3.{sys.version_info.minor}"
+    python = folder / "bin" / version
+    python.parent.mkdir(parents=True)
+    shutil.copy(sys.executable, python)
+    unneeded = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
+    shutil.copytree(base / "lib" / version, folder / "lib" / version, ignore=unneeded)
+    for library in base.glob("lib/libpython*.so*"):
+        shutil.copy(library, folder / "lib")
+    (copy := Submission(folder / "outlast")).freeze(load_settings("toy"), [])
+    (folder / "packages").mkdir()
+    variables = {
+        "OUTLAST_HOST_PYTHON": python,
+        "LD_LIBRARY_PATH": folder / "lib",
+        "PYTHONPATH": f"{copy.code}:{folder / 'packages'}",
+    }
+    return copy.code / "outlast", [f"{name}={value}" for name, value in variables.items()]
+
+
+def test_an_ordinary_users_plain_sbatch_goes_on_without_a_dead_node_and_ends_with_scancel():
+    with start_cluster(nodes=3, conf="SlurmdTimeout=10") as cluster:
+        source, variables = install_for_everyone(cluster.work / "python")
+        for place in [("root",), *(("on", f"n{number}") for number in (1, 2, 3))]:
+            packages = site.getsitepackages()[0], cluster.work / "python/packages"
+            cluster.do(*place, "mount", "--bind", "--read-only", *packages)
+        run, drained, told = ClusterRun(cluster), cluster.work / "drained", cluster.work / "told"
+        arguments = run.arguments(
+            *("cluster.nodes=2", "slurm.queue_ahead=true"),
+            f"recovery.drain_command={appending_to(drained)}",
+            f"recovery.notify_command={appending_to(told)}",
+            script=steps_script(cluster),
+        )
+        sbatch = ["sbatch", "--nodes=2", "--partition=gentle", "--time=90"]
+        cluster.do("user", "env", *variables, *sbatch, source / "slurm/train.sbatch", *arguments)
+        first, active = run.until_training()
+        assert cluster.job(first, "UserName") == "trainer"
+        (ahead,) = run.until(lambda: cluster.jobs("pending"))
+
+        dead = next(node for node in active if node != cluster.job(first, "BatchHost"))
+        cluster.do("kill", dead)
+        second, active = run.until_training()
+        assert (second, cluster.excluded_from(second)) == (ahead, dead)
+        assert dead not in active
+        assert [cluster.job(second, name) for name in ("Partition", "TimeLimit")] == [
+            "gentle",
+            "1:30:00",
+        ]
+        assert run.story() == [("node_lost", "requeue")]
+        assert drained.read_text().startswith(f"{dead} node_lost: ")
+        assert f"it goes on in job {second}" in told.read_text()
+
+        (third,) = run.until(lambda: cluster.jobs("pending"))
+        cluster.do("user", "scancel", second)
+        cluster.until_empty()
+        assert cluster.jobs() == [first, second, third]
+        assert cluster.job(third, "State") == "CANCELLED"
+        assert run.status()["state"] == "stopped"
+        assert run.story() == [("node_lost", "requeue")]
+
+
+def test_a_run_outlives_its_supervisor_an_eviction_and_a_warned_preemption_and_stops_while_queued():
+    with start_cluster(nodes=2) as cluster:
+        run, doomed = ClusterRun(cluster), cluster.work / "die in the hand-over"
+        (scontrol := cluster.work / "scontrol").write_text(
+            f'#!/bin/sh\ncase $3 in Dependency=*) rm "{doomed}" && kill -KILL $PPID; esac\n'
+            f'exec {shutil.which("scontrol")} "$@"\n'
+        )
+        scontrol.chmod(0o755)
+        cluster.environment["PATH"] = f"{cluster.work}:{cluster.environment['PATH']}"
+        first = run.submit("slurm.partition=gentle", script=steps_script(cluster))
+        _, (node,) = run.until_training()
+        cluster.do("on", node, "kill", "-KILL", run.status()["supervisor_pid"])
+        second, (node,) = run.until_training()
+        assert second != first
+        assert cluster.login("outlast", "nodes", "exclude-list") == ""
+
+        # As Kubernetes does to a pod, and here the supervisor is in it too.
+        doomed.touch()
+        cluster.do("on", node, "kill", "-TERM", run.agent_pid(node))
+        assert run.until_training()[0] != second
+        assert "the run goes on in job" in sentinel_logs(run, second)
+        assert cluster.login("outlast", "nodes", "exclude-list") == ""
+
+        # The warning goes to the steps alone, and the script dies of it.
+        cluster.sbatch("--partition=urgent", "--nodes=2", "--exclusive", "--wrap=sleep infinity")
+        last = run.until_queued()
+        causes = "crash", "node_lost", "crash", "preempted"
+        assert run.story() == [(cause, "requeue") for cause in causes]
+        cluster.until(lambda: cluster.jobs("pending") == [last])
+
+        assert cluster.login("outlast", "stop", run.path).startswith("stopped at step")
+        assert cluster.jobs("pending") == []
+        assert run.status()["state"] == "stopped"
+
+
+def test_a_run_swaps_then_shrinks_and_its_job_ends_even_if_the_batch_host_dies_last():
+    with start_cluster(nodes=4, conf="SlurmdTimeout=3000") as cluster:
+        for number in (1, 2, 3):
+            address = f"10.77.0.{100 + number}/24", "dev", "eth0", "label", "eth0:fast"
+            cluster.do("on", f"n{number}", "ip", "address", "add", *address)
+        run = ClusterRun(cluster)
+        job = run.submit(
+            *("cluster.nodes=2", "cluster.spares=2", "cluster.min_nodes=1"),
+            "checkpoint.interface=eth0:fast",
+            # It keeps the supervisor from exiting once the run has finished.
+            """recovery.notify_command=[sh, -c, 'case $0 in *finished*) sleep 500; esac']""",
+            script=steps_script(cluster),
+        )
+        _, active = run.until_training()
+        (excluded,) = run.events(ev.NodeExcluded)
+        assert (excluded.node, "no such interface" in excluded.reason) == ("n4", True)
+
+        def sentinel_on(node):
+            listed = cluster.do("on", node, "ps", "-eo", "pid,args").splitlines()
+            return [line.split()[0] for line in listed if "sentinel" in line and "srun" not in line]
+
+        (dead,) = sentinel_on("n2")
+        cluster.do("on", "n2", "kill", "-KILL", dead)
+        run.until(lambda: sentinel_on("n2") not in ([], [dead]))
+        for _ in range(2):
+            node = next(node for node in reversed(active) if node != "n1")
+            cluster.do("on", node, "kill", "-KILL", run.agent_pid(node))
+            _, active = run.until_training()
+        assert run.story() == [("node_lost", "swap"), ("node_lost", "shrink")]
+
+        (cluster.work / "finish").touch()
+        run.until(lambda: run.events(ev.Ended))
+        cluster.do("kill", "n1")
+        cluster.until(lambda: cluster.jobs("running") == [])
+        assert "n1 cannot end it" in sentinel_logs(run, job)
+        assert (cluster.jobs(), run.status()["state"]) == ([job], "finished")
+
+
+def test_one_node_becomes_a_job_of_the_right_size_whose_agents_run_in_the_image():
+    with start_cluster(nodes=2) as cluster:
+        # Stands in for Apptainer: `exec --nv --bind=… --pwd=… IMAGE COMMAND…`.
+        apptainer, image = cluster.work / "apptainer", cluster.work / "my image.sif"
+        apptainer.write_text('#!/bin/sh\necho "$3" >>"$5"\nshift 5\nexec "$@"\n')
+        apptainer.chmod(0o755)
+        image.touch()
+        (cluster.work / "finish").touch()
+        cluster.environment["PATH"] += f":{cluster.work}"
+        run = ClusterRun(cluster)
+        overrides = "cluster.spares=0", "cluster.nodes=2", f"slurm.image={image}"
+        arguments = run.arguments(*overrides, script=steps_script(cluster))
+        first = cluster.sbatch(BATCH_SCRIPTS / "train.sbatch", *arguments)
+        cluster.until_empty()
+        assert run.status()["state"] == "finished"
+        assert [started.job for started in run.events(ev.Started)] == [str(int(first) + 1)]
+        assert cluster.job(int(first) + 1, "State") == "COMPLETED"
+        assert "is gone" not in sentinel_logs(run, int(first) + 1)
+        assert image.read_text().splitlines() == [f"--bind={cluster.work}:{cluster.work}"] * 2
+
+
+def test_in_an_interactive_allocation_the_supervisor_stays_on_the_login_node():
+    with start_cluster(nodes=2) as cluster:
+        run = ClusterRun(cluster)
+        rehearsal = faults({"kind": "kill_node", "step": 3, "node": "node0"})
+        (cluster.work / "always").write_text(
+            "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1': (folder / 'finish').touch()"
+        )
+        arguments = run.arguments("cluster.spares=1", rehearsal, script=steps_script(cluster))
+        cluster.login("salloc", "--nodes=2", "outlast", "run", *arguments)
+        assert run.events(ev.Started)[0].supervisor.host == "login"
+        assert [list(each.pids) for each in run.events(ev.Launched)] == [["n1"], ["n2"]]
+        assert cluster.login("outlast", "nodes", "exclude-list") == ""
+
+
+def test_a_job_whose_agents_cannot_start_fails_at_once_and_blames_no_node():
+    with start_cluster(nodes=2) as cluster:
+        run = ClusterRun(cluster)
+        (cluster.work / "broken.sif").touch()
+        job = run.submit("cluster.nodes=2", "slurm.image=broken.sif")
+        cluster.until_empty()
+        assert (cluster.jobs(), cluster.job(job, "State")) == ([job], "FAILED")
+        assert "0 nodes fit to train" in run.status()["reason"]
+        assert cluster.login("outlast", "nodes", "exclude-list") == ""
+
+
+def test_the_prepare_script_shares_files_out_over_an_array():
+    with start_cluster(nodes=2) as cluster:
+        for name in "ab":
+            (cluster.work / f"{name} $x.txt").write_text(name * 100)
+        arguments = ["a $x.txt", "b $x.txt", "--tokenizer", "bytes", "--output", "data/corpus"]
+        cluster.sbatch("--array=0-1", BATCH_SCRIPTS / "prepare.sbatch", *arguments)
+        cluster.until_empty()
+        parts = sorted(cluster.work.glob("data/corpus*.bin"))
+        assert [b"a" in part.read_bytes() for part in parts] in ([True, False], [False, True])
+
+
+def test_the_burn_in_script_excludes_a_node_for_its_own_failure_and_none_for_a_common_one():
+    with start_cluster(nodes=2) as cluster:
+        check = cluster.work / "my check"
+        check.write_text('#!/bin/sh\ntest "$(hostname)" != n2\n')
+        check.chmod(0o755)
+
+        def burn_in(script):
+            overrides = "train.device=cpu", f"health.script={script}"
+            arguments = BATCH_SCRIPTS / "burn-in.sbatch", "toy", "--seconds=0.1", *overrides
+            job = cluster.sbatch("--nodes=2", *arguments)
+            cluster.until_empty()
+            assert cluster.job(job, "State") == "FAILED"
+            return (cluster.work / f"slurm-{job}.out").read_text()
+
+        assert burn_in("/bin/false").count("not excluded, since most nodes fail alike") == 2
+        assert cluster.login("outlast", "nodes", "exclude-list") == ""
+        assert "n1: healthy" in burn_in(check)
+        assert cluster.login("outlast", "nodes", "exclude-list") == "n2"
+        assert list(cluster.work.glob("burn-in-*")) == []

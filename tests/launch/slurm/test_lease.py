@@ -1,0 +1,108 @@
+"""The supervisor's side of a job, on a real Slurm."""
+
+import asyncio
+import errno
+
+import pytest
+
+from outlast.launch.slurm import succession
+from outlast.launch.slurm.choosing import choose_scheduler
+from outlast.launch.slurm.commands import clean_environment
+from outlast.launch.slurm.job import SlurmJob
+from outlast.launch.slurm.queue import find_job
+from outlast.launch.slurm.steps import Step, gpu_options
+from outlast.launch.supervisor.lease import Lease
+from outlast.run.journal import events as ev
+from support.runs import PATIENCE
+from support.supervising import supervising
+
+pytestmark = pytest.mark.slow
+
+
+def busy_at_first(times, complaint):
+    return f'echo >>"$0.asked"; [ $(wc -l <"$0.asked") -gt {times} ] || ' + (
+        f'{{ echo "{complaint}: Socket timed out" >&2; exit 1; }}; REAL'
+    )
+
+
+def follow(site, scenario):
+    job = SlurmJob(site.settings)
+
+    async def main():
+        following = asyncio.create_task(lease.follow())
+        try:
+            return await scenario(context, lease)
+        finally:
+            following.cancel()
+
+    with supervising(site.settings, job.record.nodes, job) as (context, roster, _):
+        lease = Lease(context, roster, job)
+        return asyncio.run(main())
+
+
+def test_a_failed_last_save_at_the_time_limit_still_hands_the_run_over(empty_site):
+    site = empty_site.start("slurm.time=1")
+    # The job then seems to be in the second half of its minute.
+    site.wrap("squeue", r"REAL | sed -E 's/\x1f(1:00|0:[0-9]+)\x1f1:00\x1f/\x1f0:20\x1f1:00\x1f/'")
+
+    async def scenario(context, lease):
+        context.journal.state.state = "training"
+        await context.changes.until(lambda: context.stop != "no", PATIENCE)
+        return await lease.conclude(ev.Ended("failed", "the disk is full"))
+
+    ended = follow(site, scenario)
+    (successor,) = site.jobs("pending")
+    assert ended.state == "queued"
+    assert ended.reason.endswith(f"it goes on in job {successor}")
+
+
+def test_a_hand_over_outlasts_a_full_disk_and_queues_one_job(empty_site, monkeypatch):
+    site, write = empty_site.start(), succession.write_atomically
+    refusals = [OSError(errno.ENOSPC, "No space left on device")]
+
+    def write_once_there_is_room(*arguments):
+        if refusals:
+            raise refusals.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(succession, "write_atomically", write_once_there_is_room)
+    monkeypatch.setattr(succession, "CALL_SECONDS", 10 * PATIENCE)
+    ended = follow(site, lambda context, lease: lease.conclude(ev.Ended("queued", "too few nodes")))
+    (successor,) = site.jobs("pending")
+    assert (ended.state, refusals) == ("queued", [])
+    assert ended.reason.endswith(f"it goes on in job {successor}")
+
+
+def test_after_scancel_the_job_queued_ahead_goes_before_the_save_has_ended(empty_site):
+    site = empty_site.start("slurm.queue_ahead=true", "slurm.poll_seconds=0.1")
+    site.saving.touch()
+
+    async def scenario(context, lease):
+        (ahead,) = await asyncio.to_thread(site.cluster.until, lambda: site.jobs("pending"))
+        site.cluster.login("scancel", site.job)
+        await asyncio.to_thread(site.until_state, ahead, "CANCELLED")
+        return context.stop_is_final
+
+    assert follow(site, scenario)
+    assert site.cluster.job(site.job, "State") == "COMPLETING"
+
+
+def test_a_job_that_starts_while_the_controller_is_busy_waits_for_it(site, capsys):
+    site.wrap("squeue", busy_at_first(13, "slurm_load_jobs error"))
+    assert choose_scheduler(site.settings, ()).job.id == site.job
+    assert capsys.readouterr().out.count("waiting for Slurm's controller") == 2
+
+
+def test_a_step_outlasts_a_busy_controller_and_gets_gpus_that_came_with_the_node(
+    empty_site, monkeypatch
+):
+    site = empty_site.start("train.device=cpu")  # so the job asks for none
+    site.wrap("srun", busy_at_first(7, "srun: error: Unable to confirm allocation for job 1"))
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    on_gpus = site.settings.model_copy(
+        update={"train": site.settings.train.model_copy(update={"device": "auto"})}
+    )
+    command = [*gpu_options(on_gpus, find_job(site.job)), "printenv", "CUDA_VISIBLE_DEVICES"]
+    nodes, log = [site.cluster.job(site.job, "NodeList")], site.folder / "log"
+    Step(site.job, nodes, command, clean_environment(), log).wait(PATIENCE)
+    assert log.read_text().splitlines()[-1] == "0,1"

@@ -1,0 +1,154 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from operator import itemgetter
+from pathlib import Path
+
+import pytest
+
+from outlast.launch.slurm import submitting
+from outlast.launch.slurm.images import fetch_image, python_command
+from outlast.launch.slurm.submission import Submission
+from outlast.run.errors import UserError
+from outlast.run.settings import load_settings
+from support.cluster import ClusterRun, start_cluster
+from support.runs import OUTLAST, outlast
+
+RECORDED = Path(__file__).with_name("llama3-30b.sbatch")
+NASTY = """a "b" 'c' $(touch ran) `touch ran` #d %j; e"""
+
+
+def test_a_dry_run_prints_the_recorded_script_and_what_stands_in_the_way(tmp_path):
+    overrides = ["slurm.account=lab", "slurm.time=4:00:00", "slurm.time_min=60"]
+    overrides += ["slurm.mail=me", "slurm.options=[--constraint=h100&ib]"]
+    overrides += ["slurm.setup=[module load cuda]"]
+    done = outlast("submit", "llama3-30b", *overrides, "--dry-run", cwd=tmp_path, status=2)
+    script = done.stdout.replace(str(tmp_path), "/project").replace(sys.executable, "/venv/python")
+    assert re.sub(r"PYTHON=\S+", "PYTHON=/venv/python", script) == RECORDED.read_text()
+    assert "data/llama3/corpus" in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("config", "override", "complaint"),
+    [
+        ("llama3-30b", "slurm.gpu=l40s", "slurm.gpu=l40s has"),
+        ("toy", "slurm.gpu=h1000", "should be one of"),
+        ("toy", "checkpoint.keep=1000000000000", "Lower checkpoint.keep"),
+        ("toy", "slurm.image=/no/such.sqsh", "no such file"),
+        ("drill", "slurm.options=[--nodes=1-3]", "the run needs 2 nodes"),
+        ("toy", "slurm.enabled=false", "only one of its nodes"),
+    ],
+)
+def test_what_would_fail_in_the_job_fails_before_it(tmp_path, config, override, complaint):
+    settings = load_settings(config, [f"run.dir={tmp_path}/run", override])
+    assert complaint in "\n".join(submitting.check(settings, [])[1])
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        'slurm.account="a\\nb"',
+        "slurm.time=soon",
+        "slurm.options=[-N4]",
+        "slurm.options=[--array=4]",
+    ],
+)
+def test_settings_that_would_break_the_script_are_refused(override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        load_settings("toy", [override])
+
+
+def test_pyxis_gets_the_image_and_every_folder_that_the_run_names(tmp_path, monkeypatch):
+    for name in ("here/runs", "data"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    overrides = [f"data.paths=[{tmp_path}/data/web*]", "slurm.mounts=[/opt/efa]"]
+    settings = load_settings("toy", [*overrides, "slurm.image=lab/outlast:1"])
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    options, python = python_command(settings, [], Path("/code"))
+    assert options == [
+        "--container-image=lab/outlast:1",
+        f"--container-mounts={tmp_path}/data:{tmp_path}/data,"
+        f"{tmp_path}/here:{tmp_path}/here,/opt/efa:/opt/efa",
+        f"--container-workdir={tmp_path}/here",
+    ]
+    assert {"PYTHONPATH=/code", "NCCL_DEBUG=INFO"} <= set(python)
+
+
+@pytest.mark.parametrize(
+    ("image", "command", "suffix"),
+    [
+        ("nvcr.io#lab/x:1", "enroot import --output FILE docker://nvcr.io#lab/x:1", ".sqsh"),
+        ("oras://lab/x:1", "apptainer pull FILE oras://lab/x:1", ".sif"),
+    ],
+)
+def test_a_registrys_image_is_fetched_once(tmp_path, monkeypatch, capsys, image, command, suffix):
+    settings, cache = load_settings("toy", [f"slurm.image='{image}'"]), tmp_path / "cache"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert fetch_image(settings, cache) == settings
+    assert "every node of every job will pull" in capsys.readouterr().out
+
+    name, *arguments = command.split()
+    file = f"${arguments.index('FILE') + 1}"
+    (tool := tmp_path / name).write_text(f'#!/bin/sh\necho half >"{file}"; exit 1')
+    tool.chmod(0o755)
+    with pytest.raises(UserError, match="could not fetch"):
+        fetch_image(settings, cache)
+    assert list(cache.iterdir()) == []
+    tool.write_text(f'#!/bin/sh\necho "$@" >"{file}"')
+    fetched = Path(fetch_image(settings, cache).slurm.image)
+    assert fetched.suffix == suffix
+    assert re.sub(r" /\S+", " FILE", fetched.read_text()).split() == arguments
+    tool.unlink()
+    assert fetch_image(settings, cache).slurm.image == str(fetched)
+
+
+def test_the_job_runs_the_frozen_code_and_needs_no_torch_on_the_host(tmp_path):
+    settings = load_settings("toy", [f"run.dir={tmp_path}/run"])
+    (frozen := Submission(tmp_path / "0001")).freeze(settings, [])
+    assert frozen.read_settings() == settings
+    modules = (
+        "cli.main",
+        "launch.slurm.choosing",
+        "launch.slurm.sentinel",
+        "launch.supervisor.main",
+    )
+    code = "import sys; sys.modules.update(torch=None, megatron=None);"
+    code += "".join(f"import outlast.{name} as m; print(m.__file__);" for name in modules)
+    files = subprocess.check_output([sys.executable, "-c", code], env={"PYTHONPATH": frozen.code})
+    assert all(file.startswith(str(frozen.code)) for file in files.decode().splitlines())
+
+
+@pytest.mark.slow
+def test_a_submitted_run_is_queued_once_with_its_text_intact_until_it_is_stopped():
+    with start_cluster(nodes=2) as cluster:
+        cluster.login("scontrol", "update", "PartitionName=train", "State=DOWN")
+        cluster.login(OUTLAST, "nodes", "exclude", "n2", "elsewhere")
+        run = ClusterRun(cluster, NASTY.replace(" #", "#"))
+        comment = f"slurm.options={json.dumps([f'--comment={NASTY}\\'])}"
+        refusal = cluster.login(
+            OUTLAST, "submit", *run.arguments("slurm.partition=nowhere"), status=2
+        )
+        assert "invalid partition" in refusal.lower()
+
+        job = run.submit(comment, "slurm.setup=[echo set up, 'false']")
+        assert itemgetter("state", "job")(run.status()) == ("queued", job)
+        assert cluster.excluded_from(job) == "n2"
+        again = cluster.login(OUTLAST, "submit", *run.arguments(), status=2)
+        assert f"already has job {job}" in again
+        by_hand = cluster.sbatch(shutil.copy(run.path / "jobs/0001/train.sbatch", cluster.work))
+        assert {cluster.job(each, "Comment") for each in (job, by_hand)} == {NASTY + "\\"}
+
+        assert cluster.login(OUTLAST, "stop", run.path).startswith("stopped")
+        assert cluster.job(job, "State") == "CANCELLED"
+        cluster.login("scontrol", "update", "PartitionName=train", "State=UP")
+        cluster.until_empty()
+        assert (run.path / f"jobs/{by_hand}.log").read_text() == "set up\n"
+        assert cluster.job(by_hand, "State") == "FAILED"
+        assert not (cluster.work / "ran").exists()
+
+        cluster.login("scancel", run.submit("slurm.options=[--hold]"))
+        assert run.status()["state"] == "stopped"

@@ -1,0 +1,90 @@
+"""What a supervisor makes of the agents and the saves that a dead one has left."""
+
+import asyncio
+import errno
+import subprocess
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from outlast.launch.supervisor import inheritance
+from outlast.launch.supervisor.inheritance import commit_what_was_left
+from outlast.run import room
+from outlast.run.checkpoint.shelf import Shelf
+from outlast.run.journal import events as ev
+from outlast.run.journal.events import Rewound
+from outlast.run.journal.state import RunState
+from outlast.run.journal.writing import Journal
+from outlast.run.processes import ProcessId
+from outlast.run.settings import load_settings
+from outlast.run.settings.schema import Checkpoint
+from support.snapshots import snapshot_bytes
+
+
+def inherit(run, **agents):
+    """After a supervisor that had journalled one step. Gives the events that this one writes."""
+    started = ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", [])
+    past, written = RunState(started=started, step=1, attempt=2, agents=agents), []
+    journal = Journal(run.directory.journal, 1, past.copy(), written.append)
+    context = SimpleNamespace(
+        journal=journal, run=run.directory, settings=load_settings("toy"), stop="no"
+    )
+    roster = SimpleNamespace(was_lost_since=lambda node, when: False)
+    asyncio.run(inheritance.inherit(context, roster, past))
+    journal.close()
+    return written
+
+
+@pytest.mark.parametrize("already_committed", [False, True])
+def test_the_steps_up_to_the_last_save_are_journalled(run, already_committed):
+    shelf = run.directory.shelf
+    shelf.write_shard(2, 3, 0, snapshot_bytes(3, 0, 1))
+    for node, attempt, steps in (("a", 2, [3, 4]), ("b", 1, [1, 2, 3])):
+        told = [ev.Step(attempt, step, 1.0, 0.1) for step in steps]
+        shelf.last_words(node).write_bytes(msgspec.json.encode(told))
+    if already_committed:
+        shelf.commit(2, 3)
+    steps = [(each.step, each.attempt) for each in inherit(run) if isinstance(each, ev.Step)]
+    assert (steps, shelf.steps(), shelf.pending()) == ([(2, 1), (3, 2)], [3], [])
+
+
+def test_the_last_save_waits_for_room(run, monkeypatch, capsys):
+    refusals, write = [OSError(errno.ENOSPC, "No space left on device")], room.write_atomically
+
+    def write_once_there_is_room(*arguments):
+        if refusals:
+            raise refusals.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(room, "write_atomically", write_once_there_is_room)
+    monkeypatch.setattr(room, "_RETRY_SECONDS", 0)
+    run.directory.shelf.write_shard(2, 3, 0, snapshot_bytes(3, 0, 1))
+    assert isinstance(inherit(run)[-1], ev.Saved)
+    assert "Waiting up to" in capsys.readouterr().out
+
+
+def test_an_agent_that_never_leaves_is_killed(run, monkeypatch):
+    monkeypatch.setattr(inheritance, "_AGENTS_SECONDS", 0)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stuck:
+        inherit(run, node0=ProcessId.of(stuck.pid))
+        assert stuck.poll() == -9
+
+
+def left(folder):
+    shelf = Shelf(folder)
+    for step in (33, 34, 35):
+        shelf.write_shard(1, step, 0, snapshot_bytes(step))
+    shelf.write_shard(1, 36, 0, snapshot_bytes(36, ranks=2))
+    return shelf
+
+
+def test_the_newest_whole_save_is_committed_and_so_is_a_milestone_before_it(tmp_path):
+    shelf, wanted = left(tmp_path), Checkpoint(keep_steps=[33], milestone_command=["true"])
+    assert [saved.step for saved in commit_what_was_left(shelf, RunState(), wanted)] == [33, 35]
+    assert [(step, shelf.is_held(step)) for step in shelf.steps()] == [(33, True), (35, False)]
+
+
+def test_what_was_flushed_after_a_rewind_is_void(tmp_path):
+    past = RunState(rewound=Rewound(30, attempt=1))
+    assert commit_what_was_left(left(tmp_path), past, Checkpoint()) == []

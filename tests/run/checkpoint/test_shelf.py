@@ -1,0 +1,123 @@
+import json
+import random
+import resource
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from outlast.run.checkpoint.listing import list_checkpoints
+from outlast.run.checkpoint.shelf import Shelf
+from outlast.run.checkpoint.snapshot import Damaged
+from outlast.run.checkpoint.stored import CheckpointReader
+from outlast.run.errors import UserError
+from outlast.run.settings.schema import Checkpoint
+from outlast.run.weights import Region
+from support.snapshots import WHOLE, snapshot_bytes, values
+
+RANKS = 4
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    return Shelf(tmp_path)
+
+
+def save(shelf, step, ranks=range(RANKS)):
+    for rank in ranks:
+        shelf.write_shard(1, step, rank, snapshot_bytes(step, rank, RANKS))
+    shelf.commit(1, step)
+
+
+def test_a_shard_is_a_safetensors_file(shelf):
+    save(shelf, 3)
+    tensors = load_file(shelf.path(3) / "rank-00001.safetensors")
+    assert tensors["counters"].tolist() == [1, 3, 24]
+    assert tensors["exp_avg"].tolist() == values(3, "exp_avg").ravel()[15:30].tolist()
+
+
+def test_any_region_can_be_cut_out(shelf):
+    save(shelf, 3)
+    reader, dice = CheckpointReader(shelf.open(3), shelf.open(3).verify()), random.Random(0)
+    for _ in range(100):
+        (row, end), (column, side) = (sorted(dice.sample(range(n + 1), 2)) for n in (6, 10))
+        region = Region("weight", row, column, end - row, side - column)
+        assert np.array_equal(
+            reader.read(region, "exp_avg_sq"), values(3, "exp_avg_sq")[region.inside(WHOLE)]
+        )
+    with pytest.raises(UserError, match="another model"):
+        reader.read(Region("weight", 0, 0, 7, 10))
+
+
+def test_every_flipped_bit_is_caught(shelf):
+    save(shelf, 3)
+    dice = random.Random(0)
+    for path in [shelf.path(3) / "rank-00002.safetensors", shelf.path(3) / "manifest.json"]:
+        sound = path.read_bytes()
+        for position in [0, len(sound) - 1, *dice.sample(range(len(sound)), 100)]:
+            path.write_bytes(
+                sound[:position] + bytes([sound[position] ^ 4]) + sound[position + 1 :]
+            )
+            with pytest.raises((Damaged, UserError)):
+                shelf.open(3).verify()
+        path.write_bytes(sound)
+    assert [each.valid for each in list_checkpoints(shelf)] == [True]
+
+
+def test_a_shard_from_another_step_is_caught(shelf):
+    save(shelf, 3)
+    save(shelf, 4)
+    shutil.copy(shelf.path(3) / "rank-00001.safetensors", shelf.path(4))
+    assert [each.valid for each in list_checkpoints(shelf)] == [True, False]
+
+
+def test_a_newer_format_is_not_taken_for_damage(shelf):
+    save(shelf, 3)
+    manifest = shelf.path(3) / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    with pytest.raises(UserError, match="upgrade"):
+        shelf.open(3)
+
+
+def test_an_incomplete_save_is_never_committed(shelf):
+    with pytest.raises(Damaged, match="missing"):
+        save(shelf, 3, ranks=[0, 1, 3])
+    assert (shelf.steps(), shelf.pending()) == ([], [(1, 3)])
+
+
+def test_a_snapshot_damaged_in_memory_is_not_written(shelf):
+    content = snapshot_bytes(3)
+    content[-100] ^= 1
+    with pytest.raises(Damaged):
+        shelf.write_shard(1, 3, 0, content)
+
+
+def test_a_write_that_runs_out_of_room_leaves_nothing(shelf):
+    save(shelf, 3)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            save(shelf, 4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert list(shelf.pending_path(1, 4).iterdir()) == []
+    assert [(each.step, each.valid) for each in list_checkpoints(shelf)] == [(3, True)]
+
+
+def test_retention_keeps_the_newest_milestones_and_pins(shelf):
+    retention = Checkpoint(keep=2, keep_every_steps=5, keep_steps=(2,))
+    for step in range(1, 10):
+        save(shelf, step)
+        if step == 3:
+            shelf.pin(3, "a spike followed")
+        shelf.prune(retention, step)
+    assert shelf.steps() == [2, 3, 5, 8, 9]
+
+
+def test_a_later_checkpoint_never_pushes_out_the_one_just_written(shelf):
+    save(shelf, 9)
+    save(shelf, 4)
+    shelf.prune(Checkpoint(keep=1), 4)
+    assert shelf.steps() == [4, 9]

@@ -1,0 +1,94 @@
+"""Many short runs, their ranks forked from one process: importing costs more than a toy's steps."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+from importlib import import_module
+from multiprocessing import get_context
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from outlast.run.environment import training_environment
+from outlast.run.errors import UserError
+from outlast.run.processes import die_with_parent
+from outlast.run.settings import load_settings
+from outlast.train.entry.supervised import import_training
+
+
+def train_in_turn(runs, folder, program=("-m", __name__)):
+    """Each run is a number of ranks and overrides of `toy`. A used run.dir resumes."""
+    plan = folder / "runs.json"
+    plan.write_text(json.dumps(runs))
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+        **training_environment(load_settings("toy"), "cpu"),
+    }
+    with (folder / "ranks.log").open("w") as log:
+        command = [sys.executable, *program, plan]
+        ended = subprocess.run(command, env=environment, stdout=log, stderr=log)
+    assert ended.returncode == 0, (folder / "ranks.log").read_text()[-8000:]
+
+
+def _settings(ranks, overrides):
+    """The rules see one replica, so that the batch need not divide: as after a shrink."""
+    for replica in range(1, ranks + 1):
+        try:
+            settings = load_settings("toy", [*overrides, f"cluster.ranks_per_node={replica}"])
+        except UserError:
+            if replica == ranks:
+                raise
+        else:
+            break
+    cluster = settings.cluster.model_copy(update={"ranks_per_node": ranks})
+    return settings.model_copy(update={"cluster": cluster})
+
+
+def _train(store_path, rank, settings):
+    import torch.distributed as dist
+
+    from outlast.train.entry.solo_link import SoloLink
+    from outlast.train.rank import train
+
+    die_with_parent()
+    os.environ["LOCAL_RANK"] = str(rank)
+    store = dist.FileStore(str(store_path))
+    link = SoloLink(settings, store, rank)
+    assert link.open("cpu", None)
+    train(settings, link, store, None)
+    link.finish()
+    dist.barrier()
+
+
+def main(plan):
+    die_with_parent()
+    gc.disable()
+    import_training("cpu")
+    import_module("outlast.train.entry.solo_link")
+    gc.freeze()
+    for number, (ranks, overrides) in enumerate(json.loads(plan.read_text())):
+        began, store = time.perf_counter(), plan.with_name(f"store-{number}")
+        settings = _settings(ranks, ["train.device=cpu", *overrides])
+        children = [
+            get_context("fork").Process(target=_train, args=(store, rank, settings))
+            for rank in range(ranks)
+        ]
+        for child in children:
+            child.start()
+        running = {child.sentinel: child for child in children}
+        while running:
+            child = running.pop(wait(running)[0])
+            child.join()
+            if child.exitcode:
+                print(f"failed: {overrides}", flush=True)
+                os._exit(1)  # the others die with this process
+        print(f"{time.perf_counter() - began:.1f} s on {ranks}: {overrides}", flush=True)
+    os._exit(0)  # unloading torch takes seconds
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

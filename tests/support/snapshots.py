@@ -1,0 +1,28 @@
+"""Snapshots of one small weight, without torch."""
+
+import numpy as np
+
+from outlast.run.checkpoint.snapshot import PARTS, Block, Counters, Header, Snapshot, seal
+from outlast.run.weights import Region
+
+WHOLE = Region("weight", 0, 0, 6, 10)
+
+
+def values(step, part):
+    numbers = np.arange(WHOLE.size, dtype=np.float32).reshape(WHOLE.rows, WHOLE.columns)
+    return numbers + 1000 * step + 100 * PARTS.index(part)
+
+
+def snapshot_bytes(step, rank=0, ranks=1, attempt=1):
+    share, blocks = WHOLE.size // ranks, []
+    for region in WHOLE.flat_range(rank * share, (rank + 1) * share):
+        blocks.append(Block(region, sum(block.region.size for block in blocks), False))
+    header = Header.build(rank, ranks, blocks, {"cpu": 5})
+    content = bytearray(header.size)
+    snapshot = Snapshot(content, header)
+    snapshot.label(Counters(attempt, step, 8 * step))
+    for part in PARTS:
+        for block in blocks:
+            snapshot.block(part, block)[:] = values(step, part)[block.region.inside(WHOLE)]
+    seal(content)
+    return content

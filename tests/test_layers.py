@@ -1,0 +1,48 @@
+"""Who may import what. All but train/ must work where torch is absent or the GPU is sick."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {"run": set(), "train": {"run"}, "launch": {"run"}, "report": {"run"}}
+HEAVY = {"torch", "megatron", "transformer_engine"}
+
+
+def imports_of(path):
+    package = ".".join(["outlast", *path.relative_to(ROOT).parts[:-1]])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", [*MAY_IMPORT, "cli"])
+def test_a_package_imports_only_what_it_may(package):
+    names = [
+        name.split(".") for path in (ROOT / package).rglob("*.py") for name in imports_of(path)
+    ]
+    assert names
+    if package != "cli":
+        assert {name[1] for name in names if name[0] == "outlast"} <= {
+            package,
+            *MAY_IMPORT[package],
+        }
+    if package != "train":
+        assert not HEAVY & {name[0] for name in names}
+
+
+@pytest.mark.slow
+def test_the_supervisor_and_the_agent_load_no_torch():
+    modules = "cli.main cli.run launch.supervisor.main launch.agent.agent report.summary"
+    code = "".join(f"import outlast.{module};" for module in modules.split())
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"{code} import sys; print(*sys.modules)"], text=True
+    )
+    assert not HEAVY & set(loaded.split())

@@ -1,0 +1,51 @@
+"""Answers JSON requests with transformers, whose tokenizers version needs a process of its own."""
+
+import json
+import sys
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+
+def create(folder, config, dtype, shard_size):
+    """Large weights and uneven norms, so that any mix-up moves the logits."""
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(initializer_range=0.2, **config))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data.uniform_(0.5, 1.5)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+
+
+def load(source):
+    model, problems = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    return model
+
+
+def logits(source, tokens, output):
+    np.save(output, load(source)(torch.tensor([tokens])).logits[0].numpy())
+
+
+def tokenize(source, text):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokens = tokenizer(text).input_ids
+    return {"tokens": tokens, "text": tokenizer.decode(tokens), "end": tokenizer.eos_token_id}
+
+
+def generate(source, prompt, count):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    tokens = load(source).generate(**inputs, max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens[0], skip_special_tokens=True)
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        print(json.dumps(globals()[name](*arguments)), file=answers, flush=True)

@@ -1,0 +1,170 @@
+"""Weights go in and out through real Megatron ranks, and give the logits that transformers does."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from outlast.run.directory import RunDirectory
+from outlast.run.settings.llama_config import SHAPE
+from outlast.train.convert import bands, hugging_face
+from outlast.train.convert.export import write_model
+from outlast.train.convert.sources import checkpoint_weights
+from support.in_turn import train_in_turn
+
+pytestmark = pytest.mark.slow
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = list(b"Four score and seven years ago our fathers brought forth on this")
+TINY = {
+    "vocab_size": 264,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
+# None of these is Megatron's default, and each of the three frequency bands has members.
+SCALED = {
+    "rope_type": "llama3",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "low_freq_factor": 0.5,
+    "high_freq_factor": 3.0,
+    "original_max_position_embeddings": 32,
+}
+SOURCES = {
+    "untied": (TINY | {"rope_parameters": SCALED}, "float16", "100KB"),
+    "tied": (TINY | {"tie_word_embeddings": True}, "bfloat16", "1GB"),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(transformers, tmp_path_factory):
+    """For each source, a folder of what in_layout.py recorded. The sources are then moved."""
+    root, commands = tmp_path_factory.mktemp("runs"), []
+    for kind, recipe in SOURCES.items():
+        transformers("create", root / kind / "source", *recipe)
+        places = [f"run.dir={root / kind / 'run'}", f"model.init_from={root / kind / 'source'}"]
+        layout = ["parallel.tensor=2", "parallel.pipeline=2"]
+        commands.append((4, [*places, *layout, "train.steps=3", "optimizer.warmup_steps=0"]))
+    train_in_turn(commands, root, [Path(__file__).with_name("in_layout.py"), json.dumps(TOKENS)])
+    for kind in SOURCES:
+        shutil.move(root / kind / "source", root / kind / "moved")
+    return root
+
+
+@pytest.fixture
+def theirs(transformers, tmp_path):
+    def logits(source, tokens=TOKENS):
+        transformers("logits", source, tokens, tmp_path / "theirs.npy")
+        return np.load(tmp_path / "theirs.npy")
+
+    return logits
+
+
+@pytest.fixture
+def ours(megatron, tmp_path):
+    def logits(source, *overrides, tokens=TOKENS, loader="outlast"):
+        overrides = [f"model.init_from={source}", f"run.dir={tmp_path / 'run'}", *overrides]
+        megatron("logits", overrides, tokens, tmp_path / "ours.npy", loader)
+        return np.load(tmp_path / "ours.npy")
+
+    return logits
+
+
+def assert_same(left, right):
+    difference = np.abs(left - right).max()
+    print(f"largest logit difference: {difference:.1e}")
+    assert left.shape == right.shape and difference < 1e-3
+
+
+def export_in_pieces(run, folder, form, monkeypatch):
+    """Cut as finely as a large model would be."""
+    monkeypatch.setattr(bands, "BAND_ELEMENTS", 64 * 50)
+    monkeypatch.setattr(hugging_face, "SHARD_BYTES", 200_000)
+    run = RunDirectory.existing(run)
+    folder.mkdir()
+    with checkpoint_weights(run, None, pytest.fail) as (step, weights):
+        write_model(run.read_settings(), weights, step, folder, form)
+    return folder
+
+
+def outlast(*arguments):
+    command = [Path(sys.executable).with_name("outlast"), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_smollm2_imported(transformers, theirs, ours):
+    tokens = transformers("tokenize", SMOLLM, bytes(TOKENS).decode() * 4)["tokens"]
+    assert_same(ours(SMOLLM, tokens=tokens), theirs(SMOLLM, tokens))
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_imported_into_one_rank_and_into_tp2_pp2(runs, kind, theirs, ours):
+    expected = theirs(runs / kind / "moved")
+    assert_same(ours(runs / kind / "moved"), expected)
+    assert_same(np.load(runs / kind / "before.npy"), expected)
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_trained_in_tp2_pp2_and_exported(runs, kind, theirs, ours, tmp_path, monkeypatch):
+    folder = export_in_pieces(runs / kind / "run", tmp_path / "hf", "hf", monkeypatch)
+    trained = np.load(runs / kind / "after.npy")
+    assert np.abs(trained - np.load(runs / kind / "before.npy")).max() > 0.5
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    assert_same(theirs(folder), trained)
+    assert_same(ours(folder), trained)
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_megatrons_loader_reads_the_export(runs, kind, ours, tmp_path, monkeypatch):
+    folder = export_in_pieces(runs / kind / "run", tmp_path / "dist", "megatron", monkeypatch)
+    assert_same(ours(folder, loader="megatron"), np.load(runs / kind / "after.npy"))
+    assert_same(ours(folder), np.load(runs / kind / "after.npy"))
+
+
+def shape_of(run):
+    model = RunDirectory.existing(run).read_settings().model
+    return f"model={model.model_dump_json(include=set(SHAPE))}"
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("saved", ["saved", "saved/iter_0000003", "saved-by-layer"])
+def test_imports_what_megatrons_saver_wrote(runs, kind, saved, ours):
+    logits = ours(runs / kind / saved, shape_of(runs / kind / "run"))
+    assert_same(logits, np.load(runs / kind / "after.npy"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("model.rope_theta=5", "rotary_base=1000.0: set model.rope_theta"),
+        ("model.layers=2", "linear_qkv.weight is [4, 128, 64], not [2, 128, 64]"),
+        ("model.tied_embeddings=true", "unexpected: output_layer.weight"),
+    ],
+)
+def test_settings_must_fit_megatrons_checkpoint(runs, megatron, mistake, named):
+    folder = runs / "untied"
+    overrides = [f"model.init_from={folder / 'saved'}", shape_of(folder / "run"), mistake]
+    assert named in megatron("refusal", overrides)
+
+
+def test_export_and_sample_commands_agree_with_transformers(runs, transformers, tmp_path):
+    run, folder = runs / "tied" / "run", tmp_path / "new" / "hf"
+    assert outlast("export", run, "--output", folder) == f"Exported step 3 to {folder}\n"
+
+    text = " é 中\t\x00 , n't\r\n🙂 " + "".join(map(chr, range(256)))
+    expected = {"tokens": list(text.encode()), "text": text, "end": 256}
+    assert transformers("tokenize", folder, text) == expected
+
+    greedy = transformers("generate", folder, "Four score", 12)
+    shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in greedy)
+    assert len(greedy) > len("Four score") + 6
+    assert outlast("sample", run, "Four score", "--tokens=12", "--temperature=0") == shown + "\n"

@@ -1,0 +1,91 @@
+"""Which checkpoint is exported, and what is left on disk when an export fails."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from outlast.run.checkpoint.snapshot import Block, Counters, Header, Snapshot, seal
+from outlast.run.directory import RunDirectory
+from outlast.run.errors import UserError
+from outlast.run.settings import load_settings
+from outlast.run.weights import EMBEDDING, Region, weight_shapes
+from outlast.train.convert.export import new_folder, write_model
+from outlast.train.convert.sources import checkpoint_weights
+
+
+@pytest.fixture
+def run(tmp_path):
+    """In each checkpoint, every weight equals the step."""
+    run, blocks, offset = RunDirectory(tmp_path / "run"), [], 0
+    for name, shape in weight_shapes(load_settings("toy").model).items():
+        blocks.append(Block(Region(name, 0, 0, *shape), offset, False))
+        offset += blocks[-1].region.size
+    header = Header.build(0, 1, blocks, {})
+    for step in (1, 2, 131_072):
+        content = np.zeros(header.size, np.uint8)
+        Snapshot(content, header).label(Counters(1, step, step))
+        Snapshot(content).part("master")[:] = step
+        seal(content)
+        run.shelf.write_shard(1, step, 0, content)
+        run.shelf.commit(1, step)
+    return run
+
+
+def export(run, output, *overrides, step=None, form="hf", dtype=None, warn=pytest.fail):
+    settings = load_settings("toy", [f"run.dir={run.root}", *overrides])
+    with new_folder(output) as folder, checkpoint_weights(run, step, warn) as (step, weights):
+        write_model(settings, weights, step, folder, form, dtype)
+
+
+@pytest.mark.parametrize(
+    ("precision", "asked", "stored"),
+    [("fp32", None, "float32"), ("fp8", None, "bfloat16"), ("bf16", "fp16", "float16")],
+)
+def test_the_dtype_follows_the_run_unless_asked(run, tmp_path, precision, asked, stored):
+    output = tmp_path / "out"
+    export(run, output, f"train.precision={precision}", step=2, dtype=asked)
+    assert json.loads((output / "config.json").read_text())["torch_dtype"] == stored
+    for tensor in load_file(output / "model.safetensors").values():
+        assert tensor.dtype == getattr(torch, stored) and (tensor == 2).all()
+    assert load_settings("toy", [f"model.init_from={output}"]).data.tokenizer == "bytes"
+
+
+def test_a_damaged_checkpoint_is_passed_over_aloud_or_refused(run, tmp_path):
+    (shard,) = run.shelf.path(131_072).glob("*.safetensors")
+    with shard.open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"\xff")
+    with pytest.raises(UserError, match=r"step 131072 is damaged: .* fails its checksum"):
+        export(run, tmp_path / "out", step=131_072)
+    with pytest.raises(UserError, match=r"no checkpoint of step 3\. It has 1, 2, 131072"):
+        export(run, tmp_path / "out", step=3)
+    warnings = []
+    export(run, tmp_path / "out", warn=warnings.append)
+    assert (load_file(tmp_path / "out" / "model.safetensors")[EMBEDDING] == 2).all()
+    assert len(warnings) == 1 and "131072" in warnings[0]
+    assert run.shelf.steps() == [1, 2, 131_072]
+
+
+@pytest.mark.parametrize("form", ["hf", "megatron"])
+def test_a_failed_export_leaves_nothing(run, tmp_path, form):
+    with pytest.raises(UserError, match="too large for fp16"):
+        export(run, tmp_path / "out", form=form, dtype="fp16")
+    assert list(tmp_path.iterdir()) == [run.root]
+
+
+def test_nothing_is_overwritten(run, tmp_path):
+    output = tmp_path / "out"
+    output.mkdir()
+    with pytest.raises(UserError, match="not empty"), new_folder(output) as folder:
+        (folder / "theirs").write_text("ours")
+        (output / "theirs").write_text("kept")
+    for taken in (output, output / "theirs"):
+        with pytest.raises(UserError, match="already exists"):
+            export(run, taken)
+    assert (output / "theirs").read_text() == "kept"
+    (output / "theirs").unlink()
+    export(run, output)
+    assert (output / "config.json").exists()

@@ -1,0 +1,184 @@
+"""`model.init_from` as settings load, and the checks before any rank starts."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from outlast.run.errors import UserError
+from outlast.run.settings import dump_settings, load_settings
+from outlast.run.settings.llama_config import read_shape
+from outlast.run.settings.pretrained import fetch_weights
+from outlast.run.settings.pretrained_tensors import stored_shapes
+from outlast.run.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region
+from outlast.train.convert.sources import open_weights
+
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_attention_heads": 2,
+    "vocab_size": 300,
+    "tie_word_embeddings": True,
+}
+SCALING = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "source").mkdir()
+    configure(tmp_path / "source")
+    store(tmp_path / "source")
+    return tmp_path / "source"
+
+
+def configure(source, **changes):
+    (source / "config.json").write_text(json.dumps(CONFIG | changes))
+
+
+def store(source, changes=None):
+    shapes = stored_shapes(read_shape(source / "config.json"))
+    tensors = {name: np.ones(shape, np.float32) for name, shape in shapes.items()} | (changes or {})
+    save_file({k: v for k, v in tensors.items() if v is not None}, source / "model.safetensors")
+
+
+def load(*overrides):
+    return load_settings("toy", ["model.init_from=source", *overrides])
+
+
+def test_the_sources_shape_replaces_the_recipes(source):
+    model = load("model.init_std=0.5").model
+    assert (model.layers, model.hidden, model.ffn, model.vocab) == (2, 16, 24, 300)
+    assert (model.kv_heads, model.rope_theta, model.norm_eps) == (2, 10_000, 1e-6)
+    assert (model.init_from, model.init_std) == (str(source), 0.5)
+
+
+def test_both_forms_of_rope_mean_the_same(source):
+    configure(source, rope_theta=5e5, rope_scaling=SCALING)
+    old = load().model
+    configure(source, rope_parameters=SCALING | {"rope_theta": 5e5})
+    assert load().model == old == load("model.rope_scaling.factor=32").model
+    assert (old.rope_theta, old.rope_scaling.original_seq_len) == (5e5, 128)
+    with pytest.raises(UserError, match=r"model\.rope_scaling=null"):
+        load("model.rope_scaling=null")
+
+
+def test_a_stated_value_must_agree(tmp_path):
+    assert load("model.layers=2").model.layers == 2
+    refusal = r"model\.layers=4: model\.init_from=\S+ has 2"
+    with pytest.raises(UserError, match=refusal):
+        load_settings("toy", ["model.layers=4", "model.init_from=source"])
+    (tmp_path / "a.yaml").write_text("extends: toy\nmodel: {init_from: source, layers: 4}")
+    with pytest.raises(UserError, match=refusal):
+        load_settings("a.yaml")
+    assert load_settings("a.yaml", ["model.layers=2"]).model.hidden == 16
+    with pytest.raises(UserError, match=r"model\.layers=many"):
+        load("model.layers=many")
+
+
+def test_a_whole_stated_shape_is_checked_before_the_ranks_start(tmp_path):
+    (tmp_path / "all.yaml").write_text(dump_settings(load()))
+    with pytest.raises(UserError, match=r"model\.rope_theta=7"):
+        fetch_weights(load_settings("all.yaml", ["model.rope_theta=7"]))
+
+
+def test_a_run_outlives_its_source(source, tmp_path):
+    (source / "tokenizer.json").write_text("{}")
+    settings, run = load(), tmp_path / "runs" / "toy"
+    assert settings.data.tokenizer == str(source)
+    assert load("data.tokenizer=bytes").data.tokenizer == "bytes"
+    fetch_weights(settings)
+    (run / "settings.yaml").write_text(dump_settings(settings))
+    shutil.rmtree(source)
+    for again in (load_settings(str(run / "settings.yaml")), load()):
+        assert again.model == settings.model
+        assert again.data.tokenizer == str(run / "tokenizer")
+    assert (run / "tokenizer" / "tokenizer.json").read_text() == "{}"
+    with pytest.raises(UserError, match="no such folder"):
+        fetch_weights(again)
+    (run / "checkpoints" / "step-000000001").mkdir(parents=True)
+    fetch_weights(again)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "qwen2"}, 'model_type="qwen2"'),
+        ({"model_type": None}, "model_type=null"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
+        ({"attention_bias": True}, "attention_bias=true"),
+        ({"mlp_bias": True}, "mlp_bias=true"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type="linear"'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "lacks factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"head_dim": 16}, "head_dim=16"),
+        ({"hidden_size": 18}, "head_dim=9"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"vocab_size": -1}, "vocab_size=-1"),
+        ({"quantization_config": {}}, "quantization_config"),
+    ],
+)
+def test_other_models_are_refused_by_name(source, changes, named):
+    configure(source, **changes)
+    with pytest.raises(UserError, match=named):
+        load()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({FINAL_NORM: None}, f"missing: {FINAL_NORM}"),
+        ({"model.norm.bias": np.ones(16, np.float32)}, "unexpected: model.norm.bias"),
+        ({FINAL_NORM: np.ones(17, np.float32)}, r"norm.weight is \[17\], not \[16\]"),
+        ({FINAL_NORM: np.ones(16, np.int8)}, "norm.weight is I8"),
+    ],
+)
+def test_other_tensors_are_refused_by_name(source, changes, named):
+    store(source, changes)
+    with pytest.raises(UserError, match=named):
+        fetch_weights(load())
+
+
+def test_broken_files_are_named(source):
+    weights = source / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    with pytest.raises(UserError, match=r"cannot read \S+model.safetensors"):
+        fetch_weights(load())
+    weights.unlink()
+    with pytest.raises(UserError, match=r"neither model\.safetensors"):
+        fetch_weights(load())
+    (source / "config.json").write_text("{")
+    with pytest.raises(UserError, match=r"config\.json is not JSON"):
+        load()
+
+
+def test_a_stored_copy_of_tied_weights_must_be_one(source):
+    region = Region(EMBEDDING, 3, 2, 4, 5)
+    store(source, {OUTPUT: np.ones((300, 16), np.float32)})
+    assert open_weights(load()).read(region).shape == (4, 5)
+    store(source, {OUTPUT: np.zeros((300, 16), np.float32)})
+    with pytest.raises(UserError, match="differs from"):
+        open_weights(load()).read(region)
+
+
+def test_loading_and_fetching_need_no_torch():
+    program = (
+        "import sys; sys.modules['torch'] = None\n"
+        "from outlast.run.settings import load_settings, pretrained\n"
+        "pretrained.fetch_weights(load_settings('toy', ['model.init_from=source']))"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,61 @@
+import random
+from collections import defaultdict
+
+import pytest
+
+from outlast.run.course import Course
+from outlast.run.journal.events import Changed, Skipped
+from outlast.train.data.corpus import Corpus, build_indexes
+from outlast.train.data.showing import BETWEEN_DOCUMENTS, read_batch
+from outlast.train.data.stream import Stream
+from support.shards import data_settings, numbered, prepared
+
+SMALL = ("train={steps: 30, seq_len: 16, global_batch: 4, micro_batch: 1}",)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    return {name: prepared(folder / name, numbered(name, 40)) for name in "abc"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_source_repeats_or_skips_a_sample_however_the_blend_changes(tmp_path, sources, seed):
+    generator = random.Random(seed)
+
+    def blend():
+        chosen = generator.sample(sorted(sources), generator.randint(1, 3))
+        return [[generator.randint(1, 5), sources[name]] for name in chosen]
+
+    turns = [
+        Changed(step, {"data.paths": blend(), "train.global_batch": generator.randint(1, 9)})
+        for step in generator.sample(range(2, 30), 5)
+    ]
+    course = Course(data_settings(tmp_path, blend(), *SMALL), turns)
+    stream, given = Stream(course, announce=print), defaultdict(list)
+    for step in range(1, 31):
+        allowed = {source.path[0] for source in course.at(step).data.paths}
+        for index in course.samples(step):
+            name = stream.origin(index)[0]
+            assert sources[name] in allowed
+            given[name].append(stream.sample(index).tolist())
+    assert len(given) > 1
+    for name, samples in given.items():
+        build_indexes(alone := data_settings(tmp_path, [sources[name]], *SMALL))
+        corpus = Corpus(alone)
+        assert samples == [corpus.sample(index).tolist() for index in range(len(samples))]
+
+
+def test_the_first_batch_of_a_new_blend_can_be_skipped(tmp_path, sources):
+    change = Changed(5, {"data.paths": [sources["b"]]})
+    course = Course(data_settings(tmp_path, [sources["a"]], *SMALL), [change])
+    assert read_batch(course.turned(Skipped(5, 5)), 5) == read_batch(course, 6)
+
+
+def test_a_batch_is_shown_with_its_sources_and_the_ends_of_documents(tmp_path, sources):
+    batch = read_batch(Course(data_settings(tmp_path, [sources["a"], sources["b"]], *SMALL)), 2)
+    assert {each.source for each in batch} == {"a", "b"}
+    for each in batch:
+        assert each.shard == sources[each.source]
+        assert each.source in each.text
+        assert list(map(ord, each.text.replace(BETWEEN_DOCUMENTS, chr(256)))) == each.tokens

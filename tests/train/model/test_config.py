@@ -1,0 +1,74 @@
+"""Transformer Engine needs a GPU, so here its settings meet only Megatron's own validation."""
+
+import support.one_rank  # noqa: F401  # isort: skip
+
+import sys
+from types import ModuleType
+
+import pytest
+from megatron.core.models.common.embeddings import rope_utils
+
+from outlast.run.environment import collective_timeout, training_environment
+from outlast.run.errors import UserError
+from outlast.run.layout import Layout
+from outlast.run.settings import load_settings
+from outlast.train.model.config import data_parallel_config, optimizer_config, transformer_config
+from outlast.train.model.kernels import choose_kernels
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """All that the validation asks of Transformer Engine is that it has a fused RoPE."""
+    monkeypatch.setattr(rope_utils, "fused_apply_rotary_pos_emb", object())
+    for name in ("transformer_engine", "transformer_engine.pytorch"):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("recipe", "option"),
+    [
+        ("llama3-30b", "train.recompute=none"),
+        ("llama3-30b", "train.recompute=selective"),
+        ("llama3-30b", "train.recompute=full"),
+        ("llama3-30b", "train.deterministic=true"),
+        ("llama3-30b", "train.mask_documents=true"),
+        ("llama3-30b", "parallel.context=2"),
+        ("llama3-30b-16-nodes", "train.recompute=none"),
+    ],
+)
+def test_megatron_accepts_the_30b_recipe_and_rewrites_none_of_it(engine, recipe, option, precision):
+    settings = load_settings(recipe, [option, f"train.precision={precision}"])
+    kernels = choose_kernels(settings, "cuda")
+    config = transformer_config(settings, Layout.of(settings, settings.ranks), kernels)
+    ddp, optimizer = data_parallel_config(settings), optimizer_config(settings)
+    ddp.finalize()
+    assert ddp.pad_buckets_for_high_nccl_busbw
+    assert config.transformer_impl == "transformer_engine"
+    assert config.apply_rope_fusion and config.bias_activation_fusion
+    assert config.gradient_accumulation_fusion and config.sequence_parallel
+    assert config.tp_comm_overlap != settings.train.deterministic
+    assert (config.fp8, config.fp8_recipe == "tensorwise") == (
+        ("hybrid", True) if precision == "fp8" else (None, False)
+    )
+    assert ddp.overlap_grad_reduce and ddp.overlap_param_gather and optimizer.overlap_param_gather
+    environment = training_environment(settings, "cuda")
+    assert environment["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+    assert int(environment["UB_TIMEOUT"]) > collective_timeout(settings)
+    # Megatron's attention refuses to be deterministic without it.
+    assert (environment.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0") == config.deterministic_mode
+
+
+@pytest.mark.parametrize(
+    ("precision", "device", "expected"),
+    [("bf16", "cuda", "transformer_engine"), ("fp32", "cuda", "torch"), ("bf16", "cpu", "torch")],
+)
+def test_auto_takes_transformer_engine_where_it_is_faster(engine, precision, device, expected):
+    settings = load_settings("toy", [f"train.precision={precision}"])
+    assert choose_kernels(settings, device) == expected
+
+
+@pytest.mark.parametrize("asked", ["train.kernels=transformer_engine", "train.precision=fp8"])
+def test_asking_for_missing_kernels_is_an_error(asked):
+    with pytest.raises(UserError, match=f"{asked} needs Transformer Engine"):
+        choose_kernels(load_settings("toy", [asked]), "cuda")
