@@ -67,6 +67,9 @@ class LocalScheduler:
     def has_exited(self, node: str) -> bool:
         return self._agents[node].poll() is not None
 
+    def mustered(self) -> None:
+        """No agent here depends on another."""
+
     def fence(self, node: str) -> None:
         """The agent's torchrun and ranks die with it."""
         self._agents[node].kill()

@@ -82,7 +82,11 @@ class Scheduler(Protocol):
     def start(self, supervisor: Address, secret: bytes) -> None:
         """Starts an agent on every node."""
 
-    def has_exited(self, node: str) -> bool: ...
+    def has_exited(self, node: str) -> bool:
+        """Asked only of an agent that has yet to join."""
+
+    def mustered(self) -> None:
+        """Each of the first agents has joined, or counts as lost."""
 
     def fence(self, node: str) -> None:
         """Ends whatever still runs on a node that counts as lost."""

@@ -141,6 +141,9 @@ class SimulatedScheduler:
     def has_exited(self, node: str) -> bool:
         return not self._agents.is_alive()
 
+    def mustered(self) -> None:
+        """No agent here depends on another."""
+
     def fence(self, node: str) -> None:
         raise RuntimeError(f"{node} counts as lost: the machine is too busy for this benchmark")
 

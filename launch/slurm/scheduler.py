@@ -61,6 +61,11 @@ class SlurmScheduler:
     def has_exited(self, node: str) -> bool:
         return self._agents[node].has_exited(node)
 
+    def mustered(self) -> None:
+        # Only a batch job's end clears away a stopped srun whose supervisor was killed.
+        if self.job.is_batch:
+            self._agent_steps[0].suspend_srun()
+
     def fence(self, node: str) -> None:
         """Slurm cannot end one task of a step. The agent's replacement does, or the job's end."""
         self._posts.give_up(node)

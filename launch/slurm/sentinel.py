@@ -6,6 +6,7 @@ end it, since containers lack Slurm's commands, and thousands of them would all 
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -21,7 +22,7 @@ from ...run.journal.reading import epochs, read_state
 from ...run.progress import say
 from ...run.settings import Settings
 from .. import history
-from ..channel import HANDSHAKE_SECONDS, Address, Channel
+from ..channel import HANDSHAKE_SECONDS, Address, Channel, allow_many_connections
 from ..protocol import SECRET
 from ..scheduler import Cancelled, Exclusions
 from .batch_script import SUBMISSION
@@ -97,7 +98,8 @@ class Sentinel:
             if home_is_dead:
                 self._record_death()
             exclude = excluded_by_history(self._settings)
-        self._await_flushes(state.agents.keys() - state.excluded - exclude.nodes)
+        out = state.excluded | exclude.nodes
+        self._await_flushes({n: at for n, at in state.addresses.items() if at and n not in out})
         if asyncio.run(self._answers()):  # it was only stalled, and still has its agents
             return False
         stalled_at = state.furthest_step if 0 < state.furthest_step == self._first_step else None
@@ -144,13 +146,30 @@ class Sentinel:
         record = history.Record("exclude", self._home, time.time(), "node_lost", evidence, source)
         history.write_record(history_folder(self._settings), record)
 
-    def _await_flushes(self, nodes: set[str]) -> None:
+    def _await_flushes(self, agents: dict[str, Address]) -> None:
         """The agents write out the snapshots in their memory, which the job's end would lose."""
         settings = self._settings
         deadline = time.monotonic() + settings.watchdog.node_seconds + settings.slurm.save_seconds
-        while nodes and time.monotonic() < deadline and not self._job.dismissal.exists():
+        allow_many_connections()
+        while agents and time.monotonic() < deadline and not self._job.dismissal.exists():
             time.sleep(_PROBE_SECONDS)
-            nodes = {node for node in nodes if not self._run.shelf.last_words(node).exists()}
+            busy = {n: at for n, at in agents.items() if not self._run.shelf.last_words(n).exists()}
+            agents = asyncio.run(_still_listening(busy))
+
+
+async def _still_listening(agents: dict[str, Address]) -> dict[str, Address]:
+    """The kernel accepts for an agent however busy it is. The others died with the supervisor."""
+
+    async def accepts(address: Address) -> bool:
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(*address), HANDSHAKE_SECONDS)
+        except OSError:
+            return False
+        writer.close()
+        return True
+
+    alive = await asyncio.gather(*map(accepts, agents.values()))
+    return dict(itertools.compress(agents.items(), alive))
 
 
 if __name__ == "__main__":

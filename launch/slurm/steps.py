@@ -1,4 +1,4 @@
-"""A job step with one task on each of some nodes, which outlives the death of any of them."""
+"""A job step with one task on each of some nodes, which can outlive any of them."""
 
 import contextlib
 import os
@@ -65,10 +65,19 @@ class Step:
     def wait(self, seconds: float) -> None:
         self._follower.join(seconds)
 
+    def suspend_srun(self) -> None:
+        """The tasks go on, but from now on their exits go unnoticed.
+
+        Whatever its options, srun kills every task when it finds that one node has lost its part
+        of the step, as a node that reboots has.
+        """
+        self._srun.send_signal(signal.SIGSTOP)
+
     def end(self) -> None:
         """On SIGTERM srun has its tasks killed, and then waits for dead nodes too."""
         self._unwanted.set()
         self._srun.terminate()
+        self._srun.send_signal(signal.SIGCONT)
         self.wait(_END_SECONDS)
         with contextlib.suppress(ProcessLookupError):  # srun forks a helper, which can outlive it
             os.killpg(self._srun.pid, signal.SIGKILL)

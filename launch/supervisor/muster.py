@@ -25,13 +25,14 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     context.facts = await prepare(context, fleet.nodes)
     for name in [*fleet.awaited, *fleet.nodes.keys() - context.facts.keys()]:
         fleet.lose(name, f"its agent was not ready within {patience:g} s")
+    context.scheduler.mustered()
     errors = {name: facts.error for name, facts in context.facts.items() if facts.error}
     for name, error in errors.items():
         if len(errors) == len(context.facts):  # then it is the settings, not the nodes
             raise UserError(f"{name}: {error}")
         fleet.lose(name, error)
     for name, node in sorted(fleet.nodes.items(), key=lambda item: (len(item[0]), item[0])):
-        context.journal.write(NodeJoined(name, node.agent))
+        context.journal.write(NodeJoined(name, node.agent, context.facts[name].peer_address))
 
     if fleet.nodes:
         _choose_device(context)

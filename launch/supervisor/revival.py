@@ -47,7 +47,7 @@ async def _bring_back(context: Context, roster: Roster, node: str) -> bool:
     facts = (await prepare(context, [node])).get(node)
     if facts is None or facts.error or node not in fleet.connected:
         return False
-    context.journal.write(NodeJoined(node, fleet.connected[node].agent))
+    context.journal.write(NodeJoined(node, fleet.connected[node].agent, facts.peer_address))
     await fleet.ask(
         {node: wire.Equip(context.device, context.standby)}, wire.Acknowledged, patience
     )

@@ -42,6 +42,8 @@ class Started(Event, tag="started"):
 class NodeJoined(Event, tag="node_joined"):
     node: str
     agent: ProcessId
+    address: tuple[str, int] | None = None
+    """Where the agent listens for its buddies."""
 
 
 class NodeExcluded(Event, tag="node_excluded"):

@@ -27,6 +27,8 @@ class RunState:
     """Of the ranks that are running now, by node."""
     active: list[str] = field(default_factory=list)
     agents: dict[str, ProcessId] = field(default_factory=dict)
+    addresses: dict[str, tuple[str, int] | None] = field(default_factory=dict)
+    """Of the agents."""
     excluded: set[str] = field(default_factory=set)
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
     turns: list[ev.Changed | ev.Skipped] = field(default_factory=list)
@@ -64,8 +66,9 @@ class RunState:
             case ev.Started():
                 self.state, self.started, self.ended = "starting", event, None
                 self.pids, self.active, self.agents, self.excluded = {}, [], {}, set()
+                self.addresses = {}
             case ev.NodeJoined():
-                self.agents[event.node] = event.agent
+                self.agents[event.node], self.addresses[event.node] = event.agent, event.address
             case ev.NodeExcluded():
                 self.excluded.add(event.node)
             case ev.NodeReadmitted():

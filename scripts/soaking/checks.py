@@ -63,11 +63,8 @@ def unfair_exclusions(
 
 
 def _costs_every_agent(hit: Hit) -> bool:
-    """Then all nodes are lost, which must end the job and leave no mark on the innocent.
-
-    srun kills a whole step when one of its nodes comes back without its task.
-    """
-    return hit.kind == "kill a node" or (hit.kind == "cut a link" and hit.on_home)
+    """Then all nodes are lost, which must end the job and leave no mark on the innocent."""
+    return hit.kind == "cut a link" and hit.on_home
 
 
 def every_second(site: Site, notes: Notes, undisturbed: Run) -> Iterator[str]:

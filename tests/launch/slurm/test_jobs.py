@@ -165,6 +165,27 @@ def test_a_run_swaps_then_shrinks_and_its_job_ends_even_if_the_batch_host_dies_l
         assert (cluster.jobs(), run.status()["state"]) == ([job], "finished")
 
 
+def test_a_reboot_costs_one_agent_and_no_one_waits_for_agents_that_died_with_the_batch_host():
+    with start_cluster(nodes=4, conf="SlurmdTimeout=3000") as cluster:
+        run = ClusterRun(cluster)
+        first = run.submit(
+            *("cluster.spares=3", "recovery.revive_seconds=10", "slurm.save_seconds=3000"),
+            script=steps_script(cluster),
+        )
+        run.until_training()
+        cluster.do("kill", "n2")
+        cluster.do("boot", "n2")
+        run.until(lambda: run.events(ev.NodeReadmitted) or run.story())
+        assert ([each.node for each in run.events(ev.NodeExcluded)], run.story()) == (["n2"], [])
+
+        cluster.do("on", "n1", "kill", "-STOP", run.status()["supervisor_pid"])
+        cluster.do("on", "n2", "kill", "-KILL", run.agent_pid("n2"))
+        for node in ("n3", "n1"):
+            cluster.do("kill", node)
+        run.until(lambda: "the run goes on in job" in sentinel_logs(run, first))
+        assert run.directory.shelf.last_words("n4").exists()
+
+
 def test_one_node_becomes_a_job_of_the_right_size_whose_agents_run_in_the_image():
     with start_cluster(nodes=2) as cluster:
         # Stands in for Apptainer: `exec --nv --bind=… --pwd=… IMAGE COMMAND…`.

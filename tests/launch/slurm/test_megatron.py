@@ -85,9 +85,7 @@ def test_dead_and_drained_nodes_a_dead_batch_host_and_preemption_change_nothing(
         ]
         report = queued.report()
         assert report["seconds"]["queued"] > 0
-        # The batch host's death may cost all since the last checkpoint: see docs/slurm.md's limits.
-        swapped, drained_out, _, preempted = report["incidents"]
-        assert all(each["steps_lost"] <= 10 for each in (swapped, drained_out, preempted))
+        assert all(incident["steps_lost"] <= 10 for incident in report["incidents"])
         assert queued.losses() == undisturbed(run, 2, last).losses()
         assert queued.state() == run.state()
 
