@@ -14,6 +14,7 @@ from .burn_in import burn_in
 from .dcgm import judge_report
 from .findings import Finding, Reading
 from .gpus import has_gpus, visible_gpus
+from .judge_gpus import judge_count
 from .monitor import Monitor
 
 
@@ -29,6 +30,10 @@ def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None)
     expected = int(has_gpus()) if gpus is None else gpus
     monitor = Monitor(settings, expected)
     findings = monitor.check() + monitor.earlier_errors()
+    # A run only warns of a missing NVML library. Here, it is how a node with no driver looks.
+    counted = {*settings.ignore, *(finding.check for finding in findings)}
+    if gpus and "gpu_count" not in counted and not has_gpus():
+        findings += judge_count(0, gpus)
     results: list[BurnInResult] = []
     if burn_seconds and all(finding.severity != "exclude" for finding in findings):
         devices = visible_gpus() if expected else []

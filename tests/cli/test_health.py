@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pynvml
 import pytest
 
 from support.in_process import outlast
@@ -55,8 +56,9 @@ def test_exit_statuses_fit_a_prolog(health, machine):
 
 
 @pytest.mark.slow
-def test_a_machine_without_gpus_is_healthy_unless_some_are_expected(health, machine):
-    machine.set(None, init=NO_DRIVER)
+@pytest.mark.parametrize("error", [NO_DRIVER, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND])
+def test_a_machine_without_gpus_is_healthy_unless_some_are_expected(health, machine, error):
+    machine.set(None, init=error)
     done = health("--json")
     assert (json.loads(done.stdout)["findings"], done.stderr, done.returncode) == ([], "", 0)
     assert verdict(health("--json", "--gpus", "8")) == {"healthy": False, "gpus": []}
