@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -9,7 +10,7 @@ from ..run.errors import UserError
 
 # Each is a function of that name in a module of that name.
 COMMANDS = {
-    "Before": ["plan", "simulate", "prepare", "index", "burn_in"],
+    "Before": ["plan", "simulate", "prepare", "index", "burn_in", "path"],
     "Train": ["run", "submit", "stop"],
     "Follow": ["status", "watch", "report", "publish", "dashboard"],
     "Steer": ["save", "swap", "change", "rewind", "fork"],
@@ -18,9 +19,26 @@ COMMANDS = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"outlast {version('outlast')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Typer takes the options that precede a command from this signature."""
+
+
 def main() -> None:
     app = typer.Typer(
         help="Pre-train a Llama on Megatron-Core, and keep it training while hardware fails.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
