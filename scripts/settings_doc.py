@@ -13,6 +13,8 @@ def table() -> str:
     for key, field in all_fields():
         if field.description:
             default = "" if field.is_required() or key == "run.dir" else f"`{show(field.default)}`"
+            if key == "data.paths":  # its default is a model, which has a short form
+                default = f"`{show([path for each in field.default for path in each.path])}`"
             meaning = " ".join(field.description.split()).replace("|", "\\|")
             rows.append(f"| `{key}` | {default} | {meaning} |")
     return "\n".join(rows) + "\n"
