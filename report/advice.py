@@ -6,7 +6,8 @@ from typing import Literal
 
 from ..run.settings import Settings
 from ..run.units import duration, plural
-from .ledger import CATEGORIES, Category, Ledger
+from .ledger import Ledger
+from .time_account import CATEGORIES, Category
 
 _WORTH_MENTIONING = 0.001
 

@@ -12,7 +12,8 @@ from ..run.layout import Layout
 from ..run.plan.stage import Stage
 from ..run.settings import Settings
 from .advice import best_change
-from .ledger import Interruption, Ledger
+from .interruptions import Interruption
+from .ledger import Ledger
 from .mttf import CONFIDENCE, estimate_mttf
 from .steering import Intervention
 from .steps import KeptStep
@@ -41,7 +42,7 @@ def figures(ledger: Ledger, price: float | None = None) -> Figures:
         "loss": steps[-1].loss if steps else None,
         "wall_seconds": ledger.wall_seconds,
         "seconds": dict(seconds),
-        "stopped_seconds": ledger.stopped_seconds,
+        "stopped_seconds": ledger.time.stopped_seconds,
         "ettr": ledger.ettr or 0.0,
         "ettr_without_queue": _share(
             seconds["productive"], ledger.wall_seconds - seconds["queued"]

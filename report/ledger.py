@@ -1,68 +1,21 @@
-"""Gives every second of a run to exactly one category. docs/metrics.md defines them."""
+"""The fold over the journal: what each event means for a run's time, steps and nodes."""
 
-from dataclasses import dataclass
-from statistics import median
-from typing import Literal, get_args
+from typing import Literal
 
 from ..run.journal import events as ev
 from .holdings import Holdings
+from .interruptions import Interruption, Outage
 from .steering import Intervention
 from .steps import Basis, KeptStep, Steps
-
-Category = Literal[
-    "productive",
-    "queued",
-    "startup",
-    "undetected",
-    "restart",
-    "recomputed",
-    "discarded",
-    "saving",
-    "data",
-    "evaluation",
-    "down",
-]
-CATEGORIES: tuple[Category, ...] = get_args(Category)
-
-_STEPS_THAT_SHOW_WARM_UP = 6
-
-
-@dataclass
-class Interruption:
-    incident: ev.Incident
-    at: float = 0.0
-    """The run's wall time when it was noticed."""
-    downtime_seconds: float = 0.0
-    """From the last step before it until the ranks could train again."""
-    undetected_seconds: float = 0.0
-    steps_lost: int = 0
-    recomputed_seconds: float = 0.0
-
-    @property
-    def lost_seconds(self) -> float:
-        return self.downtime_seconds + self.recomputed_seconds
-
-
-@dataclass
-class Period:
-    """A part of the wall time in which no step was reported."""
-
-    start: float
-    end: float
-    category: Category
+from .time_account import Category, TimeAccount
+from .warm_up import WarmUp
 
 
 class Ledger:
-    """A fold over the journal."""
-
     def __init__(self) -> None:
-        self.seconds: dict[Category, float] = dict.fromkeys(CATEGORIES, 0.0)
-        self.wall_seconds = 0.0
-        self.stopped_seconds = 0.0
-        """Between a stop that was asked for and the next job. Not part of the wall time."""
+        self.time = TimeAccount()
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
-        self.periods: list[Period] = []
         self.steps = Steps()
         self.holdings = Holdings()
         self.state: ev.Ending | Literal["unfinished"] = "unfinished"
@@ -71,17 +24,21 @@ class Ledger:
         self.setup: ev.Restored | None = None
         self.ended: ev.Ended | None = None
         self.ranks = 0
-        self._clock = 0.0
         self._mode: Category | None = "startup"
         """Where time goes now; None while steps account for it."""
-        self._at_rest = False
-        self._basis = self._changed_basis = Basis()
-        self._unresolved: list[Interruption] = []
-        self._orphaned_at: float | None = None
-        """When a supervisor fell silent, until its successor says so."""
-        self._opening: list[KeptStep] | None = None
         self._opening_mode: Category = "startup"
-        self._opened_after: Interruption | None = None
+        """Where the time went before the present attempt could train."""
+        self._at_rest = False
+        self._outage = Outage()
+        self._warm_up: WarmUp | None = None
+
+    @property
+    def seconds(self) -> dict[Category, float]:
+        return self.time.seconds
+
+    @property
+    def wall_seconds(self) -> float:
+        return self.time.wall_seconds
 
     @property
     def ettr(self) -> float | None:
@@ -144,7 +101,7 @@ class Ledger:
             case ev.Incident():
                 self._interrupt(event)
             case ev.Evaluated() if self._mode is None:
-                self._spend(min(event.t, self._clock + event.seconds), "evaluation")
+                self._spend(min(event.t, self.time.clock + event.seconds), "evaluation")
             case ev.Ended():
                 self._discount_warm_up()
                 self._spend(event.t, self._mode or "saving")
@@ -156,63 +113,52 @@ class Ledger:
     def _start(self, event: ev.Started) -> None:
         self._discount_warm_up()
         last, ending = self.started, self.ended.state if self.ended else None
-        self._orphaned_at = self.wall_seconds if last and not ending else None
+        self._outage.orphaned_at = self.wall_seconds if last and not ending else None
         self.holdings.release(self.wall_seconds)
         # A second command in one allocation has not queued again.
         same_job = last and (last.job, last.queued_since) == (event.job, event.queued_since)
         if event.queued_since is not None and not same_job:
             eligible = min(event.queued_since, event.t)
         else:
-            eligible = min(self._clock, event.t) if ending == "queued" else event.t
+            eligible = min(self.time.clock, event.t) if ending == "queued" else event.t
         if last is None:
-            self._clock = eligible
+            self.time.clock = eligible
         elif ending in ("stopped", "finished"):
-            self.stopped_seconds += max(eligible - self._clock, 0.0)
-            self._clock, self._unresolved = max(self._clock, eligible), []
+            self.time.stay_stopped(eligible)
+            self._outage.end()
         self._spend(eligible, "down")
         self._spend(event.t, "queued")
         # Another host's clock may be behind, so the gap is never below zero, and time starts anew.
-        self._clock, self._mode, self.started, self.ended = event.t, "startup", event, None
+        self.time.clock = event.t
+        self._mode, self.started, self.ended = "startup", event, None
 
     def _launch(self, event: ev.Launched) -> None:
         mode: Category = "startup" if self._mode == "startup" else "restart"
         self._spend(event.t, mode)
-        self.ranks, self._orphaned_at = event.ranks, None
+        self.ranks, self._outage.orphaned_at = event.ranks, None
         self._opening_mode, self._mode = mode, "productive" if self.is_stepless else mode
 
     def _restore(self, event: ev.Restored) -> None:
         self._spend(event.t, self._opening_mode)
         if self.is_stepless:  # it reports steps after all, so until now it was starting
-            self._move(self.seconds["productive"], "productive", self._opening_mode)
-            for period in self.periods:
-                if period.category == "productive":
-                    period.category = self._opening_mode
+            self.time.move_all("productive", self._opening_mode)
         self.setup, self._mode = event, None
-        self._basis = self._changed_basis = Basis(
-            event.tokens_per_step,
-            event.tokens_per_step * event.flops_per_token,
-            self.ranks,
-            self.ranks * event.peak_flops,
-            self.wall_seconds - self._clock,
-        )
+        clock_offset = self.wall_seconds - self.time.clock
+        self.steps.begin_attempt(Basis.of(event, self.ranks, clock_offset))
         self._go_to(event.step)
         self.steps.head = event.step
-        self._opened_after = self._unresolved[-1] if self._unresolved else None
-        self._opening, self._unresolved = [], []
+        self._warm_up = WarmUp(after=self._outage.end())
 
     def _interrupt(self, event: ev.Incident) -> None:
         self._discount_warm_up()
         if self._mode == "productive":
-            self._unresolved = []
-        interruption = Interruption(event)
-        if self._orphaned_at is not None and not self._unresolved:
-            interruption.downtime_seconds = self.wall_seconds - self._orphaned_at
+            self._outage.end()
+        interruption = self._outage.add(event, self.wall_seconds)
         self.interruptions.append(interruption)
-        self._unresolved.append(interruption)
         noticing = self._mode or ("saving" if event.planned else "undetected")
         seconds = self._spend(min(event.noticed, event.t), noticing)
         interruption.undetected_seconds = seconds if noticing == "undetected" else 0.0
-        interruption.at, self._orphaned_at = self.wall_seconds, None
+        interruption.at = self.wall_seconds
         # A job that is about to end restarts nothing: it writes its checkpoint.
         leaving = event.planned and event.cause in ("time_limit", "preempted")
         self._mode = "saving" if leaving else "restart"
@@ -222,89 +168,40 @@ class Ledger:
         self._discount_warm_up()
         discarded = self.steps.discard_after(event.step)
         seconds = sum(step.productive for step in discarded)
-        self._move(seconds, "productive", "discarded")
+        self.time.move(seconds, "productive", "discarded")
         self._go_to(event.step)
         self.steps.head = event.step
-        count = sum(min(step.span, step.step - event.step) for step in discarded)
+        count = sum(step.count_after(event.step) for step in discarded)
         self.interventions.append(Intervention(event, self.wall_seconds, count, seconds))
 
     def _step(self, event: ev.Step) -> None:
-        steps, left = self.steps, 0.0
+        steps, warm_up = self.steps, self._warm_up
         # A step journalled for a dead supervisor ran in time that is already counted.
-        if self._mode is None and event.t > self._clock:
-            left, self._clock = event.t - self._clock, event.t
-            self.wall_seconds += left
-            saving = min(max(event.save_seconds, 0.0), left)
-            data = min(max(event.data_seconds, 0.0), left - saving)
-            left = left - saving - data
-            self.seconds["saving"] += saving
-            self.seconds["data"] += data
-            self.seconds["productive"] += left
+        productive = self.time.spend_on_step(event) if self._mode is None else 0.0
         # A script's first report shows where it really resumed, whatever it has claimed.
-        resumed = self._opening == [] and self.setup and self.setup.source == "script"
+        resumed = warm_up and not warm_up.steps and self.setup and self.setup.source == "script"
         if event.step <= steps.head or resumed:
             self._go_to(event.step - 1)
-        step = KeptStep(
-            event.step,
-            event.loss,
-            event.seconds,
-            event.t,
-            event.attempt,
-            left,
-            event.step - steps.head,
-            self._basis if event.tokens is None else self._basis_for(event.tokens),
-        )
-        steps.add(step)
-        if self._opening is not None:
-            self._opening.append(step)
-            if len(self._opening) == _STEPS_THAT_SHOW_WARM_UP:
+        step = steps.add(event, productive)
+        if warm_up:
+            warm_up.steps.append(step)
+            if warm_up.has_shown:
                 self._discount_warm_up()
 
-    def _basis_for(self, tokens: int) -> Basis:
-        if self._changed_basis.tokens != tokens:
-            self._changed_basis = self._basis.with_tokens(tokens)
-        return self._changed_basis
-
     def _discount_warm_up(self) -> None:
-        """An attempt's first step also compiles and connects, which is part of starting."""
-        opening, self._opening = self._opening or [], None
-        if len(opening) < 2 or opening[0].fate != "kept":
-            return
-        first, *later = opening
-        usual = median(step.seconds / step.work for step in later) * first.work
-        # What it waited for data is already out of its productive time.
-        excess = max(min(first.seconds, first.productive) - max(usual, 0.0), 0.0)
-        first.productive -= excess
-        self._move(excess, "productive", self._opening_mode)
-        if self._opened_after:
-            self._opened_after.downtime_seconds += excess
+        if self._warm_up:
+            self._warm_up.discount(self.time, self._opening_mode)
+        self._warm_up = None
 
     def _go_to(self, number: int) -> None:
         for step in self.steps.undo_after(number):
-            self._move(step.productive, "productive", "recomputed")
-            if self._unresolved:
-                self._unresolved[0].steps_lost += min(step.span, step.step - number)
-                self._unresolved[0].recomputed_seconds += step.productive
+            self.time.move(step.productive, "productive", "recomputed")
+            self._outage.charge_rollback(step.count_after(number), step.productive)
         for step in self.steps.regain_up_to(number):
-            self._move(step.productive, "recomputed", "productive")
+            self.time.move(step.productive, "recomputed", "productive")
 
     def _spend(self, until: float, category: Category) -> float:
-        seconds, start = until - self._clock, self.wall_seconds
-        if seconds <= 0:
-            return 0.0
-        self._clock = until
-        self.wall_seconds += seconds
-        self.seconds[category] += seconds
-        if self._unresolved and category != "productive":
-            self._unresolved[-1].downtime_seconds += seconds
-        last = self.periods[-1] if self.periods else None
-        if last and (last.end, last.category) == (start, category):
-            last.end = self.wall_seconds
-        else:
-            self.periods.append(Period(start, self.wall_seconds, category))
+        seconds = self.time.spend(until, category)
+        if category != "productive":
+            self._outage.charge_downtime(seconds)
         return seconds
-
-    def _move(self, seconds: float, source: Category, target: Category) -> None:
-        seconds = min(seconds, self.seconds[source])  # rounding must not leave less than nothing
-        self.seconds[source] -= seconds
-        self.seconds[target] += seconds

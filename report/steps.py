@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from ..run.journal.events import Restored, Step
+
 Fate = Literal["kept", "recomputed", "discarded"]
 
 
@@ -19,6 +21,12 @@ class Basis:
     """Of all the ranks together."""
     clock_offset: float = 0.0
     """From Unix time to the run's wall time."""
+
+    @classmethod
+    def of(cls, setup: Restored, ranks: int, clock_offset: float) -> "Basis":
+        tokens = setup.tokens_per_step
+        flops, peak_flops = tokens * setup.flops_per_token, ranks * setup.peak_flops
+        return cls(tokens, flops, ranks, peak_flops, clock_offset)
 
     def with_tokens(self, tokens: int) -> "Basis":
         flops = self.flops / self.tokens * tokens if self.tokens else 0.0
@@ -66,6 +74,10 @@ class KeptStep(msgspec.Struct, gc=False):
         """The run's wall time when it ended."""
         return self.ended_at + self.basis.clock_offset
 
+    def count_after(self, number: int) -> int:
+        """Of the steps that it stands for."""
+        return min(self.span, self.step - number)
+
 
 class Steps:
     def __init__(self) -> None:
@@ -73,14 +85,30 @@ class Steps:
         self.kept: list[KeptStep] = []
         self.head = 0
         """The step after which the ranks' state stands."""
+        self._basis = self._changed_basis = Basis()
         self._undone: dict[int, KeptStep] = {}
 
-    def add(self, step: KeptStep) -> None:
+    def begin_attempt(self, basis: Basis) -> None:
+        self._basis = self._changed_basis = basis
+
+    def add(self, event: Step, productive: float) -> KeptStep:
+        number = event.step
+        basis = self._basis if event.tokens is None else self._basis_for(event.tokens)
+        span = number - self.head
+        step = KeptStep(
+            number, event.loss, event.seconds, event.t, event.attempt, productive, span, basis
+        )
         self.made.append(step)
         self.kept.append(step)
-        self.head = step.step
+        self.head = number
         if self._undone:
-            self._undone.pop(step.step, None)
+            self._undone.pop(number, None)
+        return step
+
+    def _basis_for(self, tokens: int) -> Basis:
+        if self._changed_basis.tokens != tokens:
+            self._changed_basis = self._basis.with_tokens(tokens)
+        return self._changed_basis
 
     def undo_after(self, number: int) -> list[KeptStep]:
         undone = []

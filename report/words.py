@@ -2,7 +2,7 @@
 
 from ..run.units import duration, si
 from .figures import Figures
-from .ledger import Category
+from .time_account import Category
 
 LABELS: dict[Category, str] = {
     "productive": "productive",

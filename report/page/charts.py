@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from ..ledger import Interruption, Ledger
+from ..interruptions import Interruption
+from ..ledger import Ledger
 from ..steps import Fate, KeptStep
 from .axes import Axis
 

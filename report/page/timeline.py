@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from ..ledger import Interruption, Ledger, Period
+from ..interruptions import Interruption
+from ..ledger import Ledger
+from ..time_account import Period
 from .axes import Axis
 
 _SHOWN_NODES = 24
@@ -67,7 +69,7 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
 
 def _periods(ledger: Ledger) -> list[Period]:
     undone = (step for step in ledger.steps.made if step.fate != "kept")
-    periods = list(ledger.periods)
+    periods = list(ledger.time.periods)
     for (_, fate), group in groupby(undone, attrgetter("attempt", "fate")):
         steps = list(group)
         periods.append(Period(steps[0].at - steps[0].productive, steps[-1].at, fate))

@@ -44,12 +44,12 @@ def test_each_category_gets_its_own_seconds():
 def test_a_stop_is_apart_but_the_queue_after_it_counts():
     story = running().train(5).end("stopped").start(1000, queued=40, job="2")
     assert spent(story) == {"startup": 10, "productive": 5, "queued": 40}
-    assert story.ledger().stopped_seconds == 960
+    assert story.ledger().time.stopped_seconds == 960
 
 
 def test_a_second_command_in_one_allocation_has_not_queued_again():
     story = running(queued=50, job="1").train(5).end("stopped").start(100, queued=165, job="1")
-    assert (spent(story)["queued"], story.ledger().stopped_seconds) == (50, 100)
+    assert (spent(story)["queued"], story.ledger().time.stopped_seconds) == (50, 100)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_journal_cut_anywhere_accounts_for_the_time_on_its_clock(seed):
             ledger = fold_events(story.events[:count])
             assert min(ledger.seconds.values()) >= 0
             assert sum(ledger.seconds.values()) == pytest.approx(ledger.wall_seconds, abs=1e-6)
-            elapsed = ledger.wall_seconds + ledger.stopped_seconds
+            elapsed = ledger.wall_seconds + ledger.time.stopped_seconds
             assert elapsed == pytest.approx(last.t - began, abs=1e-6)
 
 

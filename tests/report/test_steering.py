@@ -74,7 +74,7 @@ def test_a_failure_that_a_command_repeats_raises_no_second_alert():
 
 def test_a_command_that_stops_a_queued_run_ends_its_wait():
     story = running().end("queued").at_rest(after=29.5).start(1000)
-    assert (spent(story)["queued"], story.ledger().stopped_seconds) == (30, 1000)
+    assert (spent(story)["queued"], story.ledger().time.stopped_seconds) == (30, 1000)
 
 
 def test_a_fork_counts_only_its_own_steps_and_time():

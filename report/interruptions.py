@@ -1,0 +1,53 @@
+"""What each incident cost: the time until the ranks could train again, and the steps undone."""
+
+from dataclasses import dataclass
+
+from ..run.journal.events import Incident
+
+
+@dataclass
+class Interruption:
+    incident: Incident
+    at: float = 0.0
+    """The run's wall time when it was noticed."""
+    downtime_seconds: float = 0.0
+    """From the last step before it until the ranks could train again."""
+    undetected_seconds: float = 0.0
+    steps_lost: int = 0
+    recomputed_seconds: float = 0.0
+
+    @property
+    def lost_seconds(self) -> float:
+        return self.downtime_seconds + self.recomputed_seconds
+
+
+class Outage:
+    """The interruptions since the ranks last trained. Until there is one, nothing is charged."""
+
+    def __init__(self) -> None:
+        self.orphaned_at: float | None = None
+        """The wall time when a supervisor fell silent, until its successor says so."""
+        self._unresolved: list[Interruption] = []
+
+    def add(self, incident: Incident, wall_seconds: float) -> Interruption:
+        interruption = Interruption(incident)
+        if self.orphaned_at is not None and not self._unresolved:
+            interruption.downtime_seconds = wall_seconds - self.orphaned_at
+        self.orphaned_at = None
+        self._unresolved.append(interruption)
+        return interruption
+
+    def charge_downtime(self, seconds: float) -> None:
+        if self._unresolved:
+            self._unresolved[-1].downtime_seconds += seconds
+
+    def charge_rollback(self, steps: int, seconds: float) -> None:
+        """To the first: the later ones found those steps lost already."""
+        if self._unresolved:
+            self._unresolved[0].steps_lost += steps
+            self._unresolved[0].recomputed_seconds += seconds
+
+    def end(self) -> Interruption | None:
+        """Gives the last one."""
+        unresolved, self._unresolved = self._unresolved, []
+        return unresolved[-1] if unresolved else None
