@@ -12,6 +12,11 @@ from ..scheduler import Ending
 from ..topology.hostlist import compress, expand
 from .commands import Refused, call, call_once
 
+ENDED_STATES = {
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"),
+    *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE"),
+}
+
 _GLANCE_SECONDS = 10.0
 _SEPARATOR = "\x1f"
 _NOTHING = ("(null)", "N/A", "n/a", "None", "NONE", "Unknown")
@@ -83,12 +88,12 @@ class JobRecord:
 
 def find_job(job: str) -> JobRecord | None:
     """None once the controller has forgotten it, which is minutes after it ended."""
-    try:
-        return next(iter(_jobs("--states=all", f"--jobs={job}")), None)
-    except Refused as error:
-        if "Invalid job id" in str(error):
-            return None
-        raise
+    return next(iter(_tasks(job)), None)
+
+
+def job_states(job: str) -> list[str]:
+    """One for each task of an array. Empty once the controller has forgotten the job."""
+    return [task["State"] for task in _tasks(job)]
 
 
 def jobs_from(folder: Path) -> list[JobRecord]:
@@ -130,6 +135,15 @@ def node_column(column: str, *filters: str) -> dict[str, str]:
 def drained(nodes: Iterable[str]) -> dict[str, str]:
     """With the site's reason."""
     return node_column("E", "--states=drain,fail", f"--nodes={compress(nodes)}")
+
+
+def _tasks(job: str) -> list[JobRecord]:
+    try:
+        return _jobs("--states=all", f"--jobs={job}")
+    except Refused as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
 
 
 def _jobs(*filters: str) -> list[JobRecord]:

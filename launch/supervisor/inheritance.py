@@ -21,6 +21,7 @@ from ..agent.crews import KILL_SECONDS
 from ..diagnosis import advice_for
 from ..waiting import in_thread
 from .context import Context
+from .milestones import pin_in_place_of
 from .roster import Roster
 
 _AGENTS_SECONDS = 120.0
@@ -67,9 +68,7 @@ async def inherit(context: Context, roster: Roster, past: RunState) -> None:
     if saves:
         passed = set(range(past.saved_step + 1, steps[-1])).difference(steps)
         if missed := min(filter(context.settings.checkpoint.is_milestone, passed), default=0):
-            text = f"the milestone at step {missed} was lost before it reached the disk"
-            context.warn(f"{text}. Step {steps[-1]} is pinned in its place")
-            await in_thread(shelf.pin, steps[-1], text)
+            await pin_in_place_of(context, missed, steps[-1])
     await in_thread(journal.sync)
     await in_thread(shelf.discard_all_pending)
 

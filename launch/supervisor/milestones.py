@@ -13,7 +13,8 @@ import msgspec
 from ...run.errors import UserError
 from ...run.files import write_atomically
 from ...run.processes import ProcessId
-from ..slurm.commands import Busy, Refused, call, clean_environment
+from ..slurm.commands import Busy, clean_environment
+from ..slurm.queue import ENDED_STATES, job_states
 from ..waiting import in_thread
 from .context import Context
 
@@ -24,10 +25,6 @@ _PARTING_SECONDS = 30.0
 _WRAPPER = 'status=$1; shift; "$@"; echo $? >"$status.partial"; mv "$status.partial" "$status"'
 _SUBMITTED = re.compile(r"^Submitted batch job (\d+)", re.MULTILINE)
 _PARSABLE = re.compile(r"^(\d+)(?:;\S+)?$", re.MULTILINE)
-_ENDED = {
-    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"),
-    *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE"),
-}
 
 
 class Milestones:
@@ -130,17 +127,14 @@ class Milestones:
                 tasks = await in_thread(job_states, job)
             except Busy:
                 tasks = ["PENDING"]
-            if _ENDED.issuperset(tasks):
+            if ENDED_STATES.issuperset(tasks):
                 failed = sorted(set(tasks) - {"COMPLETED"})
                 return f"job {job} ended as {failed[0]}" if failed else None
             await asyncio.sleep(self._context.settings.slurm.poll_seconds)
 
 
-def job_states(job: str) -> list[str]:
-    """One for each task of an array. None once the controller has forgotten the job."""
-    try:
-        return call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T").split()
-    except Refused as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
+async def pin_in_place_of(context: Context, lost: int, step: int) -> None:
+    """The ranks will not come by a lost milestone again, so a later checkpoint stands in."""
+    text = f"the milestone at step {lost} was lost before it reached the disk"
+    context.warn(f"{text}. Step {step} is pinned in its place")
+    await in_thread(context.run.shelf.pin, step, text)

@@ -14,7 +14,7 @@ from .. import protocol as wire
 from ..judgement.snapshots import CompleteSet
 from ..waiting import in_thread
 from .context import Context
-from .milestones import Milestones
+from .milestones import Milestones, pin_in_place_of
 
 _TRIES = 3
 _RETRY_SECONDS = 1.0
@@ -108,9 +108,7 @@ class Saves:
             await self.settle()
             lost = [step for step in due if step not in self.steps]
             if lost and await self.secure(resumed) and lost != [resumed.step]:
-                text = f"the milestone at step {lost[0]} was lost before it reached the disk"
-                self._context.warn(f"{text}. Step {resumed.step} is pinned in its place")
-                self._chore(self._pin(resumed.step, text))
+                self._chore(pin_in_place_of(self._context, lost[0], resumed.step))
 
     async def _flush(self, keys: dict[str, list[wire.Key]]) -> None:
         patience = self._context.settings.watchdog.storage_seconds

@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from outlast.launch.supervisor import inheritance
+from outlast.launch.supervisor.context import Context
 from outlast.launch.supervisor.inheritance import commit_what_was_left
 from outlast.run import room
 from outlast.run.checkpoint.shelf import Shelf
@@ -22,14 +23,13 @@ from outlast.run.settings.schema import Checkpoint
 from support.snapshots import snapshot_bytes
 
 
-def inherit(run, **agents):
+def inherit(run, overrides=(), **agents):
     """After a supervisor that had journalled one step. Gives the events that this one writes."""
     started = ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", [])
     past, written = RunState(started=started, step=1, attempt=2, agents=agents), []
     journal = Journal(run.directory.journal, 1, past.copy(), written.append)
-    context = SimpleNamespace(
-        journal=journal, run=run.directory, settings=load_settings("toy"), stop="no"
-    )
+    settings = load_settings("toy", overrides)
+    context = Context(settings, (), None, run.directory, journal, None, None, None)
     roster = SimpleNamespace(was_lost_since=lambda node, when: False)
     asyncio.run(inheritance.inherit(context, roster, past))
     journal.close()
@@ -47,6 +47,13 @@ def test_the_steps_up_to_the_last_save_are_journalled(run, already_committed):
         shelf.commit(2, 3)
     steps = [(each.step, each.attempt) for each in inherit(run) if isinstance(each, ev.Step)]
     assert (steps, shelf.steps(), shelf.pending()) == ([(2, 1), (3, 2)], [3], [])
+
+
+def test_the_last_save_is_pinned_in_place_of_a_milestone_that_was_lost(run):
+    run.directory.shelf.write_shard(2, 3, 0, snapshot_bytes(3, 0, 1))
+    warning = inherit(run, ["checkpoint.keep_steps=[2]"])[-1]
+    assert "step 2 was lost" in warning.text and "Step 3 is pinned" in warning.text
+    assert run.directory.shelf.is_pinned(3)
 
 
 def test_the_last_save_waits_for_room(run, monkeypatch, capsys):

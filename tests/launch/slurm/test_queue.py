@@ -1,0 +1,27 @@
+"""Reading squeue's answers, from a stand-in."""
+
+import pytest
+
+from outlast.launch.slurm import queue
+from outlast.launch.slurm.commands import Refused
+
+
+def refusing(complaint):
+    def call(*command):
+        raise Refused(complaint)
+
+    return call
+
+
+def test_each_task_of_an_array_has_a_state_and_a_banner_has_none(monkeypatch):
+    answer = "Maintenance on Monday\n8\x1fCOMPLETED\x1f\n9\x1fFAILED\x1f\n"
+    monkeypatch.setattr(queue, "call", lambda *command: answer)
+    assert queue.job_states("7") == ["COMPLETED", "FAILED"]
+
+
+def test_only_an_unknown_id_means_that_the_job_is_forgotten(monkeypatch):
+    monkeypatch.setattr(queue, "call", refusing("Invalid job id specified"))
+    assert (queue.job_states("7"), queue.find_job("7")) == ([], None)
+    monkeypatch.setattr(queue, "call", refusing("Access denied"))
+    with pytest.raises(Refused, match="denied"):
+        queue.job_states("7")
