@@ -13,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import UserError
+from ..hub import download
 from ..settings.data import BYTES, tokenizer_name
 
 Tokens = NDArray[np.integer[Any]]
@@ -158,19 +159,7 @@ def _cached(name: str) -> Path | None:
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            folder = hub.snapshot_download(name, allow_patterns=[_MAIN, *_CONFIGS, *_COMPANIONS])
-        return Path(folder) / _MAIN
-    except Exception as error:  # the hub's errors share no base class with its HTTP client's
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"the tokenizer {name} is not a local path, and its {_MAIN} could not be fetched from "
-            f"huggingface.co: {reason} A gated one needs `hf auth login`."
-        ) from None
+    return download(name, [_MAIN, *_CONFIGS, *_COMPANIONS], f"the tokenizer {name}") / _MAIN
 
 
 def _end_of_text(name: str, files: dict[str, Path], ids: dict[str, int], asked: str | None) -> int:

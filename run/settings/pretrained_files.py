@@ -1,10 +1,9 @@
 """Finds and downloads the files that `model.init_from` names."""
 
-import contextlib
-import sys
 from pathlib import Path
 
 from ..errors import UserError
+from ..hub import download
 from .llama_config import CONFIG, read_object
 
 WEIGHTS = "model.safetensors"
@@ -71,25 +70,13 @@ def fetch_tensors(name: str) -> None:
     """From the revision whose config.json is cached, so that the two agree."""
     folder = fetch_description(name)
     if not (folder / WEIGHTS).exists() and not (folder / WEIGHTS_INDEX).exists():
-        _download(name, [WEIGHTS, WEIGHTS_INDEX], folder.name, quiet=False)
+        _download(name, [WEIGHTS, WEIGHTS_INDEX], folder.name, progress=True)
     if missing := [file.name for file in weight_files(folder) if not file.exists()]:
-        _download(name, missing, folder.name, quiet=False)
+        _download(name, missing, folder.name, progress=True)
 
 
-def _download(name: str, files: list[str], revision: str | None, quiet: bool = True) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    hidden = quiet or not sys.stderr.isatty()
-    try:
-        with disable_progress_bars() if hidden else contextlib.nullcontext():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-    except Exception as error:  # the hub's errors share no base class with its HTTP client's
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"model.init_from={name}: it is not a local folder, and could not be fetched from "
-            f"huggingface.co: {reason} A gated model needs `hf auth login`."
-        ) from None
+def _download(name: str, files: list[str], revision: str | None, progress: bool = False) -> Path:
+    return download(name, files, f"model.init_from={name}", revision, progress=progress)
 
 
 def weight_files(folder: Path) -> list[Path]:
