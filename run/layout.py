@@ -19,15 +19,9 @@ class Layout:
     @classmethod
     def of(cls, settings: Settings, ranks: int) -> "Layout":
         parallel, train = settings.parallel, settings.train
-        data = ranks // (parallel.tensor * parallel.pipeline * parallel.context)
-        return cls(
-            parallel.tensor,
-            parallel.pipeline,
-            parallel.context,
-            parallel.virtual_stages,
-            data,
-            math.ceil(train.global_batch / (data * train.micro_batch)),
-        )
+        sizes = parallel.tensor, parallel.pipeline, parallel.context, parallel.virtual_stages
+        layout = cls(*sizes, data=ranks // parallel.replica_ranks, micro_batches=1)
+        return layout.for_batch(train.global_batch, train.micro_batch)
 
     def for_batch(self, samples: int, micro_batch: int) -> "Layout":
         return replace(self, micro_batches=math.ceil(samples / (self.data * micro_batch)))

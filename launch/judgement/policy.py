@@ -82,11 +82,10 @@ def arrange(
     cluster, parallel, free = settings.cluster, settings.parallel, list(spares)
     places = [node if node not in gone else free.pop(0) if free else None for node in active]
     available = [node for node in places if node] + free
-    replica = parallel.tensor * parallel.pipeline * parallel.context
     for count in range(
         min(len(available), cluster.nodes), (cluster.min_nodes or cluster.nodes) - 1, -1
     ):
-        if count * cluster.ranks_per_node % replica == 0:
+        if count * cluster.ranks_per_node % parallel.replica_ranks == 0:
             return available[:count]
     return None
 

@@ -102,7 +102,7 @@ def _check(settings: Settings, nodes: Sequence[str], count: int) -> None:
             f"the run needs {plural(count, 'node')} and has {len(nodes)}. Lower cluster.nodes."
         )
     parallel, ranks = settings.parallel, count * settings.cluster.ranks_per_node
-    if ranks < 1 or ranks % (parallel.tensor * parallel.context * parallel.pipeline):
+    if ranks < 1 or ranks % parallel.replica_ranks:
         raise ValueError(f"{plural(count, 'node')} cannot hold a whole number of replicas")
 
 

@@ -61,7 +61,7 @@ def _layout(settings: Settings) -> Iterator[str]:
             lambda chunks: chunks == 1 or (parallel.pipeline > 1 and per_stage % chunks == 0),
             f"needs parallel.pipeline above 1, and must divide a stage's layers ({per_stage})",
         )
-    replica = parallel.tensor * parallel.pipeline * parallel.context
+    replica = parallel.replica_ranks
     yield from _require(
         "cluster.ranks_per_node",
         cluster.ranks_per_node,
@@ -79,7 +79,7 @@ def _layout(settings: Settings) -> Iterator[str]:
 
 def _batch(settings: Settings) -> Iterator[str]:
     train, parallel = settings.train, settings.parallel
-    replicas = settings.ranks // (parallel.tensor * parallel.pipeline * parallel.context)
+    replicas = settings.ranks // parallel.replica_ranks
     at_once = replicas * train.micro_batch
     least = parallel.pipeline if parallel.virtual_stages > 1 else 1
     interleaving = f", and interleaving needs {least} micro-batches each" if least > 1 else ""

@@ -130,6 +130,11 @@ class Parallel(Section):
     bucket_size: Positive = 128_000_000
     """Parameters per gradient bucket."""
 
+    @property
+    def replica_ranks(self) -> int:
+        """Ranks that hold one copy of the model between them."""
+        return self.tensor * self.pipeline * self.context
+
 
 class Cluster(Section):
     nodes: Positive = 1

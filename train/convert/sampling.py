@@ -7,12 +7,13 @@ import psutil
 import torch
 from torch import Tensor
 
+from ...run.arithmetic import parameters
 from ...run.data import Tokenizer
 from ...run.errors import UserError
 from ...run.layout import Layout
 from ...run.settings import Settings
 from ...run.units import size
-from ...run.weights import WeightSource, weight_shapes
+from ...run.weights import WeightSource
 from ..model.config import transformer_config, weight_dtype
 from ..model.llama import build_chunks
 from ..model.names import TensorShare, named_parameters, regions_of
@@ -31,8 +32,8 @@ def load_model(settings: Settings, weights: WeightSource, device: torch.device) 
 
 
 def _check_memory(settings: Settings, device: torch.device) -> None:
-    elements = sum(rows * columns for rows, columns in weight_shapes(settings.model).values())
-    needed, on_gpu = elements * weight_dtype(settings).itemsize, device.type == "cuda"
+    needed = parameters(settings.model) * weight_dtype(settings).itemsize
+    on_gpu = device.type == "cuda"
     free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
     if needed > free:
         raise UserError(
