@@ -47,10 +47,14 @@ class Context:
     rewind_waits: bool = False
     """Retention then removes nothing: the save before the rewind is not the newest for long."""
     failed_saves: int = 0
+    _course: Course | None = field(default=None, init=False)
 
     @property
     def course(self) -> Course:
-        return Course.of(self.settings, self.journal.state)
+        """Kept until the next turn: laying one out validates the settings anew for each change."""
+        if self._course is None or self._course.turns != self.journal.state.turns:
+            self._course = Course.of(self.settings, self.journal.state)
+        return self._course
 
     @property
     def can_requeue(self) -> bool:

@@ -55,3 +55,13 @@ def test_a_change_whose_data_never_answers_is_refused(tmp_path):
     os.close(os.open(tmp_path / "stuck.idx", os.O_RDWR))
     context.journal.close()
     assert "could not be read within" in context.journal.state.answers[name].text
+
+
+def test_the_course_is_laid_out_again_only_after_a_change(tmp_path):
+    desk, context = desk_of(tmp_path)
+    before = context.course
+    assert context.course is before
+    requests.leave(context.run, requests.Change({"train.steps": before.last_step + 7}))
+    asyncio.run(serve_once(desk))
+    context.journal.close()
+    assert context.course.last_step == before.last_step + 7
