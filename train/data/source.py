@@ -7,9 +7,7 @@ needs one shard in memory, however many shards and documents there are.
 
 import bisect
 import functools
-import os
 import resource
-import secrets
 import time
 from itertools import accumulate
 from pathlib import Path
@@ -23,7 +21,7 @@ from ...run.data.order import permute, seed_from
 from ...run.data.shard import Shard
 from ...run.data.tokenizer import Tokens
 from ...run.directory import RunDirectory
-from ...run.files import sync_folder
+from ...run.files import replacing
 from ...run.settings import Settings
 from .shuffled import Index, ShuffledShard, StoredArray, build_index, index_size
 
@@ -93,18 +91,10 @@ class SourceReader:
             # A newer one may belong to another job that shares the cache.
             if time.time() - left_behind.stat().st_mtime > ABANDONED_SECONDS:
                 left_behind.unlink(missing_ok=True)
-        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-        try:
-            with partial.open("wb") as file:
-                for number, shard in enumerate(self._shards):
-                    if shard.sequences(self._seq_len):
-                        file.write(self._build(epoch, number).data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        sync_folder(self._folder)
+        with replacing(path) as file:
+            for number, shard in enumerate(self._shards):
+                if shard.sequences(self._seq_len):
+                    file.write(self._build(epoch, number).data)
 
     def open_shard(self, epoch: int, number: int) -> ShuffledShard:
         shard = self._shards[number]
