@@ -18,7 +18,7 @@ class Verdict(NamedTuple):
 
 
 _NVLINK5 = range(144, 151)
-_RECOVERY_ACTION = 154
+RECOVERY_ACTION = 154
 _FELL_OFF_THE_BUS = 79
 
 XIDS: dict[int, Verdict] = {
@@ -62,7 +62,7 @@ XIDS: dict[int, Verdict] = {
     # These exclude only when the line says "Fatal".
     **dict.fromkeys(_NVLINK5, Verdict("NVLink 5 error", False, "interconnect")),
     # Excludes unless the new action is "None".
-    _RECOVERY_ACTION: Verdict("the GPU's recovery action changed"),
+    RECOVERY_ACTION: Verdict("the GPU's recovery action changed"),
     155: Verdict("an NVLink went down", True, "interconnect"),
     156: Verdict("a GPU resource was retired", True),
     158: Verdict("fatal timeout in the GPU", True),
@@ -101,7 +101,7 @@ class Xid:
         verdict = XIDS.get(self.code, Verdict("a code that Outlast does not know"))
         if self.code in _NVLINK5:
             return verdict._replace(excludes=fatal)
-        if self.code == _RECOVERY_ACTION:
+        if self.code == RECOVERY_ACTION:
             return verdict._replace(excludes=bool(_ACTION_NEEDED.search(self.detail)))
         return verdict
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent
 from ..run.journal.reading import read_events
-from ..run.progress import ACTIONS, describe_incident
+from ..run.progress import incident_and_action
 from ..run.units import duration, plural, si
 from . import words
 from .figures import Figures, figures
@@ -133,7 +133,7 @@ def _incidents(ledger: Ledger) -> list[str]:
         heading += f"; the {_SHOWN_INCIDENTS} that cost most:"
     costliest = sorted(interruptions, key=lambda each: -each.lost_seconds)[:_SHOWN_INCIDENTS]
     return [heading] + [
-        f"{describe_incident(each.incident)}: {ACTIONS[each.incident.action]}; "
+        f"{incident_and_action(each.incident)}; "
         f"{duration(each.downtime_seconds)} down, {plural(each.steps_lost, 'step')} lost"
         for each in sorted(costliest, key=lambda each: each.at)
     ]

@@ -40,6 +40,10 @@ def describe_incident(incident: ev.Incident) -> str:
     return f"{cause}{rank}{node} at step {incident.step}"
 
 
+def incident_and_action(incident: ev.Incident) -> str:
+    return f"{describe_incident(incident)}: {ACTIONS[incident.action]}"
+
+
 def _row(cells: list[str]) -> str:
     return " ".join(cell.rjust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
 
@@ -88,7 +92,7 @@ class ProgressPrinter:
             case ev.Incident():
                 self._heading_due = True
                 evidence = [f"    {line}" for line in event.evidence]
-                return [f"{describe_incident(event)}: {ACTIONS[event.action]}", *evidence]
+                return [incident_and_action(event), *evidence]
             case ev.NodeExcluded():
                 return [f"excluded {event.node}: {event.reason}"]
             case ev.NodeReadmitted():

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from ...run.causes import Cause
-from ..xid import Xid, parse_xid
+from ..xid import RECOVERY_ACTION, Xid, parse_xid
 from .case import KILLED, Case, Finding, ending
 from .clues import Clue, Role
 
@@ -17,7 +17,6 @@ _LONGEST_TIMEOUT = 1800
 _NEAR = 60
 _CONTROLLER_DELAY = 900  # Slurm takes minutes to declare a node dead
 _STALE_UPTIME = 3600
-_RECOVERY_ACTION = 154
 
 
 class SystemLogs:
@@ -158,7 +157,7 @@ def _is_fatal(clue: Clue) -> bool:
 
 
 def _is_recovery_action(clue: Clue) -> bool:
-    return bool((xid := _xid(clue)) and xid.code == _RECOVERY_ACTION)
+    return bool((xid := _xid(clue)) and xid.code == RECOVERY_ACTION)
 
 
 def _cause(clue: Clue) -> Cause:

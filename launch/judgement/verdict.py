@@ -21,3 +21,7 @@ class Verdict:
     planned: bool = False
     test_fabric: bool = False
     """It points to the network, and to no one node."""
+
+    @property
+    def suspect(self) -> str | None:
+        return self.nodes[0] if len(self.nodes) == 1 else None

@@ -191,7 +191,7 @@ class _Replay:
             noticed=self._now,
             cause=verdict.cause,
             rank=verdict.rank,
-            suspect=verdict.nodes[0] if len(verdict.nodes) == 1 else None,
+            suspect=verdict.suspect,
             nodes=list(decision.exclude),
             action=decision.action,
             evidence=[*verdict.evidence, *filter(None, [decision.reason])],

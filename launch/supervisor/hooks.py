@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ...run.journal import events as ev
-from ...run.progress import ACTIONS, describe_incident, say
+from ...run.progress import incident_and_action, say
 from ...run.settings import Settings
 from ..health.commands import run_command
 
@@ -27,9 +27,7 @@ class Notifier:
     def observe(self, event: ev.AnyEvent) -> None:
         match event:
             case ev.Incident() if self._command:
-                self._thread.submit(
-                    self._tell, f"{describe_incident(event)}: {ACTIONS[event.action]}"
-                )
+                self._thread.submit(self._tell, incident_and_action(event))
             case ev.Ended() if self._command:
                 self._thread.submit(
                     self._tell, ": ".join(filter(None, [event.state, event.reason]))

@@ -144,7 +144,7 @@ class Supervisor:
             noticed=attempt.noticed,
             cause=verdict.cause,
             rank=verdict.rank,
-            suspect=verdict.nodes[0] if len(verdict.nodes) == 1 else None,
+            suspect=verdict.suspect,
             nodes=list(decision.exclude),
             action=decision.action,
             evidence=[*verdict.evidence, *reason, *pointers],

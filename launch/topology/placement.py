@@ -1,12 +1,12 @@
 """Which nodes train, and in what order, so that few bytes leave a leaf switch or a block."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...run.errors import UserError
+from ...run.natural_order import natural_order
 from ...run.settings import Settings
 from ...run.units import plural, size
 from .flows import Flows, node_flows
@@ -91,7 +91,7 @@ def rank_spares(
 
 def name_order(nodes: Iterable[str]) -> list[str]:
     """n9 comes before n10."""
-    return sorted(nodes, key=_natural)
+    return sorted(nodes, key=natural_order)
 
 
 def _check(settings: Settings, nodes: Sequence[str], count: int) -> None:
@@ -153,8 +153,3 @@ def _tensor_notice(settings: Settings, kind: Kind) -> str:
             f"Try parallel.tensor={math.gcd(tensor, per_node)}"
         )
     return f"parallel.tensor={tensor} sends its traffic over the network, not NVLink: {why}."
-
-
-def _natural(name: str) -> list[tuple[int, str]]:
-    parts = re.split(r"([0-9]+)", name)
-    return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]

@@ -1,12 +1,12 @@
 """What the run, and each node, was doing at each moment."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
+from ...run.natural_order import natural_order
 from ..interruptions import Interruption
 from ..ledger import Ledger
 from ..time_account import Period
@@ -51,9 +51,9 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
         for node, changes in job.changes.items()
         if changes and changes[-1][1] == "excluded"
     )
-    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -excluded[node], _natural(node)))
+    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -excluded[node], natural_order(node)))
     rows = [Row("the run", {}, marks[None])]
-    for node in sorted(nodes[:_SHOWN_NODES], key=_natural):
+    for node in sorted(nodes[:_SHOWN_NODES], key=natural_order):
         covers, held_until = defaultdict(list), 0.0
         for job in ledger.holdings.jobs:
             for role, start, end in job.spells(node, now):
@@ -79,7 +79,3 @@ def _periods(ledger: Ledger) -> list[Period]:
 def _path(axis: Axis, spans: Iterable[tuple[float, float]]) -> str:
     places = ((axis.place(start), axis.place(end)) for start, end in spans)
     return "".join(f"M{start:g} 0H{end:g}V1H{start:g}z" for start, end in places if end > start)
-
-
-def _natural(name: str) -> list[tuple[int, str]]:
-    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...run.journal import events as ev
-from ...run.progress import ACTIONS, describe_incident
+from ...run.progress import incident_and_action
 from ...run.weights import by_layer
 from ..figures import steering
 from ..holdings import ROLES
@@ -182,7 +182,7 @@ class History:
 def _alert(event: ev.AnyEvent) -> Alert | None:
     match event:
         case ev.Incident(planned=False):
-            text = [f"{describe_incident(event)}: {ACTIONS[event.action]}", *event.evidence]
+            text = [incident_and_action(event), *event.evidence]
             return Alert(f"{event.cause} at step {event.step}", "\n".join(text), "WARN")
         case ev.NodeExcluded():
             return Alert(f"Excluded {event.node}", event.reason, "WARN")

@@ -58,6 +58,7 @@ class StockModel:
 
     def __init__(self, settings: Settings, dtype: torch.dtype, device: torch.device) -> None:
         model, length = settings.model, settings.train.seq_len
+        # Spelled out: a reference that shared the trainer's config would share its mistakes.
         config = TransformerConfig(
             num_layers=model.layers,
             hidden_size=model.hidden,
