@@ -68,6 +68,16 @@ class Pacer:
         self.snapshot_seconds: deque[float] = deque(maxlen=9)
         self.write_seconds: deque[float] = deque(maxlen=5)
 
+    @classmethod
+    def assuming(cls, settings: Settings, step: float, snapshot: float, write: float) -> "Pacer":
+        """A supervised run's, as it would be once it had measured these seconds."""
+        cluster = settings.cluster
+        pacer = cls(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
+        pacer.step_seconds.extend([step] * 3)
+        pacer.snapshot_seconds.extend([snapshot] * 3)
+        pacer.write_seconds.append(write)
+        return pacer
+
     def intervals(self, failures: int, trained_seconds: float) -> Intervals:
         wanted = self._settings.checkpoint
         memory = wanted.memory_every_steps if self._snapshots else 0

@@ -12,13 +12,7 @@ from .costs import Costs
 
 
 def pacer_for(settings: Settings, costs: Costs) -> Pacer:
-    """The run's own, as it would be once it had measured these costs."""
-    cluster = settings.cluster
-    pacer = Pacer(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
-    pacer.step_seconds.extend([costs.step] * 3)
-    pacer.snapshot_seconds.extend([costs.snapshot] * 3)
-    pacer.write_seconds.append(costs.write)
-    return pacer
+    return Pacer.assuming(settings, costs.step, costs.snapshot, costs.write)
 
 
 @dataclass(frozen=True)

@@ -41,16 +41,10 @@ def checkpoints_kept(settings: Settings) -> int:
 
 
 def saving(settings: Settings, step_seconds: float) -> Saving:
-    cluster = settings.cluster
     snapshot = snapshot_bytes(settings, settings.ranks)
     copy_seconds = snapshot / COPY_RATE
-    pacer = Pacer(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
-    for samples, estimate in [
-        (pacer.step_seconds, step_seconds),
-        (pacer.snapshot_seconds, copy_seconds),
-        (pacer.write_seconds, snapshot * cluster.ranks_per_node / DISK_RATE),
-    ]:
-        samples.extend([estimate] * (samples.maxlen or 1))
+    write_seconds = snapshot * settings.cluster.ranks_per_node / DISK_RATE
+    pacer = Pacer.assuming(settings, step_seconds, copy_seconds, write_seconds)
     intervals = pacer.intervals(failures=0, trained_seconds=0)
     mttf = expected_mttf(settings, failures=0, seconds=0)
     between = min(intervals.memory or intervals.disk, intervals.disk) * step_seconds
