@@ -11,10 +11,9 @@ import msgspec
 
 from ..files import sync_folder, write_atomically
 from ..settings.schema import Checkpoint
-from .snapshot import CHECKSUM_BYTES, Damaged, Header, checksum, is_intact
+from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, checksum, is_intact
 from .stored import (
     MANIFEST,
-    VERSION,
     Manifest,
     Shard,
     StoredCheckpoint,

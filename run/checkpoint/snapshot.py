@@ -19,6 +19,7 @@ from ..small_files import MALFORMED
 from ..weights import Region
 
 VERSION = 1
+"""Of manifests too, so that a shard, which has a checksum, can vouch for its manifest's."""
 CHECKSUM_BYTES = 16
 Part = Literal["master", "exp_avg", "exp_avg_sq"]
 PARTS: tuple[Part, ...] = get_args(Part)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from ..errors import UserError
 from ..small_files import MALFORMED
 from ..weights import Region
 from .snapshot import (
+    VERSION,
     Block,
     Damaged,
     Header,
@@ -24,7 +26,6 @@ from .snapshot import (
     is_intact,
 )
 
-VERSION = 1
 MANIFEST = "manifest.json"
 
 
@@ -34,7 +35,7 @@ class Shard(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    version: int
+    version: Annotated[int, msgspec.Meta(ge=1)]
     step: int
     shards: tuple[Shard, ...]
     """By rank."""
@@ -59,13 +60,30 @@ def map_file(path: Path) -> mmap.mmap:
         raise Damaged(f"{path.name} is empty") from None
 
 
+def _has_flipped_version(folder: Path, fields: dict[str, Any]) -> bool:
+    """Only on proof, since damage is set aside and a newer release's checkpoint must not be."""
+    try:
+        manifest = msgspec.convert(fields, Manifest)
+        content = map_file(folder / shard_name(0))
+        written = Header.parse(content).index.version
+        return (
+            (manifest.version ^ written).bit_count() == 1
+            and [shard.checksum for shard in manifest.shards[:1]] == [checksum(content)]
+            and is_intact(content)
+        )
+    except (msgspec.ValidationError, Damaged, UserError):  # nothing that this release can read
+        return False
+
+
 class StoredCheckpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
             fields = msgspec.json.decode(map_file(folder / MANIFEST))
-            if fields["version"] > VERSION:
-                raise UserError(f"{folder} has format {fields['version']}: upgrade Outlast")
+            if (version := fields["version"]) > VERSION:
+                if _has_flipped_version(folder, fields):
+                    raise Damaged(f"{MANIFEST} says format {version}, and its shards do not")
+                raise UserError(f"{folder} has format {version}: upgrade Outlast")
             self.manifest = msgspec.convert(fields, Manifest)
         except (*MALFORMED, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} is unreadable ({error})") from None

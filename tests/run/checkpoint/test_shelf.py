@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from outlast.run.checkpoint.listing import list_checkpoints
 from outlast.run.checkpoint.shelf import Shelf
-from outlast.run.checkpoint.snapshot import Damaged
+from outlast.run.checkpoint.snapshot import Damaged, checksum, seal
 from outlast.run.checkpoint.stored import CheckpointReader
 from outlast.run.errors import UserError
 from outlast.run.settings.schema import Checkpoint
@@ -59,7 +59,7 @@ def test_every_flipped_bit_is_caught(shelf):
             path.write_bytes(
                 sound[:position] + bytes([sound[position] ^ 4]) + sound[position + 1 :]
             )
-            with pytest.raises((Damaged, UserError)):
+            with pytest.raises(Damaged):
                 shelf.open(3).verify()
         path.write_bytes(sound)
     assert [each.valid for each in list_checkpoints(shelf)] == [True]
@@ -72,11 +72,40 @@ def test_a_shard_from_another_step_is_caught(shelf):
     assert [each.valid for each in list_checkpoints(shelf)] == [True, False]
 
 
-def test_a_newer_format_is_not_taken_for_damage(shelf):
+@pytest.mark.parametrize("bit", range(8))
+def test_a_flipped_bit_in_the_manifests_version_is_damage(shelf, bit):
     save(shelf, 3)
     manifest = shelf.path(3) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="upgrade"):
+    content = bytearray(manifest.read_bytes())
+    content[content.index(b'"version":1') + len('"version":')] ^= 1 << bit
+    manifest.write_bytes(content)
+    with pytest.raises(Damaged, match="manifest"):
+        shelf.open(3)
+
+
+def newer(content, version):
+    content = content.replace(b'version\\":1', b'version\\":%d' % version)
+    seal(content)
+    return content
+
+
+@pytest.mark.parametrize(
+    ("version", "first_shard"),
+    [
+        pytest.param(2, lambda content: content, id="no flip gives it"),
+        pytest.param(3, lambda content: newer(content, 3), id="its shards agree"),
+        pytest.param(3, lambda content: b"laid out otherwise", id="its shards are unreadable"),
+        pytest.param(3, lambda content: content[:-16] + bytes(16), id="another kind of checksum"),
+    ],
+)
+def test_a_newer_format_is_not_taken_for_damage(shelf, version, first_shard):
+    save(shelf, 3)
+    manifest, shard = (shelf.path(3) / name for name in ("manifest.json", "rank-00000.safetensors"))
+    shard.write_bytes(content := first_shard(bytearray(shard.read_bytes())))
+    fields = json.loads(manifest.read_text()) | {"version": version}
+    fields["shards"][0]["checksum"] = checksum(content)
+    manifest.write_text(json.dumps(fields))
+    with pytest.raises(UserError, match=f"format {version}: upgrade"):
         shelf.open(3)
 
 
