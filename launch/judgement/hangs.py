@@ -76,7 +76,10 @@ def judge_hang(
     if stepless and briefly_silent and not waiting:
         return None
     heading = f"no rank has made progress for {still_seconds:.1f} s"
-    culprits = _culprits(answers, silent, waits)
+    culprits = _shown_up(answers, silent, waits)
+    if not culprits and (stalled := _stalled_transfers(waits, node_of)):
+        return Verdict("hang", (heading, *stalled[:_MOST_EVIDENCE]), test_fabric=True)
+    culprits = culprits or _left_over(answers, waits)
     victims = tuple(sorted(waiting.keys() - culprits.keys()))
     if not culprits:
         places = Counter(waiting.values()).most_common(_MOST_EVIDENCE)
@@ -91,7 +94,7 @@ def judge_hang(
     return replace(verdict, rank=min(culprits), nodes=tuple(nodes), blame="strike")
 
 
-def _culprits(
+def _shown_up(
     answers: Mapping[int, Probed], silent: Mapping[int, Silence], waits: Waits
 ) -> dict[int, str]:
     """The strongest kind of evidence that names anyone."""
@@ -106,7 +109,22 @@ def _culprits(
         or _cut_off(answers)
         or waits.mismatched
         or _off_script(answers, waits)
-        or {rank: reason for rank, reason in waits.unfinished.items() if rank not in waits.blocked}
+    )
+
+
+def _stalled_transfers(waits: Waits, node_of: Callable[[int], str]) -> list[str]:
+    """A send can complete into a buffer, so the end that still waits may be the sound one."""
+    return [
+        f"{waits.unfinished[rank]}; it crosses between {node_of(rank)} and {node_of(peer)}"
+        for rank, peer in waits.peers.items()
+        if node_of(rank) != node_of(peer)
+    ]
+
+
+def _left_over(answers: Mapping[int, Probed], waits: Waits) -> dict[int, str]:
+    """Weaker evidence: the ranks that are not where the others are."""
+    return (
+        {rank: reason for rank, reason in waits.unfinished.items() if rank not in waits.blocked}
         or _outside(answers, waits)
         or _alone_in_deadlock(waits)
     )

@@ -9,12 +9,14 @@ from ...run.link.messages import Probed, Traffic
 
 @dataclass
 class Waits:
-    """Each maps a rank to the reason that it is listed."""
+    """Each but `peers` maps a rank to the reason that it is listed."""
 
     awaited: dict[int, str] = field(default_factory=dict)
     """Has not reached an operation that others are in."""
     unfinished: dict[int, str] = field(default_factory=dict)
     """Is still in an operation that others have completed."""
+    peers: dict[int, int] = field(default_factory=dict)
+    """Where that operation is a send or a receive: the rank at its other end."""
     mismatched: dict[int, str] = field(default_factory=dict)
     """Is in another kind of operation than most of its group."""
     blocked: dict[int, str] = field(default_factory=dict)
@@ -65,6 +67,8 @@ def _trace(channel: str, members: Mapping[int, Traffic], waits: Waits) -> None:
             waits.blocked[rank] = place
         elif traffic.completed < most_completed:
             waits.unfinished[rank] = f"rank {rank} has not completed {place}, and others have"
+            if traffic.operation in ("send", "recv"):
+                (waits.peers[rank],) = members.keys() - {rank}
         else:
             waits.inside[rank] = place
     abreast = {

@@ -53,6 +53,36 @@ def test_when_all_are_in_the_same_collective_the_fabric_is_suspected_and_no_node
     )
 
 
+def lost_transfer():
+    """Stage 0 has sent its fourth activation, and waits for a gradient. It never arrived."""
+    sender = [at("0 to 1", 4, 4, 4, "send"), at("1 to 0", 3, 3, 2, "recv")]
+    receiver = [at("0 to 1", 4, 4, 3, "recv"), at("1 to 0", 2, 2, 2, "send")]
+    return sender, receiver
+
+
+def test_a_transfer_that_is_lost_between_nodes_strikes_neither_end_and_tests_the_fabric():
+    verdict = judge(*lost_transfer(), per_node=1)
+    assert (verdict.rank, verdict.nodes, verdict.blame) == (None, (), "none")
+    assert verdict.test_fabric and "between node1 and node0" in verdict.evidence[1]
+
+
+def test_the_fabric_is_tested_though_the_receiver_also_waits_for_its_next_stage():
+    first, second = lost_transfer()
+    second += [at("1 to 2", 3, 3, 3, "send"), at("2 to 1", 3, 3, 2, "recv")]
+    third = [at("1 to 2", 4, 4, 3, "recv"), at("2 to 1", 2, 2, 2, "send")]
+    assert judge(first, second, third, per_node=1).test_fabric
+
+
+def test_a_transfer_that_is_lost_within_a_node_strikes_it():
+    verdict = judge(*lost_transfer(), per_node=2)
+    assert (verdict.nodes, verdict.blame, verdict.test_fabric) == (("node0",), "strike", False)
+
+
+def test_a_stage_that_never_sent_is_still_the_culprit():
+    verdict = judge([at("0 to 1", 3, 3, 3, "send")], [at("0 to 1", 4, 4, 3, "recv")], per_node=1)
+    assert (verdict.rank, verdict.blame, verdict.test_fabric) == (0, "strike", False)
+
+
 def test_a_tie_between_nodes_strikes_nobody():
     waiting, behind = [at("dp", 8, 8, 7)], [at("dp", 7, 7, 7)]
     assert judge(waiting, behind, behind, waiting).blame == "none"
