@@ -12,6 +12,7 @@ from ..run.journal.reading import epoch_folder, epochs, read_state
 from ..run.journal.state import RunState
 from ..run.units import plural
 from .holdings import present_roles
+from .requests import request_lines, waiting_requests
 
 RUNNING = ("starting", "training", "recovering")
 
@@ -31,8 +32,10 @@ def read_status(run: RunDirectory, has_job: HasJob | None = None) -> dict[str, A
     if has_job is None or status["state"] not in ("queued", "lost"):
         return status
     in_queue = has_job(run, status["job"])
-    if in_queue is False and (again := _from_files(run)) != status:  # its job has just run
-        return again
+    if in_queue is False:
+        again = _from_files(run)
+        if again | {"requests": status["requests"]} != status:  # its job has just run
+            return again
     status["in_queue"] = in_queue
     if status["state"] == "queued" and in_queue is False:
         status["state"] = "stopped"
@@ -83,6 +86,7 @@ def _from_files(run: RunDirectory) -> dict[str, Any]:
             for node, role in present_roles(state).items()
         ],
         "ranks": ranks,
+        "requests": waiting_requests(run, state, running),
     }
 
 
@@ -128,4 +132,4 @@ def status_text(status: dict[str, Any]) -> str:
     for node in nodes:
         ranks = ", ".join(places.get(node["name"], []))
         lines.append(f"  {node['name']:<{width}}  {node['role']:<8}  {ranks}".rstrip())
-    return "\n".join(lines)
+    return "\n".join(lines + request_lines(status["requests"]))

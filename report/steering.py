@@ -1,5 +1,6 @@
 """What people did to a run's course: where it was forked from, its rewinds and its changes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..run.journal import events as ev
@@ -24,14 +25,17 @@ class Intervention:
             case ev.Forked():
                 return f"forked from {event.source} at step {event.step:,}"
             case ev.Changed():
-                values = " ".join(f"{key}={_brief(value)}" for key, value in event.values.items())
-                return f"from step {event.step:,}: {values}"
+                return f"from step {event.step:,}: {describe_values(event.values)}"
             case ev.Rewound():
                 steps, seconds = plural(self.steps_discarded, "step"), self.discarded_seconds
                 text = f"rewound to step {event.step:,}: {steps} ({duration(seconds)}) discarded"
                 if skip := event.skip:
                     text += f", skipping the batches of {skip.first_step:,} to {skip.last_step:,}"
                 return text
+
+
+def describe_values(values: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={_brief(value)}" for key, value in values.items())
 
 
 def _brief(value: object) -> str:

@@ -6,9 +6,11 @@ import pytest
 from outlast.report.status import read_status, status_text
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
+from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal
 from outlast.run.processes import ProcessId
+from outlast.run.steering import requests
 from support.journals import running
 
 
@@ -79,8 +81,11 @@ def test_a_live_run_shows_its_nodes_and_ranks_until_its_supervisor_goes(tmp_path
     for event in story.events:
         journal.write(event)
     assert journal.sync()
+    (tmp_path / "requests").mkdir()
+    (tmp_path / "requests" / "stop").touch()
     found = status(tmp_path)
     journal.close()
+    assert [request["kind"] for request in found["requests"]] == ["stop"]
     assert (found["state"], found["step"], found["attempt"]) == ("training", 4, 2)
     assert found["supervisor_pid"] == os.getpid()
     assert [node["role"] for node in found["nodes"]] == ["active", "excluded", "active"]
@@ -91,4 +96,37 @@ def test_a_live_run_shows_its_nodes_and_ranks_until_its_supervisor_goes(tmp_path
         "step": 4,
         "phase": "training",
     }
-    assert status(tmp_path)["state"] == "lost"
+    assert status(tmp_path).items() >= {"state": "lost", "requests": []}.items()
+
+
+def test_requests_show_until_they_are_answered(tmp_path):
+    run, me = RunDirectory(tmp_path), requests.user_name(os.getuid())
+    answered = requests.leave(run, requests.Save())
+    rewind = requests.leave(run, requests.Rewind(1000, (1190, 1230)))
+    requests.leave(run, requests.Change({"optimizer.lr": 0.001}, cool_down=50))
+    requests.leave(run, requests.Swap("node1\nfinished"))
+    requests.leave(run, requests.Norms())
+    (run.requests / requests.leave(run, requests.Save())).write_text("[]")
+    running().add(ev.Answered(answered, me, True, "saved")).end("queued").write(tmp_path)
+    found = status(tmp_path)
+    first = {"name": rewind, "by": me, "kind": "rewind", "step": 1000, "skip": [1190, 1230]}
+    assert json.loads(json.dumps(found))["requests"][0] == first
+    lines = status_text(found).splitlines()[1:]
+    assert lines[1].endswith(f" ({me}, requests/{rewind})")
+    assert [line.partition(f" ({me}")[0] for line in lines] == [
+        "5 requests waiting",
+        "  rewind to step 1,000, skipping the batches of 1,190 to 1,230",
+        "  change from the next step: optimizer.lr=0.001, cool down over 50 steps",
+        "  swap node1\\nfinished",
+        "  norms",
+        "  no request: it cannot be read: Expected `object`, got `array`",
+    ]
+
+
+def test_requests_that_may_not_be_read_are_not_taken_for_none(tmp_path, monkeypatch):
+    def refuse(folder):
+        raise PermissionError
+
+    monkeypatch.setattr(requests, "look_again", refuse)
+    found = status(running().end().write(tmp_path))
+    assert found["requests"] is None and "may not read" in status_text(found)
