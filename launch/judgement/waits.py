@@ -67,7 +67,7 @@ def _trace(channel: str, members: Mapping[int, Traffic], waits: Waits) -> None:
             waits.blocked[rank] = place
         elif traffic.completed < most_completed:
             waits.unfinished[rank] = f"rank {rank} has not completed {place}, and others have"
-            if traffic.operation in ("send", "recv"):
+            if traffic.operation in ("send", "recv") and len(members) == 2:
                 (waits.peers[rank],) = members.keys() - {rank}
         else:
             waits.inside[rank] = place
