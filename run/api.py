@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import SupportsFloat
 
-from .journal.events import Restored, Step
+from .journal.events import LARGEST, Restored, Step
 from .link.to_agent import AgentLink
 
 __all__ = ["Tracker"]
@@ -23,6 +23,10 @@ __all__ = ["Tracker"]
 class Tracker:
     def __init__(self, *, tokens_per_step: int = 0, flops_per_token: float = 0) -> None:
         """Call it just before the first step. `tokens_per_step` counts all ranks."""
+        counts = {"tokens_per_step": tokens_per_step, "flops_per_token": flops_per_token}
+        for name, count in counts.items():
+            if not 0 <= count <= LARGEST:
+                raise ValueError(f"{name}={count}: should be from 0 (not known) to {LARGEST:.0e}")
         self._tokens, self._flops = int(tokens_per_step), float(flops_per_token)
         self._link, self._first = AgentLink.current, True
         if self._link:

@@ -1,6 +1,6 @@
 """Everything that the journal can say. docs/formats.md gives the rules for changing it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -9,13 +9,18 @@ from ..processes import ProcessId
 
 VERSION = 1
 
+# Whatever reports multiply is bounded, so a damaged line is skipped and overflows nothing.
+LARGEST = 10**18
+Whole = Annotated[int, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
+Real = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
+
 # queued: the run has let go of its nodes, and waits for a job that will carry it on.
 Ending = Literal["finished", "stopped", "failed", "queued"]
 Action = Literal["restart", "swap", "shrink", "grow", "replay", "skip_batch", "requeue", "stop"]
 
 
 class Event(msgspec.Struct, tag_field="event", kw_only=True):
-    t: float = 0.0
+    t: Real = 0.0
     """Unix time by the supervisor's clock, which is steady within a segment."""
 
 
@@ -64,7 +69,7 @@ class NodeHealth(Event, tag="node_health"):
 
 class Launched(Event, tag="launched"):
     attempt: int
-    ranks: int
+    ranks: Whole
     pids: dict[str, list[int]]
     """The ranks of each active node, in rank order."""
     layout: str
@@ -76,20 +81,20 @@ class Restored(Event, tag="restored"):
     """The ranks hold the state after `step`. Steps beyond it are undone."""
 
     attempt: int
-    step: int
+    step: Whole
     source: Literal["start", "memory", "disk", "script"]
     device: str
     kernels: str
     peak_flops: float
     """Of one rank."""
     peak_source: str
-    flops_per_token: float
-    tokens_per_step: int
+    flops_per_token: Real
+    tokens_per_step: Whole
 
 
 class Step(Event, tag="step"):
     attempt: int
-    step: int
+    step: Whole
     loss: float | None
     seconds: float
     """The step itself, by the rank's clock."""
@@ -102,12 +107,12 @@ class Step(Event, tag="step"):
     memory_bytes: int = 0
     snapshot: bool = False
     """Whether a memory snapshot of this step was begun."""
-    tokens: int | None = None
+    tokens: Whole | None = None
     """Set where a change of batch has made it differ from `Restored.tokens_per_step`."""
 
 
 class Evaluated(Event, tag="evaluated"):
-    step: int
+    step: Whole
     losses: dict[str, float]
     seconds: float
 
@@ -115,13 +120,13 @@ class Evaluated(Event, tag="evaluated"):
 class Norms(Event, tag="norms"):
     """Euclidean norms by weight, under Hugging Face's names. Gradients are before clipping."""
 
-    step: int
+    step: Whole
     weights: dict[str, float]
     gradients: dict[str, float]
 
 
 class Saved(Event, tag="saved"):
-    step: int
+    step: Whole
     bytes: int
     seconds: float
     """The longest write, and the commit. Training went on meanwhile."""
@@ -129,7 +134,7 @@ class Saved(Event, tag="saved"):
 
 class Incident(Event, tag="incident"):
     attempt: int
-    step: int
+    step: Whole
     """The step that was under way."""
     noticed: float
     cause: Cause
@@ -163,7 +168,7 @@ class Notice(Event, tag="notice"):
 class Changed(Event, tag="changed"):
     """From `step` on, these dotted settings have these values."""
 
-    step: int
+    step: Whole
     values: dict[str, Any]
     data: str = ""
     """The fingerprint of the new blend, if there is one."""
@@ -181,7 +186,7 @@ class Skipped(Event, tag="skipped"):
 class Rewound(Event, tag="rewound"):
     """Steps beyond `step` are discarded, and so is all that attempts up to this one hold."""
 
-    step: int
+    step: Whole
     attempt: int
     skip: Skipped | None = None
     by: str = ""
@@ -192,7 +197,7 @@ class Forked(Event, tag="forked"):
     """The run begins after `step` of another, whose changes and skips it takes over."""
 
     source: str
-    step: int
+    step: Whole
     turns: list[Changed | Skipped]
 
 

@@ -33,6 +33,18 @@ def test_the_summary_fits_a_screen_ends_with_advice_and_cannot_steer_the_termina
     assert "\x1b" not in text + outlast("status", run).stdout
 
 
+@pytest.mark.parametrize(
+    ("line", "field"),
+    [(-2, "tokens"), (-2, "step"), (-2, "t"), (4, "ranks"), (5, "tokens_per_step")],
+)
+def test_a_line_with_an_absurd_number_is_skipped_and_named(tmp_path, line, field):
+    story = running().train(3).fail().launch().restore(3).train(2).end()
+    setattr(story.events[line], field, 1e308 if field == "t" else 10**400)
+    done = outlast("report", story.write(tmp_path), "--json", "--html", tmp_path / "r.html")
+    assert json.loads(done.stdout)["steps"] == (4 if line == -2 else 5)
+    assert "skipping" in done.stderr and f"`$.{field}`" in done.stderr
+
+
 def test_runs_are_compared(run, tmp_path):
     other = running().train(90).end().write(tmp_path / "other")
     rows = [line.split() for line in outlast("report", run, other).stdout.splitlines()]
