@@ -13,6 +13,7 @@ from .. import words
 from ..figures import Figures
 from ..ledger import Ledger
 from .charts import compare_losses, run_charts
+from .marks import named
 from .style import STYLE
 from .template import TEMPLATE
 from .timeline import timeline
@@ -54,8 +55,8 @@ def _run(name: str, ledger: Ledger, found: Figures) -> dict[str, Any]:
         "name": name,
         "found": found,
         "incidents": shown,
-        "interventions": ledger.interventions,
+        "interventions": named(ledger.interventions),
         "evidence_limit": _EVIDENCE_CHARACTERS // max(len(shown), 1),
         "timeline": timeline(ledger, shown),
-        "charts": run_charts(ledger, list(shown.values())),
+        "charts": run_charts(ledger, shown),
     }

@@ -8,14 +8,15 @@ from operator import attrgetter
 from ..interruptions import Interruption
 from ..ledger import Ledger
 from ..steps import Fate, KeptStep
+from . import marks
 from .axes import Axis
+from .marks import Marks
 
 _BUCKETS = 600
 _MOST_PIECES = 3000
 _LEGEND = {"kept": "kept", "undone": "rolled back", "discarded": "discarded"}
 
 Points = list[tuple[float, float]]
-Marks = dict[str, list[float]]
 Measure = Callable[[KeptStep], float]
 
 _loss: Measure = attrgetter("loss")
@@ -29,21 +30,15 @@ class Chart:
     x: Axis
     y: Axis
     paths: dict[str, str]
-    """By CSS class, as are the others."""
+    """By CSS class, as is the legend."""
     marks: Marks
     legend: dict[str, str]
 
 
-def run_charts(ledger: Ledger, interruptions: Sequence[Interruption]) -> list[Chart]:
+def run_charts(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Chart]:
     wall = Axis.of_time(ledger.wall_seconds)
-    times: Marks = {
-        "mark": [each.at for each in interruptions],
-        "steer": [each.at for each in ledger.interventions],
-    }
-    numbers: Marks = {
-        "mark": [each.incident.step - 1 for each in interruptions if each.steps_lost],
-        "steer": [each.event.step for each in ledger.interventions],
-    }
+    # The gaps leave room for a label. The chart by step is twice as wide as the others.
+    times = marks.place(marks.by_time(ledger, incidents), wall, gap=8)
     charts = []
     if made := [step for step in ledger.steps.made if step.loss is not None]:
         pieces: dict[Fate, list[list[KeptStep]]] = {"kept": [], "recomputed": [], "discarded": []}
@@ -52,22 +47,24 @@ def run_charts(ledger: Ledger, interruptions: Sequence[Interruption]) -> list[Ch
         kept = pieces["kept"]
         joined = [[step for steps in kept for step in steps]]
         lost = {
-            "undone": pieces["recomputed"][-_MOST_PIECES:],
             "discarded": pieces["discarded"][-_MOST_PIECES:],
+            "undone": pieces["recomputed"][-_MOST_PIECES:],
         }
         lost = {style: lines for style, lines in lost.items() if lines}
         legend = {style: _LEGEND[style] for style in ["kept", *lost] if lost}
         first = ledger.origin.step if ledger.origin else 0
         last = max(steps[-1].step for lines in pieces.values() for steps in lines)
-        for title, x, measure, lines, marks in [
-            ("Loss by step", Axis(first, max(last, first + 1)), _number, joined, numbers),
+        axis = Axis(first, max(last, first + 1))
+        numbers = marks.place(marks.by_step(ledger, incidents), axis, gap=4)
+        for title, x, measure, lines, placed in [
+            ("Loss by step", axis, _number, joined, numbers),
             ("Loss by wall time", wall, _time, kept if len(kept) < _MOST_PIECES else joined, times),
         ]:
             # What was lost is drawn first, since a replay runs along the same line.
             series = {
                 name: _points(each, measure) for name, each in (lost | {"kept": lines}).items()
             }
-            charts.append(_chart(title, x, None, series, marks, legend))
+            charts.append(_chart(title, x, None, series, placed, legend))
     attempts = groupby(ledger.kept_steps, attrgetter("attempt"))
     rates = [_mfu(list(steps), _stride(ledger.kept_steps)) for _, steps in attempts]
     if top := max((mfu for line in rates for _, mfu in line), default=0):
@@ -84,7 +81,9 @@ def compare_losses(ledgers: Mapping[str, Ledger]) -> Chart | None:
             series[style] = _points([_extremes(steps, _stride(steps))], _number)
             legend[style] = name
     last = max(ledger.steps.head for ledger in ledgers.values())
-    return _chart("Loss by step", Axis(0, last or 1), None, series, {}, legend) if series else None
+    if not series:
+        return None
+    return _chart("Loss by step", Axis(0, last or 1), None, series, Marks({}, {}), legend)
 
 
 def _stride(steps: Sequence[KeptStep]) -> int:
@@ -124,7 +123,7 @@ def _chart(
     x: Axis,
     y: Axis | None,
     series: Mapping[str, list[Points]],
-    marks: Marks,
+    placed: Marks,
     legend: dict[str, str],
 ) -> Chart:
     values = [value for lines in series.values() for line in lines for _, value in line]
@@ -138,8 +137,4 @@ def _chart(
         )
         for style, lines in series.items()
     }
-    places = {
-        style: sorted({round(x.place(at), 1) for at in each if x.low <= at <= x.high})
-        for style, each in marks.items()
-    }
-    return Chart(title, x, y, paths, places, legend)
+    return Chart(title, x, y, paths, placed, legend)

@@ -13,7 +13,8 @@ STYLE = """
 .productive { --c: #2f9e74 } .queued { --c: #9aa5b5 } .startup { --c: #6aa5e8 }
 .undetected { --c: #d9453c } .restart { --c: #f0a030 } .recomputed { --c: #a266d9 }
 .saving { --c: #2b5fb8 } .data { --c: #e07fb0 } .evaluation { --c: #46c5d4 } .down { --c: #8a5a44 }
-.discarded { --c: #b5a02a }
+.discarded, .rewind { --c: #b5a02a } .incident { --c: var(--bad) }
+.change, .fork { --c: var(--soft) }
 .spare { --c: var(--spare) } .excluded { --c: var(--excluded) } .absent { --c: var(--card) }
 .kept, .run0 { --c: var(--accent) } .undone, .run3 { --c: #a266d9 } .run1 { --c: #f0a030 }
 .run2 { --c: #2f9e74 } .run4 { --c: #d9453c } .run5 { --c: #46c5d4 }
@@ -30,6 +31,9 @@ section { margin-top: 14px; padding: 16px 20px; min-width: 0; overflow-x: auto }
 .tiles, .columns { display: grid; gap: 0 14px }
 .tiles { margin-top: 16px; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(230px, 1fr)) }
 .columns { grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)) }
+@media (min-width: 720px) {
+  .charts { grid-template-columns: 1fr 1fr } .charts > :first-child { grid-column: 1 / -1 }
+}
 .tile { padding: 12px 20px } .tile b { display: block; font-size: 28px; line-height: 1.3 }
 .tile small { display: block; color: var(--soft); line-height: 1.35 }
 .advice { background: var(--tint); border-color: transparent; padding: 12px 20px }
@@ -60,10 +64,15 @@ svg { display: block; width: 100%; height: 100% }
 .plot svg { overflow: visible } .chart .across { margin-top: 5px }
 .plot path { fill: none; stroke: var(--c); stroke-width: 1.5; stroke-linecap: round;
   stroke-linejoin: round; vector-effect: non-scaling-stroke }
-.plot .undone, .plot .discarded { stroke-width: 4 }
+.plot .discarded { stroke-width: 8 } .plot .undone { stroke-width: 4 }
 .plot .grid { stroke: var(--rule); stroke-width: 1 }
-.plot .mark { stroke: var(--bad); stroke-width: 1; stroke-dasharray: 2 4; opacity: .7 }
-.plot .steer { stroke: var(--ink); stroke-width: 1; stroke-dasharray: 7 4; opacity: .6 }
+.plot .incident { stroke-width: 1; stroke-dasharray: 2 4 }
+.plot .change, .plot .fork { stroke-width: 1; stroke-dasharray: 7 4 }
+i.mark { width: 0; height: 12px; border-radius: 0; background: none;
+  border-left: 2px dashed var(--c) }
+i.incident { border-left-style: dotted } i.rewind { border-left-style: solid }
+.names { position: relative; height: 18px; color: var(--ink); font: 600 11px system-ui, sans-serif }
+.names span { translate: -0.6em }
 
 details { padding: 8px 0; border-top: 1px solid var(--rule) } details:target { color: var(--bad) }
 summary { cursor: pointer } summary .cost { float: right; color: var(--soft) }

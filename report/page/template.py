@@ -6,19 +6,25 @@ TEMPLATE = """\
 {% endmacro %}
 
 {% macro plot(chart) %}
-<section><h2>{{ chart.title }}</h2><div class="chart"><div class="plot">
+<section><h2>{{ chart.title }}</h2><div class="chart">
+<div class="ticks names">{% for x, label in chart.marks.labels.items() %}
+<span style="left:{{ x }}%">{{ label }}</span>{% endfor %}
+</div><div class="plot">
 <svg viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label="{{ chart.title }}">
 <path class="grid" d="{% for y, _ in chart.y.ticks %}M0 {{ 100 - y }}H100{% endfor %}"/>
-{% for name, places in chart.marks.items() if 0 < places|length <= 60 %}
-<path class="{{ name }}" d="{% for x in places %}M{{ x }} 0V100{% endfor %}"/>
+{% for name, places in chart.marks.lines.items() %}
+<path class="mark {{ name }}" d="{% for x in places %}M{{ x }} 0V100{% endfor %}"/>
 {% endfor %}
 {% for name, path in chart.paths.items() %}<path class="{{ name }}" d="{{ path }}"/>{% endfor %}
 </svg><div class="ticks">
 {% for y, label in chart.y.ticks %}<span style="bottom:{{ y }}%">{{ label }}</span>{% endfor %}
 </div></div>{{ across(chart.x) }}</div>
-{% if chart.legend %}<div class="legend">
+{% if chart.legend or chart.marks.lines %}<div class="legend">
 {% for name, label in chart.legend.items() %}
 <span><i class="{{ name }}"></i>{{ label }}</span>
+{% endfor %}
+{% for name in chart.marks.lines|sort %}
+<span><i class="mark {{ name }}"></i>{{ name }}</span>
 {% endfor %}
 </div>{% endif %}
 </section>
@@ -124,9 +130,9 @@ TEMPLATE = """\
 
 {% macro steering(interventions) %}
 <section><h2>Steering</h2><table>
-{% for each in interventions %}
-<tr><td>{{ each.at|duration }}</td><td class="words">{{ each.describe() }}</td>
-<td>{{ each.by }}</td></tr>
+{% for name, each in interventions.items() %}
+<tr><td><b>{{ name }}</b></td><td class="words">{{ each.describe() }}</td>
+<td>{{ each.by }}</td><td>at {{ each.at|duration }}</td></tr>
 {% endfor %}
 </table></section>
 {% endmacro %}
@@ -182,7 +188,7 @@ at step {{ "{:,}".format(found.forked_from.step) }}{% endif %}
 <section class="advice"><b>What to change.</b> {{ words.advice(found) }}</section>
 {% if found.wall_seconds %}{{ breakdown(found) }}{{ lanes(run.timeline, run.incidents, id) }}
 {% endif %}
-<div class="columns">{% for chart in run.charts %}{{ plot(chart) }}{% endfor %}</div>
+<div class="columns charts">{% for chart in run.charts %}{{ plot(chart) }}{% endfor %}</div>
 {{ steering(run.interventions) if run.interventions }}
 {{ incidents(run, id) if run.incidents }}
 {{ reliability(found) }}
@@ -196,9 +202,9 @@ at step {{ "{:,}".format(found.forked_from.step) }}{% endif %}
 {% endif %}
 <p class="soft" style="margin-top:14px"><small>
 ETTR is the time spent on steps that were kept, over the wall time. Of the time that was paid for,
-{{ found.paid_share|percent }} was productive. Dotted lines mark incidents
-{{- ", and dashed ones rewinds and changes" if run.interventions }}.
-{% if found.mfu %}MFU is by the {{ words.mfu_basis(found) }}.{% endif %}
+{{ found.paid_share|percent }} was productive.
+{% if found.mfu %}MFU is by the {{ words.mfu_basis(found) }}.
+{% endif %}
 {% if found.hfu %}Counting full attention it is {{ found.mfu_full_attention|percent }};
 counting recomputed activations, the hardware's utilisation is {{ found.hfu|percent }}.{% endif %}
 </small></p></article>

@@ -130,8 +130,18 @@ def test_wandb_never_gets_what_a_rewind_discarded_before_a_checkpoint():
 def test_the_page_marks_rewinds_and_draws_what_they_discarded():
     source = page(running().train(30).rewind(20).launch(10).restore(20).train(50).end())
     assert '<path class="discarded" d="M30 0H40V1H30z"/>' in source
-    assert '<path class="steer" d="M40.0 0V100"/>' in source
+    assert '<path class="mark rewind" d="M40.0 0V100"/>' in source
+    assert '<span style="left:40.0%">1 R1</span>' in source and "<b>R1</b>" in source
     assert '<path class="discarded" d="M30.00,' in source and 'class="undone"' not in source
+
+
+def test_the_page_marks_a_change_where_it_begins_and_not_where_it_was_asked_for():
+    story = running().train(10)
+    for step in (41, 42, 43, 500):
+        story.add(ev.Changed(step, {"optimizer.lr": 1 / step}))
+    source = page(story.train(80).end())
+    assert '<path class="mark change" d="M50.0 0V100M51.0 0V100M52.0 0V100"/>' in source
+    assert '<span style="left:50.0%">C1…C3</span>' in source and "<b>C4</b>" in source
 
 
 def test_prometheus_goes_back_with_a_rewind(tmp_path):
