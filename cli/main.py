@@ -17,6 +17,8 @@ COMMANDS = {
     "Investigate": ["diagnose", "batch", "norms", "health", "nodes", "topology"],
     "Weights": ["checkpoints", "export", "sample"],
 }
+# A host whose ranks run in containers may be installed without these.
+_ONLY_IN_THE_IMAGE = {"torch", "megatron", "triton"}
 
 
 def _print_version(asked: bool) -> None:
@@ -53,4 +55,13 @@ def main() -> None:
         app(prog_name="outlast")
     except UserError as error:
         print(f"outlast: {error}", file=sys.stderr)
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        if error.name not in _ONLY_IN_THE_IMAGE:
+            raise
+        print(
+            f"outlast: this command needs {error.name}, which {sys.executable} lacks. "
+            "Run it from a full installation, or in the run's image.",
+            file=sys.stderr,
+        )
         sys.exit(2)

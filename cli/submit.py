@@ -19,6 +19,7 @@ def submit(
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
     """
     import shlex
+    from importlib.util import find_spec
 
     from ..launch.slurm import submitting
     from ..launch.slurm.queue import jobs_folder
@@ -32,6 +33,12 @@ def submit(
     settings = load_settings(config, overrides)
     run = RunDirectory.of(settings)
     notes, problems = submitting.check(settings, script)
+    if not settings.slurm.image and find_spec("torch") is None:
+        # slurm.setup may load a module that provides it.
+        (notes if settings.slurm.setup else problems).append(
+            f"the ranks would run with {sys.executable}, which has no torch here. "
+            "Set slurm.image, or submit from a full installation."
+        )
     excluded = submitting.excluded_by_history(settings)
     if excluded.nodes:
         notes.append(f"history excludes {compress(sorted(excluded.nodes))}; see `outlast nodes`")

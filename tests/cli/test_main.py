@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -21,3 +23,26 @@ def test_path_finds_each_file_that_it_lists():
 def test_path_answers_an_unknown_name_with_the_known_ones():
     done = outlast("path", "../pyproject.toml", status=2)
     assert done.stdout == "" and "slurm/train.sbatch" in done.stderr
+
+
+def without_torch(folder, *arguments):
+    code = "import sys; sys.modules['torch'] = None; from outlast.cli.main import main; main()"
+    command = [sys.executable, "-P", "-c", code, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+def test_without_torch_a_command_that_needs_it_says_so(tmp_path):
+    status, errors = without_torch(tmp_path, "index", "toy")
+    assert status == 2 and errors.startswith("outlast: this command needs torch")
+
+
+def test_without_torch_a_job_is_refused_unless_something_may_provide_it(tmp_path):
+    def submit(*overrides):
+        status, errors = without_torch(tmp_path, "submit", "toy", "--dry-run", *overrides)
+        return status, "has no torch" in errors
+
+    (tmp_path / "image.sqsh").touch()
+    assert submit() == (2, True)
+    assert submit("slurm.setup=[module load pytorch]") == (0, True)
+    assert submit("slurm.image=./image.sqsh") == (0, False)
