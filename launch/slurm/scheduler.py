@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ...run.directory import RunDirectory
+from ...run.errors import UserError
 from ...run.settings import Settings
 from ..channel import Address
 from ..protocol import OWN_NAME, SECRET
@@ -116,4 +117,8 @@ def _own_address(nodes: Sequence[str]) -> str:
                 own: str = probe.getsockname()[0]
             if len(nodes) == 1 or not own.startswith(("127.", "::1")):
                 return own
-    return socket.gethostbyname(socket.gethostname())
+    here = socket.gethostname()
+    try:
+        return socket.gethostbyname(here)
+    except OSError:
+        raise UserError(f"neither {nodes[0]} nor this host, {here}, has an address here") from None

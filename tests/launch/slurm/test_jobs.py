@@ -1,6 +1,7 @@
 """The variations, with a light script in place of Megatron."""
 
 import json
+import re
 import shutil
 import site
 import sys
@@ -221,14 +222,19 @@ def test_in_an_interactive_allocation_the_supervisor_stays_on_the_login_node():
         assert cluster.login("outlast", "nodes", "exclude-list") == ""
 
 
-def test_a_job_whose_agents_cannot_start_fails_at_once_and_blames_no_node():
-    with start_cluster(nodes=2) as cluster:
+def test_a_job_whose_agents_cannot_start_fails_at_once_sends_mail_and_blames_no_node(tmp_path):
+    mailer, mail = tmp_path / "mailer", tmp_path / "mail"
+    mailer.write_text(f'#!/bin/sh\necho "$@" >>{mail}\n')
+    mailer.chmod(0o755)
+    mail.touch()
+    with start_cluster(nodes=2, conf=f"MailProg={mailer}") as cluster:
         run = ClusterRun(cluster)
         (cluster.work / "broken.sif").touch()
-        job = run.submit("cluster.nodes=2", "slurm.image=broken.sif")
+        job = run.submit("cluster.nodes=2", "slurm.image=broken.sif", "slurm.mail=me@example.org")
         cluster.until_empty()
         assert (cluster.jobs(), cluster.job(job, "State")) == ([job], "FAILED")
         assert "0 nodes fit to train" in run.status()["reason"]
+        assert re.search(f"Job_id={job} .*Failed.* me@example.org", cluster.until(mail.read_text))
         assert cluster.login("outlast", "nodes", "exclude-list") == ""
 
 

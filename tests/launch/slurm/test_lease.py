@@ -2,9 +2,11 @@
 
 import asyncio
 import errno
+from functools import partial
 
 import pytest
 
+from outlast.launch.scheduler import Exclusions
 from outlast.launch.slurm import succession
 from outlast.launch.slurm.choosing import choose_scheduler
 from outlast.launch.slurm.commands import clean_environment
@@ -89,8 +91,22 @@ def test_after_scancel_the_job_queued_ahead_goes_before_the_save_has_ended(empty
 
 def test_a_job_that_starts_while_the_controller_is_busy_waits_for_it(site, capsys):
     site.wrap("squeue", busy_at_first(13, "slurm_load_jobs error"))
+    site.wrap("sinfo", "echo n1 127.0.0.1")  # outside the cluster, its names mean nothing
     assert choose_scheduler(site.settings, ()).job.id == site.job
     assert capsys.readouterr().out.count("waiting for Slurm's controller") == 2
+
+
+def test_with_time_min_a_job_fits_in_before_maintenance_and_knows_its_shorter_limit(empty_site):
+    scontrol = partial(empty_site.cluster.login, "scontrol")
+    window = "StartTime=now+20minutes", "Duration=600", "Nodes=ALL", "Users=root", "Flags=MAINT"
+    scontrol("create", "ReservationName=firmware", *window)
+    try:
+        site = empty_site.start("slurm.time=5:00:00", "slurm.time_min=10")
+        assert 600 <= SlurmJob(site.settings).look().limit_seconds <= 1200
+        successor = site.after().queue(Exclusions())
+        assert site.cluster.job(successor, "TimeLimit") == "5:00:00"
+    finally:
+        scontrol("delete", "ReservationName=firmware")
 
 
 def test_a_step_outlasts_a_busy_controller_and_gets_gpus_that_came_with_the_node(
