@@ -110,7 +110,9 @@ def _restart_sooner(ledger: Ledger, settings: Settings) -> str:
 
 
 def _commonest_failure(ledger: Ledger) -> str:
-    incidents = [each.incident for each in ledger.interruptions]
+    incidents = [each.incident for each in ledger.interruptions if each.incident.cause != "none"]
+    if not incidents:
+        return "None followed a failure: each swap, change, rewind and return of a node costs one."
     if all(each.rehearsed for each in incidents):
         return "Every incident was rehearsed: set faults=[] to train without them."
     suspects = Counter(each.suspect for each in incidents if each.suspect).most_common(1)

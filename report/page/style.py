@@ -64,7 +64,7 @@ svg { display: block; width: 100%; height: 100% }
 .plot svg { overflow: visible } .chart .across { margin-top: 5px }
 .plot path { fill: none; stroke: var(--c); stroke-width: 1.5; stroke-linecap: round;
   stroke-linejoin: round; vector-effect: non-scaling-stroke }
-.plot .discarded { stroke-width: 8 } .plot .undone { stroke-width: 4 }
+.plot .discarded { stroke-width: 6 } .plot .undone { stroke-width: 3.5 }
 .plot .grid { stroke: var(--rule); stroke-width: 1 }
 .plot .incident { stroke-width: 1; stroke-dasharray: 2 4 }
 .plot .change, .plot .fork { stroke-width: 1; stroke-dasharray: 7 4 }

@@ -45,6 +45,14 @@ def test_a_rewind_discards_its_steps_and_no_incident_pays_for_them():
     assert "rewound to step 4: 6 steps (6.0 s) discarded (ada)" in summary_text(story.ledger())
 
 
+def test_the_advice_never_takes_requests_for_a_cause_of_failure():
+    story = running().train(2).rewind(2).launch(50).restore(2).train(2)
+    story.rewind(4).launch(50).restore(4).train(2)
+    assert "None followed a failure" in figures(story.ledger())["advice"]["text"]
+    story.fail(0).launch(50).restore(6).train(2)
+    assert "commonest cause, crash: 1 of 1" in figures(story.ledger())["advice"]["text"]
+
+
 def test_steps_beyond_a_rewind_are_never_regained():
     story = running().train(10).fail().launch().restore(8).rewind(4).launch().restore(10)
     assert spent(story) == {"startup": 10, "productive": 4, "discarded": 4, "recomputed": 2}
