@@ -8,6 +8,12 @@ from support.runs import Run
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker is left with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _keep_out_of_the_home_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

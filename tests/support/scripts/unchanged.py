@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import torch
+import torch._dynamo  # or DDP imports it between two collectives, for longer than the test's limit
 import torch.distributed as dist
 
 folder = Path(sys.argv[1])
