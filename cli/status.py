@@ -1,11 +1,17 @@
 import json
+import sys
 import time
-from typing import Annotated
+from collections.abc import Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..run.printable import printable
 from .arguments import AsJson, Run
+
+if TYPE_CHECKING:
+    from ..run.directory import RunDirectory
 
 _WATCH_SECONDS = 1.0
 _SLURM_SECONDS = 60.0
@@ -19,30 +25,44 @@ def status(
     ] = False,
 ) -> None:
     """Show where a run stands."""
-    from rich.live import Live
-    from rich.text import Text
-
-    from ..launch.slurm.queue import has_job
-    from ..report.status import RUNNING, read_status, status_text
+    from ..report.status import status_text
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
 
-    def shown() -> str:
-        return "\n".join(map(printable, status_text(found).split("\n")))
-
-    directory = RunDirectory.existing(run)
+    statuses = _follow(RunDirectory.existing(run))
+    texts = ("\n".join(map(printable, status_text(each).split("\n"))) for each in statuses)
     if as_json and watch:
         raise UserError("--json prints one document, so it cannot be combined with --watch")
-    found, asked = read_status(directory, has_job), time.monotonic()
     if not watch:
-        print(json.dumps(found) if as_json else shown())
-        return
-    with Live(Text(shown()), auto_refresh=False) as live:
-        while found["state"] in ("queued", *RUNNING) or found["in_queue"]:
-            time.sleep(_WATCH_SECONDS)
-            before, found = found, read_status(directory)
-            if found["state"] != before["state"] or time.monotonic() - asked > _SLURM_SECONDS:
-                found, asked = read_status(directory, has_job), time.monotonic()
-            else:
-                found["in_queue"] = before["in_queue"]
-            live.update(Text(shown()), refresh=True)
+        print(json.dumps(next(statuses)) if as_json else next(texts))
+    elif sys.stdout.isatty():
+        _show_in_place(texts)
+    else:
+        for text, _ in groupby(texts):
+            print(text, flush=True)
+
+
+def _follow(directory: "RunDirectory") -> Iterator[dict[str, Any]]:
+    """The status now, and then every second until the run ends. Slurm is asked more rarely."""
+    from ..launch.slurm.queue import has_job
+    from ..report.status import RUNNING, read_status
+
+    found, asked = read_status(directory, has_job), time.monotonic()
+    yield found
+    while found["state"] in ("queued", *RUNNING) or found["in_queue"]:
+        time.sleep(_WATCH_SECONDS)
+        before, found = found, read_status(directory)
+        if found["state"] != before["state"] or time.monotonic() - asked > _SLURM_SECONDS:
+            found, asked = read_status(directory, has_job), time.monotonic()
+        else:
+            found["in_queue"] = before["in_queue"]
+        yield found
+
+
+def _show_in_place(texts: Iterator[str]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for text in texts:
+            live.update(Text(text), refresh=True)

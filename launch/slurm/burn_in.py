@@ -42,8 +42,8 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
     job = find_job(os.environ["SLURM_JOB_ID"]) if "SLURM_JOB_ID" in os.environ else None
     if job is None or not job.nodes:
         raise UserError(
-            "this is not in a running job. Try sbatch slurm/burn-in.sbatch, or for this one "
-            "node `outlast health --burn-in 600`."
+            "this is not in a running job. Try sbatch $(outlast path slurm/burn-in.sbatch), or for "
+            "this one node `outlast health --burn-in 600`."
         )
     check_image(settings)
     # In the working folder, which the nodes share and a container mounts.

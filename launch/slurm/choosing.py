@@ -33,6 +33,8 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
     if count >= least or job.was_submitted:
         if count < (wanted := cluster.nodes + cluster.spares):
             say(f"warning: job {job.id} has {count} of the {wanted} nodes that the run can use")
+        if settings.slurm.setup and not job.was_submitted:
+            say(f"warning: job {job.id} has not run slurm.setup, which needs `outlast submit`")
         return SlurmScheduler(settings, script, job)
     shortage = f"job {job.id} has {plural(count, 'node')}, and the run needs {least}"
     if count > 1:

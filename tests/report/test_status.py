@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 
 import pytest
 
@@ -12,6 +13,8 @@ from outlast.run.journal.writing import Journal
 from outlast.run.processes import ProcessId
 from outlast.run.steering import requests
 from support.journals import running
+from support.runs import OUTLAST
+from support.scripted_run import ScriptedRun, settings_for
 
 
 def status(run):
@@ -130,3 +133,15 @@ def test_requests_that_may_not_be_read_are_not_taken_for_none(tmp_path, monkeypa
     monkeypatch.setattr(requests, "look_again", refuse)
     found = status(running().end().write(tmp_path))
     assert found["requests"] is None and "may not read" in status_text(found)
+
+
+def test_watching_through_a_pipe_prints_each_change_until_the_run_ends(tmp_path):
+    run = ScriptedRun(settings_for(tmp_path / "run"))
+    run.launch()
+    run.train(3)
+    command = [OUTLAST, "status", tmp_path / "run", "--watch"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
+        first = watcher.stdout.readline()
+        run.end()
+        rest = watcher.stdout.read()
+    assert first.startswith("training at step 3") and "finished at step 3" in rest

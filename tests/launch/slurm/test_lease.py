@@ -8,6 +8,7 @@ import pytest
 
 from outlast.launch.scheduler import Exclusions
 from outlast.launch.slurm import succession
+from outlast.launch.slurm.batch_script import SUBMISSION
 from outlast.launch.slurm.choosing import choose_scheduler
 from outlast.launch.slurm.commands import clean_environment
 from outlast.launch.slurm.job import SlurmJob
@@ -94,6 +95,15 @@ def test_a_job_that_starts_while_the_controller_is_busy_waits_for_it(site, capsy
     site.wrap("sinfo", "echo n1 127.0.0.1")  # outside the cluster, its names mean nothing
     assert choose_scheduler(site.settings, ()).job.id == site.job
     assert capsys.readouterr().out.count("waiting for Slurm's controller") == 2
+
+
+def test_a_job_from_plain_sbatch_says_that_it_skipped_the_set_up(site, capsys, monkeypatch):
+    site.wrap("sinfo", "echo n1 127.0.0.1")
+    choose_scheduler(site.settings, ())
+    assert "slurm.setup" not in capsys.readouterr().out
+    monkeypatch.delenv(SUBMISSION)
+    choose_scheduler(site.settings, ())
+    assert "has not run slurm.setup" in capsys.readouterr().out
 
 
 def test_with_time_min_a_job_fits_in_before_maintenance_and_knows_its_shorter_limit(empty_site):
