@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 import msgspec
@@ -59,6 +60,12 @@ class AgentLink(Link):
         except OSError:
             os._exit(1)  # the agent is gone
 
+    def _answer(self, question: msg.Probe | msg.KeepEvidence) -> None:
+        try:
+            threading.Thread(target=self.on_question, args=[question], daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread during a script's exit handlers
+            self._answer_unaided(question)
+
     def _answer_unaided(self, question: msg.Probe | msg.KeepEvidence) -> None:
         probed = isinstance(question, msg.Probe)
         self.send(msg.Probed(self.beat(), []) if probed else msg.EvidenceKept())
@@ -76,10 +83,10 @@ class AgentLink(Link):
                 while prefix := stream.read(LENGTH.size):
                     message = decoder.decode(stream.read(body_length(prefix)))
                     if isinstance(message, msg.Probe | msg.KeepEvidence):
-                        threading.Thread(
-                            target=self.on_question, args=[message], daemon=True
-                        ).start()
+                        self._answer(message)
                     else:
                         self.receive(message)
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(1)
