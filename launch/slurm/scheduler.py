@@ -63,9 +63,9 @@ class SlurmScheduler:
         return self._agents[node].has_exited(node)
 
     def mustered(self) -> None:
-        # Only a batch job's end clears away a stopped srun whose supervisor was killed.
+        # An interactive allocation outlasts the run, so it needs srun to end a stuck agent.
         if self.job.is_batch:
-            self._agent_steps[0].suspend_srun()
+            self._agent_steps[0].detach()
 
     def fence(self, node: str) -> None:
         """Slurm cannot end one task of a step. The agent's replacement does, or the job's end."""

@@ -65,22 +65,27 @@ class Step:
     def wait(self, seconds: float) -> None:
         self._follower.join(seconds)
 
-    def suspend_srun(self) -> None:
-        """The tasks go on, but from now on their exits go unnoticed.
+    def detach(self) -> None:
+        """Ends srun alone. The tasks go on unwatched, until they exit or the job ends.
 
         Whatever its options, srun kills every task when it finds that one node has lost its part
         of the step, as a node that reboots has.
         """
-        self._srun.send_signal(signal.SIGSTOP)
+        self._unwanted.set()
+        # Stopped first, since srun's helper kills the step if it sees srun die.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            self._signal_srun_and_helper(number)
 
     def end(self) -> None:
         """On SIGTERM srun has its tasks killed, and then waits for dead nodes too."""
         self._unwanted.set()
         self._srun.terminate()
-        self._srun.send_signal(signal.SIGCONT)
         self.wait(_END_SECONDS)
-        with contextlib.suppress(ProcessLookupError):  # srun forks a helper, which can outlive it
-            os.killpg(self._srun.pid, signal.SIGKILL)
+        self._signal_srun_and_helper(signal.SIGKILL)  # the helper can outlive it
+
+    def _signal_srun_and_helper(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._srun.pid, number)
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self._log.open("wb") as file:
