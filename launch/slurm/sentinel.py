@@ -6,7 +6,6 @@ end it, since containers lack Slurm's commands, and thousands of them would all 
 
 import asyncio
 import contextlib
-import itertools
 import os
 import signal
 import socket
@@ -22,11 +21,12 @@ from ...run.journal.reading import epochs, read_state
 from ...run.progress import say
 from ...run.settings import Settings
 from .. import history
-from ..channel import HANDSHAKE_SECONDS, Address, Channel, allow_many_connections
+from ..channel import HANDSHAKE_SECONDS, Address, Channel
 from ..protocol import SECRET
 from ..scheduler import Cancelled, Exclusions
 from .batch_script import SUBMISSION
 from .commands import Busy, persistently
+from .flushes import Flushes
 from .job import SlurmJob
 from .submission import Submission
 from .submitting import excluded_by_history, history_folder
@@ -98,8 +98,8 @@ class Sentinel:
             if home_is_dead:
                 self._record_death()
             exclude = excluded_by_history(self._settings)
-        out = state.excluded | exclude.nodes
-        self._await_flushes({n: at for n, at in state.addresses.items() if at and n not in out})
+        agents = {node: address for node, address in state.addresses.items() if address}
+        self._await_flushes(agents, agents.keys() - state.excluded - exclude.nodes)
         if asyncio.run(self._answers()):  # it was only stalled, and still has its agents
             return False
         stalled_at = state.furthest_step if 0 < state.furthest_step == self._first_step else None
@@ -146,30 +146,16 @@ class Sentinel:
         record = history.Record("exclude", self._home, time.time(), "node_lost", evidence, source)
         history.write_record(history_folder(self._settings), record)
 
-    def _await_flushes(self, agents: dict[str, Address]) -> None:
+    def _await_flushes(self, agents: dict[str, Address], busy: set[str]) -> None:
         """The agents write out the snapshots in their memory, which the job's end would lose."""
         settings = self._settings
         deadline = time.monotonic() + settings.watchdog.node_seconds + settings.slurm.save_seconds
-        allow_many_connections()
-        while agents and time.monotonic() < deadline and not self._job.dismissal.exists():
+        flushes = Flushes(agents, os.environ["SLURMD_NODENAME"], settings.watchdog.node_seconds)
+        while busy and time.monotonic() < deadline and not self._job.dismissal.exists():
             time.sleep(_PROBE_SECONDS)
-            busy = {n: at for n, at in agents.items() if not self._run.shelf.last_words(n).exists()}
-            agents = asyncio.run(_still_listening(busy))
-
-
-async def _still_listening(agents: dict[str, Address]) -> dict[str, Address]:
-    """The kernel accepts for an agent however busy it is. The others died with the supervisor."""
-
-    async def accepts(address: Address) -> bool:
-        try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(*address), HANDSHAKE_SECONDS)
-        except OSError:
-            return False
-        writer.close()
-        return True
-
-    alive = await asyncio.gather(*map(accepts, agents.values()))
-    return dict(itertools.compress(agents.items(), alive))
+            busy = {node for node in busy if not self._run.shelf.last_words(node).exists()}
+            if busy:
+                busy &= flushes.living(flushes.knock(), time.monotonic())
 
 
 if __name__ == "__main__":
