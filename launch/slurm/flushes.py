@@ -17,7 +17,7 @@ class Flushes:
 
     def knock(self) -> dict[str, Answer]:
         async def on_all() -> list[Answer]:
-            return await asyncio.gather(*map(_knock, self._agents.values()))
+            return await asyncio.gather(*map(knock_at, self._agents.values()))
 
         allow_many_connections()
         return dict(zip(self._agents, asyncio.run(on_all()), strict=True))
@@ -31,8 +31,8 @@ class Flushes:
         return {node for node, answer in answers.items() if answer != "refuses"} - dead
 
 
-async def _knock(address: Address) -> Answer:
-    """The kernel accepts for an agent however busy it is."""
+async def knock_at(address: Address) -> Answer:
+    """A host that is alive accepts or refuses, even if the listener is busy, frozen or dead."""
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(*address), HANDSHAKE_SECONDS)
     except OSError as error:

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -21,12 +20,12 @@ from ...run.journal.reading import epochs, read_state
 from ...run.progress import say
 from ...run.settings import Settings
 from .. import history
-from ..channel import HANDSHAKE_SECONDS, Address, Channel
+from ..channel import Address, Channel
 from ..protocol import SECRET
 from ..scheduler import Cancelled, Exclusions
 from .batch_script import SUBMISSION
 from .commands import Busy, persistently
-from .flushes import Flushes
+from .flushes import Flushes, knock_at
 from .job import SlurmJob
 from .submission import Submission
 from .submitting import excluded_by_history, history_folder
@@ -133,12 +132,7 @@ class Sentinel:
                 return
 
     def _home_is_dead(self) -> bool:
-        """A host that is alive accepts or refuses, even if the supervisor is dead or frozen."""
-        try:
-            socket.create_connection(self._supervisor, HANDSHAKE_SECONDS).close()
-        except OSError as error:
-            return not isinstance(error, ConnectionRefusedError)
-        return False
+        return asyncio.run(knock_at(self._supervisor)) == "silent"
 
     def _record_death(self) -> None:
         evidence = (f"it ran the supervisor of job {self._job.id}, and stopped answering",)
