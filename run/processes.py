@@ -86,6 +86,11 @@ def nice_session(pid: int, nice: int) -> None:
                 time.sleep(0.1)
 
 
+def name_process(name: str) -> None:
+    """For `top` and `ps -e`, since a fork keeps its parent's command line. At most 15 bytes."""
+    Path("/proc/self/comm").write_text(name)
+
+
 def die_with_parent() -> None:
     """The kernel does the killing, so it works on a process that is stopped or stuck."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

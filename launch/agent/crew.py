@@ -7,50 +7,23 @@ import secrets
 import signal
 import socket
 import struct
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
 import psutil
 
 from ...run.link import messages as rank
-from ...run.processes import exit_code, nice_session
+from ...run.processes import nice_session
 from ..channel import Channel
 from ..waiting import Changes
-from .machine import is_in_a_job
+from .process import Process
+from .torchruns import Torchruns
 
 _CREDENTIALS = struct.Struct("3i")
 _LAST_MESSAGES_SECONDS = 1.0
-# The ranks inherit the ignored signal, as long as torchrun sets no handler for it.
-_DEAF_TO_SIGTERM = (
-    *("/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"),
-    *("env", "PET_SIGNALS_TO_HANDLE=SIGINT,SIGHUP,SIGQUIT"),
-)
 _decoder: msgspec.json.Decoder[rank.FromRank] = msgspec.json.Decoder(rank.FromRank)
-
-
-class Process:
-    """Watched through a pidfd, which works for any process and cannot mistake a reused pid."""
-
-    def __init__(self, pid: int, on_exit: Callable[[], None]) -> None:
-        self.pid, self.alive = pid, True
-        self.exit_code: int | None = None
-        self._descriptor, self._on_exit = os.pidfd_open(pid), on_exit
-        asyncio.get_running_loop().add_reader(self._descriptor, self._exited)
-
-    def _exited(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._descriptor)
-        os.close(self._descriptor)
-        self.alive, self.exit_code = False, exit_code(self.pid)
-        self._on_exit()
-
-    def signal(self, number: int) -> None:
-        if self.alive:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._descriptor, number)
 
 
 @dataclass
@@ -75,25 +48,20 @@ class Member:
 
 
 class Crew:
-    def __init__(self, size: int, changes: Changes) -> None:
-        self.size = size
+    def __init__(self, torchruns: Torchruns, changes: Changes) -> None:
+        self.size, self._torchruns = torchruns.ranks, torchruns
         self.members: dict[int, Member] = {}
         self.on_message: Callable[[Member, rank.FromRank], None] = lambda member, message: None
         self.on_change: Callable[[], None] = lambda: None
         self._changes = changes
 
-    async def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    async def start(self, environment: dict[str, str]) -> None:
         # An abstract socket leaves no file behind. The kernel vouches for who connects.
         name = f"outlast-{secrets.token_hex(12)}"
         self._server = await asyncio.start_unix_server(self._serve, "\0" + name)
-        torchrun = [sys.executable, "-m", "outlast.train.entry.torchrun", str(self.size)]
-        self._popen = subprocess.Popen(  # noqa: ASYNC220 (it must die with this thread's process)
-            [*(_DEAF_TO_SIGTERM if is_in_a_job() else ()), *torchrun, *command],
-            env={**environment, rank.AGENT_SOCKET: name},
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
+        self.torchrun = self._torchruns.start(
+            environment | {rank.AGENT_SOCKET: name}, self._changed
         )
-        self.torchrun = Process(self._popen.pid, self._changed)
 
     @property
     def warm(self) -> bool:
@@ -121,9 +89,11 @@ class Crew:
         )
         pid, user, _ = _CREDENTIALS.unpack(credentials)
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(channel):
-            if user == os.getuid() and isinstance(
-                hello := await channel.receive(_decoder), rank.Hello
-            ):
+            hello = await channel.receive(_decoder) if user == os.getuid() else None
+            if isinstance(hello, rank.InReserve):
+                self._torchruns.hold(pid, channel, hello)
+                await channel.receive(_decoder)  # it hangs up once it is woken
+            elif isinstance(hello, rank.Hello):
                 process = Process(pid, self._changed)
                 member = Member(hello.local_rank, process, channel, hello.stacks_descriptor)
                 self.members[member.local_rank] = member
@@ -199,6 +169,7 @@ class Crew:
         # Each leads a process group, which also holds what a dead rank left behind.
         leaders = [self.torchrun, *(member.process for member in members)]
         for leader in leaders:
+            leader.signal(signal.SIGKILL)  # a reserve may be woken before it has its group
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(leader.pid, signal.SIGKILL)
         others = []
@@ -214,15 +185,6 @@ class Crew:
             lambda: not any(member.connected for member in members), _LAST_MESSAGES_SECONDS
         )
         self.on_message = lambda member, message: None
-        self._popen.poll()
-        for each in everyone[1:]:
-            _reap(each.pid)
+        for each in everyone:
+            each.reap()
         return [each.pid for each in everyone if each.alive]
-
-
-def _reap(pid: int) -> None:
-    """The process and its group, which became the agent's children when their parents died."""
-    for target in (pid, -pid):
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(target, os.WNOHANG)[0]:
-                pass

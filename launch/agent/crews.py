@@ -13,6 +13,7 @@ from ..health.gpus import used_memory
 from ..topology import numa
 from ..waiting import Changes, in_thread
 from .crew import Crew
+from .torchruns import Torchruns
 
 KILL_SECONDS = 60.0
 _RESPAWN_SECONDS = 30.0
@@ -34,16 +35,16 @@ class Crews:
     ) -> None:
         self._size, self._device = settings.cluster.ranks_per_node, device
         self._changes, self._warn = changes, warn
-        entry = "outlast.train.entry"
-        self._command = [f"{entry}.script", *script] if script else [f"{entry}.supervised"]
-        self._environment = {
+        environment = {
             **watch_environment(settings),
             **({} if script else training_environment(settings, device)),
             **os.environ,
             **({rank.HEED_SIGTERM: "1"} if script else {}),
+            **({rank.FORK_RANKS: "1"} if settings.recovery.fork_ranks and not script else {}),
             rank.DEVICE: device,
             rank.LISTEN_ADDRESS: host,
         }
+        self._torchruns = Torchruns(self._size, script, environment, changes, warn)
         self._next: Crew | None = None
         self._respawn_at = 0.0
         self._lock = asyncio.Lock()
@@ -108,7 +109,11 @@ class Crews:
         if crew:
             await crew.kill(KILL_SECONDS)
 
+    async def dismiss(self) -> None:
+        await self.drop_standby()
+        await self._torchruns.drop_reserve(KILL_SECONDS)
+
     async def _start(self, environment: dict[str, str]) -> Crew:
-        crew = Crew(self._size, self._changes)
-        await crew.start(self._command, self._environment | environment)
+        crew = Crew(self._torchruns, self._changes)
+        await crew.start(environment)
         return crew

@@ -78,7 +78,7 @@ class Foreman:
             self.crews.employ()
             self.shift.launch(launch.orders, self._node)
         elif launch.excluded:
-            await self.crews.drop_standby()
+            await self.crews.dismiss()
 
     async def halt(self, drop_unready: bool) -> wire.Halted:
         if self._warming:
@@ -100,7 +100,7 @@ class Foreman:
         if self.shift and self.shift.orders:
             await self.shift.crew.kill(KILL_SECONDS)
         if self.crews:
-            await self.crews.drop_standby()
+            await self.crews.dismiss()
 
     def tell(self, number: int, message: rank.ToRank) -> None:
         if self.shift and number in self.ranks:

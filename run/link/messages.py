@@ -14,6 +14,7 @@ AGENT_SOCKET = "OUTLAST_AGENT_SOCKET"
 LISTEN_ADDRESS = "OUTLAST_LISTEN_ADDRESS"
 DEVICE = "OUTLAST_DEVICE"
 STANDBY = "OUTLAST_STANDBY"
+FORK_RANKS = "OUTLAST_FORK_RANKS"
 HEED_SIGTERM = "OUTLAST_HEED_SIGTERM"
 # Asks for stacks. Slurm and users' scripts have their own uses for SIGUSR1 and SIGUSR2.
 STACKS_SIGNAL = signal.SIGRTMIN + 7
@@ -42,6 +43,16 @@ class Hello(Message):
     local_rank: int
     stacks_descriptor: int
     """The file that the rank's stacks go to, on STACKS_SIGNAL."""
+
+
+class InReserve(Message):
+    """Instead of Hello, from a copy of a torchrun that sleeps until it is sent Wake."""
+
+    warning: str | None
+
+
+class Wake(Message):
+    environment: dict[str, str]
 
 
 class Warm(Message):
@@ -138,6 +149,7 @@ class EvidenceKept(Message):
 
 FromRank = (
     Hello
+    | InReserve
     | Warm
     | Beat
     | Record

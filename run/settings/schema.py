@@ -210,6 +210,8 @@ class Numerics(Section):
 class Recovery(Section):
     standby: bool | Auto = "auto"
     """Keeps the next attempt's ranks waiting, imports done. `auto`: where memory allows."""
+    fork_ranks: bool = True
+    """Forks the ranks from a process that has imported torch. A user's script is never forked."""
     max_restarts: Count = 5
     """Restarts in a row that may reach no new step before the run gives up."""
     mttf_hours: PositiveAmount | None = None

@@ -1,20 +1,38 @@
-"""`python -m outlast.train.entry.torchrun RANKS MODULE [ARG…]`: a node's torchrun.
+"""`python -m outlast.train.entry.torchrun RANKS [SCRIPT [ARG…]]`: a node's torchrun.
 
 It only starts the ranks. They learn their places later from the agent, which also ends them.
 """
 
 import os
 import sys
+from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
+from ...run.link.messages import FORK_RANKS
 from ...run.processes import die_with_parent
+from . import forking
+from .reserve import leave_reserve
 from .warming import warm
 
+_UNFORKABLE = "importing torch starts CUDA here, so ranks cannot be forked, and restart more slowly"
 
-def main(ranks: str, *command: str) -> None:
+
+def main(ranks: str, *script: str) -> None:
     die_with_parent()
-    warm(lambda: import_module("torch.distributed.run"))
+    fork, warning = os.environ.pop(FORK_RANKS, None) is not None, None
+    warm(forking.import_shared if fork else partial(import_module, "torch.distributed.run"))
+    if fork and forking.cuda_has_started():
+        fork, warning = False, _UNFORKABLE
+    # The reserve carries on from here when it is woken, and first leaves one of its own.
+    while leave_reserve(warning):
+        pass
+    _start_ranks(ranks, script, fork)
+
+
+def _start_ranks(ranks: str, script: Sequence[str], fork: bool) -> None:
     from torch.distributed import run
+    from torch.distributed.launcher.api import elastic_launch
 
     # torchrun's usual stores listen on every interface. A file in memory listens on none.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -29,8 +47,15 @@ def main(ranks: str, *command: str) -> None:
         "rdzv-endpoint": f"/proc/self/fd/{rendezvous}",
         "local-addr": "127.0.0.1",
         "log-dir": os.devnull,
+        "start-method": "fork",
     }
-    run.main([*(f"--{name}={value}" for name, value in options.items()), "--module", *command])
+    module = [f"{__package__}.script", *script] if script else [f"{__package__}.supervised"]
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    config, python, arguments = run.config_from_args(run.parse_args([*flags, "--module", *module]))
+    if fork:
+        elastic_launch(config, forking.become_rank)()
+    else:
+        elastic_launch(config, python)(*arguments)
 
 
 if __name__ == "__main__":
