@@ -10,7 +10,7 @@ from ...run.journal import events as ev
 from ...run.layout import Layout
 from ...run.processes import ProcessId
 from ...run.settings import Settings
-from ..diagnosis import advice_for
+from ..judgement.incident import incident_of
 from ..judgement.policy import Decision, decide
 from ..judgement.verdict import Verdict
 from .allocation import Allocation
@@ -185,18 +185,13 @@ class _Replay:
         return faults
 
     def _incident(self, verdict: Verdict, decision: Decision, rehearsed: bool) -> ev.Incident:
-        return ev.Incident(
+        incident = incident_of(
+            verdict,
+            decision,
             attempt=self._attempt,
             step=self._step + 1,
             noticed=self._now,
-            cause=verdict.cause,
-            rank=verdict.rank,
-            suspect=verdict.suspect,
-            nodes=list(decision.exclude),
-            action=decision.action,
-            evidence=[*verdict.evidence, *filter(None, [decision.reason])],
-            advice=advice_for(verdict.cause),
-            planned=verdict.planned,
             rehearsed=rehearsed,
-            t=self._now,
         )
+        incident.t = self._now
+        return incident

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...run.intervals import Pacer
 from ...run.journal import events as ev
 from .. import protocol as wire
-from ..diagnosis import advice_for
+from ..judgement.incident import incident_of
 from ..judgement.losses import LossWatch
 from ..judgement.policy import Decision, Situation, decide, may_swap
 from ..judgement.verdict import Verdict
@@ -137,21 +137,14 @@ class Supervisor:
         kept = f"stacks and flight-recorder dumps: {self._context.run.evidence(attempt.number)}"
         log = f"log: {self._context.run.rank_log(attempt.number, verdict.rank or 0)}"
         pointers = [kept] if attempt.kept_evidence else [log] if verdict.rank is not None else []
-        reason = [decision.reason] if decision.reason and decision.action != "stop" else []
-        incident = ev.Incident(
+        incident = incident_of(
+            verdict,
+            decision,
             attempt=attempt.number,
             step=self._state.step + 1,
             noticed=attempt.noticed,
-            cause=verdict.cause,
-            rank=verdict.rank,
-            suspect=verdict.suspect,
-            nodes=list(decision.exclude),
-            action=decision.action,
-            evidence=[*verdict.evidence, *reason, *pointers],
-            advice=advice_for(verdict.cause),
-            collateral=list(verdict.collateral),
-            planned=verdict.planned,
             rehearsed=rehearsed,
+            pointers=pointers,
         )
         self._context.journal.write(incident)
         self._incidents.append(incident)
