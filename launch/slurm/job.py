@@ -10,11 +10,9 @@ from ...run.settings import Settings
 from ..scheduler import Cancelled, Exclusions, Outlook
 from .batch_script import SUBMISSION
 from .commands import persistently
-from .queue import JobRecord, drained, find_job, jobs_folder
+from .queue import ENDED_STATES, JobRecord, drained, find_job, jobs_folder
 from .submission import Submission
 from .succession import Succession, forget_successions
-
-_OVER = ("CANCELLED", "COMPLETED", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 
 
 class SlurmJob:
@@ -58,7 +56,7 @@ class SlurmJob:
         if (predecessor := self._succession.predecessor()) and predecessor[0] == job:
             return True
         other = persistently(lambda: find_job(job))
-        return other is not None and other["State"] in _OVER
+        return other is not None and other["State"] in ENDED_STATES
 
     def look(self) -> Outlook:
         record = find_job(self.id)

@@ -97,6 +97,18 @@ def test_a_job_that_starts_while_the_controller_is_busy_waits_for_it(site, capsy
     assert capsys.readouterr().out.count("waiting for Slurm's controller") == 2
 
 
+def test_a_job_takes_over_at_once_only_from_one_that_has_ended(site):
+    job, other = SlurmJob(site.settings), site.cluster.sbatch("--hold", "--wrap=true")
+    assert not job.outlives(other)
+    site.cluster.login("scancel", other)
+    site.until_state(other, "CANCELLED")
+    assert job.outlives(other)
+    # A requeued job can end in these ways, which the private cluster cannot bring about quickly.
+    for state in ("BOOT_FAIL", "DEADLINE"):
+        site.wrap("squeue", f"REAL | sed s/CANCELLED/{state}/")
+        assert find_job(other)["State"] == state and job.outlives(other)
+
+
 def test_a_job_from_plain_sbatch_says_that_it_skipped_the_set_up(site, capsys, monkeypatch):
     site.wrap("sinfo", "echo n1 127.0.0.1")
     choose_scheduler(site.settings, ())
