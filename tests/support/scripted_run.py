@@ -1,19 +1,10 @@
 """A supervisor's journal, written by the real Journal with no training behind it."""
 
-import time
 from pathlib import Path
 
 from outlast.run.journal import events as ev
 from outlast.run.opening import open_run
 from outlast.run.settings import load_settings
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return found
 
 
 def settings_for(folder, *overrides):

@@ -15,7 +15,8 @@ from outlast.report.publish import publishing
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.opening import open_run
-from support.scripted_run import ScriptedRun, settings_for, wait_for
+from support.runs import wait_for
+from support.scripted_run import ScriptedRun, settings_for
 from support.wandb_file import OfflineRun, curve
 
 PATIENT = "wandb.drain_seconds=120"
