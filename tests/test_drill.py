@@ -36,7 +36,8 @@ def drill(tmp_path_factory):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     with Run(tmp_path_factory.mktemp("undisturbed") / "run") as run:
-        yield run.start("drill", "faults=[]", "recovery.standby=false").finish()
+        plain = ["faults=[]", "recovery.standby=false", "recovery.fork_ranks=false"]
+        yield run.start("drill", *plain).finish()
 
 
 def test_it_recovers_from_each_fault(drill):

@@ -31,6 +31,6 @@ def warm_standbys(run: Run) -> int:
     training, count = run.rank_pids(), 0
     for process in run.processes():
         with contextlib.suppress(psutil.Error):
-            is_rank = "LOCAL_RANK" in process.environ() and process.pid not in training
+            is_rank = process.name() == "outlast-rank" and process.pid not in training
             count += is_rank and bool(process.net_connections("tcp"))
     return count

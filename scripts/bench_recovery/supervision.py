@@ -33,6 +33,7 @@ def one_run(path: Path, *settings: str) -> tuple[float, float, float, float]:
             *ENDLESS,
             "cluster.nodes=2",
             "recovery.standby=false",
+            "recovery.fork_ranks=false",  # the meter is installed as a rank's interpreter starts
             *settings,
             environment=environment,
         )

@@ -54,7 +54,7 @@ def _agent(aim: Aim) -> Victim:
 
 
 def _helper(aim: Aim) -> Victim:
-    """A torchrun, or a rank that is importing or standing by."""
+    """A torchrun, the reserve, or a rank that is importing or standing by."""
     node, agent = _agent(aim)
     placed = [rank["pid"] for rank in aim.status["ranks"] if rank["node"] == node]
     ranks = [aim.site.process(node, pid) for pid in placed]

@@ -18,8 +18,8 @@ SLACK = {"file handles": 5, "threads": 5, "MB": 15}
 _CEILING = {
     # One more while a slot that is being written outlives its attempt.
     "snapshot slots": OWN_SLOTS + BUDDY_SLOTS + 1,
-    # A torchrun with its rank, and the standby's.
-    "processes": 4,
+    # A torchrun with its rank, the standby's, and the reserve.
+    "processes": 5,
 }
 
 

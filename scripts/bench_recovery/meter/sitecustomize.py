@@ -55,5 +55,5 @@ def install() -> None:
         setattr(traffic.TrafficLog, name, metered(getattr(traffic.TrafficLog, name)))
 
 
-if "LOCAL_RANK" in os.environ and "outlast.train.entry.supervised" in sys.orig_argv:
+if "outlast.train.entry.supervised" in sys.orig_argv:
     install()
