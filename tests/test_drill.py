@@ -22,11 +22,11 @@ def drill(tmp_path_factory):
         began = time.time()
         run.start("drill").until_step()
         run.live_status = run.status()
+        pids = {process.pid for process in run.processes()}
         run.listening = {
             connection.laddr.ip
-            for process in run.processes()
-            for connection in process.net_connections("tcp")
-            if connection.status == psutil.CONN_LISTEN
+            for connection in psutil.net_connections("tcp")
+            if connection.pid in pids and connection.status == psutil.CONN_LISTEN
         }
         run.process.wait()
         run.clock = began, time.time()

@@ -77,8 +77,7 @@ class Crews:
         """The standby, or a new crew if that is sooner. Returns when it is warm or broken."""
         while True:
             async with self._lock:
-                # Imports that give way are a little slower, so a standby needs a head start.
-                if self._next and (self._next.broken or not self._next.members):
+                if self._next and self._next.broken:
                     await self.drop_standby()
                 crew = self._next = self._next or await self._start({})
             on_chosen(crew)
@@ -110,6 +109,7 @@ class Crews:
             await crew.kill(KILL_SECONDS)
 
     async def dismiss(self) -> None:
+        """The next crew then starts from nothing."""
         await self.drop_standby()
         await self._torchruns.drop_reserve(KILL_SECONDS)
 

@@ -85,12 +85,14 @@ class Foreman:
             self._warming.cancel()
         shift, fates, findings = self.shift, [], []
         if shift:
-            fates = shift.fates()
+            fates, failed_to_start = shift.fates(), shift.failed_to_start
             if shift.orders and (stuck := await shift.crew.kill(KILL_SECONDS)):
                 message = f"processes {stuck} outlived SIGKILL by {KILL_SECONDS:g} s"
                 findings.append(Finding(UNKILLABLE, "exclude", "hang", None, message))
             shift.crew.on_change = lambda: None
-            if drop_unready and self.crews and not shift.crew.warm:
+            if failed_to_start and self.crews:
+                await self.crews.dismiss()  # the fault may lie in the imports that forks inherit
+            elif drop_unready and self.crews and not shift.crew.warm:
                 await self.crews.drop_standby()
             await inquest.add_logs(fates, shift.attempt, self._run, self._node)
         self.shift = None

@@ -16,6 +16,7 @@ from .keeper import Keeper
 from .machine import out_of_memory_kills
 
 _SETTLING_SECONDS = 10.0
+_START_UP = ("starting", "indexing", "restoring", "first_step")
 
 
 class Shift:
@@ -51,6 +52,17 @@ class Shift:
         stepless = any(beat.phase == "script" for beat in self.beats().values())
         return self._has_stepped or (
             stepless and time.monotonic() - self._launched_at > _SETTLING_SECONDS
+        )
+
+    @property
+    def failed_to_start(self) -> bool:
+        """Whether a rank failed before the end of its first step, with no known cause."""
+        return not self._has_stepped and any(
+            member.in_trouble
+            and (member.beat is None or member.beat.phase in _START_UP)
+            and member.process.exit_code != -signal.SIGKILL
+            and not (member.failed and member.failed.cause)
+            for member in self.crew.members.values()
         )
 
     def members(self) -> dict[int, Member]:

@@ -61,22 +61,24 @@ def _losses(context: Context, run: Path) -> list[float]:
     return [json.loads(line)["loss"] for line in lines]
 
 
-def _restores(run: Path) -> list[ev.Restored]:
-    events = read_events(RunDirectory(run).journal)
-    return [event for event in events if isinstance(event, ev.Restored)]
+def _events[T](run: Path, kind: type[T]) -> list[T]:
+    return [event for event in read_events(RunDirectory(run).journal) if isinstance(event, kind)]
 
 
 def toy(context: Context) -> Iterator[Result]:
     run = _train(context, "toy", *([] if context.on_gpu else ["train.steps=60"]))
     text = (resources.files("outlast.configs") / "sample.txt").read_bytes()
     guessing = -sum(n / len(text) * math.log(n / len(text)) for n in Counter(text).values())
-    loss = mean(_losses(context, run)[-10:])
+    loss, device = mean(_losses(context, run)[-10:]), _events(run, ev.Restored)[0].device
     yield judged(
         "toy",
         loss < guessing - 0.3,
-        f"loss {loss:.2f} on {_restores(run)[0].device}; byte frequencies give {guessing:.2f}",
+        f"loss {loss:.2f} on {device}; byte frequencies give {guessing:.2f}",
         loss=loss,
     )
+    notices = [each.text for each in _events(run, ev.Notice)]
+    refusal = next((text for text in notices if "cannot be forked" in text), None)
+    yield judged("forked", refusal is None, refusal or "that rank was a fork of its torchrun")
 
 
 def recovery(context: Context) -> Iterator[Result]:
@@ -94,7 +96,7 @@ def recovery(context: Context) -> Iterator[Result]:
         same = sum(a == b for a, b in zip(losses[:last], expected, strict=False))
         return same == last, f"{same} of {last} losses equal the undisturbed run's"
 
-    restored = _restores(run)[1]
+    restored = _events(run, ev.Restored)[1]
     same, text = level(KILL - 1)
     resumed = (restored.source, restored.step) == ("disk", STOP)
     yield judged("resume", same and resumed, f"from {restored.source} at {restored.step}; {text}")

@@ -27,7 +27,7 @@ def test_every_part_runs_on_a_cpu(tmp_path):
         statuses |= found
     assert {check for check, status in statuses.items() if status == "pass"} == {
         *("fused attention", "snapshot", "known answer", "gradients", "toy", "resume", "kill"),
-        *("stuck stream", "final weights", "health", "burn-in"),
+        *("stuck stream", "final weights", "forked", "health", "burn-in"),
     }
     assert statuses["our layers"] == statuses["stock layers"] == statuses["matmul"] == "figure"
 

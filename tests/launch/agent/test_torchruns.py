@@ -69,6 +69,19 @@ def test_the_reserve_is_the_next_torchrun_and_losing_it_costs_only_its_imports(r
     run.finish()
 
 
+def test_a_rank_that_fails_as_it_starts_is_tried_again_with_new_imports(run, tmp_path):
+    """As if the storage had spoilt the first torchrun's imports."""
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, sys
+if "outlast.train.entry.torchrun" in sys.orig_argv and not os.path.exists("{tmp_path}/spoilt"):
+    os.mkdir("{tmp_path}/spoilt")
+    sys.modules["megatron"] = None
+""")
+    run.start("toy", *ENDLESS, "train.steps=1", environment={"PYTHONPATH": str(tmp_path)}).finish()
+    (incident,) = run.events(ev.Incident)
+    assert "megatron" in " ".join(incident.evidence)
+
+
 def test_where_cuda_has_started_ranks_get_interpreters_of_their_own_and_a_warning(run, tmp_path):
     run.start("toy", *ENDLESS, environment={"LD_PRELOAD": str(driver(tmp_path, started=True))})
     run.until_step()
