@@ -8,6 +8,7 @@ from typer import Option
 from ..run.errors import UserError
 from ..run.printable import printable
 from .arguments import AsJson, Config, Overrides
+from .report import check_price
 
 
 def plan(
@@ -30,8 +31,7 @@ def plan(
     from ..run.settings import load_settings
 
     card = find_card(gpu)
-    if not 0 <= price < math.inf:
-        raise UserError(f"--price {price}: should be dollars per GPU-hour, such as 2.5")
+    check_price(price)
     if gpu_memory is not None:
         if not 0 < gpu_memory < math.inf:
             raise UserError(f"--gpu-memory {gpu_memory}: should be GiB above 0, such as 8")

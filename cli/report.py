@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..run.errors import UserError
-from ..run.printable import printable
+from ..run.printable import printable_lines
 from .arguments import AsJson
 
 Price = Annotated[float | None, Option(metavar="DOLLARS", help="Per GPU-hour, to show money too.")]
@@ -54,4 +54,4 @@ def check_price(price: float | None) -> None:
 
 
 def show(text: str) -> None:
-    print(*map(printable, text.split("\n")), sep="\n")
+    print(printable_lines(text))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..run.printable import printable
+from ..run.printable import printable_lines
 from .arguments import AsJson, Run
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def status(
     from ..run.errors import UserError
 
     statuses = _follow(RunDirectory.existing(run))
-    texts = ("\n".join(map(printable, status_text(each).split("\n"))) for each in statuses)
+    texts = (printable_lines(status_text(each)) for each in statuses)
     if as_json and watch:
         raise UserError("--json prints one document, so it cannot be combined with --watch")
     if not watch:

@@ -21,7 +21,7 @@ def submit(
     import shlex
     from importlib.util import find_spec
 
-    from ..launch.slurm import submitting
+    from ..launch.slurm import node_history, submitting
     from ..launch.slurm.queue import jobs_folder
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
@@ -39,7 +39,7 @@ def submit(
             f"the ranks would run with {sys.executable}, which has no torch here. "
             "Set slurm.image, or submit from a full installation."
         )
-    excluded = submitting.excluded_by_history(settings)
+    excluded = node_history.excluded_by_history(settings)
     if excluded.nodes:
         notes.append(f"history excludes {compress(sorted(excluded.nodes))}; see `outlast nodes`")
     for note in notes:

@@ -58,6 +58,8 @@ class Prepare(Message):
     script: list[str]
     former: ProcessId | None = None
     """The node's last agent, which may still be there."""
+    data_files: list[str] = []
+    """The node must be able to open these."""
 
 
 class Prepared(Message):

@@ -7,6 +7,8 @@ from collections.abc import Buffer, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from .errors import CannotList
+
 
 def write_atomically(path: Path, content: Buffer, *, durable: bool = True) -> None:
     with replacing(path, durable=durable) as file:
@@ -29,6 +31,16 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         raise
     if durable:
         sync_folder(path.parent)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Sorted, and none if there is no such folder. A glob would take any error for no names."""
+    try:
+        return sorted(path.name for path in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CannotList(f"cannot list {folder}: {error.strerror}") from None
 
 
 def look_again(folder: Path) -> None:

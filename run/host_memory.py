@@ -42,7 +42,7 @@ def snapshot_bytes(settings: Settings, ranks: int) -> int:
 def host_memory(settings: Settings) -> HostMemory:
     cluster = settings.cluster
     # Snapshots are largest once the run has shrunk as far as it may.
-    ranks = (cluster.min_nodes or cluster.nodes) * cluster.ranks_per_node
+    ranks = cluster.fewest_nodes * cluster.ranks_per_node
     slot = snapshot_bytes(settings, ranks) * cluster.ranks_per_node
     processes = RANK_BYTES * cluster.ranks_per_node + TORCHRUN_BYTES
     buddy_slots = BUDDY_SLOTS if cluster.nodes + cluster.spares > 1 else 0

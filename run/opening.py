@@ -6,16 +6,16 @@ from typing import Protocol
 from .course import Course, check_course
 from .data import check_data
 from .directory import RunDirectory
-from .errors import UserError
+from .errors import CannotList, UserError
 from .files import write_atomically
 from .journal import events as ev
 from .journal.pulse import read_pulse
 from .journal.reading import SEGMENT, epoch_folder, epochs, read_state
 from .journal.state import RunState
 from .journal.writing import Journal, Observer, refuse_if_live
+from .outages import await_room, once_storage_answers
 from .processes import ProcessId
 from .progress import say
-from .room import await_room
 from .settings import Settings, dump_settings
 from .settings.pretrained import fetch_weights
 from .steering import requests
@@ -41,13 +41,18 @@ def open_run(
     Also gives the state that the last supervisor left. A refusal changes nothing on disk.
     """
     run = RunDirectory.of(settings)
-    try:
+
+    def survey() -> tuple[str, int, dict[int, int], RunState, list[str]]:
         data = "" if script else check_data(settings)
         newest = _refuse_rival(run, job)
         refuse_if_foreign(run)
-        cuts = _segment_sizes(run)
-        past = read_state(run.journal)
-        changes = check_course(past, settings, data, script)
+        cuts, past = _segment_sizes(run), read_state(run.journal)
+        return data, newest, cuts, past, check_course(past, settings, data, script)
+
+    try:
+        # A job waits, since its exit would end the chain of jobs.
+        patience = settings.watchdog.storage_seconds if job else 0
+        data, newest, cuts, past, changes = once_storage_answers(survey, patience, say)
         if is_finished(past, settings, script):
             return None
         if not script:
@@ -59,6 +64,8 @@ def open_run(
         requests.open_for_requests(run)
         run.stop_request.unlink(missing_ok=True)
         write_atomically(run.settings, dump_settings(settings).encode())
+    except CannotList:
+        raise
     except OSError as error:
         raise UserError(f"run.dir={run.root}: {error.strerror} ({error.filename})") from None
     # An earlier cut stands: what a superseded supervisor wrote beyond it stays void.
@@ -113,6 +120,8 @@ def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
     """A supervisor's pulse seems live for a while after its host has died. Its job tells sooner."""
     try:
         return refuse_if_live(run.journal)
+    except CannotList:
+        raise
     except UserError:
         newest = max(epochs(run.journal))
         last, pulse = read_state(run.journal).started, read_pulse(run.journal, newest)

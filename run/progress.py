@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 from .journal import events as ev
-from .printable import printable
+from .printable import printable_lines
 from .units import duration, plural, si, size
 
 _COLUMNS = {"step": 13, "loss": 8, "grad norm": 9, "tokens/s": 9, "MFU": 6, "ETTR": 6, "left": 9}
@@ -28,7 +28,7 @@ ACTIONS: dict[ev.Action, str] = {
 def say(text: str) -> None:
     # A closed terminal or pipe must not end a run.
     with contextlib.suppress(OSError):
-        print("\n".join(map(printable, text.split("\n"))), flush=True)
+        print(printable_lines(text), flush=True)
 
 
 def describe_incident(incident: ev.Incident) -> str:

@@ -5,6 +5,7 @@ import traceback
 from ..run.causes import Cause
 from ..run.errors import UserError
 from ..run.link.messages import Failed
+from ..run.outages import is_an_outage
 
 
 class KnownFailure(Exception):
@@ -16,6 +17,8 @@ class KnownFailure(Exception):
 def describe_failure(error: BaseException) -> Failed:
     if isinstance(error, KnownFailure):
         return error.message
+    if isinstance(error, UserError) and is_an_outage(error):
+        return Failed(str(error), "storage")
     if isinstance(error, UserError):
         return Failed(str(error), "user_error", final=True)
     return Failed("".join(traceback.format_exception(error)))

@@ -21,6 +21,7 @@ from ..run.link.base import Link
 from ..run.link.messages import Record
 from ..run.settings import Settings
 from ..run.settings.schema import Fault
+from . import private
 from .batches import MicroBatch
 
 _SO_ATTACH_FILTER = 26
@@ -79,7 +80,7 @@ class Rehearsal:
             case "cut_off":
                 _drop_incoming_packets()
             case "stuck_stream" if self._device.type == "cuda":
-                torch.cuda._sleep(2**62)  # the host runs on, and only the GPU is stuck
+                private.stall_stream()
             case "hang" | "stuck_stream":
                 threading.Event().wait()
             case "slow":

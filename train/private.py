@@ -19,6 +19,11 @@ def master_shards(optimizer: Any) -> Iterator[tuple[Tensor, int, Tensor]]:
         yield parameter, start, optimizer._get_main_param_and_optimizer_states(parameter)["param"]
 
 
+def stall_stream() -> None:
+    """The host runs on, and only the GPU is stuck."""
+    torch.cuda._sleep(2**62)
+
+
 def copy_masters_to_model(optimizer: Any) -> None:
     optimizer._copy_main_params_to_model_params()
 

@@ -93,7 +93,7 @@ class Agent:
         shift = self._foreman.shift
         match request:
             case wire.Prepare():
-                return await self._prepare(request.former)
+                return await self._prepare(request)
             case wire.Equip():
                 await self._equip(request)
             case wire.Check():
@@ -138,12 +138,13 @@ class Agent:
         if not await self._changes.until(lambda: self._echoes > echoes, _ECHO_SECONDS):
             self._channel.close()
 
-    async def _prepare(self, former: ProcessId | None) -> wire.Prepared:
-        if former:
-            await in_thread(self._replace, former)
+    async def _prepare(self, prepare: wire.Prepare) -> wire.Prepared:
+        if prepare.former:
+            await in_thread(self._replace, prepare.former)
         interface = self._settings.checkpoint.interface
         try:
             host = machine.address_of(interface) if interface else self._host
+            await in_thread(machine.require_readable, prepare.data_files)
         except UserError as error:
             return wire.Prepared(error=str(error))
         address, gpus = await self._keeper.peers.listen(host), await in_thread(visible_gpus)

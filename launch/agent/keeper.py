@@ -142,7 +142,9 @@ class Keeper:
         await self._writes.finish()
         held = self.vault.held()
         newest = sorted({key.set for key in held})[-2:]
-        saved = max(await in_thread(self._shelf.steps), default=0)
+        saved = 0
+        with contextlib.suppress(OSError):  # better to write a step twice than not at all
+            saved = max(await in_thread(self._shelf.steps), default=0)
         keys = [key for key in held if key.set in newest and key.step > saved]
         await self.flush([key for key in keys if key.rank in own_ranks])
         await self.flush([key for key in keys if not self._is_on_disk(key)])

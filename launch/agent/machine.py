@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -60,3 +61,14 @@ def address_of(interface: str) -> str:
             f"Try one of {', '.join(usable)}."
         )
     return usable[interface]
+
+
+def require_readable(files: Sequence[str]) -> None:
+    """Other errors may be the storage's own, and say nothing about this node."""
+    for file in files:
+        try:
+            Path(file).open("rb").close()
+        except (FileNotFoundError, PermissionError) as error:
+            raise UserError(f"it cannot open {file}: {error.strerror}. Is it mounted?") from None
+        except OSError:
+            pass

@@ -13,7 +13,6 @@ _DEVIATIONS = 9
 
 @dataclass(frozen=True)
 class Spike:
-    first_step: int
     diverged: bool
     text: str
 
@@ -37,11 +36,11 @@ class LossWatch:
             return None
         if self._spike_began is None:
             self._spike_began = step
-            return Spike(step, False, f"the loss jumped from about {usual:.4f} to {loss:.4f}")
+            return Spike(False, f"the loss jumped from about {usual:.4f} to {loss:.4f}")
         steps = self._numerics.divergence_steps
         if steps and step - self._spike_began >= steps:
             text = f"the loss has stayed far above {usual:.4f} since step {self._spike_began}"
-            return Spike(self._spike_began, True, f"{text}, and is now {loss:.4f}")
+            return Spike(True, f"{text}, and is now {loss:.4f}")
         return None
 
     def _stands_out(self, loss: float, usual: float) -> bool:

@@ -53,7 +53,7 @@ def decide(settings: Settings, verdict: Verdict, situation: Situation) -> Decisi
     active = arrange(settings, situation.active, decision.exclude, situation.spares)
     if active is None:
         left = len(situation.active) - len(decision.exclude) + len(situation.spares)
-        least = settings.cluster.min_nodes or settings.cluster.nodes
+        least = settings.cluster.fewest_nodes
         reason = (
             f"{plural(left, 'node')} left, and the run needs {least}. Run the same command to go "
             "on; cluster.spares or cluster.min_nodes would have let it go on by itself"
@@ -79,12 +79,11 @@ def arrange(
     settings: Settings, active: Sequence[str], gone: Collection[str], spares: Sequence[str]
 ) -> list[str] | None:
     """Each spare takes a gone node's place, so that no other rank moves. None if too few."""
-    cluster, parallel, free = settings.cluster, settings.parallel, list(spares)
+    cluster, parallel = settings.cluster, settings.parallel
+    free = [node for node in spares if node not in gone]
     places = [node if node not in gone else free.pop(0) if free else None for node in active]
     available = [node for node in places if node] + free
-    for count in range(
-        min(len(available), cluster.nodes), (cluster.min_nodes or cluster.nodes) - 1, -1
-    ):
+    for count in range(min(len(available), cluster.nodes), cluster.fewest_nodes - 1, -1):
         if count * cluster.ranks_per_node % parallel.replica_ranks == 0:
             return available[:count]
     return None

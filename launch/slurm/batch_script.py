@@ -21,7 +21,7 @@ def log_pattern(folder: Path, name: str) -> str:
 
 def sbatch_options(settings: Settings, logs: Path) -> list[str]:
     slurm, cluster = settings.slurm, settings.cluster
-    least, most = cluster.min_nodes or cluster.nodes, cluster.nodes + cluster.spares
+    least, most = cluster.fewest_nodes, cluster.nodes + cluster.spares
     values = {
         "job-name": re.sub(r"[^\w.-]", "_", Path(settings.run.dir).name),
         # A range, or a cluster with no node to spare would never run the job.

@@ -19,10 +19,10 @@ from ..health.monitor import longest_check_seconds
 from .batch_script import log_pattern
 from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
+from .node_history import history_folder
 from .queue import find_job
 from .steps import Step, gpu_options, gpus_of_a_node
 from .submission import copy_code
-from .submitting import history_folder
 
 _OUTLAST = "from outlast.cli.main import main; main()"
 

@@ -12,6 +12,7 @@ from ..scheduler import Scheduler
 from . import submitting
 from .commands import persistently
 from .job import SlurmJob, like_job
+from .node_history import excluded_by_history
 from .scheduler import SlurmScheduler
 
 _MAY_RESIZE = "OUTLAST_MAY_RESIZE"
@@ -29,7 +30,7 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
     if job.is_unwanted():
         say(f"job {job.id} has nothing to do: the run was stopped or cancelled before it began")
         return None
-    count, least = len(job.record.nodes), cluster.min_nodes or cluster.nodes
+    count, least = len(job.record.nodes), cluster.fewest_nodes
     if count >= least or job.was_submitted:
         if count < (wanted := cluster.nodes + cluster.spares):
             say(f"warning: job {job.id} has {count} of the {wanted} nodes that the run can use")
@@ -45,6 +46,6 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
     resized = like_job(settings, job.record)
     if problems := submitting.check(resized, script)[1]:
         raise UserError("\n".join(problems))
-    successor = submitting.submit(resized, script, submitting.excluded_by_history(settings))
+    successor = submitting.submit(resized, script, excluded_by_history(settings))
     say(f"{shortage}: it goes on in job {successor}")
     return None

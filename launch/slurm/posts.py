@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ...run.progress import say
+from ..waiting import in_thread
 from .steps import Step
 
 _SENTINELS = 3
@@ -24,7 +25,7 @@ class Posts:
         self._standing.pop(node, None)
         self._shunned_until[node] = math.inf
 
-    def fill(self) -> None:
+    async def fill(self) -> None:
         now = time.monotonic()
         for node in [node for node, step in self._standing.items() if step.has_exited(node)]:
             say(f"warning: the sentinel on {node} has died, and is replaced")
@@ -41,4 +42,6 @@ class Posts:
         spread = dict.fromkeys([nodes[-1], nodes[len(nodes) // 2], *nodes])
         free = sorted((n for n in spread if n not in self._standing), key=self._deaths.__getitem__)
         for node in free[: _SENTINELS - len(self._standing)]:
-            self._standing[node] = self._start(node)
+            step = await in_thread(self._start, node)  # it opens a log on shared storage
+            if self._shunned_until[node] <= now:
+                self._standing[node] = step

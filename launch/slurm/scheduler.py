@@ -38,7 +38,7 @@ class SlurmScheduler:
         self._agent_steps: list[Step] = []
         self._step_numbers = itertools.count()
         self._posts = Posts(self.nodes, job.record["BatchHost"], self._start_sentinel)
-        self._next_round: asyncio.TimerHandle | None = None
+        self._rounds: asyncio.Task[None] | None = None
 
     def start(self, supervisor: Address, secret: bytes) -> None:
         self.job.adopt(self._script)
@@ -57,7 +57,7 @@ class SlurmScheduler:
         # One step for all: an srun for each node would swamp the controller.
         self._start_agents(self.nodes)
         if self.job.is_batch:
-            self._make_rounds()
+            self._rounds = asyncio.create_task(self._make_rounds())
 
     def has_exited(self, node: str) -> bool:
         return self._agents[node].has_exited(node)
@@ -76,8 +76,8 @@ class SlurmScheduler:
 
     async def close(self) -> None:
         """The sentinels stay until the job ends, since the run has yet to be handed over."""
-        if self._next_round:
-            self._next_round.cancel()
+        if self._rounds:
+            self._rounds.cancel()
         with contextlib.suppress(OSError):
             await in_thread(self.job.dismissal.touch)
         running = [step for step in self._agent_steps if step.running]
@@ -97,9 +97,11 @@ class SlurmScheduler:
         sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *self._supervisor]
         return self._step([node], "--job-name=sentinel", f"--output={log}", *sentinel)
 
-    def _make_rounds(self) -> None:
-        self._next_round = asyncio.get_running_loop().call_later(_ROUND_SECONDS, self._make_rounds)
-        self._posts.fill()
+    async def _make_rounds(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):  # a full disk: the next round tries again
+                await self._posts.fill()
+            await asyncio.sleep(_ROUND_SECONDS)
 
     def _step(self, nodes: Sequence[str], *arguments: str) -> Step:
         name = f"{self.job.id}-srun-{next(self._step_numbers)}.log"

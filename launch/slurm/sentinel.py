@@ -17,6 +17,7 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.pulse import read_pulse
 from ...run.journal.reading import epochs, read_state
+from ...run.journal.state import RunState
 from ...run.progress import say
 from ...run.settings import Settings
 from .. import history
@@ -27,12 +28,18 @@ from .batch_script import SUBMISSION
 from .commands import Busy, persistently
 from .flushes import Flushes, knock_at
 from .job import SlurmJob
+from .node_history import excluded_by_history, history_folder
 from .submission import Submission
-from .submitting import excluded_by_history, history_folder
 
 _PROBE_SECONDS = 1.0
 _ASK_SLURM_SECONDS = 10.0
 _LAST_LOOKS = 10
+
+
+def stalled_step(state: RunState, first_step: int) -> int | None:
+    """The step that a job never got past. A script may simply report no steps."""
+    stepless = state.started and state.started.script and not state.furthest_step
+    return first_step if state.furthest_step == first_step and not stepless else None
 
 
 class Sentinel:
@@ -49,9 +56,11 @@ class Sentinel:
     def watch(self) -> None:
         while True:
             self._await_silence()
-            with contextlib.suppress(Busy, OSError):
+            try:
                 if self._rescue():
                     return
+            except (UserError, OSError) as error:  # no one else may be left to try
+                say(f"will try again: {error}")
             time.sleep(_ASK_SLURM_SECONDS)
 
     def _await_silence(self) -> None:
@@ -101,8 +110,7 @@ class Sentinel:
         self._await_flushes(agents, agents.keys() - state.excluded - exclude.nodes)
         if asyncio.run(self._answers()):  # it was only stalled, and still has its agents
             return False
-        stalled_at = state.furthest_step if 0 < state.furthest_step == self._first_step else None
-        if self._pass_on(exclude, stalled_at) != self._job.id:
+        if self._pass_on(exclude, stalled_step(state, self._first_step)) != self._job.id:
             self._job.end()
         return True
 

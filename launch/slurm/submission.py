@@ -12,7 +12,8 @@ import msgspec
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.files import write_atomically
+from ...run.files import names_in, write_atomically
+from ...run.natural_order import natural_order
 from ...run.progress import say
 from ...run.settings import Settings, dump_settings, load_settings
 from ..scheduler import Exclusions
@@ -53,7 +54,8 @@ class Submission:
 
     @classmethod
     def all_of(cls, run: RunDirectory) -> list["Submission"]:
-        return [cls(path) for path in sorted(jobs_folder(run).glob("*")) if path.name.isdecimal()]
+        folder = jobs_folder(run)
+        return [cls(folder / name) for name in names_in(folder) if name.isdecimal()]
 
     @classmethod
     def next_of(cls, run: RunDirectory) -> "Submission":
@@ -134,7 +136,7 @@ class Submission:
             for node in expand(option.partition("=")[2])
         ]
         known = node_column("T").keys() & set(nodes) if nodes else set()
-        return compress(sorted(known.union(chosen), key=lambda name: (len(name), name)))
+        return compress(sorted(known.union(chosen), key=natural_order))
 
     def _leaves_too_few(self, excluded: str) -> bool:
         """Only Slurm can tell, with its constraints, reservations and nodes that are down."""

@@ -1,10 +1,8 @@
-"""A run's first job. Whatever can fail on the login node does, and not after a night's queueing."""
+"""Queueing a run and withdrawing it. What can fail does so now, not after a night in the queue."""
 
 import re
 import shutil
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from ...run.course import check_course
 from ...run.data import check_data
@@ -19,7 +17,6 @@ from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
 from ...run.settings import Settings
 from ...run.settings.pretrained import fetch_weights
 from ...run.units import size
-from .. import history
 from ..scheduler import Exclusions
 from .commands import Refused, call
 from .images import check_image, fetch_image
@@ -47,18 +44,6 @@ def check(settings: Settings, script: Sequence[str]) -> tuple[list[str], list[st
         except OSError as error:
             problems.append(f"run.dir={run.root}: {error.strerror} ({error.filename})")
     return notes, problems
-
-
-def excluded_by_history(settings: Settings) -> Exclusions:
-    folder = history_folder(settings)
-    try:
-        return Exclusions.of(history.read_records(folder)[0], time.time())
-    except OSError as error:
-        raise UserError(f"node history cannot be read from {folder}: {error.strerror}") from None
-
-
-def history_folder(settings: Settings) -> Path:
-    return Path(settings.cluster.history or history.default_history_folder())
 
 
 def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
@@ -111,7 +96,7 @@ def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> 
 
 
 def _check_node_count(settings: Settings) -> None:
-    least = settings.cluster.min_nodes or settings.cluster.nodes
+    least = settings.cluster.fewest_nodes
     for option in settings.slurm.options:
         if (asked := re.match(r"--nodes=(\d+)\b", option)) and int(asked[1]) < least:
             raise UserError(f"slurm.options has {option}, and the run needs {least} nodes")

@@ -1,5 +1,5 @@
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,11 +8,13 @@ from ...run.directory import RunDirectory
 from ...run.journal.events import Notice
 from ...run.journal.writing import Journal
 from ...run.link.messages import Device
+from ...run.outages import once_storage_answers
+from ...run.progress import say
 from ...run.settings import Settings
 from ..protocol import Prepared
 from ..scheduler import Scheduler
 from ..topology.formats import Topology
-from ..waiting import Changes, Tasks
+from ..waiting import Changes, Tasks, in_thread
 from .fleet import Fleet
 
 # A script that reports no steps has made progress if it has lasted this long.
@@ -32,6 +34,8 @@ class Context:
     changes: Changes
     tasks: Tasks
     facts: dict[str, Prepared] = field(default_factory=dict)
+    data_files: list[str] = field(default_factory=list)
+    """One from each place that holds data. A node that cannot see them is of no use."""
     device: Device = "cpu"
     topology: Topology | None = None
     snapshots: bool = False
@@ -59,6 +63,11 @@ class Context:
     @property
     def can_requeue(self) -> bool:
         return self.scheduler.job is not None and self.scheduler.job.is_batch
+
+    async def from_storage[T](self, read: Callable[[], T]) -> T:
+        """Waits out an outage, in a thread."""
+        patience = self.settings.watchdog.storage_seconds
+        return await in_thread(once_storage_answers, read, patience, say)
 
     def ask_to_stop(self, *, final: bool = True, now: bool = False) -> None:
         self.stop_is_final |= final

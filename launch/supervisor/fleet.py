@@ -13,7 +13,7 @@ from ...run.processes import ProcessId
 from .. import protocol as wire
 from ..channel import HANDSHAKE_SECONDS, Channel, allow_many_connections
 from ..scheduler import Scheduler
-from ..waiting import Changes
+from ..waiting import Changes, in_thread
 
 TICK_SECONDS = 0.2
 _OWN_STALL_SECONDS = 1.5
@@ -113,10 +113,10 @@ class Fleet:
         gone = sum(abs(then - when) < 2 * self._node_seconds for when in self._lost_at.values())
         return quiet + gone > max(len(self.nodes) - quiet, 1)
 
-    def revive(self, name: str) -> None:
-        """It counts as lost until it is admitted."""
+    async def revive(self, name: str) -> None:
+        """It counts as lost until it is admitted. Raises OSError if no agent could be started."""
+        await in_thread(self._scheduler.revive, name)  # it opens a log on shared storage
         self.awaited.add(name)
-        self._scheduler.revive(name)
 
     def admit(self, name: str) -> None:
         self.nodes[name] = self.connected[name]

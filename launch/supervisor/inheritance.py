@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fnmatch
 import time
 from collections.abc import Collection
 
@@ -11,11 +12,12 @@ from ...run.causes import Cause
 from ...run.checkpoint.shelf import Shelf
 from ...run.checkpoint.snapshot import Damaged
 from ...run.errors import UserError
+from ...run.files import names_in
 from ...run.journal import events as ev
 from ...run.journal.state import RunState
+from ...run.outages import await_room
 from ...run.processes import ProcessId
 from ...run.progress import say
-from ...run.room import await_room
 from ...run.settings.schema import Checkpoint
 from ..agent.crews import KILL_SECONDS
 from ..diagnosis import advice_for
@@ -52,15 +54,17 @@ async def inherit(context: Context, roster: Roster, past: RunState) -> None:
             )
         )
     try:
-        if await in_thread(shelf.pending):
+        if await context.from_storage(shelf.pending):
             patience = context.settings.watchdog.storage_seconds
             await in_thread(await_room, shelf.folder, patience, say)
-        saves = await in_thread(commit_what_was_left, shelf, past, context.settings.checkpoint)
+        saves = await context.from_storage(
+            lambda: commit_what_was_left(shelf, past, context.settings.checkpoint)
+        )
     except OSError as error:  # going on would discard the newest state
         raise UserError(f"the last supervisor's final save cannot be committed: {error}") from None
     # Not only for `saves`: the supervisor before may have died between its commit and this.
-    steps = await in_thread(shelf.steps)
-    for step in await in_thread(_unreported_steps, shelf):
+    steps = await context.from_storage(shelf.steps)
+    for step in await context.from_storage(lambda: _unreported_steps(shelf)):
         if past.step < step.step <= max(steps, default=0) and not past.is_void(step.attempt):
             journal.write(step)
     for saved in saves:
@@ -99,8 +103,8 @@ def commit_what_was_left(shelf: Shelf, past: RunState, wanted: Checkpoint) -> li
 def _unreported_steps(shelf: Shelf) -> list[ev.Step]:
     pattern = shelf.last_words()
     steps: list[ev.Step] = []
-    for path in pattern.parent.glob(pattern.name):
+    for name in fnmatch.filter(names_in(pattern.parent), pattern.name):
         with contextlib.suppress(msgspec.MsgspecError):
-            steps += msgspec.json.decode(path.read_bytes(), type=list[ev.Step])
+            steps += msgspec.json.decode(pattern.with_name(name).read_bytes(), type=list[ev.Step])
     steps.sort(key=lambda step: (step.step, step.attempt))
     return list({step.step: step for step in steps}.values())  # each step's last attempt

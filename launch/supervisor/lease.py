@@ -9,8 +9,8 @@ from functools import partial
 
 from ...run.errors import UserError
 from ...run.journal import events as ev
+from ...run.outages import once_there_is_room
 from ...run.progress import say
-from ...run.room import once_there_is_room
 from ...run.units import duration
 from ..diagnosis import advice_for
 from ..judgement.verdict import Verdict

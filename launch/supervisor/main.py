@@ -102,7 +102,7 @@ async def _work(context: Context, roster: Roster, desk: Desk, past: RunState) ->
     await inherit(context, roster, past)
     await desk.look()
     await desk.steer()
-    milestones, saved = Milestones(context), await in_thread(context.run.shelf.steps)
+    milestones, saved = Milestones(context), await context.from_storage(context.run.shelf.steps)
     for step in saved:
         milestones.follow(step)
     mustering = asyncio.create_task(muster(context, roster))

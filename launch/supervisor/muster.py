@@ -4,10 +4,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable
 
+from ...run.data.prefixes import a_file_of_each
 from ...run.devices import choose_device
 from ...run.errors import UserError
 from ...run.host_memory import allow
 from ...run.journal.events import Ended, NodeJoined
+from ...run.natural_order import natural_order
 from ...run.units import plural
 from .. import protocol as wire
 from ..health.monitor import longest_check_seconds
@@ -21,6 +23,10 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     """Chooses the active nodes, or gives the reason that the run cannot start here."""
     settings, fleet = context.settings, context.fleet
     patience = settings.watchdog.startup_seconds
+    if not context.script:
+        sources = context.course.at(context.journal.state.step + 1).data.paths
+        paths = [path for source in sources for path in source.path]
+        context.data_files = await context.from_storage(lambda: a_file_of_each(paths))
     await context.changes.until(lambda: not fleet.awaited, patience)
     context.facts = await prepare(context, fleet.nodes)
     for name in [*fleet.awaited, *fleet.nodes.keys() - context.facts.keys()]:
@@ -31,8 +37,9 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
         if len(errors) == len(context.facts):  # then it is the settings, not the nodes
             raise UserError(f"{name}: {error}")
         fleet.lose(name, error)
-    for name, node in sorted(fleet.nodes.items(), key=lambda item: (len(item[0]), item[0])):
-        context.journal.write(NodeJoined(name, node.agent, context.facts[name].peer_address))
+    for name in sorted(fleet.nodes, key=natural_order):
+        address = context.facts[name].peer_address
+        context.journal.write(NodeJoined(name, fleet.nodes[name].agent, address))
 
     if fleet.nodes:
         _choose_device(context)
@@ -44,7 +51,7 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     roster.drop_unfit_spares()
     active = arrange(settings, [], [], roster.spares)
     if active is None:
-        least = settings.cluster.min_nodes or settings.cluster.nodes
+        least = settings.cluster.fewest_nodes
         reason = (
             f"{plural(len(roster.spares), 'node')} fit to train, and the run needs {least}. "
             f"The agents' logs are in {context.run.node_log('').parent}"
@@ -59,7 +66,8 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
 
 async def prepare(context: Context, nodes: Iterable[str]) -> dict[str, wire.Prepared]:
     settings, former = context.settings.model_dump_json(), context.journal.state.agents
-    requests = {n: wire.Prepare(settings, list(context.script), former.get(n)) for n in nodes}
+    script, files = list(context.script), context.data_files
+    requests = {node: wire.Prepare(settings, script, former.get(node), files) for node in nodes}
     patience = context.settings.watchdog.startup_seconds
     return await context.fleet.ask(requests, wire.Prepared, patience)
 

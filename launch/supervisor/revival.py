@@ -42,7 +42,11 @@ async def _attend(context: Context, roster: Roster, node: str, first_pause: floa
 
 async def _bring_back(context: Context, roster: Roster, node: str) -> bool:
     fleet, patience = context.fleet, context.settings.watchdog.startup_seconds
-    fleet.revive(node)
+    try:
+        await fleet.revive(node)
+    except OSError as error:
+        context.warn(f"no new agent could be started: {error}", node)
+        return False
     await context.changes.until(lambda: node not in fleet.awaited, patience)
     facts = (await prepare(context, [node])).get(node)
     if facts is None or facts.error or node not in fleet.connected:

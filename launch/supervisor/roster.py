@@ -1,4 +1,4 @@
-"""Which nodes train, which wait and which are out; what their checks found; their history."""
+"""Which nodes train, which wait and which are out, and what their checks found."""
 
 import re
 import time
@@ -17,9 +17,8 @@ from ..judgement.policy import Decision
 from ..judgement.verdict import Verdict
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress
-from ..waiting import in_thread
 from .context import Context
-from .hooks import run_hook
+from .node_records import NodeRecords
 
 # These say more about what else runs on a node than about the node. "none" is a person's wish.
 _PASSING_CAUSES = ("storage", "gpu_oom", "none")
@@ -29,8 +28,7 @@ _SECONDS_PER_READING = 5.0
 
 class Roster:
     def __init__(self, context: Context, nodes: Sequence[str], folder: Path | None) -> None:
-        """Without a folder, the history lasts only as long as this supervisor."""
-        self._context, self._nodes, self._folder = context, nodes, folder
+        self._context, self._nodes, self._records = context, nodes, NodeRecords(context, folder)
         self.active: list[str] = []
         self.findings: dict[str, list[Finding]] = defaultdict(list)
         """Standing reasons to swap or exclude."""
@@ -42,7 +40,6 @@ class Roster:
         self._drained: dict[str, Finding] = {}
         self._site_wide_drain = False
         self._first_order: list[str] = []
-        self._records: list[history.Record] = []
         self._readings: dict[str, dict[str, float | None]] = {}
         self._readings_written_at = time.monotonic()
         self._excluded_on_strikes: set[str] = set()
@@ -74,27 +71,20 @@ class Roster:
         return self._first_order[int(match[1])]
 
     def in_state(self, *states: str) -> set[str]:
-        found = history.standings(self._records, time.time())
+        found = history.standings(self._records.known, time.time())
         return {node for node, standing in found.items() if standing.state in states}
 
     def exclusions(self) -> Exclusions:
-        return Exclusions.of(self._records, time.time())
+        return Exclusions.of(self._records.known, time.time())
 
     def was_lost_since(self, node: str, when: float) -> bool:
         return any(
-            r.node == node and r.cause == "node_lost" and r.time > when for r in self._records
+            r.node == node and r.cause == "node_lost" and r.time > when for r in self._records.known
         )
 
     async def recall(self) -> None:
         """Leaves out the nodes that earlier runs excluded."""
-        if self._folder is None:
-            return
-        try:
-            self._records, skipped = await in_thread(history.read_records, self._folder)
-        except OSError as error:
-            skipped = [f"node history cannot be read: {error}"]
-        for line in skipped:
-            self._context.warn(line)
+        await self._records.recall()
         known, wanted = self.exclusions(), self._context.settings.cluster.nodes
         out = set(self._nodes) & known.nodes
         short = len(self._nodes) - len(out) < wanted
@@ -105,7 +95,7 @@ class Roster:
                 "few other nodes: those that pass their checks are used"
             )
         for node in sorted(out):
-            self.exclude(node, f"by the history in {self._folder}; see `outlast nodes`")
+            self.exclude(node, f"by the history in {self._records.folder}; see `outlast nodes`")
 
     def passed_check(self, nodes: Sequence[str]) -> None:
         for node in self.in_state("expired").intersection(nodes):
@@ -203,7 +193,7 @@ class Roster:
             self.exclude(node, decision.reason or verdict.cause)
             if node in decision.strike:
                 self._excluded_on_strikes.add(node)
-                self._drain(node, verdict.cause, verdict.evidence, rehearsed)
+                self._records.drain(node, verdict.cause, verdict.evidence, rehearsed)
             elif verdict.cause not in _PASSING_CAUSES:
                 self._record("exclude", node, verdict.cause, verdict.evidence, rehearsed)
         for node in decision.clear:
@@ -222,25 +212,5 @@ class Roster:
                 known_to_the_site or self._context.fleet.has_lost_touch(node)
             ):
                 return
-            self._drain(node, cause, evidence, rehearsed)
-        source = str(self._context.run.root)
-        self._records.append(
-            history.Record(kind, node, time.time(), cause, tuple(evidence), source)
-        )
-        if self._folder and not rehearsed:
-            self._context.tasks.start(self._store(self._folder, self._records[-1]))
-
-    def _drain(self, node: str, cause: Cause, evidence: Sequence[str], rehearsed: bool) -> None:
-        async def run(*arguments: str) -> None:
-            if problem := await in_thread(run_hook, "recovery.drain_command", command, *arguments):
-                self._context.warn(problem, node)
-
-        command = self._context.settings.recovery.drain_command
-        if command and self._context.scheduler.real_nodes and not rehearsed:
-            self._context.tasks.start(run(node, ": ".join([cause, *evidence[:1]])))
-
-    async def _store(self, folder: Path, record: history.Record) -> None:
-        try:
-            await in_thread(history.write_record, folder, record)
-        except (OSError, ValueError) as error:
-            self._context.warn(f"node history cannot be written: {error}")
+            self._records.drain(node, cause, evidence, rehearsed)
+        self._records.add(kind, node, cause, evidence, rehearsed)

@@ -80,7 +80,7 @@ class Saves:
         await self.settle()
         async with self._shelf_lock:
             yield
-            self.steps = set(await in_thread(self._shelf.steps))
+            self.steps = set(await self._context.from_storage(self._shelf.steps))
 
     async def secure(self, snapshots: CompleteSet) -> bool:
         """Gets these snapshots onto disk, from whichever nodes hold them."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..files import sync_folder, write_atomically
+from ..files import names_in, sync_folder, write_atomically
 from ..settings.schema import Checkpoint
 from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, checksum, is_intact
 from .stored import (
@@ -49,7 +49,7 @@ class Shelf:
 
     def steps(self) -> list[int]:
         """Committed steps, oldest first."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        names = (re.fullmatch(r"step-(\d+)", name) for name in names_in(self.folder))
         return sorted(int(name[1]) for name in names if name)
 
     def open(self, step: int) -> StoredCheckpoint:
@@ -65,7 +65,7 @@ class Shelf:
     def pending(self) -> list[tuple[int, int]]:
         """Attempt and step of each save that was begun and not committed."""
         names = (
-            re.fullmatch(r"attempt-(\d+)-step-(\d+)", path.name) for path in self._pending.glob("*")
+            re.fullmatch(r"attempt-(\d+)-step-(\d+)", name) for name in names_in(self._pending)
         )
         return sorted((int(name[1]), int(name[2])) for name in names if name)
 

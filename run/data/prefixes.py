@@ -3,6 +3,7 @@
 import glob
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -58,3 +59,8 @@ def _require_every_part(prefixes: list[str], pattern: str) -> None:
                 raise UserError(
                     f"{missing}.idx is missing. `outlast prepare --part {number}/{parts}` makes it."
                 )
+
+
+def a_file_of_each(paths: Iterable[str]) -> list[str]:
+    """Enough to tell whether a node has the data mounted."""
+    return [f"{find_prefixes(path)[0]}.idx" for path in paths if path != SAMPLE]

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import UserError
+from ..files import names_in
 from ..small_files import MALFORMED, MAX_JSON_BYTES, read_json
 from .events import VERSION, AnyEvent, Started
 from .state import FOLD, Fold, RunState
@@ -25,7 +26,7 @@ def epoch_folder(journal: Path, epoch: int) -> Path:
 
 
 def epochs(journal: Path) -> list[int]:
-    numbered = {path: int(path.name) for path in journal.glob("*") if path.name.isdecimal()}
+    numbered = {journal / name: int(name) for name in names_in(journal) if name.isdecimal()}
     return sorted(epoch for path, epoch in numbered.items() if path == epoch_folder(journal, epoch))
 
 

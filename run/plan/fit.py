@@ -53,7 +53,7 @@ def _reserve(settings: Settings, peak: int) -> int:
 def _peaks(settings: Settings) -> Iterator[tuple[int, int]]:
     """For each number of nodes that holds a replica, fewest first."""
     cluster, replica = settings.cluster, settings.parallel.replica_ranks
-    for nodes in range(cluster.min_nodes or cluster.nodes, cluster.nodes + 1):
+    for nodes in range(cluster.fewest_nodes, cluster.nodes + 1):
         if (ranks := nodes * cluster.ranks_per_node) >= replica:
             yield nodes, _peak(settings, Layout.of(settings, ranks))
 

@@ -71,7 +71,7 @@ def _layout(settings: Settings) -> Iterator[str]:
     )
     yield from _require(
         "cluster.min_nodes",
-        cluster.min_nodes or cluster.nodes,
+        cluster.fewest_nodes,
         lambda least: least <= cluster.nodes,
         f"cannot exceed cluster.nodes ({cluster.nodes})",
     )

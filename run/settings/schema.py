@@ -148,6 +148,10 @@ class Cluster(Section):
     history: AbsolutePath | None = None
     """The folder where node history outlives runs. Simulated nodes have none unless it is set."""
 
+    @property
+    def fewest_nodes(self) -> int:
+        return self.min_nodes or self.nodes
+
 
 class Checkpoint(Section):
     every_steps: Positive | Auto = "auto"

@@ -70,11 +70,6 @@ class Corpus:
         """Raises UserError for data whose documents do not all end with the same token."""
         return end_of_text(self._catalogue)
 
-    @property
-    def fingerprint(self) -> str:
-        """What `check_data` returned for this data."""
-        return self._catalogue.fingerprint
-
 
 def indexes_are_built(
     settings: Settings, samples: int | None = None, taken: Taken | None = None

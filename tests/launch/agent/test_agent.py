@@ -7,6 +7,7 @@ import psutil
 from outlast.launch import protocol as wire
 from outlast.launch.agent.agent import serve_node
 from outlast.launch.channel import Channel
+from outlast.run.settings import load_settings
 from support.runs import wait_for
 
 SUPERVISOR = """
@@ -51,3 +52,24 @@ def test_an_agent_that_has_joined_is_heard_from_while_others_are_awaited():
         return [type(message) for message in heard]
 
     assert asyncio.run(scenario()) == [wire.Join, wire.Heartbeat, wire.Heartbeat]
+
+
+def test_a_node_that_cannot_see_the_data_says_so_before_it_trains(tmp_path):
+    settings = load_settings("toy", [f"run.dir={tmp_path}"]).model_dump_json()
+
+    async def scenario():
+        heard, decoder = [], msgspec.json.Decoder(wire.FromAgent | wire.Join)
+
+        async def supervise(channel):
+            channel.send(wire.Prepare(settings, [], None, [__file__, "/unmounted/a.idx"], id=1))
+            while not isinstance(reply := await channel.receive(decoder), wire.Prepared):
+                pass
+            heard.append(reply.error)
+            channel.send(wire.Dismiss())
+
+        _, address = await Channel.listen("127.0.0.1", b"secret", supervise)
+        await serve_node("a", address, b"secret")
+        return heard
+
+    (error,) = asyncio.run(scenario())
+    assert "cannot open /unmounted/a.idx" in error

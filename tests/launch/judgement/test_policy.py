@@ -113,3 +113,10 @@ def test_failing_storage_is_waited_out_with_growing_pauses_but_not_for_ever():
     assert pauses == [0, 15, 30, 60, 120]
     assert decide(settings(), outage, after(outage, stalls=9, now=3000)).action == "restart"
     assert decide(settings(), outage, after(outage, stalls=9, now=4000)).action == "stop"
+
+
+def test_a_spare_that_is_excluded_along_with_a_node_does_not_replace_it():
+    both = replace(XID, cause="interconnect", nodes=("b", "s"))
+    decision = decide(settings(), both, replace(CALM, spares=["s", "t"]))
+    assert decision.active == ["a", "t", "c", "d"]
+    assert decide(settings(), both, CALM).short_of_nodes

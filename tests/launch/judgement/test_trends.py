@@ -22,7 +22,7 @@ def spikes(bump):
     watch, dice = LossWatch(Numerics(divergence_steps=50)), random.Random(0)
     curve = (2 + 9 * math.exp(-step / 40) + dice.gauss(0, 0.1) + bump(step) for step in range(600))
     found = [watch.observe(step, loss) for step, loss in enumerate(curve)]
-    return [(spike.first_step, spike.diverged) for spike in found if spike]
+    return [(step, spike.diverged) for step, spike in enumerate(found) if spike]
 
 
 def test_a_falling_noisy_loss_raises_nothing():
@@ -34,4 +34,4 @@ def test_a_spike_that_passes_is_one_alert():
 
 
 def test_a_spike_that_lasts_is_divergence():
-    assert spikes(lambda step: 3 * (step >= 400))[:2] == [(400, False), (400, True)]
+    assert spikes(lambda step: 3 * (step >= 400))[:2] == [(400, False), (450, True)]

@@ -82,7 +82,7 @@ def test_a_lost_node_has_no_part_in_the_run_until_it_is_admitted_again():
         await nodes.changes.until(lambda: "a" in fleet.lost)
         assert not fleet.has_lost_touch()
 
-        fleet.revive("a")
+        await fleet.revive("a")
         channels[0] = await nodes.join("a")
         assert (list(fleet.nodes), list(fleet.lost)) == (["b", "c"], ["a"])
         fleet.admit("a")

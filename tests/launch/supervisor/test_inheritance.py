@@ -11,7 +11,7 @@ import pytest
 from outlast.launch.supervisor import inheritance
 from outlast.launch.supervisor.context import Context
 from outlast.launch.supervisor.inheritance import commit_what_was_left
-from outlast.run import room
+from outlast.run import outages
 from outlast.run.checkpoint.shelf import Shelf
 from outlast.run.journal import events as ev
 from outlast.run.journal.events import Rewound
@@ -57,15 +57,15 @@ def test_the_last_save_is_pinned_in_place_of_a_milestone_that_was_lost(run):
 
 
 def test_the_last_save_waits_for_room(run, monkeypatch, capsys):
-    refusals, write = [OSError(errno.ENOSPC, "No space left on device")], room.write_atomically
+    refusals, write = [OSError(errno.ENOSPC, "No space left on device")], outages.write_atomically
 
     def write_once_there_is_room(*arguments):
         if refusals:
             raise refusals.pop()
         write(*arguments)
 
-    monkeypatch.setattr(room, "write_atomically", write_once_there_is_room)
-    monkeypatch.setattr(room, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(outages, "write_atomically", write_once_there_is_room)
+    monkeypatch.setattr(outages, "_RETRY_SECONDS", 0)
     run.directory.shelf.write_shard(2, 3, 0, snapshot_bytes(3, 0, 1))
     assert isinstance(inherit(run)[-1], ev.Saved)
     assert "Waiting up to" in capsys.readouterr().out

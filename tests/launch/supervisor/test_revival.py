@@ -14,7 +14,12 @@ def test_a_lost_node_comes_back_as_a_spare_only_once_it_passes_its_checks(run, s
     overrides = ["cluster.spares=1", "recovery.standby=false", "recovery.revive_seconds=0.1"]
     run.start("toy", *overrides, f"health.script={check}", script=script.command).until_step()
     broken.touch()
+    log = run.directory.node_log("node1")
+    log.unlink()
+    log.mkdir()  # it cannot be opened, as on a full disk
     os.kill(run.agent_pid("node1"), signal.SIGKILL)
+    run.until(lambda: "no new agent could be started" in run.output)
+    log.rmdir()
     run.until(lambda: asked.exists() and len(asked.read_text()) >= 2)
     assert run.events(ev.NodeReadmitted) == []
 

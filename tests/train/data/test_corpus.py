@@ -55,7 +55,6 @@ def test_the_sample_is_the_packaged_text(tmp_path):
     corpus = corpus_of(settings)
     assert indexes_are_built(settings)
     assert (corpus.end_of_text, corpus.validation_sizes) == (256, {"sample": 32})
-    assert corpus.fingerprint == check_data(settings)
     text = (Path(__file__).parents[3] / "configs/sample.txt").read_bytes()
     for sample in (*map(corpus.sample, range(20)), corpus.validation_sample("sample", 31)):
         assert (sample.dtype, sample.shape) == (np.int64, (65,))
