@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...run.errors import UserError
+from ...run.mounts import mounts
 from ...run.progress import say
 from ...run.settings import Settings
 
@@ -25,7 +26,7 @@ def check_image(settings: Settings) -> None:
         return
     if not _is_remote(image) and not Path(image).exists():
         raise UserError(f"slurm.image={image}: there is no such file")
-    _mounts(settings, ())
+    mounts(settings, ())
 
 
 def fetch_image(settings: Settings, folder: Path) -> Settings:
@@ -61,13 +62,13 @@ def python_command(
         return [], [sys.executable]
     tuning = [f"{name}={value}" for name, value in os.environ.items() if _TUNING.match(name)]
     python = ["env", *tuning, f"PYTHONPATH={code}", "PYTHONNOUSERSITE=1", "python3"]
-    mounts, remote = ",".join(_mounts(settings, script)), _is_remote(image)
+    bound, remote = ",".join(mounts(settings, script)), _is_remote(image)
     # Pyxis takes a path that does not begin with a slash or a dot for a registry's image.
     image = image if remote else str(Path(image).absolute())
     if _uses_apptainer(settings):
-        apptainer = ["apptainer", "exec", "--nv", f"--bind={mounts}", f"--pwd={Path.cwd()}"]
+        apptainer = ["apptainer", "exec", "--nv", f"--bind={bound}", f"--pwd={Path.cwd()}"]
         return [], [*apptainer, _uri(image) if remote else image, *python]
-    values = {"image": image.removeprefix("docker://"), "mounts": mounts, "workdir": Path.cwd()}
+    values = {"image": image.removeprefix("docker://"), "mounts": bound, "workdir": Path.cwd()}
     return [f"--container-{name}={value}" for name, value in values.items()], python
 
 
@@ -85,29 +86,3 @@ def _is_remote(image: str) -> bool:
 
 def _uri(image: str) -> str:
     return image if "://" in image else f"docker://{image}"
-
-
-def _mounts(settings: Settings, script: Sequence[str]) -> list[str]:
-    """Each folder that the settings name appears at its own path."""
-    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
-    named = [settings.data.tokenizer, settings.model.init_from, settings.health.script]
-    named += [settings.data.cache, *script[:1]]
-    paths = [Path(text) for text in named if text and Path(text).is_absolute()]
-    paths += [Path(path) for each in settings.data.paths for path in each.path if path[0] == "/"]
-    folders = {Path(settings.run.dir), Path.cwd(), *map(_folder_of, paths)}
-    if settings.model.init_from and not Path(settings.model.init_from).is_absolute():
-        folders.add(Path(hub or "~/.cache/huggingface").expanduser())
-    folders |= {folder.resolve() for folder in folders}
-    folders.discard(Path("/"))
-    outermost = sorted(str(each) for each in folders if not folders.intersection(each.parents))
-    for folder in outermost:
-        if "," in folder or ":" in folder:
-            raise UserError(f"{folder} cannot be mounted in a container: it has a comma or colon")
-    return [
-        each if ":" in each else f"{each}:{each}" for each in (*outermost, *settings.slurm.mounts)
-    ]
-
-
-def _folder_of(path: Path) -> Path:
-    """A path may be a file, a prefix or a pattern."""
-    return next(each for each in (path, *path.parents) if each.is_dir())

@@ -9,6 +9,7 @@ from ..data.catalogue import scan
 from ..errors import UserError
 from ..journal.events import Changed
 from ..learning_rate import learning_rate
+from ..mounts import require_mounted
 from ..settings import Settings
 from ..settings.rules import broken_rules
 from .requests import Change
@@ -43,6 +44,8 @@ def plan_change(course: Course, made: int, change: Change) -> Changed:
         _check_undisturbed(after, step)
     if "data.paths" in changed.values:
         changed.data = check_data(after.at(step))
+        paths = [path for source in after.at(step).data.paths for path in source.path]
+        require_mounted(course.base, paths)
         _check_sources(after)
     return changed
 

@@ -137,6 +137,14 @@ def test_a_source_that_gained_files_is_refused_since_it_would_repeat(stopped, tm
         open_run(stopped.read_settings(), lambda event: None)
 
 
+def test_in_containers_new_data_must_lie_in_a_mounted_folder(stopped, tmp_path):
+    data = prepared(tmp_path / "new" / "text", numbered("new", 200))
+    fork = ["fork", stopped.root, "--at", 20, "--output", tmp_path / "fork"]
+    fork += [f"data.paths=[{data}]", "slurm.image=nvcr.io/image"]
+    assert f"do not mount {tmp_path / 'new'}" in in_process(*fork, status=2)
+    in_process(*fork, f"slurm.mounts=[{tmp_path / 'new'}]")
+
+
 def test_a_fork_keeps_its_own_values_and_the_sources_other_changes(stopped, tmp_path):
     in_process("change", stopped.root, "--from", 50, "optimizer.lr=1", "optimizer.clip=2")
     options = ["optimizer.lr=5", "cluster.nodes=2"]
