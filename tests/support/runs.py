@@ -28,10 +28,13 @@ TINY = ["model.layers=2", "train.seq_len=16", "train.global_batch=8", "train.mic
 
 def wait_for(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
+    while True:
+        began = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
-    return value
+        # Looking must not take the cores from what is awaited.
+        time.sleep(min(max(0.02, 20 * (time.thread_time() - began)), 0.25))
 
 
 def outlast(*arguments, status=0, **options):

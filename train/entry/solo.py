@@ -11,6 +11,8 @@ from ...run.environment import training_environment
 from ...run.errors import UserError
 from ...run.link.messages import Device
 from ...run.settings import Settings, load_settings
+from .supervised import import_training
+from .warming import warm
 
 USAGE = "usage: torchrun … -m outlast.train CONFIG [key=value…]"
 
@@ -36,7 +38,7 @@ def _settings(arguments: Sequence[str]) -> Settings:
     return settings
 
 
-def _prepare_imports(settings: Settings) -> tuple[Device, str | None]:
+def _import_training(settings: Settings) -> tuple[Device, str | None]:
     import torch
 
     device, notice = choose_device(settings, torch.cuda.device_count())
@@ -48,15 +50,12 @@ def _prepare_imports(settings: Settings) -> tuple[Device, str | None]:
 
         warnings.simplefilter("ignore")
         logging.getLogger("megatron").setLevel(logging.ERROR)
-    if device == "cpu":
-        from ..cpu import adapt_megatron
-
-        adapt_megatron()
+    import_training(device)
     return device, notice
 
 
 def _train(settings: Settings) -> None:
-    device, notice = _prepare_imports(settings)
+    device, notice = warm(lambda: _import_training(settings))
     import torch.distributed as dist
 
     from ..rank import train

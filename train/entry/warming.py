@@ -12,25 +12,24 @@ from ...run.processes import nice_session
 _LOWEST = 19
 
 
-def warm(imports: Callable[[], object]) -> None:
+def warm[T](imports: Callable[[], T]) -> T:
     # Imports make a million objects and no garbage, so collecting meanwhile only costs time.
     gc.disable()
-    if STANDBY in os.environ:
-        _give_way(imports)
-    else:
-        imports()
+    result = _give_way(imports) if STANDBY in os.environ else imports()
     gc.freeze()
     gc.enable()
+    return result
 
 
-def _give_way(imports: Callable[[], object]) -> None:
+def _give_way[T](imports: Callable[[], T]) -> T:
     """In a thread of its own, because an ordinary user's priority cannot rise again."""
 
-    def politely() -> None:
+    def politely() -> T:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST)
-        imports()
+        return imports()
 
     nice_session(os.getpid(), _LOWEST)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(politely).result()
+        result = thread.submit(politely).result()
     nice_session(os.getpid(), 0)
+    return result
