@@ -1,7 +1,6 @@
 """Linux process facts that psutil does not offer, or not exactly."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import socket
@@ -9,6 +8,8 @@ import time
 from pathlib import Path
 
 import msgspec
+
+from .linux import prctl
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -93,19 +94,14 @@ def name_process(name: str) -> None:
 
 def die_with_parent() -> None:
     """The kernel does the killing, so it works on a process that is stopped or stuck."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def wake_when_orphaned() -> None:
     """A process that is stopped then gets to notice that its parent has died."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def adopt_orphans() -> None:
     """Descendants that lose their parent become this process's children, for it to reap."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def _prctl(option: int, value: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0):
-        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)

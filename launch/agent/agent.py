@@ -143,6 +143,7 @@ class Agent:
             await in_thread(self._replace, prepare.former)
         interface = self._settings.checkpoint.interface
         try:
+            machine.require_pidfds()
             host = machine.address_of(interface) if interface else self._host
             await in_thread(machine.require_readable, prepare.data_files)
         except UserError as error:

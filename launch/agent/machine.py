@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from ...run import linux
 from ...run.errors import UserError
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -61,6 +62,13 @@ def address_of(interface: str) -> str:
             f"Try one of {', '.join(usable)}."
         )
     return usable[interface]
+
+
+def require_pidfds() -> None:
+    try:
+        os.close(linux.pidfd_open(os.getpid()))
+    except OSError as error:
+        raise UserError(f"pidfd_open: {error.strerror}. It needs Linux 5.3 or later.") from None
 
 
 def require_readable(files: Sequence[str]) -> None:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import os
-import signal
 from collections.abc import Callable
 
+from ...run import linux
 from ...run.processes import exit_code
 
 
@@ -15,7 +15,7 @@ class Process:
     def __init__(self, pid: int, on_exit: Callable[[], None]) -> None:
         self.pid, self.alive, self.on_exit = pid, True, on_exit
         self.exit_code: int | None = None
-        self._descriptor = os.pidfd_open(pid)
+        self._descriptor = linux.pidfd_open(pid)
         asyncio.get_running_loop().add_reader(self._descriptor, self._exited)
 
     def _exited(self) -> None:
@@ -27,7 +27,7 @@ class Process:
     def signal(self, number: int) -> None:
         if self.alive:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._descriptor, number)
+                linux.pidfd_send_signal(self._descriptor, number)
 
     def reap(self) -> None:
         """With its group, since all became the agent's children when their parents died."""

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Container
 
+from ...run import linux
 from ..protocol import Key
 from ..waiting import in_thread
 
@@ -15,7 +16,7 @@ class Slot:
         """Set only while the slot holds a whole, sealed snapshot."""
         self.writes = 0
         self.size = size
-        self._descriptor = os.memfd_create("outlast-snapshot")
+        self._descriptor = linux.memfd_create("outlast-snapshot")
         # Taken now, since a shortage found on first touch would be a SIGBUS.
         os.posix_fallocate(self._descriptor, 0, size)
         self.memory = memoryview(mmap.mmap(self._descriptor, size))

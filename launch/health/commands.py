@@ -9,6 +9,7 @@ from typing import IO
 
 import psutil
 
+from ...run import linux
 from .bounded import Bounded, Stuck
 
 GRACE_SECONDS = 10.0
@@ -68,7 +69,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _memory_file() -> IO[bytes]:
-    return os.fdopen(os.memfd_create("outlast-check"), "w+b")
+    return os.fdopen(linux.memfd_create("outlast-check"), "w+b")
 
 
 def _tail(file: IO[bytes]) -> str:

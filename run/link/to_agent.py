@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from .. import linux
 from . import messages as msg
 from .base import Link
 from .framing import LENGTH, body_length, frame
@@ -35,7 +36,7 @@ class AgentLink(Link):
         self._socket.connect("\0" + os.environ.pop(msg.AGENT_SOCKET))
         self._sending = threading.Lock()
         # The signal handler itself writes the stacks, so this works while the GIL is held.
-        stacks = os.memfd_create("stacks")
+        stacks = linux.memfd_create("stacks")
         faulthandler.register(msg.STACKS_SIGNAL, stacks, all_threads=True)
         self.send(msg.Hello(self.local_rank, stacks))
         threading.Thread(target=self._listen, name="link", daemon=True).start()

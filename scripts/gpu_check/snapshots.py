@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from outlast.run import linux
 from outlast.run.checkpoint.snapshot import Counters, Snapshot
 from outlast.run.link import messages as msg
 from outlast.run.link.base import Link
@@ -30,7 +31,7 @@ class _OneSlot(Link):
     def __init__(self) -> None:
         super().__init__()
         self.assignment = SimpleNamespace(orders=SimpleNamespace(snapshots=False))
-        self.descriptor = os.memfd_create("snapshot")
+        self.descriptor = linux.memfd_create("snapshot")
 
     def send(self, message: msg.FromRank) -> None:
         if isinstance(message, msg.NeedSlots):

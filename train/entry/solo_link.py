@@ -10,6 +10,7 @@ from datetime import timedelta
 import msgspec
 from torch.distributed import Store
 
+from ...run import linux
 from ...run.checkpoint.snapshot import Damaged, seal
 from ...run.course import Course
 from ...run.directory import RunDirectory
@@ -94,7 +95,7 @@ class SoloLink(Link):
     def send(self, message: msg.FromRank) -> None:
         match message:
             case msg.NeedSlots():
-                descriptor = os.memfd_create("snapshot")
+                descriptor = linux.memfd_create("snapshot")
                 os.posix_fallocate(descriptor, 0, message.bytes)
                 self._slot = mmap.mmap(descriptor, 0)
                 self.receive(msg.Slots([f"/proc/self/fd/{descriptor}"], None, []))

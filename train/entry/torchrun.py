@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
+from ...run import linux
 from ...run.link.messages import FORK_RANKS
 from ...run.processes import die_with_parent
 from . import forking
@@ -36,7 +37,7 @@ def _start_ranks(ranks: str, script: Sequence[str], fork: bool) -> None:
 
     # torchrun's usual stores listen on every interface. A file in memory listens on none.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    rendezvous = os.memfd_create("rendezvous")
+    rendezvous = linux.memfd_create("rendezvous")
     options = {
         "nproc-per-node": ranks,
         "max-restarts": "0",
