@@ -37,7 +37,8 @@ def drill(tmp_path_factory):
 def undisturbed(tmp_path_factory):
     with Run(tmp_path_factory.mktemp("undisturbed") / "run") as run:
         plain = ["faults=[]", "recovery.standby=false", "recovery.fork_ranks=false"]
-        yield run.start("drill", *plain).finish()
+        plain += ["cluster={nodes: 1, ranks_per_node: 2, spares: 0}"]
+        yield run.start("drill", *plain, "checkpoint.memory_every_steps=0").finish()
 
 
 def test_it_recovers_from_each_fault(drill):

@@ -10,6 +10,8 @@ from outlast.run.environment import training_environment
 from outlast.run.layout import Layout
 from outlast.run.link.messages import Device
 from outlast.run.settings import Settings, load_settings
+from outlast.train.entry.supervised import import_training
+from outlast.train.entry.warming import warm
 
 _SHAPES = {
     "slice": ["model.layers=4", "model.vocab=256", "train.global_batch=8"],
@@ -36,10 +38,7 @@ def main(part: str, kind: Device, kernels: str, results: Path) -> None:
     for name, value in (training_environment(settings, kind) | loopback).items():
         os.environ.setdefault(name, value)
     os.environ["LOCAL_RANK"] = "0"
-    if kind == "cpu":
-        from outlast.train.cpu import adapt_megatron
-
-        adapt_megatron()
+    warm(lambda: import_training(kind))
     import torch.distributed as dist
 
     from outlast.train.groups import claim_device, join_world, split_world

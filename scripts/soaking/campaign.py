@@ -54,6 +54,7 @@ def soak(plans: Sequence[Plan], at_once: int, mounts: bool, keep: Path) -> list[
 def _train_in_peace(run: Run, ends: list[int]) -> Run:
     settings = ["recovery.standby=false", "checkpoint.memory_every_steps=0"]
     settings += [f"train.steps={ends[-1]}", f"checkpoint.keep_steps={ends}"]
+    settings += ["cluster={nodes: 1, ranks_per_node: 2}"]
     return run.start("toy", *COURSE, *settings).finish()
 
 

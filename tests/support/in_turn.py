@@ -69,6 +69,7 @@ def main(plan):
     gc.disable()
     import_training("cpu")
     import_module("outlast.train.entry.solo_link")
+    import_module("outlast.train.peak")._MEASURE_SECONDS = 0  # no test here reads the MFU
     gc.freeze()
     for number, (ranks, overrides) in enumerate(json.loads(plan.read_text())):
         began, store = time.perf_counter(), plan.with_name(f"store-{number}")

@@ -24,9 +24,9 @@ def finish_in_the_next_job(run):
     return last
 
 
-def undisturbed(run, nodes, steps):
-    run.start("toy", *COURSE, f"cluster.nodes={nodes}", f"train.steps={steps}")
-    return run.finish()
+def undisturbed(run, ranks, steps):
+    size = f"cluster.ranks_per_node={ranks}", f"train.steps={steps}"
+    return run.start("toy", *COURSE, *size, "recovery.standby=false").finish()
 
 
 def test_dead_and_drained_nodes_a_dead_batch_host_and_preemption_change_nothing(run):
