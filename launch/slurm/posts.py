@@ -8,22 +8,24 @@ from ...run.progress import say
 from ..waiting import in_thread
 from .steps import Step
 
-_SENTINELS = 3
+# One on the batch host, and three elsewhere.
+_SENTINELS = 4
 # A node whose sentinel keeps dying is tried ever more rarely.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 1800.0
 
 
 class Posts:
     def __init__(self, nodes: Sequence[str], home: str, start: Callable[[str], Step]) -> None:
-        """`home` is the batch host, where a sentinel stands only if no other node is left."""
+        """`home` is the batch host. Its own sentinel is for a supervisor that outlives the others."""
         self._nodes, self._home, self._start = nodes, home, start
         self._standing: dict[str, Step] = {}
         self._deaths = dict.fromkeys(nodes, 0)
         self._shunned_until = dict.fromkeys(nodes, 0.0)
 
     def give_up(self, node: str) -> None:
-        self._standing.pop(node, None)
-        self._shunned_until[node] = math.inf
+        if node != self._home:  # which is alive, whatever has become of its agent
+            self._standing.pop(node, None)
+            self._shunned_until[node] = math.inf
 
     async def fill(self) -> None:
         now = time.monotonic()
@@ -36,12 +38,14 @@ class Posts:
         if len(self._standing) >= _SENTINELS:
             return
         usable = [node for node in self._nodes if self._shunned_until[node] <= now]
-        if not (nodes := [node for node in usable if node != self._home] or usable):
-            return
+        away = [node for node in usable if node != self._home]
         # Far apart, so that the failure of one rack leaves some.
-        spread = dict.fromkeys([nodes[-1], nodes[len(nodes) // 2], *nodes])
+        spread = dict.fromkeys([*away[-1:], *away[len(away) // 2 :][:1], *away])
         free = sorted((n for n in spread if n not in self._standing), key=self._deaths.__getitem__)
-        for node in free[: _SENTINELS - len(self._standing)]:
+        chosen = free[: _SENTINELS - 1 - len(self._standing.keys() - {self._home})]
+        if self._home in usable and self._home not in self._standing:
+            chosen.append(self._home)
+        for node in chosen:
             step = await in_thread(self._start, node)  # it opens a log on shared storage
             if self._shunned_until[node] <= now:
                 self._standing[node] = step

@@ -28,6 +28,11 @@ def appending_to(file):
     return json.dumps(["sh", "-c", 'echo "$@" >>"$0"', str(file)])
 
 
+def sentinel_on(cluster, node):
+    listed = cluster.do("on", node, "ps", "-eo", "pid,args").splitlines()
+    return [line.split()[0] for line in listed if "sentinel" in line and "srun" not in line]
+
+
 def sentinel_logs(run, job):
     return "".join(log.read_text() for log in run.path.glob(f"jobs/{job}-sentinel-*.log"))
 
@@ -104,6 +109,9 @@ def test_a_run_outlives_its_supervisor_an_eviction_and_a_warned_preemption_and_s
         cluster.environment["PATH"] = f"{cluster.work}:{cluster.environment['PATH']}"
         first = run.submit("slurm.partition=gentle", script=steps_script(cluster))
         _, (node,) = run.until_training()
+        # The batch host's own sentinel is enough.
+        other = "n2" if node == "n1" else "n1"
+        cluster.do("on", other, "kill", "-STOP", *sentinel_on(cluster, other))
         cluster.do("on", node, "kill", "-KILL", run.status()["supervisor_pid"])
         second, (node,) = run.until_training()
         assert second != first
@@ -145,13 +153,9 @@ def test_a_run_swaps_then_shrinks_and_its_job_ends_even_if_the_batch_host_dies_l
         (excluded,) = run.events(ev.NodeExcluded)
         assert (excluded.node, "no such interface" in excluded.reason) == ("n4", True)
 
-        def sentinel_on(node):
-            listed = cluster.do("on", node, "ps", "-eo", "pid,args").splitlines()
-            return [line.split()[0] for line in listed if "sentinel" in line and "srun" not in line]
-
-        (dead,) = sentinel_on("n2")
+        (dead,) = sentinel_on(cluster, "n2")
         cluster.do("on", "n2", "kill", "-KILL", dead)
-        run.until(lambda: sentinel_on("n2") not in ([], [dead]))
+        run.until(lambda: sentinel_on(cluster, "n2") not in ([], [dead]))
         for _ in range(2):
             node = next(node for node in reversed(active) if node != "n1")
             cluster.do("on", node, "kill", "-KILL", run.agent_pid(node))
