@@ -75,8 +75,9 @@ def unaccounted(report: dict, notes: Notes) -> Iterator[str]:
     wall, seconds, watched = report["wall_seconds"], report["seconds"], notes.finished - notes.began
     if min(seconds.values()) < 0 or abs(sum(seconds.values()) - wall) > 1e-3:
         yield f"the categories {seconds} do not make up {wall:.3f} s"
-    if not watched - _CLOCK_SECONDS <= wall <= notes.finished - notes.asked + _CLOCK_SECONDS:
-        yield f"the report has {wall:.1f} s, and the soak's clock {watched:.1f} s"
+    least, most = notes.unfinished - notes.began, notes.finished - notes.asked
+    if not least - _CLOCK_SECONDS <= wall <= most + _CLOCK_SECONDS:
+        yield f"the report has {wall:.1f} s, and the soak's clock {least:.1f} to {most:.1f} s"
     if seconds["productive"] > (possible := watched - notes.idle_seconds) + _CLOCK_SECONDS:
         yield f"{seconds['productive']:.1f} s are productive, of {possible:.1f} s spent training"
 

@@ -43,7 +43,8 @@ def read_holdings(site: Site, status: Status) -> list[Reading]:
                 time.sleep(0.01)
             least = {name: min(look[name] for look in looks) for name in looks[0]}
             if "agent" in who:
-                least["processes"] = len(process.children(recursive=True))
+                # Not the ranks' own children: Megatron runs git. Any that are left become its own.
+                least["processes"] = sum(1 + len(each.children()) for each in process.children())
             readings.append(Reading(who, process.pid, least))
     return readings
 

@@ -42,7 +42,9 @@ class Notes:
     asked: float = 0.0
     began: float = 0.0
     """The run's own clock starts between these two: `submit` takes seconds on a busy machine."""
+    unfinished: float = 0.0
     finished: float = 0.0
+    """It ends between these two looks."""
     idle_seconds: float = 0.0
     """In which the run was seen not to be training."""
     survivors: list[str] = field(default_factory=list)
@@ -137,6 +139,7 @@ class Trial:
         if status["state"] == "finished":
             self.notes.finished = self.notes.finished or time.time()
             return status
+        self.notes.unfinished = now
         if over:
             raise Missed(f"it ended as {status['state']}: {status['reason']}")
         # A full disk keeps the journal behind.

@@ -91,7 +91,7 @@ def test_a_node_is_innocent_unless_it_was_just_harmed():
 )
 def test_seconds_must_add_up_and_agree_with_what_was_seen(wall, productive, restart, misses):
     report = {"wall_seconds": wall, "seconds": {"productive": productive, "restart": restart}}
-    seen = Notes(asked=999, began=1000, finished=1100, idle_seconds=40)
+    seen = Notes(asked=999, began=1000, unfinished=1099.5, finished=1100, idle_seconds=40)
     assert len(list(checks.unaccounted(report, seen))) == misses
 
 
