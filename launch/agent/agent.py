@@ -53,7 +53,8 @@ async def _await_first_request(channel: Channel) -> wire.ToAgent:
 
 def _crash(error: BaseException) -> None:
     """An agent in an unknown state is worse than none: its node is replaced like any lost one."""
-    traceback.print_exception(error)
+    with contextlib.suppress(OSError):
+        traceback.print_exception(error)
     os._exit(1)
 
 

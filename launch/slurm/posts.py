@@ -16,7 +16,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 1800.0
 
 class Posts:
     def __init__(self, nodes: Sequence[str], home: str, start: Callable[[str], Step]) -> None:
-        """`home` is the batch host. Its own sentinel is for a supervisor that outlives the others."""
+        """`home` is the batch host, whose sentinel is there in case all the others die first."""
         self._nodes, self._home, self._start = nodes, home, start
         self._standing: dict[str, Step] = {}
         self._deaths = dict.fromkeys(nodes, 0)

@@ -7,7 +7,6 @@ which row it wants next. Offline there is nobody to ask, and the file is written
 import hashlib
 import os
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Literal
 import msgspec
 
 from ...run.directory import RunDirectory
-from ...run.errors import UserError
+from ...run.errors import UserError, complain
 from ...run.journal import events as ev
 from ...run.journal.pulse import read_pulse
 from ...run.settings.publishing import Wandb
@@ -191,7 +190,7 @@ class _Upload:
                 except Exception as error:
                     # A table is an artifact, which a server can refuse while it takes curves.
                     problem = without_secrets(str(error))
-                    print(f"outlast: the {name} table was not sent: {problem}", file=sys.stderr)
+                    complain(f"the {name} table was not sent: {problem}")
                 else:
                     self._tables[name] = table
         self._run.summary["state"] = self.history.gauges.run.state

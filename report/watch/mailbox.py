@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from ...run.errors import complain
 from ...run.files import write_atomically
 from ...run.printable import printable
 from ...run.progress import say
@@ -42,7 +42,7 @@ def state_file(folder: Path, run: Path, purpose: str) -> Path:
 
 def warn(text: str) -> None:
     with contextlib.suppress(OSError):  # a watcher outlives its terminal
-        print(f"outlast: {printable(text)}", file=sys.stderr, flush=True)
+        complain(printable(text))
 
 
 class Mailbox:

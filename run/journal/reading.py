@@ -1,12 +1,11 @@
 """Reads the events that count, whenever and however the writers were killed."""
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from ..errors import UserError
+from ..errors import UserError, complain
 from ..files import names_in
 from ..small_files import MALFORMED, MAX_JSON_BYTES, read_json
 from .events import VERSION, AnyEvent, Started
@@ -83,7 +82,7 @@ def decode_event(line: bytes, path: Path, position: int) -> AnyEvent | None:
     try:
         return _decoder.decode(line)
     except MALFORMED as error:
-        print(f"outlast: skipping {path} at byte {position}: {str(error)[:200]}", file=sys.stderr)
+        complain(f"skipping {path} at byte {position}: {str(error)[:200]}")
         return None
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import UserError
+from ..errors import UserError, complain
 from ..files import sync_folder, write_atomically
 from ..processes import ProcessId, seconds_alive
 from .events import AnyEvent, Step
@@ -92,7 +91,7 @@ class Journal:
 
     def close(self) -> None:
         if not self.sync():
-            print(f"outlast: the end of {self._file.name} could not be written", file=sys.stderr)
+            complain(f"the end of {self._file.name} could not be written")
         self._closed = True
         self._wake.set()
         self._thread.join(_SYNC_SECONDS)
@@ -112,7 +111,7 @@ class Journal:
                 failing = False
             except OSError as error:
                 if not failing:
-                    print(f"outlast: cannot write the journal; retrying: {error}", file=sys.stderr)
+                    complain(f"cannot write the journal; retrying: {error}")
                 failing = True
             if closed:
                 self._file.close()

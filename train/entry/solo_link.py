@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import sys
 import threading
 import time
 from datetime import timedelta
@@ -14,7 +13,7 @@ from ...run import linux
 from ...run.checkpoint.snapshot import Damaged, seal
 from ...run.course import Course
 from ...run.directory import RunDirectory
-from ...run.errors import UserError
+from ...run.errors import UserError, complain
 from ...run.intervals import Pacer
 from ...run.journal import events as ev
 from ...run.journal.writing import Journal
@@ -132,7 +131,7 @@ class SoloLink(Link):
             seal(self._slot)
             self._run.shelf.write_shard(attempt, step, self._rank, self._slot)
         except (OSError, Damaged) as error:
-            print(f"rank {self._rank} could not save step {step}: {error}", file=sys.stderr)
+            complain(f"rank {self._rank} could not save step {step}: {error}")
         self._store.add(f"written/{step}", 1)
         if self._journal:
             # Polled, because a blocking wait would hold the store against the main thread.

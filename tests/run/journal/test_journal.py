@@ -1,9 +1,13 @@
+import errno
 import json
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,6 +96,25 @@ def test_a_second_supervisor_is_refused_until_the_first_is_dead(tmp_path):
             claim(tmp_path, 1)
         first.send_signal(signal.SIGKILL)
     assert refuse_if_live(tmp_path) == 1
+
+
+def test_the_writer_outlives_a_full_disk_that_also_holds_the_log(tmp_path, monkeypatch):
+    journal, refused = Journal(tmp_path, 1, RunState(), lambda event: None), threading.Event()
+    segment = journal._file
+
+    def refuse(text):
+        refused.set()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, Path("/dev/full").open("wb", buffering=0) as full:
+        patch.setattr(sys, "stderr", SimpleNamespace(write=refuse))
+        journal._file = full
+        journal.write(ev.Notice("info", "kept"))
+        assert refused.wait(60)
+        journal._file = segment
+    assert journal.sync()
+    journal.close()
+    assert b"kept" in Path(segment.name).read_bytes()
 
 
 def test_a_full_disk_loses_no_event(tmp_path):
