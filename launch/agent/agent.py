@@ -12,6 +12,7 @@ import psutil
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.files import write_atomically
+from ...run.journal.reading import read_state
 from ...run.link import messages as rank
 from ...run.processes import ProcessId
 from ...run.settings import Settings
@@ -180,7 +181,7 @@ class Agent:
     async def _leave(self, flush: bool) -> None:
         await self._tasks.cancel()
         await self._foreman.dismiss()
-        if not flush:
+        if not flush or await in_thread(self._run_has_finished):
             return
         if await self._keeper.settle():
             await self._keeper.flush_unasked(self._foreman.ranks)
@@ -189,6 +190,12 @@ class Agent:
         with contextlib.suppress(OSError):
             last_words.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(last_words, msgspec.json.encode(list(self._foreman.steps)))
+
+    def _run_has_finished(self) -> bool:
+        """A stopped agent is woken when its job ends, and no one would clear away what it saved."""
+        with contextlib.suppress(OSError, UserError):
+            return read_state(self._run.journal).state == "finished"
+        return False
 
     async def _beat(self) -> None:
         while True:

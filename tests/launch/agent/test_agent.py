@@ -3,12 +3,14 @@ import sys
 
 import msgspec
 import psutil
+import pytest
 
 from outlast.launch import protocol as wire
 from outlast.launch.agent.agent import serve_node
 from outlast.launch.channel import Channel
 from outlast.run.settings import load_settings
 from support.runs import wait_for
+from support.scripted_run import ScriptedRun, settings_for
 
 SUPERVISOR = """
 import asyncio, sys
@@ -73,3 +75,23 @@ def test_a_node_that_cannot_see_the_data_says_so_before_it_trains(tmp_path):
 
     (error,) = asyncio.run(scenario())
     assert "cannot open /unmounted/a.idx" in error
+
+
+@pytest.mark.parametrize("ending", ["finished", "stopped"])
+def test_an_agent_that_outlives_a_finished_run_leaves_nothing(run, ending):
+    settings = settings_for(run.path)
+    ScriptedRun(settings).end(ending)
+
+    async def scenario():
+        async def supervise(channel):
+            await channel.receive(msgspec.json.Decoder(wire.Join))
+            channel.send(wire.Prepare(settings.model_dump_json(), [], id=1))
+            decoder = msgspec.json.Decoder(wire.FromAgent)
+            while not isinstance(await channel.receive(decoder), wire.Prepared):
+                pass
+
+        _, address = await Channel.listen("127.0.0.1", b"secret", supervise)
+        await serve_node("a", address, b"secret")
+
+    asyncio.run(scenario())
+    assert run.directory.shelf.last_words("a").exists() == (ending == "stopped")

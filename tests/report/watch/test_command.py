@@ -124,11 +124,12 @@ def test_a_state_folder_that_cannot_be_used_silences_no_alarm(tmp_path, chat, lo
 
 
 def test_a_hook_that_fails_or_hangs_is_undelivered(chat, monkeypatch):
+    with pytest.raises(Undelivered, match="status 1"):
+        Command("false").send("text", ALERT)
     monkeypatch.setattr(hooks, "_SECONDS", 0.2)
     chat.may_answer.clear()
     chat.status = 500
     for hook, why in [
-        (Command("false"), "status 1"),
         (Command("sh -c 'sleep 600'"), "did not end"),
         (Webhook(chat.url), "^TimeoutError$"),
     ]:
