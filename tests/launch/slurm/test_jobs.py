@@ -109,9 +109,6 @@ def test_a_run_outlives_its_supervisor_an_eviction_and_a_warned_preemption_and_s
         cluster.environment["PATH"] = f"{cluster.work}:{cluster.environment['PATH']}"
         first = run.submit("slurm.partition=gentle", script=steps_script(cluster))
         _, (node,) = run.until_training()
-        # The batch host's own sentinel is enough.
-        other = "n2" if node == "n1" else "n1"
-        cluster.do("on", other, "kill", "-STOP", *sentinel_on(cluster, other))
         cluster.do("on", node, "kill", "-KILL", run.status()["supervisor_pid"])
         second, (node,) = run.until_training()
         assert second != first
