@@ -14,7 +14,7 @@ def mounts(settings: Settings, script: Sequence[str]) -> list[str]:
     named = [settings.data.tokenizer, settings.model.init_from, settings.health.script]
     named += [settings.data.cache, *script[:1]]
     paths = [Path(text) for text in named if text and Path(text).is_absolute()]
-    paths += [Path(path) for each in settings.data.paths for path in each.path if path[0] == "/"]
+    paths += [Path(path) for path in settings.data.all_paths if path[0] == "/"]
     folders = {Path(settings.run.dir), Path.cwd(), *map(_folder_of, paths)}
     if settings.model.init_from and not Path(settings.model.init_from).is_absolute():
         folders.add(Path(hub or "~/.cache/huggingface").expanduser())

@@ -24,8 +24,7 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     settings, fleet = context.settings, context.fleet
     patience = settings.watchdog.startup_seconds
     if not context.script:
-        sources = context.course.at(context.journal.state.step + 1).data.paths
-        paths = [path for source in sources for path in source.path]
+        paths = context.course.at(context.journal.state.step + 1).data.all_paths
         context.data_files = await context.from_storage(lambda: a_file_of_each(paths))
     await context.changes.until(lambda: not fleet.awaited, patience)
     context.facts = await prepare(context, fleet.nodes)

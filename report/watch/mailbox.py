@@ -41,8 +41,7 @@ def state_file(folder: Path, run: Path, purpose: str) -> Path:
 
 
 def warn(text: str) -> None:
-    with contextlib.suppress(OSError):  # a watcher outlives its terminal
-        complain(printable(text))
+    complain(printable(text))
 
 
 class Mailbox:

@@ -112,3 +112,7 @@ class Data(Section):
     """Steps between measurements of each source's validation loss; 0 for never."""
     validation_sequences: Positive = 32
     """Held-out sequences that each measurement reads from each source, at most."""
+
+    @property
+    def all_paths(self) -> list[str]:
+        return [path for source in self.paths for path in source.path]

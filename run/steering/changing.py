@@ -44,8 +44,7 @@ def plan_change(course: Course, made: int, change: Change) -> Changed:
         _check_undisturbed(after, step)
     if "data.paths" in changed.values:
         changed.data = check_data(after.at(step))
-        paths = [path for source in after.at(step).data.paths for path in source.path]
-        require_mounted(course.base, paths)
+        require_mounted(course.base, after.at(step).data.all_paths)
         _check_sources(after)
     return changed
 
