@@ -32,6 +32,8 @@ def watch_environment(settings: Settings) -> dict[str, str]:
         "NCCL_DEBUG": "WARN",
         # As NVML numbers them, by which health is judged and ranks are bound to cores.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        # torchrun asks whether there is a GPU. Asking the driver would start CUDA before the fork.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
 
 
@@ -47,6 +49,8 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(cache / "triton"),
         # A pool of compile workers per rank would outweigh these few small kernels.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        # That launcher holds the GIL, so a full launch queue would silence a sound rank.
+        "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         # NVLink SHARP's buffers cost GPU memory in every communicator.
         "NCCL_NVLS_ENABLE": "0",
