@@ -85,7 +85,8 @@ def _engine_options(settings: Settings) -> dict[str, Any]:
     options: dict[str, Any] = {
         "transformer_impl": "transformer_engine",
         "apply_rope_fusion": True,
-        "bias_dropout_fusion": True,
+        # With no bias and no dropout it would compile one addition, in every restart's first step.
+        "bias_dropout_fusion": False,
         "tp_comm_overlap": overlap and train.precision != "fp32" and not train.deterministic,
     }
     if train.precision == "fp8":
