@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 from .settings import Settings
 
@@ -41,9 +42,29 @@ class Layout:
                 return group
         return max(self.micro_batches, self.pipeline)
 
+    def chunk_layers(self, layers: int) -> tuple[int, ...]:
+        """The layers of each model chunk, in the model's order. Stages take chunks in turn."""
+        return _split(layers, self.pipeline, self.virtual_stages)
+
     def __str__(self) -> str:
         sizes = {"TP": self.tensor, "PP": self.pipeline, "CP": self.context}
         parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
         if self.virtual_stages > 1:
             parts.append(f"{self.virtual_stages} virtual stages")
         return ", ".join([*parts, f"DP {self.data}"])
+
+
+@cache
+def _split(layers: int, pipeline: int, virtual_stages: int) -> tuple[int, ...]:
+    """Chunks differ by one layer at most, and so do stages.
+
+    The last chunk is the first to be shortened, as it also computes the output layer. Then come the
+    earliest ones, whose stages have the embedding and the most activations in flight.
+    """
+    count = pipeline * virtual_stages
+    longest = math.ceil(layers / count)
+    chunks = [longest] * count
+    for number in range(longest * count - layers):
+        turn, place = divmod(number, pipeline)
+        chunks[turn * pipeline + place - 1 if place else -1 - turn * pipeline] -= 1
+    return tuple(chunks)

@@ -50,16 +50,15 @@ def _layout(settings: Settings) -> Iterator[str]:
     yield from _require(
         "parallel.pipeline",
         parallel.pipeline,
-        lambda pipeline: model.layers % pipeline == 0,
-        f"must divide model.layers ({model.layers})",
+        lambda pipeline: pipeline <= model.layers,
+        f"cannot exceed model.layers ({model.layers})",
     )
-    if model.layers % parallel.pipeline == 0:
-        per_stage = model.layers // parallel.pipeline
+    if per_stage := model.layers // parallel.pipeline:
         yield from _require(
             "parallel.virtual_stages",
             parallel.virtual_stages,
-            lambda chunks: chunks == 1 or (parallel.pipeline > 1 and per_stage % chunks == 0),
-            f"needs parallel.pipeline above 1, and must divide a stage's layers ({per_stage})",
+            lambda chunks: chunks == 1 or (parallel.pipeline > 1 and chunks <= per_stage),
+            f"needs parallel.pipeline above 1, and cannot exceed a stage's layers ({per_stage})",
         )
     replica = parallel.replica_ranks
     yield from _require(

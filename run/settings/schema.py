@@ -70,7 +70,9 @@ class Train(Section):
     micro_batch: Positive = 1
     """Sequences per forward pass. Accumulation makes up the rest."""
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
-    """Of weights and activations. Masters, moments and gradient sums are always fp32."""
+    """Of weights and activations. The master weights and Adam's moments are always fp32."""
+    gradient_precision: Literal["fp32", "bf16"] = "fp32"
+    """In which gradients are summed. `bf16` halves their memory and traffic, but rounds sums."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` uses GPUs when there is one for every rank, and otherwise the CPU."""
     kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
@@ -116,7 +118,7 @@ class Parallel(Section):
     tensor: Positive = 1
     """Ranks that share each layer's matrices."""
     pipeline: Positive = 1
-    """Pipeline stages."""
+    """Pipeline stages. They need not divide the layers: some then hold one layer fewer."""
     context: Positive = 1
     """Ranks that share each sequence."""
     virtual_stages: Positive = 1
@@ -127,6 +129,8 @@ class Parallel(Section):
     """Overlaps gradient reduction and parameter gathering with computation."""
     overlap_tensor: bool = True
     """Overlaps tensor-parallel traffic with matmuls. Transformer Engine only."""
+    gather_fp8: bool = False
+    """Under fp8, keeps and gathers the layers' matrices in fp8, with no bf16 copy."""
     bucket_size: Positive = 128_000_000
     """Parameters per gradient bucket."""
 
@@ -293,6 +297,21 @@ class Settings(Section):
     @property
     def ranks(self) -> int:
         return self.cluster.nodes * self.cluster.ranks_per_node
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.parallel.sequence and self.parallel.tensor > 1
+
+    @property
+    def user_buffers(self) -> bool:
+        """Whether Transformer Engine, where it is used, overlaps tensor-parallel traffic."""
+        train = self.train
+        possible = self.sequence_parallel and train.precision != "fp32" and not train.deterministic
+        return possible and self.parallel.overlap_tensor
+
+    @property
+    def fp8_weights(self) -> bool:
+        return self.train.precision == "fp8" and self.parallel.gather_fp8
 
     @property
     def tokens_per_step(self) -> int:

@@ -14,6 +14,8 @@ from .kernels import Kernels
 
 # Padding a bucket to a multiple of 65,536 would leave all of a toy's weights to one rank.
 _MANY_RANKS = 64
+# Scales come from each tensor as it is. The default, `delayed`, has state to checkpoint.
+_FP8_RECIPE = "tensorwise"
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
     "selective": {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]},
@@ -52,10 +54,11 @@ def transformer_config(settings: Settings, layout: Layout, kernels: Kernels) -> 
         perform_initialization=False,
         deterministic_mode=settings.train.deterministic,
         tensor_model_parallel_size=layout.tensor,
-        sequence_parallel=_sequence_parallel(settings),
+        sequence_parallel=settings.sequence_parallel,
         context_parallel_size=layout.context,
         pipeline_model_parallel_size=layout.pipeline,
         virtual_pipeline_model_parallel_size=layout.virtual_stages if interleaved else None,
+        pipeline_model_parallel_layout=_pipeline_layout(model.layers, layout),
         microbatch_group_size_per_vp_stage=layout.interleave_group,
         overlap_p2p_comm=interleaved,
         batch_p2p_comm=not interleaved,
@@ -75,23 +78,23 @@ def transformer_config(settings: Settings, layout: Layout, kernels: Kernels) -> 
     )
 
 
-def _sequence_parallel(settings: Settings) -> bool:
-    return settings.parallel.sequence and settings.parallel.tensor > 1
+def _pipeline_layout(layers: int, layout: Layout) -> list[list[str]]:
+    chunks = [["decoder"] * count for count in layout.chunk_layers(layers)]
+    chunks[0].insert(0, "embedding")
+    chunks[-1].append("loss")
+    return chunks
 
 
 def _engine_options(settings: Settings) -> dict[str, Any]:
-    train = settings.train
-    overlap = settings.parallel.overlap_tensor and _sequence_parallel(settings)
     options: dict[str, Any] = {
         "transformer_impl": "transformer_engine",
         "apply_rope_fusion": True,
         # With no bias and no dropout it would compile one addition, in every restart's first step.
         "bias_dropout_fusion": False,
-        "tp_comm_overlap": overlap and train.precision != "fp32" and not train.deterministic,
+        "tp_comm_overlap": settings.user_buffers,
     }
-    if train.precision == "fp8":
-        # Scales come from each tensor as it is. The default, `delayed`, has state to checkpoint.
-        options |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    if settings.train.precision == "fp8":
+        options |= {"fp8": "hybrid", "fp8_recipe": _FP8_RECIPE, "fp8_param": settings.fp8_weights}
     return options
 
 
@@ -99,7 +102,8 @@ def data_parallel_config(settings: Settings) -> DistributedDataParallelConfig:
     parallel = settings.parallel
     return DistributedDataParallelConfig(
         use_distributed_optimizer=True,
-        grad_reduce_in_fp32=True,
+        grad_reduce_in_fp32=settings.train.gradient_precision == "fp32",
+        fp8_param_gather=settings.fp8_weights,
         overlap_grad_reduce=parallel.overlap_data,
         overlap_param_gather=parallel.overlap_data,
         align_param_gather=parallel.overlap_data and parallel.virtual_stages > 1,
@@ -122,6 +126,7 @@ def optimizer_config(settings: Settings) -> OptimizerConfig:
         clip_grad=optimizer.clip,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
+        fp8_recipe=_FP8_RECIPE if settings.train.precision == "fp8" else None,
         use_distributed_optimizer=True,
         overlap_param_gather=settings.parallel.overlap_data,
     )
