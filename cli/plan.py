@@ -25,10 +25,11 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out a run's sizes, memory, time and cost, and rank its layouts, with no GPU."""
-    from ..run.plan.cards import find_card
+    from ..run.plan.cards import check_card, find_card
     from ..run.plan.summary import make_plan
     from ..run.plan.text import plan_lines
     from ..run.settings import load_settings
+    from ..run.settings.kernels import check_kernels
 
     card = find_card(gpu)
     check_price(price)
@@ -37,6 +38,8 @@ def plan(
             raise UserError(f"--gpu-memory {gpu_memory}: should be GiB above 0, such as 8")
         card = replace(card, memory_bytes=round(gpu_memory * 2**30))
     settings = load_settings(config, overrides or ())
+    check_kernels(settings)
+    check_card(settings, card)
     made = make_plan(settings, card, price, layouts)
     if as_json:
         print(json.dumps(asdict(made)))

@@ -19,7 +19,6 @@ def submit(
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
     """
     import shlex
-    from importlib.util import find_spec
 
     from ..launch.slurm import node_history, submitting
     from ..launch.slurm.queue import jobs_folder
@@ -28,16 +27,18 @@ def submit(
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
     from ..run.settings import load_settings
+    from ..run.settings.kernels import needs_engine, ranks_have
 
     overrides, script = split_off_script(overrides or [])
     settings = load_settings(config, overrides)
     run = RunDirectory.of(settings)
     notes, problems = submitting.check(settings, script)
-    if not settings.slurm.image and find_spec("torch") is None:
+    needed = ["torch", *["transformer_engine"] * (needs_engine(settings) and not script)]
+    if missing := [package for package in needed if not ranks_have(settings, package)]:
         # slurm.setup may load a module that provides it.
         (notes if settings.slurm.setup else problems).append(
-            f"the ranks would run with {sys.executable}, which has no torch here. "
-            "Set slurm.image, or submit from a full installation."
+            f"the ranks would run with {sys.executable}, which has no {' and no '.join(missing)} "
+            "here. Set slurm.image, or submit from an installation that has it."
         )
     excluded = node_history.excluded_by_history(settings)
     if excluded.nodes:

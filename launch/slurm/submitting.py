@@ -11,10 +11,11 @@ from ...run.errors import UserError
 from ...run.journal.reading import read_state
 from ...run.journal.writing import refuse_if_live
 from ...run.opening import is_finished, refuse_if_foreign, stop_waiting
-from ...run.plan.cards import CARDS
+from ...run.plan.cards import CARDS, check_card
 from ...run.plan.fit import fit
 from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
 from ...run.settings import Settings
+from ...run.settings.kernels import check_kernels
 from ...run.settings.pretrained import fetch_weights
 from ...run.units import size
 from ..scheduler import Exclusions
@@ -34,7 +35,11 @@ def check(settings: Settings, script: Sequence[str]) -> tuple[list[str], list[st
         lambda: _check_node_count(settings),
     ]
     if not script:
-        checks += [lambda: _check_gpu_memory(settings), lambda: _check_disk(settings, run)]
+        checks += [
+            lambda: check_kernels(settings),
+            lambda: _check_gpu(settings),
+            lambda: _check_disk(settings, run),
+        ]
     notes, problems = [], []
     for each in checks:
         try:
@@ -102,12 +107,13 @@ def _check_node_count(settings: Settings) -> None:
             raise UserError(f"slurm.options has {option}, and the run needs {least} nodes")
 
 
-def _check_gpu_memory(settings: Settings) -> None:
+def _check_gpu(settings: Settings) -> None:
     name = settings.slurm.gpu
     if name == "unknown" or settings.train.device == "cpu":
         return
     if name not in CARDS:
         raise UserError(f"slurm.gpu={name}: should be one of {', '.join(CARDS)}, or unknown")
+    check_card(settings, CARDS[name])
     room = fit(settings, CARDS[name])
     if not room.fits:
         raise UserError(

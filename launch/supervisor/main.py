@@ -14,6 +14,7 @@ from ...run.journal.state import RunState
 from ...run.journal.writing import Observer
 from ...run.opening import open_run
 from ...run.settings import Settings
+from ...run.settings.kernels import check_kernels
 from ..history import default_history_folder
 from ..scheduler import Scheduler
 from ..waiting import Changes, Tasks, in_thread
@@ -39,7 +40,9 @@ def supervise(
 ) -> Ended | None:
     """None if the run was already finished. `observer` sees each event as it is journalled."""
     if scheduler.gpus_per_node is not None:  # a refusal then leaves nothing on disk
-        choose_device(settings, scheduler.gpus_per_node)
+        device, _ = choose_device(settings, scheduler.gpus_per_node)
+        if device == "cuda" and not script:
+            check_kernels(settings)
     notifier = Notifier(settings)
 
     def observe(event: AnyEvent) -> None:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from ..arithmetic import datasheet_peak
 from ..errors import UserError
+from ..settings import Settings
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,11 @@ def find_card(name: str) -> Card:
         f"--gpu {name}: the known cards are {', '.join(CARDS)}. "
         "For another, give its memory with --gpu-memory."
     )
+
+
+def check_card(settings: Settings, card: Card) -> None:
+    """Raises UserError if the card lacks what the settings ask for."""
+    if settings.train.precision == "fp8" and not datasheet_peak(card.name, "fp8"):
+        raise UserError(
+            f"train.precision=fp8: the {card.name} has no fp8 matmuls. Try train.precision=bf16."
+        )

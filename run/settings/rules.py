@@ -14,7 +14,8 @@ def broken_rules(settings: Settings) -> list[str]:
     return []
 
 
-def _require(key: str, value: int, works: Callable[[int], bool], rule: str) -> Iterator[str]:
+def require(key: str, value: int, works: Callable[[int], bool], rule: str) -> Iterator[str]:
+    """Gives the complaint, with the nearest value that works, if this one does not."""
     if works(value):
         return
     nearby = (value + sign * distance for distance in range(1, 200_000) for sign in (1, -1))
@@ -22,15 +23,21 @@ def _require(key: str, value: int, works: Callable[[int], bool], rule: str) -> I
     yield f"{key}={value}: {rule}. Try {key}={nearest}."
 
 
+def sequence_pieces(settings: Settings) -> int:
+    parallel = settings.parallel
+    pieces = 2 * parallel.context if parallel.context > 1 else 1
+    return pieces * (parallel.tensor if parallel.sequence else 1)
+
+
 def _shape(settings: Settings) -> Iterator[str]:
     model = settings.model
-    yield from _require(
+    yield from require(
         "model.hidden",
         model.hidden,
         lambda hidden: hidden % (2 * model.heads) == 0,
         f"must be a multiple of twice model.heads ({model.heads}), as RoPE needs even heads",
     )
-    yield from _require(
+    yield from require(
         "model.kv_heads",
         model.kv_heads,
         lambda kv_heads: model.heads % kv_heads == 0,
@@ -40,35 +47,35 @@ def _shape(settings: Settings) -> Iterator[str]:
 
 def _layout(settings: Settings) -> Iterator[str]:
     model, parallel, cluster = settings.model, settings.parallel, settings.cluster
-    yield from _require(
+    yield from require(
         "parallel.tensor",
         parallel.tensor,
         lambda tensor: model.kv_heads % tensor == model.ffn % tensor == model.vocab % tensor == 0,
         f"must divide model.kv_heads ({model.kv_heads}), model.ffn ({model.ffn}) "
         f"and model.vocab ({model.vocab})",
     )
-    yield from _require(
+    yield from require(
         "parallel.pipeline",
         parallel.pipeline,
         lambda pipeline: pipeline <= model.layers,
         f"cannot exceed model.layers ({model.layers})",
     )
     if per_stage := model.layers // parallel.pipeline:
-        yield from _require(
+        yield from require(
             "parallel.virtual_stages",
             parallel.virtual_stages,
             lambda chunks: chunks == 1 or (parallel.pipeline > 1 and chunks <= per_stage),
             f"needs parallel.pipeline above 1, and cannot exceed a stage's layers ({per_stage})",
         )
     replica = parallel.replica_ranks
-    yield from _require(
+    yield from require(
         "cluster.ranks_per_node",
         cluster.ranks_per_node,
         lambda per_node: cluster.nodes * per_node % replica == 0,
         f"times cluster.nodes ({cluster.nodes}), must be a multiple of parallel.tensor times "
         f"parallel.pipeline times parallel.context ({replica})",
     )
-    yield from _require(
+    yield from require(
         "cluster.min_nodes",
         cluster.fewest_nodes,
         lambda least: least <= cluster.nodes,
@@ -82,16 +89,15 @@ def _batch(settings: Settings) -> Iterator[str]:
     at_once = replicas * train.micro_batch
     least = parallel.pipeline if parallel.virtual_stages > 1 else 1
     interleaving = f", and interleaving needs {least} micro-batches each" if least > 1 else ""
-    yield from _require(
+    yield from require(
         "train.global_batch",
         train.global_batch,
         lambda batch: batch % at_once == 0 and batch >= least * at_once,
         f"must be a multiple of train.micro_batch ({train.micro_batch}) times the "
         f"data-parallel replicas ({replicas}){interleaving}",
     )
-    pieces = 2 * parallel.context if parallel.context > 1 else 1
-    pieces *= parallel.tensor if parallel.sequence else 1
-    yield from _require(
+    pieces = sequence_pieces(settings)
+    yield from require(
         "train.seq_len",
         train.seq_len,
         lambda length: length % pieces == 0,
@@ -105,6 +111,11 @@ def _kernels(settings: Settings) -> Iterator[str]:
         yield "train.precision=fp8: needs Transformer Engine and a GPU. Try train.precision=bf16."
     if train.kernels == "transformer_engine" and train.device == "cpu":
         yield "train.kernels=transformer_engine: needs a GPU. Try train.kernels=torch."
+    if train.precision == "fp32" and train.gradient_precision == "bf16":
+        yield (
+            "train.gradient_precision=bf16: the gradients of fp32 weights are fp32. "
+            "Try train.gradient_precision=fp32."
+        )
 
 
 def _faults(settings: Settings) -> Iterator[str]:

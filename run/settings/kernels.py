@@ -1,0 +1,153 @@
+"""What a GPU's kernels can train. `plan`, `submit`, `run` and the ranks all ask here.
+
+These rules depend on the device and on what is installed, so loading settings does not apply them.
+"""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from math import lcm
+from typing import Literal
+
+from ..errors import UserError
+from .rules import require, sequence_pieces
+from .schema import Settings
+
+Kernels = Literal["transformer_engine", "torch"]
+
+_LARGEST_HEAD = 256
+# Transformer Engine's library has user-buffer kernels for groups of these sizes only.
+_USER_BUFFER_GROUPS = (2, 4, 8, 16, 32)
+# Documents times heads times the squared length, from which Transformer Engine gives up cuDNN.
+_DETERMINISTIC_PACKING_LIMIT = 2**30
+
+
+def ranks_have(settings: Settings, package: str) -> bool:
+    """Whether a job's ranks will find it. An image is taken to have all that NVIDIA's have."""
+    return settings.slurm.image is not None or find_spec(package) is not None
+
+
+def needs_engine(settings: Settings) -> bool:
+    return settings.train.kernels == "transformer_engine" or settings.train.precision == "fp8"
+
+
+def expected_kernels(settings: Settings) -> Kernels:
+    """Those that ranks on GPUs will choose, found without importing any."""
+    train = settings.train
+    may_use = train.kernels == "auto" and train.precision != "fp32"
+    engine = needs_engine(settings) or (may_use and ranks_have(settings, "transformer_engine"))
+    return "transformer_engine" if engine else "torch"
+
+
+def check_kernels(settings: Settings, kernels: Kernels | None = None) -> None:
+    """Raises UserError unless these kernels, or the expected ones, can train on a GPU."""
+    if problems := broken_kernel_rules(settings, kernels or expected_kernels(settings)):
+        raise UserError("\n".join(problems))
+
+
+def broken_kernel_rules(settings: Settings, kernels: Kernels) -> list[str]:
+    if settings.train.device == "cpu":
+        return []
+    if kernels == "torch":
+        return list(_torch_attention(settings))
+    groups = (_engine_attention, _packing, _user_buffers, _fp8)
+    return [problem for group in groups for problem in group(settings)]
+
+
+def _head_size(settings: Settings, multiple: int, largest: int | None, whose: str) -> Iterator[str]:
+    model = settings.model
+    limit = f", up to {largest}" if largest else ""
+    yield from require(
+        "model.hidden",
+        model.hidden,
+        lambda hidden: (
+            hidden % (multiple * model.heads) == 0 and hidden // model.heads <= (largest or hidden)
+        ),
+        f"over model.heads ({model.heads}) gives heads of {model.head_size}, and {whose} takes "
+        f"multiples of {multiple}{limit}",
+    )
+
+
+def _torch_attention(settings: Settings) -> Iterator[str]:
+    """Flash attention pads its heads, but takes no mask and no fp32."""
+    train, whose = settings.train, "torch's fused attention on a GPU"
+    if train.precision == "fp32":
+        yield from _head_size(settings, 4, None, f"in fp32 {whose}")
+    elif train.mask_documents or settings.parallel.context > 1:
+        yield from _head_size(settings, 8, None, f"with a mask {whose}")
+    else:
+        yield from _head_size(settings, 2, _LARGEST_HEAD, whose)
+
+
+def _engine_attention(settings: Settings) -> Iterator[str]:
+    if settings.train.precision != "fp32":
+        yield from _head_size(settings, 8, _LARGEST_HEAD, "Transformer Engine's fused attention")
+    elif settings.parallel.context > 1:
+        yield (
+            "train.precision=fp32: Transformer Engine has no attention for it with "
+            "parallel.context above 1. Try train.kernels=torch."
+        )
+
+
+def _packing(settings: Settings) -> Iterator[str]:
+    train, parallel = settings.train, settings.parallel
+    if not train.mask_documents:
+        return
+    rule = "must be 1 for train.mask_documents with Transformer Engine"
+    rule += ", though not with train.kernels=torch" * (train.precision != "fp8")
+    yield from require("train.micro_batch", train.micro_batch, lambda size: size == 1, rule)
+    yield from require("parallel.context", parallel.context, lambda size: size == 1, rule)
+    two_documents = 2 * settings.model.heads // parallel.tensor * train.seq_len**2
+    if (
+        train.deterministic
+        and train.precision != "fp32"
+        and two_documents >= _DETERMINISTIC_PACKING_LIMIT
+        and not ranks_have(settings, "flash_attn")
+    ):
+        yield (
+            "train.deterministic=true: with train.mask_documents and sequences this long, "
+            "Transformer Engine needs flash-attn, which is not installed. "
+            "Try train.deterministic=false."
+        )
+
+
+def _user_buffers(settings: Settings) -> Iterator[str]:
+    tensor, cluster = settings.parallel.tensor, settings.cluster
+    if not settings.user_buffers:
+        return
+    if cluster.ranks_per_node % tensor:
+        rule = f"inside one node, and cluster.ranks_per_node is {cluster.ranks_per_node}"
+    elif tensor not in _USER_BUFFER_GROUPS:
+        rule = f"to number a power of two, up to {_USER_BUFFER_GROUPS[-1]}"
+    else:
+        return
+    yield (
+        f"parallel.overlap_tensor=true: Transformer Engine needs each group's {tensor} "
+        f"tensor-parallel ranks {rule}. Try parallel.overlap_tensor=false."
+    )
+
+
+def _fp8(settings: Settings) -> Iterator[str]:
+    """Each dimension of a rank's matmuls is summed over in one of the three passes."""
+    model, train, parallel = settings.model, settings.train, settings.parallel
+    if train.precision != "fp8":
+        return
+    width = 16 * parallel.tensor
+    rule = f"fp8 needs a multiple of 16 on each tensor-parallel rank, so of {width}"
+    yield from require("model.ffn", model.ffn, lambda ffn: ffn % width == 0, rule)
+    if model.head_size % 8 == 0:  # or else the heads come first
+        yield from require(
+            "model.hidden",
+            model.hidden,
+            lambda hidden: hidden % width == hidden % (8 * model.heads) == 0,
+            rule,
+        )
+    # Under sequence parallelism, each rank's part is cast by itself, and needs a multiple of 8.
+    tokens = lcm(16, 8 * parallel.tensor if parallel.sequence else 1) * parallel.context
+    yield from require(
+        "train.seq_len",
+        train.seq_len,
+        lambda length: (
+            length * train.micro_batch % tokens == length % sequence_pieces(settings) == 0
+        ),
+        f"times train.micro_batch ({train.micro_batch}), must be a multiple of {tokens} for fp8",
+    )
