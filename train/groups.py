@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from ..run.errors import UserError
 from ..run.layout import Layout
@@ -46,3 +47,36 @@ def split_world(layout: Layout, seed: int, timeout: float) -> None:
     )
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def connect_groups(layout: Layout, device: torch.device) -> None:
+    """Makes the communicators that a step uses. All ranks call it, right after `split_world`.
+
+    NCCL would otherwise make each at its first use, and a stage would wait for the one before it.
+    Every rank takes its groups in the same order, so none waits for a peer that waits for it.
+    """
+    value = torch.zeros(1, device=device)
+    dist.all_reduce(value)
+    dist.all_reduce(value, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+    if layout.tensor > 1:
+        dist.all_reduce(value, group=parallel_state.get_tensor_model_parallel_group())
+    if layout.context > 1:
+        dist.all_reduce(value, group=parallel_state.get_context_parallel_group())
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    dist.broadcast(value, group=pipeline, group_src=layout.pipeline - 1)
+    if layout.pipeline > 1:
+        _connect_stages(pipeline, layout.virtual_stages > 1, value)
+    value.item()  # waits for the device
+
+
+def _connect_stages(pipeline: dist.ProcessGroup, interleaved: bool, value: torch.Tensor) -> None:
+    """Sends through Megatron, whose schedule decides which communicator carries each direction."""
+    config = ModelParallelConfig(
+        pipeline_dtype=value.dtype, batch_p2p_comm=not interleaved, batch_p2p_sync=False
+    )
+    stages = P2PCommunicator(pipeline, config)
+    # An interleaved pipeline is a ring.
+    has_previous = interleaved or not stages.is_pp_first_stage
+    has_next = interleaved or not stages.is_pp_last_stage
+    stages.send_forward_recv_forward(value if has_next else None, has_previous, value.shape)
+    stages.send_backward_recv_backward(value if has_previous else None, has_next, value.shape)
