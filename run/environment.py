@@ -1,10 +1,8 @@
 """The environment that ranks need. Its variables are read early, some at import."""
 
-import os
 import resource
-import tempfile
-from pathlib import Path
 
+from . import kernel_cache
 from .link.messages import Device
 from .settings import Settings
 
@@ -38,15 +36,12 @@ def watch_environment(settings: Settings) -> dict[str, str]:
 
 
 def training_environment(settings: Settings, device: Device) -> dict[str, str]:
-    """For Outlast's own training. The user's values win."""
+    """For Outlast's own training, on this node. The user's values win."""
     if device == "cpu":
         # Compiling would take far longer than a CPU run does.
         return {"TORCHDYNAMO_DISABLE": "1"}
-    # On the node itself: these caches lock and replace files, which is unsafe between NFS clients.
-    cache = Path(tempfile.gettempdir()) / f"outlast-kernels-{os.getuid()}"
     environment = {
-        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
-        "TRITON_CACHE_DIR": str(cache / "triton"),
+        **kernel_cache.variables(settings),
         # A pool of compile workers per rank would outweigh these few small kernels.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # That launcher holds the GIL, so a full launch queue would silence a sound rank.
@@ -64,7 +59,10 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if settings.ranks > 1 and settings.parallel.overlap_data:
         # Norm kernels would otherwise wait for the cores that overlapped collectives hold.
-        environment |= {f"NVTE_{way}_LAYERNORM_SM_MARGIN": "16" for way in ("FWD", "BWD")}
+        environment |= {f"NVTE_{way}_LAYERNORM_SM_MARGIN": "20" for way in ("FWD", "BWD")}
+    if settings.parallel.pipeline > 1:
+        # A stage sends tens of megabytes at once, which NCCL would cut into pieces of 128 kB.
+        environment["NCCL_P2P_NET_CHUNKSIZE"] = str(2 << 20)
     if settings.train.deterministic:
         environment |= {
             "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

@@ -15,9 +15,11 @@ def _is_finite(tensor: Tensor) -> Tensor:
 class NanWatch:
     def __init__(self, replicas: Sequence[Any], device: torch.device) -> None:
         self._replicas = replicas
-        self._made_forward, self._made_backward, self._handed = torch.zeros(
-            3, dtype=torch.bool, device=device
-        )
+        self._flags = torch.zeros(3, dtype=torch.bool, device=device)
+        self._made_forward, self._made_backward, self._handed = self._flags
+
+    def reset(self) -> None:
+        self._flags.zero_()
 
     def follow(self, received: Tensor | None, output: Tensor) -> None:
         """One micro-batch through one chunk, and back. The first chunk receives nothing."""

@@ -1,12 +1,16 @@
-"""Every use that training makes of a private Megatron or torch name. A test pins each one."""
+"""Training's uses of private Megatron, torch and Transformer Engine names. Tests pin each one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import layers
+from megatron.core.utils import local_multi_tensor_l2_norm
 from torch import Tensor
 
 from ..run.settings.schema import RopeScaling
@@ -55,5 +59,51 @@ def compile_rope() -> None:
 def offer_weight_gradient_kernel(kernel: Callable[[Tensor, Tensor, Tensor], None]) -> None:
     """Megatron's own linear layers fuse gradient accumulation only through an Apex extension."""
     if not layers._grad_accum_fusion_available:
-        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=kernel)
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=kernel, wgrad_gemm_accum_fp16=kernel
+        )
         layers._grad_accum_fusion_available = True
+
+
+def _total_norm(
+    _chunk: int, _overflow: Tensor, lists: Sequence[list[Tensor]], _per_tensor: bool
+) -> tuple[Tensor, None]:
+    (tensors,) = lists
+    return torch.stack(torch._foreach_norm(tensors)).norm().view(1), None
+
+
+def offer_gradient_norm_kernel() -> None:
+    """Without Transformer Engine or Apex, Megatron reads each tensor's norm back to the host."""
+    if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
+        clip_grads.l2_norm_impl = _total_norm
+
+
+def sum_gradient_norm_over_world(optimizer: Any) -> None:
+    """Megatron gives the norm a group of its own, which holds every rank too."""
+    for part in optimizer.chained_optimizers:
+        part.grad_stats_parallel_group = dist.group.WORLD
+
+
+@contextmanager
+def lending_groups(tensor: dist.ProcessGroup) -> Iterator[None]:
+    """Hands `initialize_ub` the world and the tensor-parallel group when it asks for new ones.
+
+    It takes no groups as arguments, and would connect all ranks again for its start-up alone.
+    """
+
+    def tensor_group(domains: list[list[int]], **_: Any) -> tuple[dist.ProcessGroup, None]:
+        if dist.get_process_group_ranks(tensor) not in domains:
+            raise RuntimeError("user buffers need tensor-parallel ranks that are neighbours")
+        return tensor, None
+
+    makers = vars(dist)
+    lenders = {
+        "new_group": lambda *, backend: dist.group.WORLD,
+        "new_subgroups_by_enumeration": tensor_group,
+    }
+    originals = {name: makers[name] for name in lenders}
+    makers.update(lenders)
+    try:
+        yield
+    finally:
+        makers.update(originals)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..run.layout import Layout
 from ..run.settings import Settings
+from . import private
 from .batches import MicroBatch
 from .model.config import data_parallel_config, optimizer_config, transformer_config
 from .model.kernels import Kernels
@@ -27,7 +28,7 @@ class Trainer:
     def __init__(
         self, settings: Settings, layout: Layout, kernels: Kernels, device: torch.device
     ) -> None:
-        self._settings, self.device = settings, device
+        self.settings, self.device = settings, device
         self._layout = layout
         config = self._config = transformer_config(settings, layout, kernels)
         self.chunks = build_chunks(settings, config)
@@ -51,11 +52,13 @@ class Trainer:
         self.optimizer = get_megatron_optimizer(
             optimizer_config(settings), self.replicas, use_gloo_process_groups=False
         )
+        private.offer_gradient_norm_kernel()
+        private.sum_gradient_norm_over_world(self.optimizer)
         self.nans = NanWatch(self.replicas, device)
 
     def follow(self, settings: Settings) -> None:
         """Takes on a change of the run's course."""
-        self._settings = settings
+        self.settings = settings
         for optimizer in self.optimizer.chained_optimizers:
             optimizer.config.clip_grad = settings.optimizer.clip
 
@@ -70,7 +73,7 @@ class Trainer:
         """Clips and applies the gradients, and gives their norm before clipping."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-            group["weight_decay"] = self._settings.optimizer.weight_decay * group["wd_mult"]
+            group["weight_decay"] = self.settings.optimizer.weight_decay * group["wd_mult"]
         _, grad_norm, _ = self.optimizer.step()
         return float(grad_norm)
 
@@ -82,12 +85,12 @@ class Trainer:
         layout = replace(self._layout, micro_batches=len(batch))
         self._config.microbatch_group_size_per_vp_stage = layout.interleave_group
         losses = get_forward_backward_func()(
-            forward_step_func=self._forward,
+            forward_step_func=self.forward,
             data_iterator=[iter(batch) for _ in self.replicas],
             model=self.replicas,
             num_microbatches=len(batch),
-            seq_length=self._settings.train.seq_len,
-            micro_batch_size=self._settings.train.micro_batch,
+            seq_length=self.settings.train.seq_len,
+            micro_batch_size=self.settings.train.micro_batch,
             forward_only=forward_only,
         )
         # Only the last stage has losses, and its tensor-parallel ranks all have the same ones.
@@ -95,9 +98,10 @@ class Trainer:
             return torch.stack(losses).sum(dtype=torch.float64)
         return torch.zeros((), dtype=torch.float64, device=self.device)
 
-    def _forward(
+    def forward(
         self, batches: Iterator[MicroBatch], replica: Any
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]]:
+        """Runs the next micro-batch through one chunk. The last chunk's output is then reduced."""
         micro = next(batches)
         output = replica(
             micro.tokens,
@@ -112,7 +116,7 @@ class Trainer:
         def reduce(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             losses, log_z = output * micro.weights
             objective = loss = losses.sum()
-            if z_loss := self._settings.train.z_loss:
+            if z_loss := self.settings.train.z_loss:
                 objective = loss + z_loss * log_z.square().sum()
             tokens = micro.weights.sum(dtype=torch.int) * len(losses)
             return objective, tokens, loss.detach().clone()

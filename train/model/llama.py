@@ -2,7 +2,6 @@
 
 import os
 
-import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
@@ -10,7 +9,8 @@ from megatron.core.transformer import TransformerConfig
 
 from ...run.settings import Settings
 from .. import private
-from . import torch_layers
+from . import fp8_weights, torch_layers
+from .overlap import reserve_user_buffers
 
 _UNFUSED_ATTENTION = "NVTE_UNFUSED_ATTN"
 
@@ -21,10 +21,12 @@ def build_chunks(settings: Settings, config: TransformerConfig) -> list[GPTModel
     if config.transformer_impl == "local":
         private.compile_rope()
     if config.tp_comm_overlap:
-        _reserve_overlap_buffers(settings)
+        reserve_user_buffers(settings)
     stages = config.virtual_pipeline_model_parallel_size
     os.environ.pop(_UNFUSED_ATTENTION, None)  # GPTModel insists on setting it to 1
-    chunks = [_chunk(settings, config, stage) for stage in (range(stages) if stages else [None])]
+    with fp8_weights.without_host_copies(config):
+        chunks = [_chunk(settings, config, each) for each in (range(stages) if stages else [None])]
+    fp8_weights.leave_masters_blank(chunks)
     if config.transformer_impl != "local" and config.bf16:
         # Better an error than Transformer Engine's silent fall back to its slowest attention.
         os.environ[_UNFUSED_ATTENTION] = "0"
@@ -52,18 +54,3 @@ def _chunk(settings: Settings, config: TransformerConfig, stage: int | None) -> 
     for parameter in chunk.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     return chunk
-
-
-def _reserve_overlap_buffers(settings: Settings) -> None:
-    """Megatron-Core leaves this to its caller."""
-    from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
-
-    train, modes = settings.train, UserBufferQuantizationMode
-    tokens = train.seq_len * train.micro_batch // settings.parallel.context
-    initialize_ub(
-        shape=[tokens, settings.model.hidden],
-        tp_size=settings.parallel.tensor,
-        quantization_modes=[modes.FP8 if train.precision == "fp8" else modes.NONE],
-        dtype=torch.bfloat16,
-        bootstrap_backend="nccl",  # it prefers MPI, which torchrun does not set up
-    )

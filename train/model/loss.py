@@ -36,7 +36,8 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
         group = parallel_state.get_tensor_model_parallel_group()
         labels = labels - group.rank() * logits.size(-1)
-        gathered = local = local_statistics(logits, labels)
+        # Detached, so that training and evaluation share one compiled function.
+        gathered = local = local_statistics(logits.detach(), labels)
         if group.size() > 1:
             gathered = local.new_empty(group.size() * 2, *labels.shape)
             dist.all_gather_into_tensor(gathered, local, group=group)

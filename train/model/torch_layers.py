@@ -82,9 +82,11 @@ class Attention(nn.Module):
 
 
 def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
-    """Adds to the fp32 sum inside the matmul, which saves writing and rereading each gradient."""
+    """Adds to the sum inside the matmul, which saves writing and rereading each gradient."""
     left, right = output_gradient.flatten(0, -2).t(), inputs.flatten(0, -2)
-    if inputs.is_cuda and inputs.dtype != total.dtype:
+    if inputs.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif inputs.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(left.float(), right.float())
