@@ -30,7 +30,8 @@ def library():
     """Compiled once for each test process."""
     folder = tempfile.mkdtemp(prefix="nvml-stand-in-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path, source = Path(folder, "libnvidia-ml.so.1"), Path(__file__).with_suffix(".c")
+    path = Path(folder, "libnvidia-ml.so.1")
+    source = Path(__file__).parents[2] / "scripts/emulated_gpu/native/nvml.c"
     subprocess.run(["gcc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", path, source], check=True)
     return path
 

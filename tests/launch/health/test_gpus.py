@@ -30,7 +30,7 @@ def test_visibility_follows_cuda(machine, monkeypatch, variable, indexes):
 def test_a_lost_gpu_is_left_out(machine):
     machine.set(1, all=LOST)
     assert visible_gpus() == [
-        Gpu(index, machine.uuid(index), "Stand-in GPU", 80_000_000_000) for index in (0, 2, 3)
+        Gpu(index, machine.uuid(index), "Emulated GPU", 80_000_000_000) for index in (0, 2, 3)
     ]
 
 

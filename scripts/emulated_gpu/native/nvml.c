@@ -1,4 +1,7 @@
-/* A stand-in for libnvidia-ml.so.1. Every answer is read from a file: see nvml.py. */
+/* A stand-in for libnvidia-ml.so.1. Every answer is read from a file in the folder NVML_STAND_IN,
+   named for the reading ("count") or for the GPU and the reading ("gpu2.celsius"). */
+#include <dirent.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -61,6 +64,7 @@ int nvmlInitWithFlags(unsigned flags) {
     return getenv("NVML_STAND_IN") ? get(NULL, "init", 0, &unused) : NO_DRIVER;
 }
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInit_v2(); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return get32(NULL, "count", 0, count); }
@@ -73,13 +77,31 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *device) {
     return index < count ? get(*device, "handle", 0, &unused) : INVALID_ARGUMENT;
 }
 
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, Device *device) {
+    unsigned bus;
+    if (sscanf(address, "%*x:%x", &bus) != 1) return INVALID_ARGUMENT;
+    return nvmlDeviceGetHandleByIndex_v2(bus - 0x18, device);
+}
+
+/* torch's allocator insists that these exist. */
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetComputeRunningProcesses(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return OK; } /* which leaves its state "not supported" */
+
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, OK; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+    snprintf(text, size, "emulated");
+    return OK;
+}
+
 int nvmlDeviceGetUUID(Device d, char *text, unsigned size) {
     snprintf(text, size, "GPU-%08x-0000-0000-0000-000000000000", 0xa0 + INDEX(d));
     return OK;
 }
 
 int nvmlDeviceGetName(Device d, char *text, unsigned size) {
-    snprintf(text, size, "Stand-in GPU");
+    snprintf(text, size, "Emulated GPU");
     return OK;
 }
 
@@ -88,10 +110,22 @@ int nvmlDeviceGetPciInfo_v3(Device d, struct pci *pci) {
     return get32(d, "bus", 0x18 + INDEX(d), &pci->bus);
 }
 
+/* The emulated driver leaves a file "gpuN.context.PID" for each process that has a context. */
+static u64 context_bytes(Device d) {
+    DIR *folder = opendir(getenv("NVML_STAND_IN"));
+    u64 bytes = 0;
+    int gpu, pid;
+    for (struct dirent *file; folder && (file = readdir(folder));)
+        if (sscanf(file->d_name, "gpu%d.context.%d", &gpu, &pid) == 2 && gpu == INDEX(d))
+            bytes += kill(pid, 0) ? 0 : 512 << 20;
+    if (folder) closedir(folder);
+    return bytes;
+}
+
 struct memory { u64 total, free, used; };
 int nvmlDeviceGetMemoryInfo(Device d, struct memory *memory) {
     TRY(get(d, "memory_total", 80000000000, &memory->total));
-    TRY(get(d, "memory_used", 0, &memory->used));
+    TRY(get(d, "memory_used", context_bytes(d), &memory->used));
     memory->free = memory->total - memory->used;
     return OK;
 }
