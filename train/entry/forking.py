@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+from collections.abc import Callable
 from importlib import import_module
 
 from ...run.processes import name_process
@@ -16,6 +17,7 @@ _SHARED = (
     "torch._dynamo",
 )
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_is_rank = False
 
 
 def import_shared() -> None:
@@ -33,8 +35,24 @@ def cuda_has_started() -> bool:
     return status != _CUDA_ERROR_NOT_INITIALIZED
 
 
+def guard_forks(instead: Callable[[], None]) -> None:
+    """Calls `instead`, which must not return, when this process is about to fork with CUDA started.
+
+    No earlier check will do, since torchrun's own code runs up to the fork. Nor will a later one:
+    the driver tells a forked process that it has not started.
+    """
+
+    def check() -> None:
+        if not _is_rank and cuda_has_started():
+            instead()
+
+    os.register_at_fork(before=check)
+
+
 def become_rank() -> None:
     """With a session of its own and none of torchrun's handlers, like a rank that is not forked."""
+    global _is_rank
+    _is_rank = True
     os.setsid()
     name_process("outlast-rank")
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):

@@ -16,19 +16,26 @@ from . import forking
 from .reserve import leave_reserve
 from .warming import warm
 
-_UNFORKABLE = "importing torch starts CUDA here, so ranks cannot be forked, and restart more slowly"
+_CUDA_STARTED = "OUTLAST_CUDA_STARTED"
+_UNFORKABLE = "torchrun starts CUDA here, so ranks cannot be forked, and restart more slowly"
 
 
 def main(ranks: str, *script: str) -> None:
     die_with_parent()
-    fork, warning = os.environ.pop(FORK_RANKS, None) is not None, None
+    fork = os.environ.pop(FORK_RANKS, None) is not None
+    warning = _UNFORKABLE if os.environ.pop(_CUDA_STARTED, None) else None
     warm(forking.import_shared if fork else partial(import_module, "torch.distributed.run"))
-    if fork and forking.cuda_has_started():
-        fork, warning = False, _UNFORKABLE
+    if fork:
+        forking.guard_forks(_start_again_unforked)
     # The reserve carries on from here when it is woken, and first leaves one of its own.
     while leave_reserve(warning):
         pass
     _start_ranks(ranks, script, fork)
+
+
+def _start_again_unforked() -> None:
+    """Replaces this process by a torchrun that gives each rank an interpreter of its own."""
+    os.execve(sys.executable, sys.orig_argv, os.environ | {_CUDA_STARTED: "1"})
 
 
 def _start_ranks(ranks: str, script: Sequence[str], fork: bool) -> None:
