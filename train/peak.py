@@ -9,11 +9,22 @@ from ..run.link.messages import Orders
 from ..run.settings import Settings
 
 _MEASURE_SECONDS = 0.2
+# The first and the largest size. It grows until a matmul is long enough to show the device's peak.
+_SIDES = {"cpu": (384, 384), "cuda": (512, 8192)}
+_LONG_ENOUGH_SECONDS = 0.005
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
     """FLOP/s of the best of many square matmuls, so that other work on the cores counts least."""
-    side = 8192 if device.type == "cuda" else 384
+    side, largest = _SIDES[device.type]
+    while side < largest and min(_matmul_seconds(device, dtype, side, 0)) < _LONG_ENOUGH_SECONDS:
+        side *= 2
+    return 2 * side**3 / min(_matmul_seconds(device, dtype, side, seconds))
+
+
+def _matmul_seconds(
+    device: torch.device, dtype: torch.dtype, side: int, seconds: float
+) -> list[float]:
     generator = torch.Generator(device).manual_seed(0)
     left, right, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
     synchronize = torch.get_device_module(device).synchronize
@@ -24,7 +35,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> flo
         torch.mm(left, right, out=out)
         synchronize()
         times.append(time.perf_counter() - began)
-    return 2 * side**3 / min(times)
+    return times
 
 
 def describe_device(device: torch.device, precision: str, orders: Orders) -> tuple[str, float, str]:
