@@ -1,7 +1,7 @@
 import resource
 
 from outlast.launch.judgement.hangs import hang_limit
-from outlast.run.environment import allow_pinned_memory, watch_environment
+from outlast.run.environment import allow_pinned_memory, training_environment, watch_environment
 from outlast.run.settings import load_settings
 
 
@@ -17,3 +17,12 @@ def test_a_login_shells_limit_on_pinned_memory_is_lifted():
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, most))
     allow_pinned_memory()
     assert resource.getrlimit(resource.RLIMIT_MEMLOCK) == (most, most)
+
+
+def test_only_a_pipeline_gets_large_chunks():
+    with_stages, without = (
+        training_environment(load_settings(recipe), "cuda")
+        for recipe in ("llama3-30b", "llama3-8b")
+    )
+    assert with_stages["NCCL_P2P_NET_CHUNKSIZE"] == "2097152"
+    assert "NCCL_P2P_NET_CHUNKSIZE" not in without

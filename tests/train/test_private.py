@@ -3,11 +3,15 @@
 from support.one_rank import one_rank  # isort: skip
 
 import math
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import layers
+from megatron.core.utils import local_multi_tensor_l2_norm
 
 from outlast.train import private
 
@@ -66,3 +70,28 @@ def test_torch_has_a_matmul_that_adds_bf16_products_into_fp32():
     assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::addmm.dtype_out", "CUDA") == (
         torch.backends.cuda.is_built()
     )
+
+
+def test_the_gradient_norm_is_megatrons_bit_for_bit_and_is_summed_over_the_world(monkeypatch):
+    with one_rank("train.global_batch=4") as rank:
+        rank.trainer.compute_gradients(rank.batches.training(range(4)))
+        optimizer = rank.trainer.optimizer
+        optimizer.prepare_grads()
+        assert optimizer.get_grad_stats_parallel_group() is dist.group.WORLD
+        with mock.patch.object(torch, "_foreach_norm", wraps=torch._foreach_norm) as at_once:
+            ours = optimizer.get_grad_norm()
+        at_once.assert_called_once()
+        monkeypatch.setattr(clip_grads, "l2_norm_impl", local_multi_tensor_l2_norm)
+        assert ours == optimizer.get_grad_norm() > 0
+
+
+def test_groups_are_lent_only_inside_the_block_and_only_for_the_same_ranks():
+    makers = dist.new_group, dist.new_subgroups_by_enumeration
+    with one_rank():
+        tensor = dist.new_group()
+        with private.lending_groups(tensor):
+            assert dist.new_group(backend="nccl") is dist.group.WORLD
+            assert dist.new_subgroups_by_enumeration([[0], [1]], backend="nccl")[0] is tensor
+            with pytest.raises(RuntimeError, match="neighbours"):
+                dist.new_subgroups_by_enumeration([[0, 1]], backend="nccl")
+    assert (dist.new_group, dist.new_subgroups_by_enumeration) == makers
