@@ -1,9 +1,10 @@
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ..run.errors import UserError
 from ..run.printable import printable_lines
@@ -22,7 +23,7 @@ def report(
 ) -> None:
     """Show where a run's time went: MFU, ETTR, MTTF and incidents."""
     from ..report.figures import figures, step_fields
-    from ..report.summary import fold, summary_text, table_text
+    from ..report.summary import failed_rehearsal, fold, summary_text, table_text
     from ..report.words import comparison
     from ..run.directory import RunDirectory
 
@@ -46,6 +47,11 @@ def report(
         show(table_text(comparison(found)))
     else:
         show(summary_text(ledgers[runs[0]], found[runs[0]]))
+    failures = {run: why for run, ledger in ledgers.items() if (why := failed_rehearsal(ledger))}
+    if failures and not steps:
+        for run, why in failures.items():
+            print(printable_lines(f"outlast: {run}: {why}"), file=sys.stderr)
+        raise Exit(1)
 
 
 def check_price(price: float | None) -> None:

@@ -2,6 +2,7 @@ import os
 import sys
 import traceback
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import typer
@@ -18,9 +19,10 @@ def run(config: Config, overrides: Overrides = None) -> None:
     from ..launch.slurm.choosing import choose_scheduler
     from ..launch.supervisor.main import supervise
     from ..report.publish import publishing
-    from ..report.summary import fold, summary_text
+    from ..report.summary import failed_rehearsal, fold, summary_text
+    from ..report.words import describe_recovery
     from ..run.directory import RunDirectory
-    from ..run.journal.events import AnyEvent
+    from ..run.journal.events import AnyEvent, Notice
     from ..run.progress import ProgressPrinter, say
     from ..run.settings import load_settings
 
@@ -33,8 +35,12 @@ def run(config: Config, overrides: Overrides = None) -> None:
     printer = ProgressPrinter(lambda: ledger.ettr)
 
     def observe(event: AnyEvent) -> None:
+        mismatches = ledger.recovered_losses.mismatches
         ledger.apply(event)
         printer.show(event)
+        if ledger.recovered_losses.mismatches > mismatches:
+            recovery = describe_recovery(asdict(ledger.recovered_losses.recoveries[-1]))
+            printer.show(Notice("warning", f"the recovered losses differ in {recovery}"))
         publish(event)
 
     try:
@@ -49,11 +55,15 @@ def run(config: Config, overrides: Overrides = None) -> None:
         say(ended.reason)
     say(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
     say(summary_text(ledger))
+    if failure := failed_rehearsal(ledger):
+        print(f"outlast: {failure}", file=sys.stderr)
     if ended and ended.state == "failed":
         saved = directory.shelf.steps()
         last = f" The last checkpoint is of step {saved[-1]}." if saved else ""
         print(f"outlast: {ended.reason.rstrip('.')}.{last}", file=sys.stderr)
         raise typer.Exit(2 if ended.bad_input else 1)
+    if failure and not (ended and ended.state == "queued"):
+        raise typer.Exit(1)
 
 
 def split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -15,6 +15,7 @@ from .advice import best_change
 from .interruptions import Interruption
 from .ledger import Ledger
 from .mttf import CONFIDENCE, estimate_mttf
+from .starts import Start
 from .steering import Intervention
 from .steps import KeptStep
 
@@ -57,17 +58,23 @@ def figures(ledger: Ledger, price: float | None = None) -> Figures:
         "peak_source": setup.peak_source if setup else None,
         "ranks": ledger.ranks,
         "device": setup.device if setup else None,
+        "devices": list(dict.fromkeys(step.basis.device for step in steps if step.basis.device)),
         "kernels": setup.kernels if setup else None,
         **costs(ledger, price),
         **_reliability(ledger),
         "incidents": [_incident_fields(each) for each in ledger.interruptions],
+        "starts": [_start_fields(each) for each in ledger.starts if each.attempt or each.seconds],
+        "recovered_losses": {
+            "verdict": ledger.recovered_losses.verdict,
+            "recoveries": list(map(asdict, ledger.recovered_losses.recoveries)),
+        },
         **steering(ledger),
         "advice": asdict(change) if change else None,
     }
 
 
 def step_fields(step: KeptStep) -> Figures:
-    names = ("step", "loss", "seconds", "ended_at", "attempt", "mfu")
+    names = ("step", "loss", "seconds", "ended_at", "attempt", "mfu", "device")
     return {name: getattr(step, name) for name in names}
 
 
@@ -178,6 +185,11 @@ def _intervention_fields(made: Intervention) -> Figures:
                 "discarded_seconds": made.discarded_seconds,
                 "by": event.by,
             }
+
+
+def _start_fields(start: Start) -> Figures:
+    names = ("attempt", "after", "source", "seconds", "phases", "stopped_in")
+    return {name: getattr(start, name) for name in names}
 
 
 def _incident_fields(interruption: Interruption) -> Figures:

@@ -5,6 +5,8 @@ from typing import Literal
 from ..run.journal import events as ev
 from .holdings import Holdings
 from .interruptions import Interruption, Outage
+from .recovered_losses import RecoveredLosses
+from .starts import Start
 from .steering import Intervention
 from .steps import Basis, KeptStep, Steps
 from .time_account import Category, TimeAccount
@@ -17,6 +19,9 @@ class Ledger:
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
         self.steps = Steps()
+        self.starts: list[Start] = []
+        self.recovered_losses = RecoveredLosses()
+        self.has_rehearsed = False
         self.holdings = Holdings()
         self.state: ev.Ending | Literal["unfinished"] = "unfinished"
         self.started: ev.Started | None = None
@@ -70,7 +75,10 @@ class Ledger:
             self._pass_at_rest(event)
         elif self.started or isinstance(event, ev.Started):
             self._pass_in_job(event)
+        self.recovered_losses.apply(event)
         match event:
+            case ev.FaultFired():
+                self.has_rehearsed = True
             case ev.Started(trains=True):
                 self.state = "unfinished"
             case ev.Ended():
@@ -96,6 +104,9 @@ class Ledger:
                 self._start(event)
             case ev.Launched():
                 self._launch(event)
+            case ev.Starting() if self._mode in ("startup", "restart"):
+                self._spend(event.t, self._mode)
+                self.starts[-1].note(event)
             case ev.Restored():
                 self._restore(event)
             case ev.Incident():
@@ -131,9 +142,13 @@ class Ledger:
         # Another host's clock may be behind, so the gap is never below zero, and time starts anew.
         self.time.clock = event.t
         self._mode, self.started, self.ended = "startup", event, None
+        self.starts.append(Start())
 
     def _launch(self, event: ev.Launched) -> None:
         mode: Category = "startup" if self._mode == "startup" else "restart"
+        if self.starts[-1].attempt is not None:
+            self.starts.append(Start())
+        self.starts[-1].attempt = event.attempt
         self._spend(event.t, mode)
         self.ranks, self._outage.orphaned_at = event.ranks, None
         self._opening_mode, self._mode = mode, "productive" if self.is_stepless else mode
@@ -141,13 +156,15 @@ class Ledger:
     def _restore(self, event: ev.Restored) -> None:
         self._spend(event.t, self._opening_mode)
         if self.is_stepless:  # it reports steps after all, so until now it was starting
+            self.starts[-1].charge(self.seconds["productive"])
             self.time.move_all("productive", self._opening_mode)
         self.setup, self._mode = event, None
         clock_offset = self.wall_seconds - self.time.clock
         self.steps.begin_attempt(Basis.of(event, self.ranks, clock_offset))
-        self._go_to(event.step)
-        self.steps.head = event.step
-        self._warm_up = WarmUp(after=self._outage.end())
+        undone, after = self._go_to(event.step), self._outage.end()
+        self.steps.head, self.starts[-1].source = event.step, event.source
+        self.recovered_losses.restore(event, undone, bool(after and not after.incident.planned))
+        self._warm_up = WarmUp(after, self.starts[-1])
 
     def _interrupt(self, event: ev.Incident) -> None:
         self._discount_warm_up()
@@ -162,6 +179,9 @@ class Ledger:
         # A job that is about to end restarts nothing: it writes its checkpoint.
         leaving = event.planned and event.cause in ("time_limit", "preempted")
         self._mode = "saving" if leaving else "restart"
+        if self.starts[-1].attempt is not None:
+            self.starts.append(Start())
+        self.starts[-1].after = event.cause
         self._spend(event.t, self._mode)
 
     def _rewind(self, event: ev.Rewound) -> None:
@@ -183,6 +203,8 @@ class Ledger:
         if event.step <= steps.head or resumed:
             self._go_to(event.step - 1)
         step = steps.add(event, productive)
+        if self.recovered_losses.awaited:
+            self.recovered_losses.compare(event)
         if warm_up:
             warm_up.steps.append(step)
             if warm_up.has_shown:
@@ -193,15 +215,19 @@ class Ledger:
             self._warm_up.discount(self.time, self._opening_mode)
         self._warm_up = None
 
-    def _go_to(self, number: int) -> None:
-        for step in self.steps.undo_after(number):
+    def _go_to(self, number: int) -> list[KeptStep]:
+        """Gives the steps that it undoes."""
+        for step in (undone := self.steps.undo_after(number)):
             self.time.move(step.productive, "productive", "recomputed")
             self._outage.charge_rollback(step.count_after(number), step.productive)
         for step in self.steps.regain_up_to(number):
             self.time.move(step.productive, "recomputed", "productive")
+        return undone
 
     def _spend(self, until: float, category: Category) -> float:
         seconds = self.time.spend(until, category)
         if category != "productive":
             self._outage.charge_downtime(seconds)
+        if category in ("startup", "restart"):
+            self.starts[-1].charge(seconds)
         return seconds

@@ -21,12 +21,13 @@ class Basis:
     """Of all the ranks together."""
     clock_offset: float = 0.0
     """From Unix time to the run's wall time."""
+    device: str | None = None
 
     @classmethod
     def of(cls, setup: Restored, ranks: int, clock_offset: float) -> "Basis":
         tokens = setup.tokens_per_step
         flops, peak_flops = tokens * setup.flops_per_token, ranks * setup.peak_flops
-        return cls(tokens, flops, ranks, peak_flops, clock_offset)
+        return cls(tokens, flops, ranks, peak_flops, clock_offset, setup.device)
 
     def with_tokens(self, tokens: int) -> "Basis":
         flops = self.flops / self.tokens * tokens if self.tokens else 0.0
@@ -63,6 +64,10 @@ class KeptStep(msgspec.Struct, gc=False):
     @property
     def peak_flops(self) -> float:
         return self.basis.peak_flops
+
+    @property
+    def device(self) -> str | None:
+        return self.basis.device
 
     @property
     def mfu(self) -> float | None:

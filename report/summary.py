@@ -13,7 +13,8 @@ from .figures import Figures, figures
 from .ledger import Ledger
 from .words import percent
 
-_SHOWN_INCIDENTS = _SHOWN_INTERVENTIONS = 5
+_SHOWN_INCIDENTS = _SHOWN_INTERVENTIONS = _SHOWN_STARTS = 5
+_SHOWN_RECOVERIES = 3
 _WIDTH, _INDENT = 100, 11
 
 
@@ -31,7 +32,20 @@ def fold_events(events: Iterable[AnyEvent]) -> Ledger:
 def summary_text(ledger: Ledger, found: Figures | None = None) -> str:
     found = found or figures(ledger)
     rows = figure_rows(found) | {"steering": _steering(ledger), "incidents": _incidents(ledger)}
-    return rows_text(rows | {"change": [words.advice(found)]})
+    table, notes = words.starts(found, _SHOWN_STARTS)
+    verdict = words.verdict(found, _SHOWN_RECOVERIES)
+    last = {"" if table else "starts": notes, "verdict": verdict, "change": [words.advice(found)]}
+    return "\n".join([rows_text(rows), *([table_text(table)] if table else []), rows_text(last)])
+
+
+def failed_rehearsal(ledger: Ledger) -> str | None:
+    """Why a run that rehearsed faults must not count as a success, even if it finished."""
+    if ledger.has_rehearsed and ledger.recovered_losses.verdict == "failed":
+        return (
+            "THE DRILL FAILED: steps that were done again after a recovery gave other losses. "
+            "Do not trust a long run to this set-up until the cause is found."
+        )
+    return None
 
 
 def figure_rows(found: Figures) -> dict[str, list[str]]:
@@ -72,7 +86,7 @@ def _mfu(found: Figures) -> list[str]:
     if found["hfu"] is not None:
         line += f"; {percent(found['mfu_full_attention'])} counting full attention"
         line += f"; hardware {percent(found['hfu'])}"
-    return [line, words.mfu_basis(found)]
+    return [line, f"on {words.devices(found)}; {words.mfu_basis(found)}"]
 
 
 def _ettr(found: Figures) -> list[str]:

@@ -1,9 +1,10 @@
-"""An attempt's first step also compiles and connects, which is part of starting."""
+"""An attempt's first step is slower than the rest, and that is part of starting."""
 
 from dataclasses import dataclass, field
 from statistics import median
 
 from .interruptions import Interruption
+from .starts import Start
 from .steps import KeptStep
 from .time_account import Category, TimeAccount
 
@@ -13,6 +14,7 @@ _STEPS_THAT_SHOW_IT = 6
 @dataclass
 class WarmUp:
     after: Interruption | None
+    start: Start
     steps: list[KeptStep] = field(default_factory=list)
     """The attempt's first few."""
 
@@ -30,5 +32,6 @@ class WarmUp:
         excess = max(min(first.seconds, first.productive) - max(usual, 0.0), 0.0)
         first.productive -= excess
         time.move(excess, "productive", category)
+        self.start.first_step = (self.start.first_step or 0.0) + excess
         if self.after:
             self.after.downtime_seconds += excess

@@ -1,7 +1,8 @@
 """How the text and the page both put a run's figures."""
 
-from ..run.units import duration, si
+from ..run.units import duration, plural, si
 from .figures import Figures
+from .starts import PHASES
 from .time_account import Category
 
 LABELS: dict[Category, str] = {
@@ -68,6 +69,73 @@ def mfu_basis(found: Figures) -> str:
     return f"{found['mfu_convention']} FLOP count, against {peak}: {found['peak_source']}"
 
 
+def devices(found: Figures) -> str:
+    """What the kept steps ran on, and so what the run's speed is of."""
+    return " and ".join(found["devices"]) or found["device"] or "-"
+
+
+def starts(found: Figures, most: int) -> tuple[list[list[str]], list[str]]:
+    """A table of the first start and the latest, headings first, and the notes that go under it.
+
+    There is no table if no start was timed.
+    """
+    every = found["starts"]
+    if not any(each["phases"] for each in every):
+        why = "a script's phases are not timed, and an older journal has none"
+        return [], [f"no phases were recorded: {why}"] * any(each["attempt"] for each in every)
+    shown = every if len(every) <= most else [every[0], *every[1 - most :]]
+
+    def cells(start: Figures) -> list[str]:
+        phases = start["phases"] or {}
+        seconds = ["-" if phases.get(name) is None else f"{phases[name]:.1f}" for name in PHASES]
+        if stopped_in := start["stopped_in"]:
+            seconds[PHASES.index(stopped_in)] += "*"
+        name = f"attempt {start['attempt']}" if start["attempt"] else "no ranks"
+        return [name, *seconds, f"{start['seconds']:.1f}"]
+
+    notes = {
+        "* the start got no further than this phase": any(each["stopped_in"] for each in shown),
+        "a start with only a total has no recorded phases": not all(s["phases"] for s in shown),
+        f"{len(every) - most:,} more are between the first two; --json has all": shown is not every,
+    }
+    heading = ["start (s)", *(name.replace("_", " ") for name in PHASES), "total"]
+    return [heading, *map(cells, shown)], [note for note, applies in notes.items() if applies]
+
+
+def verdict(found: Figures, most: int) -> list[str]:
+    """The verdict on the recovered losses, then a line for each recovery, failed ones first."""
+    recoveries = found["recovered_losses"]["recoveries"]
+    failed = [each for each in recoveries if each["mismatch"]]
+    judged = [each for each in recoveries if each["steps_compared"]]
+    if not judged:
+        return ["none: no step was done again under the same settings"] * bool(recoveries)
+    of_all = f"of {len(recoveries):,} {'recovery' if len(recoveries) == 1 else 'recoveries'}"
+    if failed:
+        heading = f"FAILED: after {len(failed):,} {of_all}, the same steps gave other losses"
+    else:
+        heading = f"passed: after {len(judged):,} {of_all}, the same steps gave the same losses"
+        heading += "; the rest had no step to compare" * (len(judged) < len(recoveries))
+    sound = [each for each in judged if not each["mismatch"]]
+    return [heading, *map(describe_recovery, [*failed, *sound[-most:]][:most])]
+
+
+def describe_recovery(recovery: Figures) -> str:
+    text = f"attempt {recovery['attempt']}, from {recovery['source']}: "
+    allowed = f"{recovery['tolerance']:g} allowed"
+    if wrong := recovery["mismatch"]:
+        first = wrong["step"] == recovery["step"] + 1
+        return text + (
+            f"step {wrong['step']:,} gave {wrong['loss']:.6f}, then {wrong['loss_again']:.6f} "
+            f"({abs(wrong['loss_again'] - wrong['loss']):.2g} apart, {allowed}). Suspect the "
+            f"{'restored weights or the data' if first else 'restored optimizer state'}, or a "
+            "device that computes wrongly."
+        )
+    text += f"{plural(recovery['steps_compared'], 'step')} after step {recovery['step']:,}, "
+    largest = recovery["largest_difference"]
+    text += f"at most {largest:.2g} apart ({allowed})" if largest else "identical"
+    return text + "; too few to test the optimizer" * (recovery["steps_compared"] == 1)
+
+
 def advice(found: Figures) -> str:
     change = found["advice"]
     if change:
@@ -89,6 +157,7 @@ def comparison(runs: dict[str, Figures]) -> list[list[str]]:
             "wall time": duration(wall),
             "ETTR": percent(found["ettr"]),
             "paid time used": percent(found["paid_share"]),
+            "device": devices(found),
             "MFU": percent(found["mfu"]),
             "MFU, end to end": percent(found["mfu_end_to_end"]),
             "failures": f"{found['failure_rates']['failures']:,}",

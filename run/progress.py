@@ -82,6 +82,9 @@ class ProgressPrinter:
                 )
                 ranks = plural(event.ranks, "rank")
                 return [f"attempt {event.attempt}: {ranks} ({event.layout}) on {nodes}"]
+            case ev.Starting() if "restoring" in event.seconds:
+                phases = (f"{name} {seconds:.1f}" for name, seconds in event.seconds.items())
+                return [f"set up in {duration(sum(event.seconds.values()))}: {', '.join(phases)}"]
             case ev.Restored():
                 return self._restored(event)
             case ev.Saved():

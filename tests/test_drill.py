@@ -76,6 +76,18 @@ def test_the_seconds_sum_to_the_wall_time_and_agree_with_an_outside_clock(drill)
     assert all(began < step["ended_at"] < ended for step in drill.steps())
 
 
+def test_each_start_is_split_into_phases_that_sum_to_the_ledgers_seconds(drill):
+    report = drill.report()
+    starts, seconds = report["starts"], report["seconds"]
+    assert [each["after"] for each in starts] == [None, "crash", "hang", "node_lost"]
+    totals = [sum(each["phases"].values()) for each in starts]
+    assert (totals[0], sum(totals[1:])) == pytest.approx((seconds["startup"], seconds["restart"]))
+    for each in starts:
+        assert all(each["phases"][name] > 0 for name in ("launch", "building", "restoring"))
+    assert len(drill.events(ev.Starting)) == 4 * 7, "once, though both nodes tell"
+    assert "communicators" in drill.output
+
+
 def test_mfu_is_against_a_measured_peak_and_says_so(drill):
     report = drill.report()
     achieved = report["tokens"] * report["flops_per_token"] / report["seconds"]["productive"]

@@ -21,47 +21,65 @@ from .checkpoint.state import ShardedState
 from .data.stream import Stream
 from .evaluation import Evaluator
 from .faults import Rehearsal
-from .groups import claim_device, join_world, split_world
+from .groups import claim_device, connect_groups, join_world, split_world
+from .kernel_handover import KernelHandover
 from .loop import Loop
 from .model.kernels import choose_kernels, describe_kernels
 from .network import measure_network
 from .peak import describe_device
+from .start_timer import StartTimer
 from .trainer import Trainer
+from .warm_up import warm_up
 from .watch.traffic import TrafficLog
 
 
 def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog | None) -> None:
-    orders = link.assignment.orders
-    layout = Layout.of(settings, orders.ranks)
+    orders, timer = link.assignment.orders, StartTimer(link)
+    layout, course = Layout.of(settings, orders.ranks), Course(settings, orders.turns)
     kernels = choose_kernels(settings, orders.device)
+    # First, so that the watchdog sees all the rest, up to restoring, as one wait and learns it.
+    stream = _open_stream(course, link, store)
+    timer.end("data")
+
     device = claim_device(orders.device, link.local_rank)
     if settings.train.deterministic:
         torch.use_deterministic_algorithms(True)
         # Or every empty tensor is filled, a dummy gradient per weight and micro-batch among them.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    described = link.local_rank == 0 and describe_device(device, settings.train.precision, orders)
+    timer.end("context", device)
+
     timeout = collective_timeout(settings) if traffic else settings.watchdog.startup_seconds
     join_world(store, link.assignment.rank, orders.ranks, device, timeout)
     split_world(layout, settings.run.seed, timeout)
-
+    connect_groups(layout, device)
     if orders.measure_network:
         notices = measure_network(device, orders.ranks // settings.cluster.ranks_per_node)
         for notice in notices if link.assignment.rank == 0 else ():
             link.send(Record(notice))
+    timer.end("communicators", device)
 
-    course = Course(settings, orders.turns)
-    stream = _open_stream(course, link, store)
     batches = Batches(settings, layout, kernels, stream, device)
     trainer = Trainer(settings, layout, kernels, device)
     state = ShardedState(trainer, settings.model)
+    timer.end("building", device)
+
+    handover = KernelHandover(settings, link, store)
+    handover.fetch()
+    warm_up(trainer, batches)
+    timer.end("compiling", device)
+    handover.publish()
+
     rehearsal = Rehearsal(settings, link, device)
     stager = Stager(state, link, device, rehearsal.during_snapshot)
-
     link.enter("restoring")
     counters, source = restore(state, stager.restored, settings, link)
     rehearsal.during_restore(counters.step)
+    timer.end("restoring", device)
+
     link.step = counters.step
-    if link.local_rank == 0:
-        name, peak, peak_source = describe_device(device, settings.train.precision, orders)
+    if described:
+        name, peak, peak_source = described
         link.record(
             Restored(
                 attempt=orders.attempt,

@@ -64,6 +64,7 @@ class Attempt:
         self._suspicion: Verdict | None = None
         self._planned: Verdict | None = None
         self._evaluated = 0
+        self._phases_ended = -1
 
     @property
     def complete(self) -> bool:
@@ -158,6 +159,9 @@ class Attempt:
         """Every node tells what all ranks know, and the first to do so is journalled."""
         journal = self._context.journal
         match event:
+            case ev.Starting() if len(event.seconds) > self._phases_ended:
+                self._phases_ended = len(event.seconds)
+                journal.write(event)
             case ev.Restored() if not self.restored:
                 self.restored = True
                 journal.write(event, at=journal.now() - seconds_ago)

@@ -37,6 +37,7 @@ section { margin-top: 14px; padding: 16px 20px; min-width: 0; overflow-x: auto }
 .tile { padding: 12px 20px } .tile b { display: block; font-size: 28px; line-height: 1.3 }
 .tile small { display: block; color: var(--soft); line-height: 1.35 }
 .advice { background: var(--tint); border-color: transparent; padding: 12px 20px }
+.verdict { padding: 12px 20px } .verdict.failed { border: 2px solid var(--bad); color: var(--bad) }
 
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th { font-weight: 500 } td, th { padding: 4px 0 4px 14px; text-align: right }

@@ -50,7 +50,8 @@ TEMPLATE = """\
 {% endif %}
 </div>
 <div class="tile">Use of the peak (MFU)<b>{{ found.mfu|percent }}</b><small>
-{% if found.mfu %}per step; {{ found.mfu_end_to_end|percent }} end to end
+{% if found.mfu %}per step on {{ words.devices(found) }};
+{{ found.mfu_end_to_end|percent }} end to end
 {% else %}no FLOP count or no peak is known{% endif %}</small></div>
 <div class="tile">Time between failures<b>{{ words.mttf_value(mttf) }}</b>
 <small>{{ "95% interval " if mttf.estimate }}{{ words.mttf_range(mttf) }}</small></div>
@@ -128,6 +129,28 @@ TEMPLATE = """\
 </section>
 {% endmacro %}
 
+{% macro starts(found) %}
+{% set table, notes = words.starts(found, 50) %}
+{% if table or notes %}<section><h2>Starts, by phase</h2>
+{{ grid(table) if table }}
+{% for note in notes %}<p class="soft"><small>{{ note|capitalize }}.</small></p>{% endfor %}
+</section>{% endif %}
+{% endmacro %}
+
+{% macro grid(table) %}
+<table><tr>{% for cell in table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table>
+{% endmacro %}
+
+{% macro verdict(found) %}
+{% set lines = words.verdict(found, 10) %}
+{% if lines %}<section class="verdict {{ found.recovered_losses.verdict or "" }}">
+<b>Verdict on the recovered losses.</b> {{ lines[0][0]|upper }}{{ lines[0][1:] }}.
+{% for line in lines[1:] %}<p class="soft"><small>{{ line }}</small></p>{% endfor %}
+</section>{% endif %}
+{% endmacro %}
+
 {% macro steering(interventions) %}
 <section><h2>Steering</h2><table>
 {% for name, each in interventions.items() %}
@@ -169,10 +192,8 @@ TEMPLATE = """\
 <title>{{ runs|join(", ", "name") }} · Outlast</title><style>{{ style|safe }}</style></head>
 <body><main>
 {% if table %}
-<article><h1>{{ runs|length }} runs compared</h1><section><table>
-<tr>{% for cell in table[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
-</table></section>{{ plot(losses) if losses }}</article>
+<article><h1>{{ runs|length }} runs compared</h1><section>{{ grid(table) }}</section>
+{{ plot(losses) if losses }}</article>
 {% endif %}
 {% for run in runs %}
 {% set found, id = run.found, "run%d"|format(loop.index) %}
@@ -185,10 +206,12 @@ at step {{ "{:,}".format(found.forked_from.step) }}{% endif %}
  · {{ found.ranks|plural("rank") }}{% if found.device %} on {{ found.device }}{% endif %}
  · {{ "simulated" if "assumptions" in found else "measured" }}</p>
 {{ tiles(found) }}
+{{ verdict(found) if "assumptions" not in found }}
 <section class="advice"><b>What to change.</b> {{ words.advice(found) }}</section>
 {% if found.wall_seconds %}{{ breakdown(found) }}{{ lanes(run.timeline, run.incidents, id) }}
 {% endif %}
 <div class="columns charts">{% for chart in run.charts %}{{ plot(chart) }}{% endfor %}</div>
+{{ starts(found) if "assumptions" not in found }}
 {{ steering(run.interventions) if run.interventions }}
 {{ incidents(run, id) if run.incidents }}
 {{ reliability(found) }}

@@ -80,8 +80,12 @@ class History:
             yield Row(self._next_number(elapsed), values, None if restated else _alert(event))
 
     def config(self) -> dict[str, Any]:
-        """What the settings alone do not say of the run's course."""
-        return {name: value for name, value in steering(self.gauges.ledger).items() if value}
+        """What the settings alone do not say of the run's course, and of what its speed is of."""
+        ledger = self.gauges.ledger
+        known = steering(ledger)
+        if setup := ledger.setup:
+            known |= {name: getattr(setup, name) for name in ("device", "kernels", "peak_source")}
+        return {name: value for name, value in known.items() if value}
 
     def tables(self) -> dict[str, Table]:
         gauges = self.gauges

@@ -83,6 +83,9 @@ class RunCollector(Collector):
         for name, (text, value) in single.items():
             if value is not None:
                 yield self._family(name, text, [], {(): value})
+        if setup := ledger.setup:
+            text, labels = "What the speed and the MFU are of", ["device", "kernels"]
+            yield self._family("device_info", text, labels, {(setup.device, setup.kernels): 1})
         states = {(state,): state == run.state for state in _STATES}
         yield self._family("state", "1 for the run's present state", ["state"], states)
         # Not a counter: a rollback moves seconds from productive to recomputed.

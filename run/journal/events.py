@@ -17,6 +17,8 @@ Real = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
 # queued: the run has let go of its nodes, and waits for a job that will carry it on.
 Ending = Literal["finished", "stopped", "failed", "queued"]
 Action = Literal["restart", "swap", "shrink", "grow", "replay", "skip_batch", "requeue", "stop"]
+# What the ranks do before their first step, in order.
+StartPhase = Literal["data", "context", "communicators", "building", "compiling", "restoring"]
 
 
 class Event(msgspec.Struct, tag_field="event", kw_only=True):
@@ -75,6 +77,14 @@ class Launched(Event, tag="launched"):
     layout: str
     last_step: int | None = None
     """Where the run ends, with the changes so far. A script's is not known."""
+
+
+class Starting(Event, tag="starting"):
+    """Written as the ranks begin to set up, and after each phase. The last one counts."""
+
+    attempt: int
+    seconds: dict[StartPhase, Real]
+    """What each phase so far has taken, until the slowest rank had ended it."""
 
 
 class Restored(Event, tag="restored"):
@@ -224,6 +234,7 @@ AnyEvent = (
     | NodeReadmitted
     | NodeHealth
     | Launched
+    | Starting
     | Restored
     | Step
     | Evaluated

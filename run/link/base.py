@@ -33,7 +33,9 @@ class Link(ABC):
     @abstractmethod
     def send(self, message: msg.FromRank) -> None: ...
 
-    def record(self, event: ev.Restored | ev.Step | ev.Evaluated, seconds_ago: float = 0.0) -> None:
+    def record(
+        self, event: ev.Starting | ev.Restored | ev.Step | ev.Evaluated, seconds_ago: float = 0.0
+    ) -> None:
         """For what all ranks know. One per node tells it, so no node's death leaves a gap."""
         if self.local_rank == 0:
             self.send(msg.Record(event, seconds_ago))

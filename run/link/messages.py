@@ -73,7 +73,7 @@ class Beat(Message, gc=False):
 class Record(Message):
     """For the journal."""
 
-    event: ev.Restored | ev.Step | ev.Evaluated | ev.Norms | ev.FaultFired | ev.Notice
+    event: ev.Starting | ev.Restored | ev.Step | ev.Evaluated | ev.Norms | ev.FaultFired | ev.Notice
     seconds_ago: float = 0.0
 
 
@@ -141,6 +141,8 @@ class Probed(Message):
     off_script: bool = False
     """Its calls in this step differ from those in the step before."""
     reaches_store: bool = True
+    user_buffer_group: tuple[int, ...] = ()
+    """The ranks that it also trades with through user buffers, which `traffic` does not show."""
 
 
 class EvidenceKept(Message):

@@ -1,5 +1,6 @@
 import os
 import random
+from typing import get_args
 
 import pytest
 
@@ -117,6 +118,9 @@ def random_story(draw):
         story.start(draw.uniform(0, 99), draw.choice([None, 0, 20, 500]), script, str(job))
         for _ in range(draw.randint(0, 3)):
             story.launch(draw.random(), draw.sample(["node0", "node1", "node2"], 2))
+            if draw.random() < 0.7:
+                ended = get_args(ev.StartPhase)[: draw.randint(0, 9)]
+                story.set_up(draw.random(), **{name: draw.random() for name in ended})
             if draw.random() < 0.8:
                 story.restore(draw.randint(0, story.step + 2), draw.random())
                 story.train(draw.randint(0, 8), draw.random(), draw.random(), draw.random())
@@ -140,6 +144,8 @@ def test_a_journal_cut_anywhere_accounts_for_the_time_on_its_clock(seed):
             assert sum(ledger.seconds.values()) == pytest.approx(ledger.wall_seconds, abs=1e-6)
             elapsed = ledger.wall_seconds + ledger.time.stopped_seconds
             assert elapsed == pytest.approx(last.t - began, abs=1e-6)
+            starting = ledger.seconds["startup"] + ledger.seconds["restart"]
+            assert sum(each.seconds for each in ledger.starts) == pytest.approx(starting, abs=1e-6)
 
 
 def test_a_journal_cut_at_any_byte_is_that_of_its_whole_lines(tmp_path):
@@ -165,6 +171,9 @@ def test_events_in_any_order_with_any_times_still_make_a_report():
         assert min(found["seconds"].values()) >= 0
         assert sum(found["seconds"].values()) == pytest.approx(found["wall_seconds"], abs=1e-6)
         assert all(0 <= found[name] <= 1 for name in ("ettr", "ettr_without_queue", "paid_share"))
+        for start in (each for each in found["starts"] if each["phases"]):
+            phases = list(filter(None, start["phases"].values()))
+            assert min(phases, default=0) >= 0 and sum(phases) == pytest.approx(start["seconds"])
         numbers = [step.step for step in ledger.kept_steps]
         assert numbers == sorted(set(numbers))
         assert "ETTR" in summary_text(ledger)

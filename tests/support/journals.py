@@ -34,18 +34,28 @@ class Story:
         return self
 
     def launch(self, after=0, nodes=("node0", "node1")):
-        self.attempt += 1
-        return self.add(ev.Launched(self.attempt, len(nodes), {n: [7] for n in nodes}, ""), after)
+        self.attempt, layout = self.attempt + 1, f"DP {len(nodes)}"
+        return self.add(
+            ev.Launched(self.attempt, len(nodes), {n: [7] for n in nodes}, layout), after
+        )
 
-    def restore(self, step, after=0, source="memory", flops_per_token=100):
+    def set_up(self, after=0, **phases):
+        """The ranks begin, and end each of these phases after its seconds."""
+        ended = {}
+        self.add(ev.Starting(self.attempt, {}), after)
+        for name, seconds in phases.items():
+            self.add(ev.Starting(self.attempt, ended := ended | {name: seconds}), seconds)
+        return self
+
+    def restore(self, step, after=0, source="memory", flops_per_token=100, device="CPU"):
         self.step = step
-        facts = "CPU", "kernels", 1000.0, "a test's peak", flops_per_token, 10
+        facts = device, "kernels", 1000.0, "a test's peak", flops_per_token, 10
         return self.add(ev.Restored(self.attempt, step, source, *facts), after)
 
-    def train(self, steps, seconds=1.0, data=0.0, save=0.0, every=1, tokens=None):
+    def train(self, steps, seconds=1.0, data=0.0, save=0.0, every=1, tokens=None, off=0.0):
         for _ in range(steps):
             self.step += every
-            step = ev.Step(self.attempt, self.step, 1 / self.step, seconds + data)
+            step = ev.Step(self.attempt, self.step, 1 / self.step + off, seconds + data)
             step.data_seconds, step.save_seconds, step.tokens = data, save, tokens
             self.add(step, seconds + data + save)
         return self
