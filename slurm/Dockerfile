@@ -6,14 +6,16 @@
 ARG BASE=nvcr.io/nvidia/pytorch:26.07-py3
 FROM ${BASE}
 
-# NVIDIA builds torch, Triton, Transformer Engine and NCCL for one another, so none is replaced.
-COPY pyproject.toml /tmp/pyproject.toml
-RUN python3 -c "import re, tomllib; \
-wanted = tomllib.load(open('/tmp/pyproject.toml', 'rb'))['project']['dependencies']; \
-print(*(each for each in wanted if not re.match(r'(torch|triton)\b', each)), sep='\n')" \
-        >/tmp/requirements.txt \
-    && python3 -c "import importlib.metadata as m; print('torch==' + m.version('torch'))" \
-        >/tmp/constraints.txt \
-    && python3 -m pip install --no-cache-dir -r /tmp/requirements.txt -c /tmp/constraints.txt \
-    && python3 -c "import torch; assert torch.__version__ >= (2, 11), torch.__version__" \
-    && rm /tmp/pyproject.toml /tmp/requirements.txt /tmp/constraints.txt
+# The image pins its own packages through this, and Megatron cannot be installed under those pins.
+ENV PIP_CONSTRAINT=
+
+# torch, Triton, CUDA and NCCL stay NVIDIA's. A Transformer Engine of an untested version is
+# replaced, and its extension compiled against that torch.
+COPY pyproject.toml /tmp/outlast/
+COPY scripts/image-packages scripts/install-engine /tmp/outlast/scripts/
+RUN cd /tmp/outlast \
+    && python3 scripts/image-packages list >requirements.txt \
+    && python3 -m pip install --no-cache-dir -r requirements.txt \
+    && python3 scripts/install-engine \
+    && python3 scripts/image-packages check \
+    && cd / && rm -r /tmp/outlast
