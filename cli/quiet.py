@@ -6,7 +6,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_megatrons_warnings() -> Iterator[None]:
-    """On import it lists the GPU libraries that it misses, none of which reading data needs."""
+    """On import it lists the GPU libraries that it misses, none of which reading data needs.
+
+    Transformer Engine is hidden from it, since a broken one would make the import fail.
+    """
+    from ..train.engine import hide_engine
+
+    hide_engine()
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
         yield

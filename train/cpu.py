@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .engine import hide_engine
+
 _CPU = torch.device("cpu")
 
 
@@ -16,8 +18,8 @@ _CPU = torch.device("cpu")
 def adapt_megatron() -> None:
     """Call it before Megatron is imported."""
     # Where these are installed, Megatron takes their GPU-only optimizers without asking.
-    for package in ("transformer_engine", "apex"):
-        sys.modules[package] = None  # type: ignore[assignment]
+    hide_engine()
+    sys.modules["apex"] = None  # type: ignore[assignment]
     # On a node that has GPUs, importing Megatron would ask for the properties of device "cpu".
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _replace(

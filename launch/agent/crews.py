@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+from ...run.engine import WITHOUT_ENGINE, may_use_engine
 from ...run.environment import training_environment, watch_environment
 from ...run.link import messages as rank
 from ...run.settings import Settings
@@ -41,6 +42,7 @@ class Crews:
             **os.environ,
             **({rank.HEED_SIGTERM: "1"} if script else {}),
             **({rank.FORK_RANKS: "1"} if settings.recovery.fork_ranks and not script else {}),
+            **({} if script or may_use_engine(settings) else {WITHOUT_ENGINE: "1"}),
             rank.DEVICE: device,
             rank.LISTEN_ADDRESS: host,
         }

@@ -8,6 +8,7 @@ import torch
 
 from ...run.link.messages import Device
 from ...run.settings import Settings
+from ..engine import hide_engine
 
 
 def start_alone(settings: Settings) -> tuple[Settings, torch.device]:
@@ -18,6 +19,7 @@ def start_alone(settings: Settings) -> tuple[Settings, torch.device]:
         os.environ[f"{library}_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    hide_engine()  # the model is built from torch's layers
     kind: Device = "cuda" if settings.train.device != "cpu" and torch.cuda.is_available() else "cpu"
     if kind == "cpu":
         from ..cpu import adapt_megatron

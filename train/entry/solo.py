@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from ...run.devices import choose_device
+from ...run.engine import may_use_engine
 from ...run.environment import training_environment
 from ...run.errors import UserError
 from ...run.link.messages import Device
@@ -50,7 +51,7 @@ def _import_training(settings: Settings) -> tuple[Device, str | None]:
 
         warnings.simplefilter("ignore")
         logging.getLogger("megatron").setLevel(logging.ERROR)
-    import_training(device)
+    import_training(device, may_use_engine(settings))
     return device, notice
 
 

@@ -4,7 +4,9 @@ import os
 import sys
 from importlib import import_module
 
+from ...run.engine import WITHOUT_ENGINE
 from ...run.link.messages import DEVICE
+from ..engine import hide_engine, load_engine
 from .joining import connect, report_failure, take_place, wait_for_the_end
 
 # Megatron leaves these until it builds a model, when every second is downtime.
@@ -15,11 +17,16 @@ _LATE_IMPORTS = (
 )
 
 
-def import_training(device: str) -> None:
+def import_training(device: str, engine: bool = True) -> None:
+    """`engine` is whether the run may use Transformer Engine."""
     # Megatron imports it wherever it is installed, which is a twentieth of a cold start.
     sys.modules["wandb"] = None  # type: ignore[assignment]
     if device == "cpu":
         import_module("..cpu", __package__).adapt_megatron()
+    elif engine:
+        load_engine()  # a fault is raised by choose_kernels, once the rank has a place to report it
+    else:
+        hide_engine()
     for module in ("..rank", *_LATE_IMPORTS):
         import_module(module, __package__)
 
@@ -27,7 +34,8 @@ def import_training(device: str) -> None:
 def main() -> None:
     link = connect()
     try:
-        settings = take_place(link, lambda: import_training(os.environ[DEVICE]))
+        device, engine = os.environ[DEVICE], WITHOUT_ENGINE not in os.environ
+        settings = take_place(link, lambda: import_training(device, engine))
         from torch.distributed import rendezvous
 
         from ..rank import train

@@ -1,39 +1,38 @@
-"""Which kernels a run uses. Asking for ones that are missing is an error."""
+"""Which kernels a run uses. Asking for ones that are missing or broken is an error."""
 
-from importlib import import_module
-from typing import Literal
-
+from ...run.engine import HOW_TO_INSTALL, may_use_engine
 from ...run.errors import UserError
 from ...run.link.messages import Device
 from ...run.settings import Settings
-
-Kernels = Literal["transformer_engine", "torch"]
+from ...run.settings.kernels import Kernels as Kernels
+from ...run.settings.kernels import check_kernels, needs_engine
+from ..engine import has_engine, load_engine
 
 
 def choose_kernels(settings: Settings, device: Device) -> Kernels:
-    train = settings.train
-    if train.kernels == "torch" or device == "cpu":
+    if device == "cpu":
         return "torch"
-    if train.kernels == "auto" and train.precision == "fp32":
-        return "torch"  # Transformer Engine has no fused attention in fp32
-    try:
-        import_module("transformer_engine.pytorch")
-    except ImportError as error:
-        if train.kernels == "auto" and train.precision != "fp8":
-            return "torch"
-        asked = (
-            "train.precision=fp8" if train.kernels == "auto" else f"train.kernels={train.kernels}"
-        )
+    kernels: Kernels = "transformer_engine" if _takes_engine(settings) else "torch"
+    check_kernels(settings, kernels)
+    return kernels
+
+
+def _takes_engine(settings: Settings) -> bool:
+    """Only `auto` does without one that is absent, and nothing does without one that is broken."""
+    if not may_use_engine(settings):
+        return False
+    train = settings.train
+    without = "To train more slowly without it, set train.kernels=torch"
+    without += " train.precision=bf16." if train.precision == "fp8" else "."
+    if fault := load_engine():
+        raise UserError(f"Transformer Engine is installed but unusable: {fault}\n{without}")
+    if needs_engine(settings) and not has_engine():
+        asked = "precision=fp8" if train.kernels == "auto" else f"kernels={train.kernels}"
         raise UserError(
-            f"{asked} needs Transformer Engine, which cannot be imported ({error}). Install the "
-            "transformer-engine extra, or try train.kernels=torch train.precision=bf16."
-        ) from None
-    if train.mask_documents and (train.micro_batch > 1 or settings.parallel.context > 1):
-        raise UserError(
-            "train.mask_documents=true: with Transformer Engine this needs train.micro_batch=1 "
-            "and parallel.context=1. Try those, or train.kernels=torch."
+            f"train.{asked} needs Transformer Engine, which is not installed. "
+            f"{HOW_TO_INSTALL}\n{without}"
         )
-    return "transformer_engine"
+    return has_engine()
 
 
 def describe_kernels(kernels: Kernels, device: Device) -> str:
