@@ -19,6 +19,10 @@ _MARGIN = 4
 _STEP_FLOOR_SECONDS = 15.0
 _SLOW_FLOOR_SECONDS = 120.0
 _MOST_EVIDENCE = 4
+# InfiniBand tries again for about 30 s before NCCL hears of it, and then names the peer.
+_NETWORK_SECONDS = 40.0
+# A rank whose launch queue is full may wait with the GIL held, in either state.
+_LIVE_STATES = ("running", "sleeping")
 
 
 def hang_limit(
@@ -42,6 +46,12 @@ def hang_limit(
         return _STEP_FLOOR_SECONDS + _MARGIN * slowest_step
 
     return max(map(limit, phases), default=watchdog.startup_seconds)
+
+
+def waits_for_network(watchdog: Watchdog, verdict: Verdict, still_seconds: float) -> bool:
+    """On GPUs: whether a hang that points to the network may yet pass, or be explained by NCCL."""
+    in_time = watchdog.hang_seconds == "auto" and still_seconds < _NETWORK_SECONDS
+    return verdict.test_fabric and in_time
 
 
 def waits_for_storage(answers: Mapping[int, Probed], silent: Mapping[int, Silence]) -> list[int]:
@@ -90,26 +100,41 @@ def judge_hang(
     verdict = Verdict("hang", (heading, *reasons), collateral=victims)
     nodes = {node_of(rank) for rank in culprits}
     if len(nodes) > 1:
-        return verdict
-    return replace(verdict, rank=min(culprits), nodes=tuple(nodes), blame="strike")
+        return replace(verdict, test_fabric=bool(waits.inside or waits.unfinished) and not silent)
+    # All but one of them are only waiting for that one, in user buffers.
+    alike = any(len(_user_buffer_group(answers, rank) & culprits.keys()) > 1 for rank in culprits)
+    rank = None if alike else min(culprits)
+    return replace(verdict, rank=rank, nodes=tuple(nodes), blame="strike")
+
+
+def _user_buffer_group(answers: Mapping[int, Probed], rank: int) -> set[int]:
+    return set(answers[rank].user_buffer_group) if rank in answers else set()
 
 
 def _shown_up(
     answers: Mapping[int, Probed], silent: Mapping[int, Silence], waits: Waits
 ) -> dict[int, str]:
     """The strongest kind of evidence that names anyone."""
-    held_up = waits.blocked.keys() | waits.inside.keys()
+    silences = {rank: _describe_silence(rank, silence) for rank, silence in silent.items()}
+    halted = {rank: silences[rank] for rank in silent if silent[rank].state not in _LIVE_STATES}
     return (
-        {rank: _describe_silence(rank, silence) for rank, silence in silent.items()}
-        or {
-            rank: f"{reason}; it waits for nobody"
-            for rank, reason in waits.awaited.items()
-            if rank not in held_up and rank not in waits.unfinished
-        }
+        halted
+        or _waiting_for_nobody(answers, waits, silences)
+        or silences
         or _cut_off(answers)
         or waits.mismatched
         or _off_script(answers, waits)
     )
+
+
+def _waiting_for_nobody(
+    answers: Mapping[int, Probed], waits: Waits, silences: Mapping[int, str]
+) -> dict[int, str]:
+    """The ends of the chains of waits, after the silent ranks that those may wait for unseen."""
+    ends = sorted(waits.awaited.keys() - waits.held_up())
+    groups = (_user_buffer_group(answers, rank) for rank in ends)
+    unseen = {rank: silences[rank] for group in groups for rank in group if rank in silences}
+    return unseen | {rank: f"{waits.awaited[rank]}; it waits for nobody" for rank in ends}
 
 
 def _stalled_transfers(waits: Waits, node_of: Callable[[int], str]) -> list[str]:

@@ -24,6 +24,9 @@ class Waits:
     inside: dict[int, str] = field(default_factory=dict)
     """Is in an operation that all its members have reached."""
 
+    def held_up(self) -> set[int]:
+        return self.blocked.keys() | self.inside.keys() | self.unfinished.keys()
+
 
 def trace_waits(answers: Mapping[int, Probed]) -> Waits:
     """Linear in the number of ranks, however large their groups are."""
@@ -39,7 +42,27 @@ def trace_waits(answers: Mapping[int, Probed]) -> Waits:
         _trace(
             name, {rank: members.get(rank, unused) for rank in everyone if rank in answers}, waits
         )
+    _trace_user_buffers(answers, waits)
     return waits
+
+
+def _trace_user_buffers(answers: Mapping[int, Probed], waits: Waits) -> None:
+    """Adds the waits inside user buffers' kernels, which no count shows.
+
+    The ranks of such a group make the same calls. So one that is in none of them, and has
+    completed more than another, is in a kernel that waits for that one.
+    """
+    progress = {
+        rank: sum(traffic.completed for traffic in answer.traffic)
+        for rank, answer in answers.items()
+        if answer.user_buffer_group
+    }
+    for rank in progress.keys() - waits.held_up():
+        group = [each for each in answers[rank].user_buffer_group if each in progress]
+        last = min(group, key=progress.__getitem__)
+        if progress[last] < progress[rank]:
+            waits.blocked[rank] = "user buffers"
+            waits.awaited.setdefault(last, f"rank {rank} waits for rank {last} in user buffers")
 
 
 def _trace(channel: str, members: Mapping[int, Traffic], waits: Waits) -> None:

@@ -8,7 +8,13 @@ from ...run.intervals import Pacer
 from ...run.link.messages import Beat, Phase
 from ...run.units import duration
 from .. import protocol as wire
-from ..judgement.hangs import SLOW_PHASES, hang_limit, judge_hang, waits_for_storage
+from ..judgement.hangs import (
+    SLOW_PHASES,
+    hang_limit,
+    judge_hang,
+    waits_for_network,
+    waits_for_storage,
+)
 from ..judgement.stragglers import slow_ranks
 from ..judgement.verdict import Verdict
 from .context import Context
@@ -82,7 +88,10 @@ class Watchdog:
         if readers := waits_for_storage(answers, silent):
             phase = self._beats[readers[0]].phase
             return self._wait_for_storage(f"rank {readers[0]} is in phase {phase}", phase)
-        return judge_hang(answers, silent, self.node_of, still)
+        verdict = judge_hang(answers, silent, self.node_of, still)
+        if verdict and self._context.device == "cuda":
+            return None if waits_for_network(self._settings, verdict, still) else verdict
+        return verdict
 
     def _wait_for_storage(self, evidence: str, phase: Phase | None = None) -> Verdict | None:
         still = self._still_seconds()

@@ -1,6 +1,7 @@
 """Answers the watchdog from a thread, and leaves evidence for the people who come after it."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -38,7 +39,8 @@ def watch(
         on_beat()  # which also puts this thread on the rank's GPU, whose events the recorder reads
         if isinstance(question, Probe):
             counted = traffic.report() + more_traffic()
-            link.send(Probed(link.beat(), counted, traffic.off_script, _answers(store)))
+            group = user_buffer_group(settings, rank)
+            link.send(Probed(link.beat(), counted, traffic.off_script, _answers(store), group))
         else:
             folder = RunDirectory.of(settings).evidence(orders.attempt)
             folder.mkdir(parents=True, exist_ok=True)
@@ -67,6 +69,15 @@ def watch_script(link: AgentLink, settings: Settings) -> None:
             traffic.begin_step()
 
     link.on_beat, link.on_step = count_collectives, on_step
+
+
+def user_buffer_group(settings: Settings, rank: int) -> tuple[int, ...]:
+    """This rank's tensor-parallel group, once Transformer Engine has set up user buffers for it."""
+    engine = sys.modules.get("transformer_engine.pytorch.module.base")
+    if engine is None or engine._ub_communicators is None or not settings.user_buffers:
+        return ()
+    first = rank - rank % settings.parallel.tensor
+    return tuple(range(first, first + settings.parallel.tensor))
 
 
 def _answers(store: dist.TCPStore) -> bool:
