@@ -40,7 +40,7 @@ class Saver:
         self._blocked_in_step = self._blocked_before_step = 0.0
 
     def before_update(self) -> None:
-        with self._blocking():
+        with self._saving() if self._stager.is_opening else self._blocking():
             self._stager.wait()
 
     def ballot(self, step: int) -> Ballot:
@@ -98,11 +98,17 @@ class Saver:
         return within, within + before
 
     def _await_disk(self, timeout: float | None) -> None:
-        link, phase = self._link, self._link.phase
-        link.enter("saving")
+        with self._saving():
+            self._link.wait_until(lambda: not self._link.writing, timeout)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """For a wait that may be longer than the watchdog allows a step."""
+        phase = self._link.phase
+        self._link.enter("saving")
         with self._blocking():
-            link.wait_until(lambda: not link.writing, timeout)
-        link.enter(phase)
+            yield
+        self._link.enter(phase)
 
     @contextmanager
     def _blocking(self) -> Iterator[None]:

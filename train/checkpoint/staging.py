@@ -19,7 +19,7 @@ from .state import ShardedState
 
 
 def _map(path: str) -> mmap.mmap:
-    # Populated now, so that no snapshot pays for page faults.
+    # Populated now, so that no copy pays for page faults.
     with Path(path).open("r+b") as file:
         return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
@@ -38,24 +38,26 @@ class Stager:
         self.restored = (
             None if slots.restored is None else Snapshot(_map(slots.paths[slots.restored]))
         )
-        self._slots: list[tuple[Snapshot, list[Tensor]]] = []
+        self.is_opening = False
+        """Whether the copy under way is the first into its slot, which can take seconds longer."""
+        self._paths = slots.paths
+        self._slots: dict[int, tuple[Snapshot, list[Tensor]]] = {}
         self._thread = ThreadPoolExecutor(1, "snapshot")
-        self._pending: Future[None] = self._thread.submit(self._open, slots.paths)
+        self._pending: Future[None] = self._thread.submit(self._start)
 
-    def _open(self, paths: list[str]) -> None:
-        on_gpu = self._device.type == "cuda"
-        if on_gpu:
+    def _start(self) -> None:
+        if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         self._stream = self._backend.Stream()
-        for path in paths:
-            memory = _map(path)
-            if on_gpu:  # pinned, or the copy would be slow and block the stream
-                address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-                torch.cuda.check_error(
-                    torch.cuda.cudart().cudaHostRegister(address, len(memory), 0)
-                )
-            snapshot = Snapshot(memory, self._state.header)
-            self._slots.append((snapshot, self._state.views(snapshot)))
+
+    def _open(self, slot: int) -> None:
+        """When a slot is first used. Pinning them all at once would hold up every restart."""
+        memory = _map(self._paths[slot])
+        if self._device.type == "cuda":  # pinned, or the copy would be slow and block the stream
+            address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(memory), 0))
+        snapshot = Snapshot(memory, self._state.header)
+        self._slots[slot] = snapshot, self._state.views(snapshot)
 
     def stage(self, slot: int, counters: Counters, to_buddy: bool, to_disk: bool) -> None:
         """Returns at once. The state must not change until `wait` has returned."""
@@ -64,6 +66,7 @@ class Stager:
         updated.record()
         rng = self._state.rng()
         staged = Staged(slot, counters.step, to_buddy, to_disk, time.perf_counter() - began)
+        self.is_opening = slot not in self._slots
         self._pending = self._thread.submit(self._copy, updated, counters, rng, staged)
 
     def wait(self) -> None:
@@ -73,6 +76,9 @@ class Stager:
         self, updated: Any, counters: Counters, rng: dict[str, Tensor], staged: Staged
     ) -> None:
         self._link.send(Staging(staged.slot))
+        if self.is_opening:
+            self._open(staged.slot)
+            self.is_opening = False
         snapshot, views = self._slots[staged.slot]
         snapshot.label(counters)
         for name, stored in snapshot.rng.items():
