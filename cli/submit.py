@@ -25,6 +25,7 @@ def submit(
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
+    from ..run.engine import HOW_TO_INSTALL
     from ..run.errors import UserError
     from ..run.settings import load_settings
     from ..run.settings.kernels import needs_engine, ranks_have
@@ -38,7 +39,9 @@ def submit(
         # slurm.setup may load a module that provides it.
         (notes if settings.slurm.setup else problems).append(
             f"the ranks would run with {sys.executable}, which has no {' and no '.join(missing)} "
-            "here. Set slurm.image, or submit from an installation that has it."
+            "here. Set slurm.image, or submit from a full installation."
+            + f" {HOW_TO_INSTALL}"
+            * ("transformer_engine" in missing)
         )
     excluded = node_history.excluded_by_history(settings)
     if excluded.nodes:

@@ -46,6 +46,10 @@ class Layout:
         """The layers of each model chunk, in the model's order. Stages take chunks in turn."""
         return _split(layers, self.pipeline, self.virtual_stages)
 
+    def stage_chunks(self, layers: int, stage: int) -> tuple[int, ...]:
+        """The layers of each of one stage's chunks."""
+        return self.chunk_layers(layers)[stage :: self.pipeline]
+
     def __str__(self) -> str:
         sizes = {"TP": self.tensor, "PP": self.pipeline, "CP": self.context}
         parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]

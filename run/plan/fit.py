@@ -7,14 +7,16 @@ from ..layout import Layout
 from ..settings import Settings
 from .cards import Card
 from .memory import memory
-from .stage import Stage
+from .stage import Stage, distinct_stages
 
 # Assumed room for what is not a tensor.
 CONTEXT_BYTES = 2**30
-"""CUDA's context, kernels and library workspaces."""
-COMMUNICATION_BYTES = 4 * 2**30
-"""NCCL's buffers and Transformer Engine's, where there are several ranks."""
+"""CUDA's context and kernels."""
+COMMUNICATION_BYTES = 3 * 2**30
+"""NCCL's buffers, where there are several ranks."""
 FRAGMENTATION = 0.05
+# Three passes of four matrices, each for a micro-batch's hidden states. Under fp8 some are smaller.
+_USER_BUFFERS = 12
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,11 @@ def fits(settings: Settings, card: Card) -> bool:
 
 
 def _reserve(settings: Settings, peak: int) -> int:
-    return CONTEXT_BYTES + COMMUNICATION_BYTES * (settings.ranks > 1) + round(FRAGMENTATION * peak)
+    stage = Stage(settings, Layout.of(settings, settings.ranks), 0)
+    # Transformer Engine takes these from the driver, so torch's allocator never sees them.
+    user_buffers = _USER_BUFFERS * stage.hidden_bytes * stage.user_buffers
+    communication = COMMUNICATION_BYTES * (settings.ranks > 1) + user_buffers
+    return CONTEXT_BYTES + communication + round(FRAGMENTATION * peak)
 
 
 def _peaks(settings: Settings) -> Iterator[tuple[int, int]]:
@@ -59,6 +65,4 @@ def _peaks(settings: Settings) -> Iterator[tuple[int, int]]:
 
 
 def _peak(settings: Settings, layout: Layout) -> int:
-    """A stage in the middle has fewer weights than the first, and less in flight."""
-    ends = {0, layout.pipeline - 1}
-    return max(memory(Stage(settings, layout, index)).total for index in ends)
+    return max(memory(stage).total for stage in distinct_stages(settings, layout))

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import product
-from math import gcd
+from math import ceil, gcd
 
 from ..layout import Layout
 from ..settings import Settings
+from ..settings.kernels import broken_kernel_rules, expected_kernels
 from ..settings.rules import broken_rules
 from .cards import Card
 from .fit import Fit, fit, fits
@@ -41,39 +43,52 @@ class Candidate:
 
 def rank_layouts(settings: Settings, card: Card, count: int) -> list[Candidate]:
     """Gives each split into tensor, pipeline and context ranks once, at its best."""
-    timed = []
-    for variant in _variants(settings):
-        layout = Layout.of(variant, variant.ranks)
-        time = step_time(variant, layout, card)
-        timed.append((time.total if time else None, variant, layout))
-    # Ties, rounding aside, go to the first: the simplest, with the micro-batch as set.
-    timed.sort(key=lambda entry: round(entry[0] or 0, 9))
+    queue: list[tuple[float, int, int, Settings, float | None]] = []
+
+    def offer(number: int, variant: Settings) -> None:
+        time = step_time(variant, Layout.of(variant, variant.ranks), card)
+        seconds, level = time.total if time else None, _RECOMPUTE.index(variant.train.recompute)
+        # Ties, rounding aside, go to the first: the simplest, with the micro-batch as set.
+        heappush(queue, (round(seconds or 0, 9), level, number, variant, seconds))
+
+    for number, variant in enumerate(_variants(settings)):
+        offer(number, variant)
     best: dict[tuple[int, int, int], Candidate] = {}
-    for seconds, variant, layout in timed:
-        split = (layout.tensor, layout.pipeline, layout.context)
-        if len(best) == count:
-            break
-        if split not in best and fits(variant, card) and not broken_rules(variant):
-            best[split] = Candidate(variant, layout, fit(variant, card), seconds)
+    while queue and len(best) < count:
+        _, level, number, variant, seconds = heappop(queue)
+        layout = Layout.of(variant, variant.ranks)
+        if (split := (layout.tensor, layout.pipeline, layout.context)) in best:
+            continue
+        if fits(variant, card):
+            if _is_allowed(variant):
+                best[split] = Candidate(variant, layout, fit(variant, card), seconds)
+        elif level + 1 < len(_RECOMPUTE):  # it only costs time, so it is tried only for room
+            train = variant.train.model_copy(update={"recompute": _RECOMPUTE[level + 1]})
+            offer(number, variant.model_copy(update={"train": train}))
     return list(best.values())
+
+
+def _is_allowed(settings: Settings) -> bool:
+    return not (broken_rules(settings) or broken_kernel_rules(settings, expected_kernels(settings)))
 
 
 def _variants(settings: Settings) -> Iterator[Settings]:
     model, train, ranks = settings.model, settings.train, settings.ranks
     contexts = sorted({*_CONTEXTS, settings.parallel.context})
     micro_batches = list(dict.fromkeys([train.micro_batch, *_MICRO_BATCHES]))
-    if train.mask_documents and train.kernels != "torch" and train.device != "cpu":
+    if train.mask_documents and expected_kernels(settings) == "transformer_engine":
         contexts = micro_batches = [1]  # all that Transformer Engine takes
     trains = [
-        train.model_copy(update={"recompute": recompute, "micro_batch": micro_batch})
-        for recompute, micro_batch in product(_RECOMPUTE, micro_batches)
+        train.model_copy(update={"recompute": "none", "micro_batch": micro_batch})
+        for micro_batch in micro_batches
     ]
-    tensors, pipelines = _divisors(gcd(model.kv_heads, ranks)), _divisors(gcd(model.layers, ranks))
+    tensors = _divisors(gcd(model.kv_heads, ranks))
+    pipelines = [size for size in range(1, model.layers + 1) if ranks % size == 0]
     for context, pipeline, tensor in product(contexts, pipelines, tensors):
         replicas, left_over = divmod(ranks, tensor * pipeline * context)
         if left_over:
             continue
-        layers = model.layers // pipeline
+        layers = ceil(model.layers / pipeline)  # of the longest stage
         for chunks in _divisors(layers if pipeline > 1 else 1):
             if chunks > 1 and layers // chunks < MIN_CHUNK_LAYERS:
                 continue

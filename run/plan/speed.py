@@ -6,7 +6,7 @@ from ..arithmetic import datasheet_peak
 from ..layout import Layout
 from ..settings import Settings
 from .cards import Card
-from .stage import Stage
+from .stage import Stage, distinct_stages
 from .traffic import traffic
 
 # Shares of the datasheet's peak that a layer reaches when it waits for nothing.
@@ -44,16 +44,20 @@ def step_time(settings: Settings, layout: Layout, card: Card) -> StepTime | None
     peak, bf16_peak = datasheet_peak(card.name, precision), datasheet_peak(card.name, "bf16")
     if not peak or not bf16_peak:
         return None
-    # The last stage sets the pace, as it also has the output layer.
-    stage = Stage(settings, layout, layout.pipeline - 1)
-    bf16_rate = bf16_peak * KERNEL_EFFICIENCY["bf16"]
-    layers = stage.layer_flops / (peak * KERNEL_EFFICIENCY[precision])
-    layers += stage.attention_flops / bf16_rate
-    micro_batch = max(layers, stage.layers * LAUNCH_SECONDS) + stage.output_flops / bf16_rate
+    rate, bf16_rate = peak * KERNEL_EFFICIENCY[precision], bf16_peak * KERNEL_EFFICIENCY["bf16"]
+
+    def micro_batch_seconds(stage: Stage) -> float:
+        layers = stage.layer_flops / rate + stage.attention_flops / bf16_rate
+        return max(layers, stage.layers * LAUNCH_SECONDS) + stage.output_flops / bf16_rate
+
+    # The slowest stage sets the pace: the last, with its output layer, or one with a layer more.
+    stage = max(distinct_stages(settings, layout), key=micro_batch_seconds)
+    micro_batch = micro_batch_seconds(stage)
     compute = micro_batch * layout.micro_batches
 
     seconds = {kind: sent.seconds for kind, sent in traffic(stage, card).items()}
-    waiting = seconds.get("tensor", 0) * (1 - _hidden_tensor_share(stage))
+    hidden = HIDDEN_BY_ENGINE if stage.user_buffers else HIDDEN_BY_MEGATRON
+    waiting = seconds.get("tensor", 0) * (1 - hidden)
     waiting += seconds.get("context", 0)
     if layout.virtual_stages == 1:  # only the interleaved schedule overlaps its transfers
         waiting += seconds.get("pipeline", 0)
@@ -61,13 +65,6 @@ def step_time(settings: Settings, layout: Layout, card: Card) -> StepTime | None
     bubble = (compute + waiting) * share / (1 - share)
     waiting += _exposed_data_seconds(stage, seconds.get("data", 0), micro_batch)
     return StepTime(compute, waiting, bubble)
-
-
-def _hidden_tensor_share(stage: Stage) -> float:
-    train = stage.settings.train
-    engine = train.kernels == "transformer_engine" and not train.deterministic
-    overlapped = engine and stage.sequence_parallel and stage.settings.parallel.overlap_tensor
-    return HIDDEN_BY_ENGINE if overlapped else HIDDEN_BY_MEGATRON
 
 
 def _exposed_data_seconds(stage: Stage, seconds: float, micro_batch: float) -> float:

@@ -1,9 +1,11 @@
 """One GPU's share of the model and of a step. These counts are exact."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..layout import Layout
 from ..settings import Settings
+from ..settings.kernels import expected_kernels
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,22 @@ class Stage:
     def last(self) -> bool:
         return self.index == self.layout.pipeline - 1
 
-    @property
+    @cached_property
+    def chunks(self) -> tuple[int, ...]:
+        """The layers of each virtual stage."""
+        return self.layout.stage_chunks(self.settings.model.layers, self.index)
+
+    @cached_property
     def layers(self) -> int:
-        return self.settings.model.layers // self.layout.pipeline
+        return sum(self.chunks)
+
+    @cached_property
+    def engine(self) -> bool:
+        return expected_kernels(self.settings) == "transformer_engine"
+
+    @property
+    def user_buffers(self) -> bool:
+        return self.engine and self.settings.user_buffers
 
     @property
     def tokens(self) -> int:
@@ -32,12 +47,21 @@ class Stage:
 
     @property
     def value_bytes(self) -> int:
-        """Of a weight or an activation. Under fp8, both are still held in bf16."""
+        """Of a weight or an activation. Under fp8, those outside the layers' matmuls are bf16."""
         return 4 if self.settings.train.precision == "fp32" else 2
 
     @property
+    def operand_bytes(self) -> int:
+        """Of a value that goes into one of a layer's matmuls."""
+        return 1 if self.settings.train.precision == "fp8" else self.value_bytes
+
+    @property
+    def gradient_bytes(self) -> int:
+        return 4 if self.settings.train.gradient_precision == "fp32" else 2
+
+    @property
     def sequence_parallel(self) -> bool:
-        return self.settings.parallel.sequence and self.layout.tensor > 1
+        return self.settings.sequence_parallel
 
     @property
     def hidden_bytes(self) -> int:
@@ -70,7 +94,7 @@ class Stage:
     def mlp_weights(self) -> int:
         return 3 * self.ffn_width * self.settings.model.hidden
 
-    @property
+    @cached_property
     def layer_weights(self) -> int:
         attention = 2 * (self.query_width + self.key_width) * self.settings.model.hidden
         return attention + self.mlp_weights
@@ -80,7 +104,7 @@ class Stage:
         """Of the embedding, or of the output layer."""
         return self.vocab_width * self.settings.model.hidden
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """Every tensor-parallel rank has all the norms, and each end has its own tied weight."""
         model = self.settings.model
@@ -88,6 +112,12 @@ class Stage:
         tables = self.first + self.last - shared
         norms = 2 * self.layers + self.last
         return self.layers * self.layer_weights + tables * self.vocab_weights + norms * model.hidden
+
+    @property
+    def gathered_bytes(self) -> int:
+        """The weights in the form in which replicas exchange them."""
+        in_fp8 = self.layers * self.layer_weights * self.settings.fp8_weights
+        return in_fp8 + (self.parameters - in_fp8) * self.value_bytes
 
     @property
     def optimizer_ranks(self) -> int:
@@ -119,3 +149,14 @@ class Stage:
 
 def stages(settings: Settings, layout: Layout) -> list[Stage]:
     return [Stage(settings, layout, index) for index in range(layout.pipeline)]
+
+
+def distinct_stages(settings: Settings, layout: Layout) -> list[Stage]:
+    """Those that may be the fullest or the slowest, beginning with the last stage.
+
+    Of the others with the same chunks, the earliest has the most in flight.
+    """
+    last = layout.pipeline - 1
+    backwards = range(last - 1, -1, -1)
+    earliest = {layout.stage_chunks(settings.model.layers, index): index for index in backwards}
+    return [Stage(settings, layout, index) for index in (last, *earliest.values())]

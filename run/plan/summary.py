@@ -22,6 +22,7 @@ from .traffic import Kind, Traffic, traffic
 class StagePlan:
     """For one of the stage's GPUs, in one step."""
 
+    layers: int
     parameters: int
     matmul_flops: int
     peak_memory_bytes: int
@@ -103,6 +104,7 @@ def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Pla
         fit=room,
         stages=[
             StagePlan(
+                stage.layers,
                 stage.parameters,
                 stage.matmul_flops_per_step,
                 memory(stage).total,

@@ -1,10 +1,11 @@
 """A plan as people read it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, fields
 
 from ..settings import Settings
 from ..units import duration, plural, si, size
+from .memory import Memory
 from .saving import COPY_RATE, DISK_RATE
 from .speed import KERNEL_EFFICIENCY
 from .summary import Alternative, Estimate, Plan
@@ -49,9 +50,13 @@ def _gpu_memory(plan: Plan, settings: Settings) -> Iterator[str]:
     yield "Memory per GPU (estimated)"
     yield from _table(
         [
-            ["stage", "weights", "gradients", "optimizer", "activations", "working", "peak"],
+            ["stage", "layers", *(field.name for field in fields(Memory)), "peak"],
             *(
-                [str(index), *map(size, (*astuple(stage.memory), stage.peak_memory_bytes))]
+                [
+                    str(index),
+                    str(stage.layers),
+                    *map(size, (*astuple(stage.memory), stage.peak_memory_bytes)),
+                ]
                 for index, stage in enumerate(plan.stages)
             ),
         ]

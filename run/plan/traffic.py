@@ -45,12 +45,12 @@ def traffic(stage: Stage, card: Card) -> dict[Kind, Traffic]:
 
 def bytes_sent(stage: Stage) -> dict[Kind, int]:
     """Leaves out scalars, norms' gradients and the loss's statistics, which are tiny."""
-    layout = stage.layout
+    layout, gradients = stage.layout, stage.gradient_bytes * stage.parameters
     sent: dict[Kind, int] = {
         "tensor": layout.micro_batches * _ring(_tensor_bytes(stage), layout.tensor),
         "context": layout.micro_batches * _ring(_context_bytes(stage), layout.context),
-        # Gradients are scattered in fp32, and the new weights gathered.
-        "data": _ring((4 + stage.value_bytes) * stage.parameters, stage.optimizer_ranks),
+        # Gradients are scattered, and the new weights gathered.
+        "data": _ring(gradients + stage.gathered_bytes, stage.optimizer_ranks),
         "pipeline": _pipeline_bytes(stage),
     }
     return {kind: count for kind, count in sent.items() if count}
@@ -65,17 +65,19 @@ def _tensor_bytes(stage: Stage) -> int:
     # Attention and the MLP each gather and scatter, forward and backward. With sequence
     # parallelism, they and the output layer also gather their input again for its weight gradient.
     again = stage.sequence_parallel
-    recomputed = {"none": 0, "selective": 2, "full": 4}[stage.settings.train.recompute]
-    per_layer = 2 * (4 + again) + recomputed
+    scatters = 4 + {"none": 0, "selective": 1, "full": 2}[stage.settings.train.recompute]
+    # Under fp8, what a layer gathers has been cast already. An all-reduce is not.
+    gathered = stage.hidden_bytes // stage.value_bytes * stage.operand_bytes
+    gathers = (scatters + 2) * gathered if again else scatters * stage.hidden_bytes
     ends = 2 * stage.first + (2 + again) * stage.last
-    return (stage.layers * per_layer + ends) * stage.hidden_bytes
+    return stage.layers * (gathers + scatters * stage.hidden_bytes) + ends * stage.hidden_bytes
 
 
 def _context_bytes(stage: Stage) -> int:
     """Keys and values go out, and their gradients come back."""
     train = stage.settings.train
     # Transformer Engine keeps no others' keys, so its backward pass sends them round again.
-    passes = 2 + (train.kernels == "transformer_engine") + (train.recompute != "none")
+    passes = 2 + stage.engine + (train.recompute != "none")
     whole = 2 * stage.key_width * train.micro_batch * train.seq_len * stage.value_bytes
     return stage.layers * passes * whole
 
@@ -85,4 +87,5 @@ def _pipeline_bytes(stage: Stage) -> int:
     sends = 2 * layout.virtual_stages - stage.first - stage.last
     # The two ends sum the gradients of their copies of a tied weight.
     tied = stage.settings.model.tied_embeddings and stage.first != stage.last
-    return layout.micro_batches * sends * stage.residual_bytes + 4 * stage.vocab_weights * tied
+    shared = stage.gradient_bytes * stage.vocab_weights * tied
+    return layout.micro_batches * sends * stage.residual_bytes + shared

@@ -3,11 +3,13 @@
 These rules depend on the device and on what is installed, so loading settings does not apply them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from importlib.util import find_spec
 from math import lcm
 from typing import Literal
 
+from ..engine import may_use_engine
 from ..errors import UserError
 from .rules import require, sequence_pieces
 from .schema import Settings
@@ -23,7 +25,12 @@ _DETERMINISTIC_PACKING_LIMIT = 2**30
 
 def ranks_have(settings: Settings, package: str) -> bool:
     """Whether a job's ranks will find it. An image is taken to have all that NVIDIA's have."""
-    return settings.slurm.image is not None or find_spec(package) is not None
+    return settings.slurm.image is not None or _is_installed(package)
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    return find_spec(package) is not None
 
 
 def needs_engine(settings: Settings) -> bool:
@@ -31,11 +38,11 @@ def needs_engine(settings: Settings) -> bool:
 
 
 def expected_kernels(settings: Settings) -> Kernels:
-    """Those that ranks on GPUs will choose, found without importing any."""
-    train = settings.train
-    may_use = train.kernels == "auto" and train.precision != "fp32"
-    engine = needs_engine(settings) or (may_use and ranks_have(settings, "transformer_engine"))
-    return "transformer_engine" if engine else "torch"
+    """Those that the ranks will choose, if `auto` finds GPUs. It imports none of them."""
+    if settings.train.device == "cpu" or not may_use_engine(settings):
+        return "torch"
+    present = needs_engine(settings) or ranks_have(settings, "transformer_engine")
+    return "transformer_engine" if present else "torch"
 
 
 def check_kernels(settings: Settings, kernels: Kernels | None = None) -> None:
@@ -53,34 +60,39 @@ def broken_kernel_rules(settings: Settings, kernels: Kernels) -> list[str]:
     return [problem for group in groups for problem in group(settings)]
 
 
-def _head_size(settings: Settings, multiple: int, largest: int | None, whose: str) -> Iterator[str]:
+def _head_size(settings: Settings, works: Callable[[int], bool], rule: str) -> Iterator[str]:
     model = settings.model
-    limit = f", up to {largest}" if largest else ""
     yield from require(
         "model.hidden",
         model.hidden,
-        lambda hidden: (
-            hidden % (multiple * model.heads) == 0 and hidden // model.heads <= (largest or hidden)
-        ),
-        f"over model.heads ({model.heads}) gives heads of {model.head_size}, and {whose} takes "
-        f"multiples of {multiple}{limit}",
+        lambda hidden: hidden % (2 * model.heads) == 0 and works(hidden // model.heads),
+        f"over model.heads ({model.heads}) gives heads of {model.head_size}, and {rule}",
     )
 
 
 def _torch_attention(settings: Settings) -> Iterator[str]:
-    """Flash attention pads its heads, but takes no mask and no fp32."""
-    train, whose = settings.train, "torch's fused attention on a GPU"
-    if train.precision == "fp32":
-        yield from _head_size(settings, 4, None, f"in fp32 {whose}")
-    elif train.mask_documents or settings.parallel.context > 1:
-        yield from _head_size(settings, 8, None, f"with a mask {whose}")
-    else:
-        yield from _head_size(settings, 2, _LARGEST_HEAD, whose)
+    """Flash attention pads small heads, but takes no mask and no fp32."""
+    train = settings.train
+    multiple = 4 if train.precision == "fp32" else 8
+    masked = train.mask_documents or settings.parallel.context > 1
+    padded = 0 if masked or train.precision == "fp32" else _LARGEST_HEAD
+    yield from _head_size(
+        settings,
+        lambda size: size % multiple == 0 or size <= padded,
+        f"with these settings torch's attention on a GPU needs a multiple of {multiple}",
+    )
 
 
 def _engine_attention(settings: Settings) -> Iterator[str]:
-    if settings.train.precision != "fp32":
-        yield from _head_size(settings, 8, _LARGEST_HEAD, "Transformer Engine's fused attention")
+    train = settings.train
+    if train.precision != "fp32":
+        yield from _head_size(
+            settings,
+            lambda size: size % 8 == 0 and size <= _LARGEST_HEAD,
+            f"Transformer Engine's attention needs a multiple of 8, up to {_LARGEST_HEAD}",
+        )
+        rule = "must be above 1 for Transformer Engine's attention"
+        yield from require("train.seq_len", train.seq_len, lambda length: length > 1, rule)
     elif settings.parallel.context > 1:
         yield (
             "train.precision=fp32: Transformer Engine has no attention for it with "
