@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from support.engine import engine as engine
 from support.runs import Run
 
 # A shell's background jobs ignore Ctrl-C, and so would the commands that tests send it to.

@@ -90,6 +90,9 @@ def environment(options: argparse.Namespace) -> dict[str, str]:
     }
     if options.dry or options.transformer_engine:
         variables["EMULATED_GPU_DRY"] = "1"
+        # Runs cache compiled kernels there. A real GPU must not inherit what was tuned on this one.
+        (build.BUILDS / "tmp").mkdir(exist_ok=True)
+        variables["TMPDIR"] = os.environ.get("TMPDIR", str(build.BUILDS / "tmp"))
     else:  # compiled kernels could not be computed
         variables["TORCHDYNAMO_DISABLE"] = "1"
     for name, first in {
@@ -109,7 +112,7 @@ def main() -> int:
     except build.BuildFailed as error:
         print(f"scripts/emulate-gpu: {error}", file=sys.stderr)
     except OSError as error:
-        print(f"scripts/emulate-gpu: {error.strerror}: {error.filename}", file=sys.stderr)
+        print(f"scripts/emulate-gpu: {options.command[0]}: {error}", file=sys.stderr)
     return 2
 
 

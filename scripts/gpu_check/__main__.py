@@ -66,6 +66,7 @@ def parse() -> argparse.Namespace:
         options.hardware = "this CPU, at toy size" if options.cpu else gpu_name()
     except pynvml.NVMLError as error:
         parser.error(f"no GPU was found ({error}). --cpu tries the checks without one.")
+    options.emulated = options.hardware.startswith("Emulated GPU")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
         if any(options.output.iterdir()):
@@ -83,7 +84,7 @@ def gpu_name() -> str:
 
 def results_of(part: str, options: argparse.Namespace) -> Iterator[Result]:
     check, seconds = PARTS[part]
-    deadline = time.monotonic() + seconds * (3 if options.cpu else 1)
+    deadline = time.monotonic() + seconds * (3 if options.cpu or options.emulated else 1)
     device = "cpu" if options.cpu else "cuda"
     try:
         yield from check(
@@ -99,7 +100,8 @@ def main() -> int:
     versions = {name: version(name) for name in ("outlast", "torch", "megatron-core")}
     results: list[Result] = []
     seconds: dict[str, float] = {}
-    print(f"Figures are measured on {options.hardware}, with torch {versions['torch']}.\n")
+    how = "say nothing of a real GPU. They are" if options.emulated else "are measured"
+    print(f"Figures {how} on {options.hardware}, with torch {versions['torch']}.\n")
 
     def keep(result: Result) -> None:
         results.append(result)
@@ -121,7 +123,7 @@ def main() -> int:
         seconds[part] = time.monotonic() - part_began
     total, whole = time.monotonic() - began, not options.cpu and len(seconds) == len(PARTS)
     parts = ", ".join(f"{part} {taken:.0f}" for part, taken in seconds.items())
-    in_time = total < TARGET_SECONDS if whole else None
+    in_time = total < TARGET_SECONDS if whole and not options.emulated else None
     keep(judged("duration", in_time, f"{total:.0f} s ({parts}); target {TARGET_SECONDS} s in all"))
     failed = [result.check for result in results if result.status == "FAIL"]
     print(f"\n{'FAILED: ' + ', '.join(failed) if failed else 'Passed'}. See {options.output}")

@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from outlast.run.engine import may_use_engine
 from outlast.run.environment import training_environment
 from outlast.run.layout import Layout
 from outlast.run.link.messages import Device
@@ -38,7 +39,7 @@ def main(part: str, kind: Device, kernels: str, results: Path) -> None:
     for name, value in (training_environment(settings, kind) | loopback).items():
         os.environ.setdefault(name, value)
     os.environ["LOCAL_RANK"] = "0"
-    warm(lambda: import_training(kind))
+    warm(lambda: import_training(kind, may_use_engine(settings)))
     import torch.distributed as dist
 
     from outlast.train.groups import claim_device, join_world, split_world

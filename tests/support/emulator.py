@@ -6,6 +6,7 @@ from pathlib import Path
 from support.runs import PATIENCE
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "emulate-gpu"
+PROGRAMS = Path(__file__).with_name("on_gpu")
 
 
 def emulated(*options):

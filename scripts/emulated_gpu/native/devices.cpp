@@ -21,7 +21,7 @@ namespace {
 constexpr int FIRST_UUID = 0xa0, FIRST_BUS = 0x18;
 
 std::once_flag starting;
-std::atomic<pid_t> started_by;
+std::atomic<bool> started, forked;
 std::atomic<unsigned long long> contexts;
 std::atomic<int> fault;
 auto& visible = *new std::vector<int>;
@@ -46,9 +46,10 @@ void find_visible_gpus() {
 cudaError_t start() {
   std::call_once(starting, [] {
     find_visible_gpus();
-    started_by = getpid();
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    started = true;
   });
-  if (started_by != getpid()) return cudaErrorInitializationError;
+  if (forked) return cudaErrorInitializationError;
   return visible.empty() ? cudaErrorNoDevice : cudaSuccess;
 }
 
@@ -232,7 +233,7 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
 CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuDeviceGetCount(int* count) {
-  return started_by ? CUresult(cudaGetDeviceCount(count)) : CUDA_ERROR_NOT_INITIALIZED;
+  return started ? CUresult(cudaGetDeviceCount(count)) : CUDA_ERROR_NOT_INITIALIZED;
 }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUresult(check(index)); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {

@@ -164,6 +164,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsig
                         unsigned, unsigned, Stream stream, void** arguments, void**) {
   return CUresult(launch((const char*)function, stream, arguments));
 }
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned,
+                                   unsigned, unsigned, unsigned, Stream stream, void** arguments) {
+  return CUresult(launch((const char*)function, stream, arguments));
+}
 CUresult cuLaunchKernelEx(const CUlaunchConfig* how, CUfunction function, void** arguments, void**) {
   return CUresult(launch((const char*)function, how->hStream, arguments));
 }

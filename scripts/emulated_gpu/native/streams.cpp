@@ -1,6 +1,8 @@
 // Streams and events. A stream runs its work in order, and the host runs ahead of a stream that waits.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <signal.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -223,6 +225,15 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, Stream stream, unsigned)
 cudaError_t cudaStreamWaitEvent(Stream stream, cudaEvent_t event, unsigned) {
   order_after(stream, mark_of(event));
   return status();
+}
+
+// Lets a test stop a stream, and let it go on.
+CUresult cuStreamWaitValue32(Stream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  if (flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
+  submit_blocking(stream, [=] {
+    while (int32_t(*(volatile cuuint32_t*)address - value) < 0) usleep(5000);
+  });
+  return CUresult(status());
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

@@ -1,6 +1,11 @@
 import pytest
 
-from outlast.launch.judgement.hangs import hang_limit, judge_hang, waits_for_storage
+from outlast.launch.judgement.hangs import (
+    hang_limit,
+    judge_hang,
+    waits_for_network,
+    waits_for_storage,
+)
 from outlast.launch.protocol import Silence
 from outlast.run.link.messages import Beat, Probed, Traffic
 from outlast.run.settings.schema import Watchdog
@@ -123,3 +128,62 @@ def test_a_restore_that_is_stuck_in_a_collective_is_no_wait_for_storage():
 
 def test_building_indexes_may_hold_the_gil():
     assert waits_for_storage({}, {0: Silence(9, "running", "indexing")}) == [0]
+
+
+@pytest.mark.parametrize("state", ["running", "sleeping"])
+def test_the_chain_of_waits_outweighs_the_silence_of_a_live_rank(state):
+    """Behind a stuck peer the launch queue fills, and a launch may then block with the GIL held."""
+    waiting, behind = [at("dp", 8, 8, 7)], [at("dp", 7, 7, 7)]
+    silent = {2: Silence(9, state, "training")}
+    assert judge(waiting, behind, [], silent=silent).rank == 1
+    assert judge(waiting, waiting, [], silent=silent).rank == 2
+
+
+def judge_with_user_buffers(*ranks, silent=()):
+    """Each node is a tensor-parallel group of two."""
+    answers = {
+        rank: Probed(Beat(5, "training", 9), each, user_buffer_group=(rank & ~1, rank | 1))
+        for rank, each in enumerate(ranks)
+        if rank not in dict(silent)
+    }
+    return judge_hang(answers, dict(silent), lambda rank: f"node{rank // 2}", 9)
+
+
+def test_ranks_that_wait_in_user_buffers_for_a_stalled_transfer_are_not_its_culprits():
+    verdict = judge_with_user_buffers(
+        [at("dp0", 5, 5, 4, "allgather")],
+        [at("dp1", 5, 5, 5)],  # its gather has ended, and it waits unseen for rank 0
+        [at("dp0", 5, 5, 4, "allgather")],
+        [at("dp1", 6, 6, 5)],
+    )
+    assert (verdict.nodes, verdict.blame, verdict.test_fabric) == ((), "none", True)
+
+
+def test_within_a_user_buffer_group_only_a_rank_that_is_behind_is_named():
+    waiting = [[at(f"dp{index}", 6, 6, 5)] for index in (0, 1)]
+    behind = judge_with_user_buffers([at("dp0", 5, 5, 5)], [at("dp1", 4, 4, 4)], *waiting)
+    assert (behind.rank, behind.nodes) == (1, ("node0",))
+    level = judge_with_user_buffers([at("dp0", 5, 5, 5)], [at("dp1", 5, 5, 5)], *waiting)
+    assert (level.rank, level.nodes, level.blame) == (None, ("node0",), "strike")
+
+
+def test_a_silent_rank_is_named_beside_those_that_may_wait_for_it_in_user_buffers():
+    waiting = [[at(f"dp{index}", 6, 6, 5)] for index in (0, 1)]
+    silent = {1: Silence(9, "running", "training")}
+    verdict = judge_with_user_buffers([at("dp0", 5, 5, 5)], [], *waiting, silent=silent)
+    assert (verdict.rank, verdict.nodes) == (None, ("node0",))
+    assert "rank 1 has been silent" in verdict.evidence[1]
+
+
+def test_a_collective_that_is_unfinished_on_several_nodes_tests_the_fabric():
+    done, stuck = [at("dp", 8, 8, 8)], [at("dp", 8, 8, 7)]
+    verdict = judge(done, stuck, stuck, stuck)
+    assert (verdict.blame, verdict.test_fabric) == ("none", True)
+
+
+def test_a_hang_on_the_network_outlasts_infinibands_retries_unless_a_limit_is_set():
+    on_network, retries = judge(*[[at("dp", 8, 8, 7)]] * 4), 4.096e-6 * 2**20 * 8
+    assert waits_for_network(Watchdog(), on_network, retries)
+    assert not waits_for_network(Watchdog(), on_network, 60)
+    assert not waits_for_network(Watchdog(hang_seconds=5), on_network, 6)
+    assert not waits_for_network(Watchdog(), judge([]), 20)

@@ -1,0 +1,116 @@
+"""Takes a step with each of many settings, as one rank of their world, and says how it went."""
+
+# ruff: noqa: E402
+
+import json
+import os
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+from outlast.run.layout import Layout
+from outlast.run.settings import Settings
+from outlast.train.entry.supervised import import_training
+
+os.environ.update(TORCHDYNAMO_DISABLE="1", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0")
+warnings.simplefilter("ignore")
+import_training("cuda")
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from emulated_gpu import alone, calls
+from megatron.core import parallel_state
+from megatron.core.fp8_utils import is_float8tensor
+from transformer_engine.pytorch import Float8Quantizer, destroy_ub
+
+from outlast.train import private
+from outlast.train.batches import Batches
+from outlast.train.checkpoint.state import ShardedState
+from outlast.train.groups import claim_device, join_world, split_world
+from outlast.train.model.initial import SeededWeights
+from outlast.train.trainer import Trainer
+
+
+@contextmanager
+def built(settings, ranks, rank):
+    layout, device = Layout.of(settings, ranks), claim_device("cuda", 0)
+    join_world(alone.store(), rank, ranks, device, 60)
+    try:
+        split_world(layout, settings.run.seed, 60)
+        kernels = settings.train.kernels
+        batches = Batches(settings, layout, kernels, SimpleNamespace(end_of_text=0), device)
+        text = np.arange(settings.train.seq_len + 1) % 7
+        batch = batches.any_samples(lambda _: text, range(settings.train.global_batch))
+        with calls.recording() as building:
+            trainer = Trainer(settings, layout, kernels, device)
+        yield trainer, ShardedState(trainer, settings.model), batch, building
+    finally:
+        destroy_ub()
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def step(settings, ranks, rank):
+    try:
+        with built(settings, ranks, rank) as (trainer, state, batch, _):
+            state.resume(0)
+            with calls.recording() as seen:
+                trainer.compute_gradients(batch)
+                trainer.update(1e-3)
+            return {
+                "error": None,
+                "chunks": [len(chunk.decoder.layers) for chunk in trainer.chunks],
+                "user_buffer_sums": sum("userbuffers_fp16_sum" in call.name for call in seen),
+            }
+    except (ValueError, RuntimeError, AssertionError) as error:
+        return {"error": repr(error)}
+
+
+def restore(settings, ranks, rank):
+    """What restoring does to the masters, and what is cast to fp8."""
+    with built(settings, ranks, rank) as (trainer, state, _, building):
+        seeded, cast = SeededWeights(settings.model, settings.run.seed), []
+        state.load_part("master", seeded.read)
+        real_cast = Float8Quantizer.update_quantized
+
+        def spy(quantizer, source, target):
+            cast.append(source.clone())
+            return real_cast(quantizer, source, target)
+
+        with mock.patch.object(Float8Quantizer, "update_quantized", spy):
+            state.resume(0)
+        shards = list(private.master_shards(trainer.optimizer.chained_optimizers[0]))
+        masters = [master for *_, master in shards]
+        expected = np.concatenate([seeded.read(block.region).ravel() for block in state.blocks])
+        of_fp8 = [master for weight, _, master in shards if is_float8tensor(weight)]
+
+        def contents(tensors):
+            return sorted(tensor.bfloat16().tolist() for tensor in tensors)
+
+        return {
+            "exact": np.array_equal(torch.cat(masters).cpu().numpy(), expected),
+            "spare_bytes": sum(m.untyped_storage().nbytes() - m.nbytes for m in masters),
+            "fp8_shards": len(of_fp8),
+            "cast_from_masters": contents(cast) == contents(of_fp8),
+            "waits_in_building": sum(call.kind == "wait" for call in building),
+            "gathered_bytes": sum(
+                bucket.param_data.nbytes
+                for replica in trainer.replicas
+                for buffer in replica.buffers
+                for bucket in buffer.buckets
+            ),
+        }
+
+
+if __name__ == "__main__":
+    asked, answers = map(Path, sys.argv[1:])
+    results = [
+        {"step": step, "restore": restore}[job](Settings.model_validate(settings), ranks, rank)
+        for job, settings, ranks, rank in json.loads(asked.read_text())
+    ]
+    answers.write_text(json.dumps(results))
+    os._exit(0)  # unloading torch takes seconds
