@@ -21,7 +21,10 @@ def log_pattern(folder: Path, name: str) -> str:
 
 def sbatch_options(settings: Settings, logs: Path) -> list[str]:
     slurm, cluster = settings.slurm, settings.cluster
-    least, most = cluster.fewest_nodes, cluster.nodes + cluster.spares
+    most = cluster.nodes + cluster.spares
+    # A job that lacks the spare for a rehearsed loss of a node would only queue again.
+    lost = {fault.node for fault in settings.faults if fault.kind in ("kill_node", "freeze_node")}
+    least = min(cluster.fewest_nodes + len(lost), most)
     values = {
         "job-name": re.sub(r"[^\w.-]", "_", Path(settings.run.dir).name),
         # A range, or a cluster with no node to spare would never run the job.
