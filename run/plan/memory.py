@@ -2,7 +2,7 @@
 
 Each term is a tensor in train/model or in Megatron's layers. A compiled function counts as one
 kernel, which leaves its results and no temporaries. scripts/dry-run checks the sum for torch's
-kernels, and scripts/rehearse-stage for Transformer Engine's.
+kernels, and scripts/check-stage for Transformer Engine's.
 """
 
 from dataclasses import dataclass

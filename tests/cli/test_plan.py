@@ -27,6 +27,7 @@ def plan(tmp_path, monkeypatch):
     [
         ("llama3-30b", [], 30_643_279_872, 2e12),
         ("llama3-30b-16-nodes", [], 30_643_279_872, 2e12),
+        ("llama3-30b-fp8", [], 30_643_279_872, 2e12),
         ("llama3-8b", [], 8_030_261_248, 160e9),
         ("llama3-1b", [], 1_073_809_408, 21e9),
         ("llama3-150m", ["--gpu-memory", "7"], 151_023_360, 3.15e9),
@@ -86,6 +87,8 @@ def test_a_name_cannot_steer_the_terminal(plan):
         (["--price", "nan"], "dollars per GPU-hour"),
         (["--gpu-memory", "0"], "GiB above 0"),
         (["parallel.tensor=3"], "must divide"),
+        (["train.mask_documents=true", "parallel.context=2"], "Try parallel.context=1"),
+        (["train.precision=fp8", "--gpu", "a100"], "has no fp8"),
     ],
 )
 def test_bad_input_is_explained(plan, arguments, words):

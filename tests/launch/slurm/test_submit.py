@@ -28,6 +28,7 @@ def test_a_dry_run_prints_the_recorded_script_and_what_stands_in_the_way(tmp_pat
     script = done.stdout.replace(str(tmp_path), "/project").replace(sys.executable, "/venv/python")
     assert re.sub(r"PYTHON=\S+", "PYTHON=/venv/python", script) == RECORDED.read_text()
     assert "data/llama3/corpus" in done.stderr
+    assert "has no transformer_engine" in done.stderr
     assert list(tmp_path.iterdir()) == []
 
 
@@ -35,6 +36,8 @@ def test_a_dry_run_prints_the_recorded_script_and_what_stands_in_the_way(tmp_pat
     ("config", "override", "complaint"),
     [
         ("llama3-30b", "slurm.gpu=l40s", "slurm.gpu=l40s has"),
+        ("llama3-30b-fp8", "slurm.gpu=a100", "has no fp8"),
+        ("llama3-30b", "train={mask_documents: true, micro_batch: 2}", "Try train.micro_batch=1"),
         ("toy", "slurm.gpu=h1000", "should be one of"),
         ("toy", "checkpoint.keep=1000000000000", "Lower checkpoint.keep"),
         ("toy", "slurm.image=/no/such.sqsh", "no such file"),

@@ -23,6 +23,15 @@ def test_changes_that_keep_the_course_are_announced():
     ]
 
 
+def test_precisions_may_change_as_the_stored_state_is_fp32_under_all_of_them():
+    changes = ["train.precision=fp8", "train.gradient_precision=bf16", "parallel.gather_fp8=true"]
+    assert resume([], changes) == [
+        "train.precision was fp32 and is now fp8",
+        "train.gradient_precision was fp32 and is now bf16",
+        "parallel.gather_fp8 was false and is now true",
+    ]
+
+
 @pytest.mark.parametrize(
     "change", ["model.layers=2", "run.seed=9", "optimizer.schedule=wsd", "train.seq_len=32"]
 )

@@ -10,12 +10,19 @@ from outlast.run.plan.memory import memory
 from outlast.run.plan.ranking import rank_layouts
 from outlast.run.plan.saving import checkpoints_kept
 from outlast.run.plan.speed import step_time
-from outlast.run.plan.stage import stages
+from outlast.run.plan.stage import distinct_stages, stages
 from outlast.run.plan.summary import make_plan
 from outlast.run.plan.traffic import traffic
 from outlast.run.settings import load_settings
 
 H100 = CARDS["h100"]
+LLAMA_405B = [
+    "llama3-30b",
+    "model={layers: 126, hidden: 16384, ffn: 53248, heads: 128}",
+    "parallel={tensor: 8, pipeline: 8, context: 2, virtual_stages: 8}",
+    "train={global_batch: 512, gradient_precision: bf16}",
+    "cluster.min_nodes=128",
+]
 
 
 def stages_of(recipe, *overrides):
@@ -27,9 +34,9 @@ def plan_of(recipe, *overrides, card=H100):
     return make_plan(load_settings(recipe, overrides), card, price=2, layouts=3)
 
 
-@pytest.mark.parametrize("recipe", ["llama3-30b", "llama3-8b", "llama3-1b"])
+@pytest.mark.parametrize("recipe", [["llama3-30b"], ["llama3-8b"], ["llama3-1b"], LLAMA_405B])
 def test_the_stages_add_up_to_the_model_and_its_flops(recipe):
-    every = stages_of(recipe)
+    every = stages_of(*recipe)
     settings, layout = every[0].settings, every[0].layout
     model = settings.model
     copied_norms = (layout.tensor - 1) * (2 * model.layers + 1) * model.hidden
@@ -43,6 +50,53 @@ def test_the_stages_add_up_to_the_model_and_its_flops(recipe):
 def test_the_peak_is_that_of_the_fullest_stage():
     every = stages_of("llama3-30b", "parallel.pipeline=4", "cluster.min_nodes=128")
     assert fit(every[0].settings, H100).peak_bytes == max(memory(stage).total for stage in every)
+
+
+def test_nvidias_405b_fits_with_its_first_and_last_chunk_one_layer_shorter():
+    first = stages_of(*LLAMA_405B)[0]
+    assert first.layout.chunk_layers(126) == (1, *[2] * 62, 1)
+    assert fit(first.settings, H100).fits
+    assert not fit(stages_of(*LLAMA_405B, "train.gradient_precision=fp32")[0].settings, H100).fits
+
+
+@pytest.mark.parametrize(("pipeline", "chunks"), [(2, 1), (2, 5), (4, 1), (4, 3), (8, 2)])
+def test_any_number_of_layers_is_shared_evenly_and_the_fullest_stage_found(pipeline, chunks):
+    base = load_settings(
+        "llama3-30b", [f"parallel={{pipeline: {pipeline}, virtual_stages: {chunks}}}"]
+    )
+    layout, count = Layout.of(base, base.ranks), pipeline * chunks
+    for layers in range(count, 2 * count + 1):
+        settings = base.model_copy(
+            update={"model": base.model.model_copy(update={"layers": layers})}
+        )
+        every, split = stages(settings, layout), layout.chunk_layers(layers)
+        assert sum(split) == layers and split[-1] == min(split) >= max(max(split) - 1, 1)
+        assert max(stage.layers for stage in every) <= every[-1].layers + 1
+        fullest = max(memory(stage).total for stage in distinct_stages(settings, layout))
+        assert fullest == max(memory(stage).total for stage in every)
+
+
+def test_a_stage_with_a_layer_more_sets_the_pace():
+    def compute(layers):
+        first = stages_of(*LLAMA_405B, f"model.layers={layers}")[0]
+        return step_time(first.settings, first.layout, H100).compute
+
+    assert compute(121) == compute(127) < compute(128)
+
+
+def test_bf16_gradients_and_fp8_weights_save_memory_and_traffic():
+    def planned(recipe, *overrides):
+        stage = stages_of(recipe, *overrides)[0]
+        return memory(stage), traffic(stage, H100)["data"].bytes
+
+    (fp32, sent), (bf16, less) = (
+        planned("llama3-30b", f"train.gradient_precision={kind}") for kind in ("fp32", "bf16")
+    )
+    assert (2 * bf16.gradients, 6 * less) == (fp32.gradients, 4 * sent)
+    copied, as_bf16 = planned("llama3-30b-fp8", "parallel.gather_fp8=false")
+    gathered, as_fp8 = planned("llama3-30b-fp8")
+    assert gathered.weights == fp32.weights < copied.weights
+    assert as_fp8 < as_bf16 == sent
 
 
 def test_a_layout_must_fit_after_shrinking_too():
@@ -114,6 +168,13 @@ def test_a_smaller_card_is_offered_recomputation():
 def test_masking_is_offered_only_what_transformer_engine_takes():
     ranked = rank_layouts(load_settings("llama3-30b", ["train.mask_documents=true"]), H100, 100)
     assert {(c.layout.context, c.settings.train.micro_batch) for c in ranked} == {(1, 1)}
+
+
+def test_ranking_offers_uneven_pipelines_and_no_user_buffers_across_nodes():
+    overrides = ["cluster.ranks_per_node=4", "cluster.min_nodes=128", "model.layers=30"]
+    layouts = [c.layout for c in rank_layouts(load_settings("llama3-30b", overrides), H100, 100)]
+    assert any(30 % layout.pipeline for layout in layouts)
+    assert max(layout.tensor for layout in layouts) == 4
 
 
 def test_snapshots_of_the_30b_cost_under_a_fifth_of_a_percent_at_a_third_of_a_day():

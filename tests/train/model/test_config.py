@@ -7,10 +7,13 @@ from types import ModuleType
 
 import pytest
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.pipeline_parallel.schedules import get_schedule_table
 
 from outlast.run.environment import collective_timeout, training_environment
 from outlast.run.errors import UserError
 from outlast.run.layout import Layout
+from outlast.run.plan.memory import layers_in_flight
+from outlast.run.plan.stage import stages
 from outlast.run.settings import load_settings
 from outlast.train.model.config import data_parallel_config, optimizer_config, transformer_config
 from outlast.train.model.kernels import choose_kernels
@@ -72,3 +75,31 @@ def test_auto_takes_transformer_engine_where_it_is_faster(engine, precision, dev
 def test_asking_for_missing_kernels_is_an_error(asked):
     with pytest.raises(UserError, match=f"{asked} needs Transformer Engine"):
         choose_kernels(load_settings("toy", [asked]), "cuda")
+
+
+def test_the_fp8_recipe_with_bf16_gradients_reaches_all_three_configurations(engine):
+    settings = load_settings("llama3-30b-fp8", ["train.gradient_precision=bf16"])
+    config = transformer_config(settings, Layout.of(settings, settings.ranks), "transformer_engine")
+    ddp, optimizer = data_parallel_config(settings), optimizer_config(settings)
+    assert config.fp8_param and ddp.fp8_param_gather and not ddp.grad_reduce_in_fp32
+    assert config.fp8_recipe == optimizer.fp8_recipe == "tensorwise"
+    default = data_parallel_config(load_settings("llama3-30b"))
+    assert default.grad_reduce_in_fp32 and not default.fp8_param_gather
+
+
+@pytest.mark.parametrize(("layers", "micro_batches"), [(13, 3), (17, 7), (22, 22), (23, 31)])
+def test_plan_counts_the_layers_in_flight_as_megatron_orders_them(layers, micro_batches):
+    overrides = [f"model.layers={layers}", f"train.global_batch={4 * micro_batches}"]
+    overrides += ["parallel={pipeline: 3, virtual_stages: 4}", "cluster.nodes=3"]
+    settings = load_settings("toy", overrides)
+    layout = Layout.of(settings, settings.ranks)
+    group = layout.interleave_group
+    order = [chunk for _, chunk in get_schedule_table(micro_batches, 4, group)]
+    for stage in stages(settings, layout):
+        warm_up = 2 * (2 - stage.index) + 3 * group
+        alive = [
+            sum(stage.chunks[chunk] for chunk in order[: done + 1])
+            - sum(stage.chunks[3 - chunk] for chunk in order[: max(done - warm_up, 0)])
+            for done in range(len(order))
+        ]
+        assert layers_in_flight(stage) == max(alive)
