@@ -4,9 +4,11 @@ Megatron imports it wherever it is installed, survives only an ImportError from 
 its optimizer and gradient clipping whichever layers were asked for.
 """
 
+import ctypes
 import sys
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from pathlib import Path
 
 from ..run.engine import HOW_TO_INSTALL
 
@@ -41,6 +43,17 @@ def hide_engine() -> None:
         sys.modules[name] = None  # type: ignore[assignment]
 
 
+def load_torchs_libraries() -> None:
+    """Loads the NVIDIA libraries that came with torch, so that Transformer Engine uses those.
+
+    It prefers the system's cuDNN and NVRTC, which on a cluster are often another CUDA's.
+    """
+    wheels = Path(import_module("torch").__path__[0]).with_name("nvidia")
+    for pattern in ("cudnn/lib/libcudnn_*.so.*", "*/lib/libnvrtc.so.*"):
+        for library in sorted(wheels.glob(pattern)):
+            ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+
+
 def _is_installed() -> bool:
     if _PACKAGE in sys.modules:
         return has_engine()
@@ -67,9 +80,8 @@ def _too_old() -> str | None:
 
 
 def _import_fault() -> str | None:
-    # Its library finds cuBLAS and NCCL only among those that torch has loaded.
-    import_module("torch")
     try:
+        load_torchs_libraries()
         import_module(f"{_PACKAGE}.pytorch")
     except Exception as error:
         cause = f"importing it raised {type(error).__name__}: {' '.join(str(error).split())}"
