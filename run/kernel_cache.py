@@ -44,7 +44,7 @@ def shape_key(settings: Settings) -> str:
     model, train, parallel = settings.model, settings.train, settings.parallel
     widths = model.hidden, model.ffn, model.heads, model.kv_heads, model.vocab
     shares = train.seq_len, train.micro_batch, parallel.tensor, parallel.context
-    return hashlib.sha256(repr((widths, shares, train.precision)).encode()).hexdigest()[:8]
+    return hashlib.sha256(repr((widths, shares)).encode()).hexdigest()[:8]
 
 
 def claim(folder: Path) -> bool:

@@ -1,0 +1,1 @@
+"""scripts/check-stage: a recipe's steps on the emulated GPU. See docs/tuning.md."""
