@@ -133,7 +133,7 @@ def describe_recovery(recovery: Figures) -> str:
     text += f"{plural(recovery['steps_compared'], 'step')} after step {recovery['step']:,}, "
     largest = recovery["largest_difference"]
     text += f"at most {largest:.2g} apart ({allowed})" if largest else "identical"
-    return text + "; too few to test the optimizer" * (recovery["steps_compared"] == 1)
+    return text + "; too few to test the optimizer" if recovery["steps_compared"] == 1 else text
 
 
 def advice(found: Figures) -> str:
