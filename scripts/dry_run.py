@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from outlast.run.errors import UserError
 from outlast.run.layout import Layout
 from outlast.run.plan.memory import memory
-from outlast.run.plan.stage import Stage, stages
+from outlast.run.plan.stage import Stage, distinct_stages, stages
 from outlast.run.plan.traffic import bytes_sent
 from outlast.run.settings import Settings, load_settings
 from outlast.train.cpu import adapt_megatron
@@ -148,7 +148,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/dry-run", description=__doc__)
     parser.add_argument("config", nargs="?", default="llama3-30b", metavar="CONFIG")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--stage", type=int, help="unless set, the first and the last")
+    parser.add_argument("--stage", type=int, help="unless set, each that may be the fullest")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     arguments = parser.parse_intermixed_args()
     try:
@@ -157,7 +157,8 @@ def main() -> int:
         parser.error(str(error))
     if arguments.stage not in (None, *range(len(every))):
         parser.error(f"--stage {arguments.stage}: the stages are 0 to {len(every) - 1}")
-    chosen = {0, len(every) - 1} if arguments.stage is None else {arguments.stage}
+    distinct = {stage.index for stage in distinct_stages(every[0].settings, every[0].layout)}
+    chosen = distinct if arguments.stage is None else {arguments.stage}
 
     runner, results = DryRunner(), []
     for index in sorted(chosen):

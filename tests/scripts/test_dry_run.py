@@ -21,6 +21,9 @@ CASES = {
     "fp32": "train.precision=fp32 cluster.nodes=4 parallel.overlap_data=false",
     "interleaved": "cluster.nodes=4 parallel.tensor=2 parallel.pipeline=2 "
     "parallel.virtual_stages=2 train.global_batch=3",
+    "uneven, bf16 gradients": "cluster.nodes=4 parallel.pipeline=2 parallel.virtual_stages=2 "
+    "model.layers=5 train.gradient_precision=bf16 model.tied_embeddings=true",
+    "the update is the peak": "train.gradient_precision=bf16 train.seq_len=64 train.micro_batch=4",
     "tied across stages": "cluster.nodes=4 parallel.pipeline=4 model.tied_embeddings=true",
     "no sequence parallelism": "cluster.nodes=16 parallel.tensor=4 parallel.sequence=false",
     "context": "cluster.nodes=8 parallel.tensor=2 parallel.context=2 train.micro_batch=2",

@@ -20,6 +20,7 @@ INTERLEAVED, SMALL_BUCKETS = "parallel.virtual_stages=2", "parallel.bucket_size=
 MICRO_1, MICRO_2, MICRO_8 = (f"train.micro_batch={size}" for size in (1, 2, 8))
 NO_OVERLAP, NO_SP = "parallel.overlap_data=false", "parallel.sequence=false"
 SELECTIVE, FULL = "train.recompute=selective", "train.recompute=full"
+BF16_GRADIENTS, NORMS = "train.gradient_precision=bf16", "numerics.norms_every_steps=3"
 
 # Wide initial weights make attention matter from the first step.
 COMMON = [
@@ -31,6 +32,7 @@ MODELS = {
     "plain": [],
     "options": ["model.tied_embeddings=true", "train.mask_documents=true", "train.z_loss=0.01"],
     "deep": ["model.layers=10", "train.global_batch=17", "train.seq_len=8"],
+    "uneven": ["model.layers=7", "model.tied_embeddings=true", "train.seq_len=8"],
 }
 # After step 10, each run resumes in the next layout of its model.
 LAYOUTS = {
@@ -53,11 +55,16 @@ LAYOUTS = {
     },
     # The 30B recipe's schedule after a shrink: nine micro-batches, one of them padding.
     "deep": {"pp2-5-chunks-dp2": (4, [PP, "parallel.virtual_stages=5", MICRO_1])},
+    "uneven": {
+        "pp3": (3, ["parallel.pipeline=3", MICRO_2]),
+        "pp2-3-chunks-dp2": (4, [PP, "parallel.virtual_stages=3", MICRO_2, SMALL_BUCKETS]),
+    },
 }
 CASES = [(model, name) for model, layouts in LAYOUTS.items() for name in layouts]
 BF16 = {
     "tp2-dp2": [TP, SMALL_BUCKETS],
     "pp2-interleaved-dp2": [PP, INTERLEAVED, MICRO_2, SMALL_BUCKETS, "model.tied_embeddings=true"],
+    "uneven-bf16-gradients": [PP, INTERLEAVED, MICRO_2, BF16_GRADIENTS, NORMS, *MODELS["uneven"]],
 }
 STEERED = {"steered": (1, []), "steered-split": (4, [TP, PP, INTERLEAVED])}
 SWITCH, END = 10, 12
@@ -80,6 +87,9 @@ def folder(tmp_path_factory):
     for name, layout in BF16.items():
         for run, steps in (("straight", 4), ("resumed", 2), ("resumed", 4)):
             add(f"{run}-{name}", steps, 4, [*layout, "train.precision=bf16"])
+    for steps, precision in ((2, "fp32"), (4, "bf16")):
+        overrides = [*BF16["uneven-bf16-gradients"], f"train.gradient_precision={precision}"]
+        add("switched", steps, 4, [*overrides, "train.precision=bf16"])
     add("profiled", 2, 2, ["profile={steps: [2], ranks: [1]}"])
     for name, (ranks, layout) in STEERED.items():
         (folder / name).mkdir()
@@ -134,6 +144,19 @@ def test_bf16_resumes_bit_for_bit(folder, name):
     for rank in range(4):
         for part in PARTS:
             assert (ours.snapshot(rank).part(part) == theirs.snapshot(rank).part(part)).all()
+
+
+def test_bf16_gradients_stay_close_to_fp32_ones_and_may_begin_at_a_resume(folder):
+    rounded, switched = folder / "straight-uneven-bf16-gradients", folder / "switched"
+    assert [each.step for each in events(switched, ev.Restored)] == [0, 2]
+    assert curve(rounded) == pytest.approx(curve(switched), abs=0.02)
+    assert curve(rounded, "grad_norm") == pytest.approx(curve(switched, "grad_norm"), rel=0.02)
+    # The first step differs in nothing but its sums.
+    assert curve(rounded)[0] == curve(switched)[0]
+    assert curve(rounded, "grad_norm")[0] != curve(switched, "grad_norm")[0]
+    (norms,) = events(rounded, ev.Norms)
+    whole = math.hypot(*norms.gradients.values())
+    assert whole == pytest.approx(curve(rounded, "grad_norm")[2], rel=1e-4)
 
 
 def test_only_the_chosen_step_and_rank_are_traced(folder):
