@@ -25,6 +25,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out a run's sizes, memory, time and cost, and rank its layouts, with no GPU."""
+    from ..run.data.checks import check_without_data
     from ..run.plan.cards import check_card, find_card
     from ..run.plan.summary import make_plan
     from ..run.plan.text import plan_lines
@@ -38,6 +39,7 @@ def plan(
             raise UserError(f"--gpu-memory {gpu_memory}: should be GiB above 0, such as 8")
         card = replace(card, memory_bytes=round(gpu_memory * 2**30))
     settings = load_settings(config, overrides or ())
+    check_without_data(settings)
     check_kernels(settings)
     check_card(settings, card)
     made = make_plan(settings, card, price, layouts)

@@ -46,7 +46,7 @@ def end_of_text(catalogue: Catalogue) -> int:
 
 
 def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
-    name, vocab = settings.data.tokenizer, settings.model.vocab
+    name = settings.data.tokenizer
     recorded = {shard.tokenizer: shard.prefix for shard in catalogue.shards if shard.tokenizer}
     # A name on the hub is looked up only when it is in doubt, as there may be no network.
     is_local = name == BYTES or Path(name).is_absolute()
@@ -66,10 +66,21 @@ def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
             raise UserError(
                 f"data.tokenizer={name}: {prefix} was prepared with {used.name}. {way_out}"
             )
-    if known and known[0].size > vocab:
+    if known:
+        _check_vocab(settings, known[0].size)
+
+
+def check_without_data(settings: Settings) -> None:
+    """What the settings alone show, for a plan that is made before any data is prepared."""
+    if settings.data.tokenizer == BYTES:
+        _check_vocab(settings, load_tokenizer(BYTES, None).vocabulary.size)
+
+
+def _check_vocab(settings: Settings, tokens: int) -> None:
+    if tokens > (vocab := settings.model.vocab):
         raise UserError(
-            f"model.vocab={vocab}: must hold the {known[0].size:,} tokens of {name}. "
-            f"Try model.vocab={-(-known[0].size // 128) * 128}."
+            f"model.vocab={vocab}: must hold the {tokens:,} tokens of {settings.data.tokenizer}. "
+            f"Try model.vocab={-(-tokens // 128) * 128}."
         )
 
 
