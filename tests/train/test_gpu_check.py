@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from support.emulator import emulated
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
 
 
-def gpu_check(folder, *options):
-    command = [SCRIPT, "--cpu", "--output", folder, *options]
+def gpu_check(folder, *options, on=(SCRIPT, "--cpu")):
+    command = [*on, "--output", folder, *options]
     ended = subprocess.run(command, capture_output=True, text=True)
     record = folder / "record.json"
     results = json.loads(record.read_text())["results"] if record.exists() else []
@@ -30,6 +32,13 @@ def test_every_part_runs_on_a_cpu(tmp_path):
         *("stuck stream", "final weights", "forked", "health", "burn-in"),
     }
     assert statuses["our layers"] == statuses["stock layers"] == statuses["matmul"] == "figure"
+
+
+@pytest.mark.slow
+def test_a_standby_holds_no_memory_on_the_emulated_gpu(tmp_path):
+    ended, statuses = gpu_check(tmp_path, "--only", "standby", on=emulated(SCRIPT))
+    assert statuses["standby"] == "pass", ended.stdout
+    assert "say nothing of a real GPU" in ended.stdout
 
 
 def test_it_goes_on_after_a_part_fails(tmp_path):

@@ -1,0 +1,53 @@
+from support.one_rank import CPU, one_rank  # isort: skip
+
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+from outlast.run.checkpoint.snapshot import Counters
+from outlast.run.course import Course
+from outlast.run.link import messages as msg
+from outlast.run.link.base import Link
+from outlast.train.checkpoint.saving import Saver
+from outlast.train.checkpoint.staging import Stager
+
+
+class SlotsInFiles(Link):
+    """Holds each copy back until the rank says that it is saving."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.assignment = SimpleNamespace(orders=SimpleNamespace(snapshots=True, disk_steps=[]))
+        self.folder, self.saving = folder, threading.Event()
+
+    def send(self, message):
+        if isinstance(message, msg.NeedSlots):
+            paths = [self.folder / f"slot-{index}" for index in range(message.count)]
+            for path in paths:
+                path.write_bytes(bytes(message.bytes))
+            self.receive(msg.Slots(list(map(str, paths)), None, []))
+        elif isinstance(message, msg.Staging):
+            assert self.saving.wait(60)
+
+    def enter(self, phase):
+        super().enter(phase)
+        if phase == "saving":
+            self.saving.set()
+
+    def mapped(self):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line[-6:] for line in lines if str(self.folder) in line}
+
+
+def test_a_slot_is_opened_when_it_is_first_used_and_that_wait_is_no_hang(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with one_rank() as rank:
+        link = SlotsInFiles(tmp_path)
+        stager = Stager(rank.state, link, CPU, lambda _: None)
+        saver = Saver(Course(rank.settings, []), link, stager, 0)
+        link.enter("training")
+        saver.before_update()
+        assert (stager.count, link.mapped()) == (3, set())
+        stager.stage(1, Counters(1, 1, 1), to_buddy=True, to_disk=False)
+        saver.before_update()
+        assert (link.mapped(), link.phase) == ({"slot-1"}, "training")
