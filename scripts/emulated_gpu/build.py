@@ -48,7 +48,7 @@ def driver() -> Path:
         (folder / "rest.c").write_text(_other_functions())
         _run("gcc", "-c", "-fPIC", "-o", folder / "rest.o", folder / "rest.c")
         units = [path for path in sources if path.suffix == ".cpp"]
-        library = ["-o", folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]
+        library = ["-o", str(folder / "libcuda.so.1"), "-Wl,-soname,libcuda.so.1,-Bsymbolic"]
         _run(*_COMPILE, "-Wall", "-Werror", *library, *units, folder / "rest.o")
         (folder / "libcuda.so").symlink_to("libcuda.so.1")
         (folder / "emulated_gpu").symlink_to(PACKAGE)
@@ -56,7 +56,7 @@ def driver() -> Path:
         # cuDNN's front end opens the runtime by name. This empty one leads on to the stand-in.
         (folder / "runtime.map").write_text("libcudart.so.13 {};")
         options = f"-Wl,-soname,libcudart.so.13,--version-script={folder / 'runtime.map'}"
-        needs = ["-Wl,--no-as-needed", folder / "libcuda.so.1"]
+        needs = ["-Wl,--no-as-needed", str(folder / "libcuda.so.1")]
         _run("gcc", "-shared", "-o", folder / "libcudart.so.13", options, *needs)
 
     return _built("driver", sources, build)

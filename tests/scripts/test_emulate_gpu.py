@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 def test_streams_nccl_and_errors_behave_like_a_gpus(tmp_path):
     ended = run_emulated("python", PROGRAMS / "two_ranks.py", tmp_path / "store")
-    assert len(ended.stdout.split()) == 7, ended.stdout + ended.stderr
+    assert len(ended.stdout.split()) == 8, ended.stdout + ended.stderr
     assert "somebodys_kernel cannot be computed here. Try --dry." in ended.stderr
 
 

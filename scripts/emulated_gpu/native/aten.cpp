@@ -126,10 +126,23 @@ Stack widening_matmul(NamedArguments given) {
   return {product};
 }
 
+Stack rms_norm_backward(NamedArguments given) {
+  Tensor scale = given["rstd"].toTensor().reshape({-1, 1}), input = given["input"].toTensor();
+  auto rows = [&](const Tensor& tensor) { return tensor.reshape({scale.size(0), -1}).to(at::kFloat); };
+  Tensor normed = rows(input).mul(scale), upstream = rows(given["grad_out"].toTensor());
+  auto weight = given["weight"].toOptional<Tensor>().value_or(Tensor());
+  Tensor weighted = weight.defined() ? upstream.mul(weight.flatten()) : upstream;
+  Tensor of_input = weighted.sub(normed.mul(weighted.mul(normed).mean(1, true))).mul(scale);
+  auto shape = given["normalized_shape"].toIntVector();
+  return {of_input.view(input.sizes()), upstream.mul(normed).sum(0).view(shape)};
+}
+
+// The CPU has a kernel of its own for nearly every operation.
 Stack compute(const OperatorHandle& op, Stack arguments) {
   const auto& [name, overload] = op.operator_name();
   if (name.starts_with("aten::_scaled_dot_product")) return attention({op, arguments});
   if (name.ends_with("mm") && overload.starts_with("dtype")) return widening_matmul({op, arguments});
+  if (name == "aten::_fused_rms_norm_backward") return rms_norm_backward({op, arguments});
   op.callBoxed(arguments);
   return arguments;
 }
@@ -143,7 +156,8 @@ void run_on_host(const OperatorHandle& op, const Stack& arguments, const std::ve
           results[i].const_data_ptr() != computed[i].const_data_ptr())
         results[i].copy_(computed[i]);
   } catch (const c10::Error& error) {
-    fail_device(op.operator_name().name + ": " + error.what_without_backtrace());
+    std::string why = error.what_without_backtrace();
+    fail_device(op.operator_name().name + ": " + why.substr(0, why.find(". ")));
   }
 }
 

@@ -69,6 +69,18 @@ def the_host_runs_ahead_and_only_events_order_streams():
     assert ordered.item() == 2
 
 
+def kernels_that_only_a_gpu_has_give_the_cpus_gradients():
+    def gradients(device):
+        generator = torch.Generator().manual_seed(0)
+        drawn = (torch.randn(size, generator=generator) for size in [(1, 2, 8, 16), 16])
+        inputs, weight = (each.to(device).requires_grad_() for each in drawn)
+        normed = torch.rms_norm(inputs, [16], weight)
+        mixed = torch.nn.functional.scaled_dot_product_attention(normed, inputs, normed)
+        return [each.cpu() for each in torch.autograd.grad(mixed.square().sum(), (inputs, weight))]
+
+    torch.testing.assert_close(gradients("cuda"), gradients("cpu"), rtol=1e-4, atol=1e-4)
+
+
 def calls_are_recorded():
     values = on_gpu(1)
     with calls.recording() as seen:
@@ -106,6 +118,7 @@ for check in (
     collectives_move_real_data,
     large_transfers_cross_in_one_group,
     the_host_runs_ahead_and_only_events_order_streams,
+    kernels_that_only_a_gpu_has_give_the_cpus_gradients,
     calls_are_recorded,
     memory_runs_out,
     a_lost_peer_blocks_the_stream_until_an_abort,
