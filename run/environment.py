@@ -63,6 +63,9 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
     if settings.parallel.pipeline > 1:
         # A stage sends tens of megabytes at once, which NCCL would cut into pieces of 128 kB.
         environment["NCCL_P2P_NET_CHUNKSIZE"] = str(2 << 20)
+    if settings.train.precision == "fp8":
+        # Transformer Engine's own norm clears its fp8 scale with the GIL held.
+        environment["NVTE_NORM_FWD_USE_CUDNN"] = "1"
     if settings.train.deterministic:
         environment |= {
             "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.fp8_utils import is_float8tensor, post_all_gather_processing
 
 from .batches import Batches, MicroBatch
 from .trainer import Trainer
@@ -36,6 +37,8 @@ def warm_up(trainer: Trainer, batches: Batches) -> None:
                     with torch.no_grad():  # which torch.compile treats as another function
                         _run(trainer, chunk, replica, micro)
             replica.zero_grad_buffer()
+            # Gathered fp8 weights are transposed by a kernel that no pass uses.
+            post_all_gather_processing(list(filter(is_float8tensor, chunk.parameters())))
     trainer.nans.reset()
     torch.cuda.synchronize()
 

@@ -109,9 +109,8 @@ def _in_folder(settings: Settings, folder: str) -> Settings:
 
 
 def _show(stage: Stage, seen: Seen, checks: list[Check]) -> None:
-    print(
-        f"Stage {stage.index}, rank {seen.rank} of {stage.layout} (emulated), kernels: {seen.kernels}"
-    )
+    where = f"Stage {stage.index}, rank {seen.rank} of {stage.layout}"
+    print(f"{where}, emulated, with train.kernels={seen.kernels}")
     for check in checks:
         verdict = "ok" if check.passed else "MISS"
         print(f"  {verdict:6}{check.name:30}{check.found}; wanted {check.wanted}", flush=True)
