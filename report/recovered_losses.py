@@ -91,6 +91,8 @@ class RecoveredLosses:
         first, now = self.awaited.pop(again.step, None), self._arithmetic.get(again.attempt)
         if first is None or now is None or first.loss is None or again.loss is None:
             return
+        if again.grad_norm == 0:  # a model that learns nothing repeats its loss from any state
+            return
         recovery = self.recoveries[-1]
         exact = now.repeatable and now == self._arithmetic[first.attempt] and not recovery.tolerance
         if not exact and again.step > recovery.step + STEPS_WITH_TOLERANCE:

@@ -32,7 +32,9 @@ def variables(settings: Settings) -> dict[str, str]:
     for number in itertools.count():
         folder = Path(f"{stem}-{number}")
         try:
-            if claim(folder):
+            # Where a new folder is not private either, none would be. The ranks then say so.
+            is_new = not os.path.lexists(folder)
+            if claim(folder) or is_new:
                 break
         except OSError:
             break  # a full disk, which the ranks will meet too, and can report

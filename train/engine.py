@@ -49,7 +49,9 @@ def load_torchs_libraries() -> None:
     It prefers the system's cuDNN and NVRTC, which on a cluster are often another CUDA's.
     """
     wheels = Path(import_module("torch").__path__[0]).with_name("nvidia")
-    for pattern in ("cudnn/lib/libcudnn_*.so.*", "*/lib/libnvrtc.so.*"):
+    # cuDNN's other parts need the first two, and would look for them on LD_LIBRARY_PATH.
+    cudnn = [f"cudnn/lib/libcudnn_{part}.so.*" for part in ("graph", "ops", "*")]
+    for pattern in (*cudnn, "*/lib/libnvrtc.so.*"):
         for library in sorted(wheels.glob(pattern)):
             ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 

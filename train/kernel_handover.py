@@ -50,8 +50,9 @@ class KernelHandover:
         # Again, because a site's cleaner may have removed the folder since the agent made it.
         if not kernel_cache.claim(folder):
             raise UserError(
-                f"{folder} is no longer this user's alone, and ranks would run the kernels in it. "
-                "Run the same command again, which takes another folder."
+                f"{folder} is not this user's alone, and ranks would run the kernels in it. Run "
+                "the same command again, which takes another folder. If its file system keeps no "
+                "owners or modes, set TMPDIR to one that does."
             )
 
         def unpack() -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-from ...run.link.messages import Phase, Probed
+from ...run.link.messages import Device, Phase, Probed
 from ...run.settings.schema import Watchdog
 from ..protocol import Silence
 from .verdict import Verdict
@@ -75,6 +75,7 @@ def judge_hang(
     silent: Mapping[int, Silence],
     node_of: Callable[[int], str],
     still_seconds: float,
+    device: Device = "cpu",
 ) -> Verdict | None:
     """None for a script that reports no steps and in which nobody waits: it may be computing."""
     waits = trace_waits(answers)
@@ -86,7 +87,10 @@ def judge_hang(
     if stepless and briefly_silent and not waiting:
         return None
     heading = f"no rank has made progress for {still_seconds:.1f} s"
-    culprits = _shown_up(answers, silent, waits)
+    halted = _halted(silent)
+    culprits = (
+        halted or _waiting_for_nobody(answers, silent, waits) or _shown_up(answers, silent, waits)
+    )
     if not culprits and (stalled := _stalled_transfers(waits, node_of)):
         return Verdict("hang", (heading, *stalled[:_MOST_EVIDENCE]), test_fabric=True)
     culprits = culprits or _left_over(answers, waits)
@@ -97,10 +101,13 @@ def judge_hang(
         evidence = evidence or ["no rank is waiting for another"]
         return Verdict("hang", (heading, *evidence), test_fabric=bool(waits.inside))
     reasons = list(culprits.values())[:_MOST_EVIDENCE]
-    verdict = Verdict("hang", (heading, *reasons), collateral=victims)
     nodes = {node_of(rank) for rank in culprits}
+    # On GPUs, a live rank's silence may itself come from a stalled link.
+    doubtful = not halted and (len(nodes) > 1 or (device == "cuda" and bool(silent)))
+    test_fabric = doubtful and bool(waits.inside or waits.unfinished)
+    verdict = Verdict("hang", (heading, *reasons), collateral=victims, test_fabric=test_fabric)
     if len(nodes) > 1:
-        return replace(verdict, test_fabric=bool(waits.inside or waits.unfinished) and not silent)
+        return verdict
     # All but one of them are only waiting for that one, in user buffers.
     alike = any(len(_user_buffer_group(answers, rank) & culprits.keys()) > 1 for rank in culprits)
     rank = None if alike else min(culprits)
@@ -111,30 +118,38 @@ def _user_buffer_group(answers: Mapping[int, Probed], rank: int) -> set[int]:
     return set(answers[rank].user_buffer_group) if rank in answers else set()
 
 
+def _halted(silent: Mapping[int, Silence]) -> dict[int, str]:
+    return {
+        rank: _describe_silence(rank, silence)
+        for rank, silence in silent.items()
+        if silence.state not in _LIVE_STATES
+    }
+
+
+def _waiting_for_nobody(
+    answers: Mapping[int, Probed], silent: Collection[int], waits: Waits
+) -> dict[int, str]:
+    """The ends of the chains of waits, but for those that may wait unseen for a silent rank."""
+    return {
+        rank: f"{waits.awaited[rank]}; it waits for nobody"
+        for rank in sorted(waits.awaited.keys() - waits.held_up())
+        if _user_buffer_group(answers, rank).isdisjoint(silent)
+    }
+
+
 def _shown_up(
     answers: Mapping[int, Probed], silent: Mapping[int, Silence], waits: Waits
 ) -> dict[int, str]:
-    """The strongest kind of evidence that names anyone."""
-    silences = {rank: _describe_silence(rank, silence) for rank, silence in silent.items()}
-    halted = {rank: silences[rank] for rank in silent if silent[rank].state not in _LIVE_STATES}
+    """The strongest of the other kinds of evidence that names anyone."""
+    ends = _waiting_for_nobody(answers, (), waits)
+    beside = {each for rank in ends for each in _user_buffer_group(answers, rank)}
+    suspects = sorted(beside & silent.keys() or silent)
     return (
-        halted
-        or _waiting_for_nobody(answers, waits, silences)
-        or silences
+        {rank: _describe_silence(rank, silent[rank]) for rank in suspects} | ends
         or _cut_off(answers)
         or waits.mismatched
         or _off_script(answers, waits)
     )
-
-
-def _waiting_for_nobody(
-    answers: Mapping[int, Probed], waits: Waits, silences: Mapping[int, str]
-) -> dict[int, str]:
-    """The ends of the chains of waits, after the silent ranks that those may wait for unseen."""
-    ends = sorted(waits.awaited.keys() - waits.held_up())
-    groups = (_user_buffer_group(answers, rank) for rank in ends)
-    unseen = {rank: silences[rank] for group in groups for rank in group if rank in silences}
-    return unseen | {rank: f"{waits.awaited[rank]}; it waits for nobody" for rank in ends}
 
 
 def _stalled_transfers(waits: Waits, node_of: Callable[[int], str]) -> list[str]:

@@ -20,7 +20,7 @@ class Verdict:
     """Another attempt could not help."""
     planned: bool = False
     test_fabric: bool = False
-    """It points to the network, and to no one node."""
+    """It may come from the network. What the pair tests find then replaces its nodes."""
 
     @property
     def suspect(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Looks for the node behind a fault that points only to the network, by testing nodes in pairs."""
+"""Looks for the node behind a fault that points to the network, by testing nodes in pairs."""
 
 import asyncio
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _FEWEST_NODES = 3
 async def find_bad_link(context: Context, verdict: Verdict, nodes: Sequence[str]) -> Verdict:
     if len(nodes) < _FEWEST_NODES:
         return verdict
-    context.inform(f"the fault names no node, so {len(nodes)} nodes are tested in pairs")
+    context.inform(f"the network is suspected, so {len(nodes)} nodes are tested in pairs")
     rounds: list[list[Trial]] = []
     while context.stop == "no" and (pairs := next_round(nodes, rounds)):
         rounds.append(await asyncio.gather(*(_trial(context, *pair) for pair in pairs)))
@@ -26,7 +26,12 @@ async def find_bad_link(context: Context, verdict: Verdict, nodes: Sequence[str]
         return replace(verdict, evidence=(*verdict.evidence, "pair tests named no node"))
     evidence = (*verdict.evidence, *(f"{node} {why}" for node, why in found.items()))
     return replace(
-        verdict, cause="interconnect", nodes=tuple(found), blame="hardware", evidence=evidence
+        verdict,
+        cause="interconnect",
+        rank=verdict.rank if verdict.suspect in found else None,
+        nodes=tuple(found),
+        blame="hardware",
+        evidence=evidence,
     )
 
 

@@ -88,9 +88,10 @@ class Watchdog:
         if readers := waits_for_storage(answers, silent):
             phase = self._beats[readers[0]].phase
             return self._wait_for_storage(f"rank {readers[0]} is in phase {phase}", phase)
-        verdict = judge_hang(answers, silent, self.node_of, still)
-        if verdict and self._context.device == "cuda":
-            return None if waits_for_network(self._settings, verdict, still) else verdict
+        device = self._context.device
+        verdict = judge_hang(answers, silent, self.node_of, still, device)
+        if verdict and device == "cuda" and waits_for_network(self._settings, verdict, still):
+            return None
         return verdict
 
     def _wait_for_storage(self, evidence: str, phase: Phase | None = None) -> Verdict | None:

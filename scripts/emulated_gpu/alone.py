@@ -1,5 +1,6 @@
 """Lets one process play one rank of a world of any size, on torch's real NCCL backend."""
 
+import atexit
 import os
 
 import torch.distributed as dist
@@ -40,4 +41,11 @@ def store() -> dist.Store:
     """Gives the store for `init_process_group`. Peers then seem to hold what this rank does."""
     # Multicast user buffers would wait for their peers' descriptors.
     os.environ.update(EMULATED_GPU_ALONE="1", UB_SKIPMC="1")
+    atexit.register(_leave)
     return _STORE
+
+
+def _leave() -> None:
+    """Ends the backend's threads, which would call the store while Python shuts down."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

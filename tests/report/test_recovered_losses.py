@@ -51,6 +51,12 @@ def test_elsewhere_the_first_five_must_be_within_the_tolerance(device, nodes, sh
     assert judged(story) == (verdict, [5])
 
 
+def test_steps_with_no_gradient_give_no_verdict():
+    story = crashed().launch().restore(10)
+    story.add(ev.Step(story.attempt, 11, 1 / 11, 1.0, grad_norm=0.0), 1.0)
+    assert judged(story) == (None, [0])
+
+
 @pytest.mark.parametrize(("sound", "suspect"), [(0, "weights or the data"), (1, "optimizer")])
 def test_the_first_step_that_differs_says_what_to_suspect(sound, suspect):
     story = crashed().launch().restore(10).train(sound).train(3, off=0.5)

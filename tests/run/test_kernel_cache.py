@@ -37,6 +37,13 @@ def test_every_compiler_writes_into_one_folder_that_only_the_user_can_enter(tmp_
     assert folder_of(load_settings("toy", ["model.hidden=128"])) != folder
 
 
+def test_a_file_system_that_keeps_no_owners_gets_one_folder_and_not_endless_ones(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(kernel_cache, "_is_ours_alone", lambda _: False)
+    assert [folder_of()] == list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("squatter", ["link", "file", "open folder", "another user's folder"])
 def test_a_name_that_someone_else_may_hold_is_passed_over(squatter, tmp_path, monkeypatch):
     taken = folder_of()

@@ -106,10 +106,11 @@ def test_the_real_one_fails_with_torchs_own_cublas_and_megatron_still_imports(en
 
 @pytest.mark.slow
 def test_the_real_one_imports_where_the_system_has_another_cuda(engine, tmp_path):
-    for name in ("libcudnn.so.8", "libnvrtc.so.12", "libcurand.so.10"):
+    cudnn = [f"libcudnn_{part}.so.9" for part in ("graph", "ops", "cnn", "adv")]
+    for name in ("libcudnn.so.8", "libnvrtc.so.12", "libcurand.so.10", *cudnn):
         subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / name], check=True)
     code = "from outlast.train.engine import *; print(load_engine(), has_engine())"
-    toolkit = {"CUDA_HOME": str(tmp_path)}
+    toolkit = {"CUDA_HOME": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
     said = subprocess.check_output([engine / "python", "-c", code], env=toolkit, text=True)
     assert said == "None True\n"
 

@@ -90,5 +90,5 @@ def test_stalled_storage_costs_one_warning(job, monkeypatch):
 
 def test_ranks_refuse_a_folder_that_others_can_now_write(job):
     job.nodes[0].chmod(0o777)
-    with pytest.raises(UserError, match="no longer this user's alone"):
+    with pytest.raises(UserError, match="is not this user's alone"):
         job.start(KernelHandover.fetch)

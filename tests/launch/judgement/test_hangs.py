@@ -146,7 +146,7 @@ def judge_with_user_buffers(*ranks, silent=()):
         for rank, each in enumerate(ranks)
         if rank not in dict(silent)
     }
-    return judge_hang(answers, dict(silent), lambda rank: f"node{rank // 2}", 9)
+    return judge_hang(answers, dict(silent), lambda rank: f"node{rank // 2}", 9, "cuda")
 
 
 def test_ranks_that_wait_in_user_buffers_for_a_stalled_transfer_are_not_its_culprits():
@@ -187,3 +187,32 @@ def test_a_hang_on_the_network_outlasts_infinibands_retries_unless_a_limit_is_se
     assert not waits_for_network(Watchdog(), on_network, 60)
     assert not waits_for_network(Watchdog(hang_seconds=5), on_network, 6)
     assert not waits_for_network(Watchdog(), judge([]), 20)
+
+
+def stages_of_three_replicas(stalled_link=False, stuck=None):
+    """Six nodes. The first stage's even ranks wait in a gather, and the second stage for them."""
+    first = [[at(f"dp{rank % 2}", 5, 5, 5 - (rank % 2 == 0))] for rank in range(6)]
+    if not stalled_link:
+        first[stuck] = [at("dp0", 4, 4, 4)]
+    first = [[*each, at(f"from {rank}", 7, 7, 7, "send")] for rank, each in enumerate(first)]
+    return [*first, *([at(f"from {rank}", 8, 8, 7, "recv")] for rank in range(6))]
+
+
+@pytest.mark.parametrize("sound", range(12))
+def test_a_sound_rank_that_falls_silent_does_not_hide_a_stalled_link(sound):
+    silent = {sound: Silence(9, "running", "training")}
+    assert judge_with_user_buffers(*stages_of_three_replicas(True), silent=silent).test_fabric
+
+
+@pytest.mark.parametrize("sound", [each for each in range(12) if each != 2])
+def test_a_sound_rank_that_falls_silent_does_not_hide_a_stuck_gpu(sound):
+    silent = {sound: Silence(9, "running", "training")}
+    verdict = judge_with_user_buffers(*stages_of_three_replicas(stuck=2), silent=silent)
+    assert (verdict.nodes, verdict.blame) == (("node1",), "strike")
+
+
+def test_a_stopped_rank_and_a_silent_one_on_a_cpu_need_no_fabric_test():
+    waiting = [at("dp", 8, 8, 7)]
+    stopped = judge_with_user_buffers(*[waiting] * 4, silent={2: Silence(9, "stopped", "training")})
+    spinning = judge(*[waiting] * 4, silent={2: Silence(9, "running", "training")})
+    assert [(each.rank, each.test_fabric) for each in (stopped, spinning)] == [(2, False)] * 2
