@@ -34,14 +34,15 @@ def submit(
     settings = load_settings(config, overrides)
     run = RunDirectory.of(settings)
     notes, problems = submitting.check(settings, script)
-    needed = ["torch", *["transformer_engine"] * (needs_engine(settings) and not script)]
+    needed = ["torch"]
+    if needs_engine(settings) and not script:
+        needed.append("transformer_engine")
     if missing := [package for package in needed if not ranks_have(settings, package)]:
+        cure = f" {HOW_TO_INSTALL}" if "transformer_engine" in missing else ""
         # slurm.setup may load a module that provides it.
         (notes if settings.slurm.setup else problems).append(
             f"the ranks would run with {sys.executable}, which has no {' and no '.join(missing)} "
-            "here. Set slurm.image, or submit from a full installation."
-            + f" {HOW_TO_INSTALL}"
-            * ("transformer_engine" in missing)
+            f"here. Set slurm.image, or submit from a full installation.{cure}"
         )
     excluded = node_history.excluded_by_history(settings)
     if excluded.nodes:

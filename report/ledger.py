@@ -144,11 +144,15 @@ class Ledger:
         self._mode, self.started, self.ended = "startup", event, None
         self.starts.append(Start())
 
-    def _launch(self, event: ev.Launched) -> None:
-        mode: Category = "startup" if self._mode == "startup" else "restart"
+    def _unlaunched_start(self) -> Start:
+        """Gives the start whose ranks are yet to be launched, and begins one if there is none."""
         if self.starts[-1].attempt is not None:
             self.starts.append(Start())
-        self.starts[-1].attempt = event.attempt
+        return self.starts[-1]
+
+    def _launch(self, event: ev.Launched) -> None:
+        mode: Category = "startup" if self._mode == "startup" else "restart"
+        self._unlaunched_start().attempt = event.attempt
         self._spend(event.t, mode)
         self.ranks, self._outage.orphaned_at = event.ranks, None
         self._opening_mode, self._mode = mode, "productive" if self.is_stepless else mode
@@ -179,9 +183,7 @@ class Ledger:
         # A job that is about to end restarts nothing: it writes its checkpoint.
         leaving = event.planned and event.cause in ("time_limit", "preempted")
         self._mode = "saving" if leaving else "restart"
-        if self.starts[-1].attempt is not None:
-            self.starts.append(Start())
-        self.starts[-1].after = event.cause
+        self._unlaunched_start().after = event.cause
         self._spend(event.t, self._mode)
 
     def _rewind(self, event: ev.Rewound) -> None:

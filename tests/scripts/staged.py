@@ -137,4 +137,4 @@ if __name__ == "__main__":
     program, result, *arguments = sys.argv[1:]
     Path(result).write_text(json.dumps(globals()[program](*arguments)))
     sys.stdout.flush()
-    os._exit(0)  # NCCL's threads would call the store, which is Python's, while Python shuts down
+    os._exit(0)  # unloading torch takes seconds

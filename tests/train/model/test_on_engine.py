@@ -11,7 +11,6 @@ from outlast.run.plan.stage import Stage
 from outlast.run.settings import load_settings
 from outlast.run.settings.kernels import broken_kernel_rules
 from support.emulator import PROGRAMS, run_emulated
-from support.engine import engine  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +84,7 @@ def as_first_rank(job, overrides):
 
 
 @pytest.fixture(scope="module")
-def results(engine, tmp_path_factory):  # noqa: F811
+def results(engine, tmp_path_factory):
     """Each job with its result, by group. One process does all, as importing is the slow part."""
     generator = random.Random(1)
     two_replicas = f"{FP8} model.layers=2 cluster.nodes=2 parallel.bucket_size=10000"
