@@ -10,16 +10,20 @@ from typing import BinaryIO
 from .errors import CannotList
 
 
-def write_atomically(path: Path, content: Buffer, *, durable: bool = True) -> None:
-    with replacing(path, durable=durable) as file:
+def write_atomically(
+    path: Path, content: Buffer, *, durable: bool = True, private: bool = False
+) -> None:
+    with replacing(path, durable=durable, private=private) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Gives a hidden file to fill, which then becomes `path`."""
+def replacing(path: Path, *, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+    """Gives a hidden file to fill, which then becomes `path`. A private one has mode 600."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        if private:
+            partial.touch(0o600)
         with partial.open("wb") as file:
             yield file
             if durable:
@@ -41,6 +45,17 @@ def names_in(folder: Path) -> list[str]:
         return []
     except OSError as error:
         raise CannotList(f"cannot list {folder}: {error.strerror}") from None
+
+
+def is_another(path: Path, other: Path) -> bool:
+    """Whether both exist and are not one file, as an original and its copy are.
+
+    False if that cannot be seen, since hosts may mount one folder in different places.
+    """
+    try:
+        return not path.samefile(other)
+    except OSError:
+        return False
 
 
 def look_again(folder: Path) -> None:

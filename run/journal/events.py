@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ..causes import Cause
+from ..commands import without_arguments, without_commands
 from ..processes import ProcessId
 
 VERSION = 1
@@ -34,16 +35,25 @@ class Started(Event, tag="started"):
     """Bytes that count in each earlier segment. Whatever follows them is void."""
     supervisor: ProcessId
     settings: dict[str, Any]
+    """Less those that hold commands."""
     data: str
     """The data's fingerprint."""
     script: list[str]
-    """The user's own command, if that is what runs."""
+    """The user's own script, if that is what runs, less its arguments."""
     job: str | None = None
     """The scheduler's id for the allocation."""
     queued_since: float | None = None
     """When that job became eligible to run, in Unix time."""
     trains: bool = True
     """False for the short segment of a command that rewinds, changes or forks a run at rest."""
+    copied: bool = False
+    """Whether the earlier segments were written in another folder, which still has its own."""
+    software: dict[str, str] = {}
+    """Versions, and hashes of the code, as the supervisor has them."""
+
+    def __post_init__(self) -> None:
+        """Drops what may hold a secret. It also runs on lines that are read, which may be old."""
+        self.settings, self.script = without_commands(self.settings), without_arguments(self.script)
 
 
 class NodeJoined(Event, tag="node_joined"):
@@ -100,6 +110,8 @@ class Restored(Event, tag="restored"):
     peak_source: str
     flops_per_token: Real
     tokens_per_step: Whole
+    software: dict[str, str] = {}
+    """Versions, and the hash of Outlast's code, as rank 0 has them."""
 
 
 class Step(Event, tag="step"):

@@ -42,6 +42,8 @@ class RunState:
     failures: int = 0
     step_seconds: float = 0.0
     """Spent on steps, kept or not."""
+    software: dict[str, str] = field(default_factory=dict)
+    """The versions and hashes that were last recorded."""
 
     @classmethod
     def of(cls, events: Iterable[ev.AnyEvent]) -> "RunState":
@@ -67,6 +69,7 @@ class RunState:
                 self.state, self.started, self.ended = "starting", event, None
                 self.pids, self.active, self.agents, self.excluded = {}, [], {}, set()
                 self.addresses = {}
+                self.software |= event.software
             case ev.NodeJoined():
                 self.agents[event.node], self.addresses[event.node] = event.agent, event.address
             case ev.NodeExcluded():
@@ -77,6 +80,7 @@ class RunState:
                 self.attempt, self.pids, self.active = event.attempt, event.pids, list(event.pids)
             case ev.Restored():
                 self.state, self.step, self.restored = "training", event.step, event
+                self.software |= event.software
             case ev.Incident():
                 self.state, self.pids = "recovering", {}
                 self.failures += not event.planned
