@@ -6,6 +6,7 @@ from pathlib import Path
 from .checkpoint.shelf import Shelf
 from .errors import UserError
 from .settings import Settings, load_settings
+from .settings.stored import SETTINGS
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,12 @@ class RunDirectory:
         return run
 
     def read_settings(self) -> Settings:
-        """The settings that the run last started with."""
+        """The settings that the run last started with, for the folder in which it lies now."""
         return load_settings(str(self.settings))
 
     @property
     def settings(self) -> Path:
-        return self.root / "settings.yaml"
+        return self.root / SETTINGS
 
     @property
     def journal(self) -> Path:

@@ -47,6 +47,14 @@ def names_in(folder: Path) -> list[str]:
         raise CannotList(f"cannot list {folder}: {error.strerror}") from None
 
 
+def is_same(path: Path, other: Path) -> bool:
+    """Whether both name one file. False if either cannot be seen."""
+    try:
+        return path.samefile(other)
+    except (OSError, ValueError):
+        return False
+
+
 def is_another(path: Path, other: Path) -> bool:
     """Whether both exist and are not one file, as an original and its copy are.
 
@@ -54,7 +62,7 @@ def is_another(path: Path, other: Path) -> bool:
     """
     try:
         return not path.samefile(other)
-    except OSError:
+    except (OSError, ValueError):
         return False
 
 

@@ -7,17 +7,18 @@ from .course import Course, check_course
 from .data import check_data
 from .directory import RunDirectory
 from .errors import CannotList, UserError
-from .files import write_atomically
 from .journal import events as ev
 from .journal.pulse import read_pulse
 from .journal.reading import SEGMENT, epoch_folder, epochs, read_state
+from .journal.segment import reserve_room
 from .journal.state import RunState
 from .journal.writing import Journal, Observer, refuse_if_live
 from .outages import await_room, once_storage_answers
 from .processes import ProcessId
 from .progress import say
-from .settings import Settings, dump_settings
+from .settings import Settings, store_settings
 from .settings.pretrained import fetch_weights
+from .software import supervisor_software
 from .steering import requests
 from .steering.rewinding import finish_rewind
 
@@ -60,10 +61,12 @@ def open_run(
         if newest:  # an exit now would end the chain of jobs
             await_room(run.root, settings.watchdog.storage_seconds, say)
         journal = Journal(run.journal, newest + 1, past.copy(), observer)
+        journal.closing_seconds = settings.watchdog.storage_seconds
         finish_rewind(run.shelf, past)
         requests.open_for_requests(run)
         run.stop_request.unlink(missing_ok=True)
-        write_atomically(run.settings, dump_settings(settings).encode())
+        store_settings(run.root, settings)
+        reserve_room(run.journal)
     except CannotList:
         raise
     except OSError as error:
@@ -72,6 +75,7 @@ def open_run(
     cuts |= past.started.cuts if past.started else {}
     dumped = settings.model_dump(mode="json")
     started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, data, list(script))
+    started.software = supervisor_software(script, in_image=bool(job and settings.slurm.image))
     if job:
         started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started, at=journal.process_began)

@@ -30,6 +30,10 @@ def once_storage_answers[T](
     return _outwait(_OUT_OF_REACH, "the storage", work, seconds, warn)
 
 
+def is_full(error: BaseException) -> bool:
+    return _cause_among(_FULL, error) is not None
+
+
 def is_an_outage(error: BaseException) -> bool:
     return _cause_among(_OUT_OF_REACH, error) is not None
 

@@ -15,14 +15,15 @@ from ...run.errors import UserError
 from ...run.files import names_in, write_atomically
 from ...run.natural_order import natural_order
 from ...run.progress import say
-from ...run.settings import Settings, dump_settings, load_settings
+from ...run.settings import Settings, load_settings, store_settings
+from ...run.settings.stored import SETTINGS
+from ...run.software import CODE, PACKAGES
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
 from .batch_script import batch_script, sbatch_options
 from .commands import Refused, call, call_once, patiently
 from .queue import jobs_folder, jobs_from, node_column
 
-_PACKAGES = ("cli", "configs", "launch", "report", "run", "slurm", "train")
 _TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
 
 
@@ -36,8 +37,8 @@ class _Options(msgspec.Struct):
 
 
 def copy_code(folder: Path) -> None:
-    for package in _PACKAGES:
-        shutil.copytree(Path(__file__).parents[2] / package, folder / "outlast" / package)
+    for package in PACKAGES:
+        shutil.copytree(CODE / package, folder / "outlast" / package)
     # A regular package hides the installed one, where a namespace would merge with it.
     (folder / "outlast/__init__.py").touch()
 
@@ -71,7 +72,7 @@ class Submission:
         return self.folder / "train.sbatch"
 
     def read_settings(self) -> Settings:
-        return load_settings(str(self.folder / "settings.yaml"))
+        return load_settings(str(self.folder / SETTINGS))
 
     def render(self, settings: Settings, script: Sequence[str]) -> str:
         options = sbatch_options(settings, self.folder.parent)
@@ -83,9 +84,12 @@ class Submission:
         try:
             self.folder.mkdir(parents=True)
             copy_code(self.code)
-            (self.folder / "settings.yaml").write_text(dump_settings(settings))
-            (self.folder / "options.json").write_bytes(msgspec.json.encode(options))
-            self.script.write_text(text)
+            store_settings(self.folder, settings)
+            # Both may hold tokens: in slurm.setup, slurm.options or a script's arguments.
+            write_atomically(
+                self.folder / "options.json", msgspec.json.encode(options), private=True
+            )
+            write_atomically(self.script, text.encode(), private=True)
         except OSError as error:
             raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
 

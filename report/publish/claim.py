@@ -2,14 +2,10 @@
 
 import contextlib
 import threading
-import time
 from pathlib import Path
 
-import msgspec
-
 from ...run.directory import RunDirectory
-from ...run.files import write_atomically
-from ...run.journal.pulse import Pulse
+from ...run.journal.pulse import read_pulse_at, write_pulse
 from ...run.processes import ProcessId
 
 _RENEW_SECONDS = 10.0
@@ -24,9 +20,7 @@ class Claim:
         self._renewer = threading.Thread(target=self._renew, name="claim", daemon=True)
 
     def rival(self) -> str | None:
-        try:
-            pulse = msgspec.json.decode(self._path.read_bytes(), type=Pulse)
-        except (FileNotFoundError, msgspec.MsgspecError):
+        if (pulse := read_pulse_at(self._path)) is None:
             return None
         holder = pulse.supervisor
         return (
@@ -51,8 +45,7 @@ class Claim:
                     self._write(ended)
 
     def _write(self, ended: bool) -> None:
-        pulse = Pulse(self._me, time.time(), ended, {})
-        write_atomically(self._path, msgspec.json.encode(pulse), durable=False)
+        write_pulse(self._path, self._me, ended, {})
 
 
 def publisher_claim(run: RunDirectory, mode: str) -> Claim:

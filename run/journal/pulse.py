@@ -5,6 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from ..files import is_another, write_atomically
+from ..outages import is_full
 from ..processes import ProcessId
 from ..small_files import read_json
 from .reading import epoch_folder, epochs
@@ -14,13 +16,17 @@ PULSE = "pulse.json"
 _REMOTE_SECONDS = 90
 _FIRST_PULSE_SECONDS = 10
 
+Ranks = dict[int, tuple[int, str]]
+"""Each rank's last completed step and its phase."""
+
 
 class Pulse(msgspec.Struct):
     supervisor: ProcessId
     time: float
     ended: bool
-    ranks: dict[int, tuple[int, str]]
-    """Each rank's last completed step and its phase."""
+    ranks: Ranks
+    path: str = ""
+    """Where it was written. A copy of it says nothing of the folder that it was copied to."""
 
     def is_live(self) -> bool:
         if self.ended:
@@ -31,11 +37,30 @@ class Pulse(msgspec.Struct):
 
 def read_pulse(journal: Path, epoch: int | None = None) -> Pulse | None:
     """Of this epoch, or of the newest."""
-    folder = epoch_folder(journal, epoch or max(epochs(journal), default=0))
+    return read_pulse_at(epoch_folder(journal, epoch or max(epochs(journal), default=0)) / PULSE)
+
+
+def read_pulse_at(path: Path) -> Pulse | None:
     try:
-        return read_json(folder / PULSE, Pulse)
+        pulse = read_json(path, Pulse)
     except (FileNotFoundError, ValueError):
         return None
+    if pulse.path and is_another(Path(pulse.path).parent, path.parent):
+        pulse.ended = True
+    return pulse
+
+
+def write_pulse(path: Path, writer: ProcessId, ended: bool, ranks: Ranks) -> None:
+    """A full disk has no room for a new file, so there it overwrites the last, less the ranks."""
+    pulse = Pulse(writer, time.time(), ended, ranks, str(path.absolute()))
+    try:
+        write_atomically(path, msgspec.json.encode(pulse), durable=False)
+    except OSError as error:
+        if not (is_full(error) and path.exists()):
+            raise
+        pulse.ranks = {}
+        with path.open("r+b") as file:
+            file.write(msgspec.json.encode(pulse).ljust(path.stat().st_size))
 
 
 def live_owner(journal: Path, epoch: int) -> str | None:

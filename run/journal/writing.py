@@ -1,7 +1,6 @@
 """The one writer of a run's journal. Its I/O is in a thread, so slow storage stalls nobody."""
 
 import contextlib
-import os
 import threading
 import time
 from collections import deque
@@ -13,15 +12,19 @@ import msgspec
 from ..errors import UserError, complain
 from ..files import sync_folder, write_atomically
 from ..processes import ProcessId, seconds_alive
-from .events import AnyEvent, Step
-from .pulse import PULSE, Pulse, live_owner
+from ..software import describe_changes
+from ..units import duration
+from .events import AnyEvent, Notice, Restored, Started, Step
+from .pulse import PULSE, Ranks, live_owner, write_pulse
 from .reading import SEGMENT, epoch_folder, epochs
+from .segment import Segment, release_room
 from .state import FOLD, Fold, RunState
 
 Observer = Callable[[AnyEvent], None]
 
 _PULSE_SECONDS = 1.0
 _SYNC_SECONDS = 30.0
+_PROMPT_SECONDS = 5.0
 # About 4,000 steps, which a reader folds in some 10 ms.
 _FOLD_BYTES = 1_000_000
 
@@ -37,11 +40,29 @@ def refuse_if_live(journal: Path) -> int:
     return newest
 
 
+def guarded(observer: Observer) -> Observer:
+    """Gives an observer whose first exception costs a warning, and whose later ones nothing."""
+    warned = False
+
+    def observe(event: AnyEvent) -> None:
+        nonlocal warned
+        try:
+            observer(event)
+        except Exception as error:
+            if not warned:
+                complain(f"warning: training goes on, but reporting it failed: {error!r}")
+            warned = True
+
+    return observe
+
+
 class Journal:
     def __init__(self, folder: Path, epoch: int, state: RunState, observer: Observer) -> None:
         """Claims `epoch`. mkdir is atomic on every file system, so one claimant wins."""
         self.state = state
-        self.ranks: dict[int, tuple[int, str]] = {}
+        self.ranks: Ranks = {}
+        self.closing_seconds = _SYNC_SECONDS
+        """How long `close` waits for a disk that does not take the last events."""
         self._folder, self._next_folder = (epoch_folder(folder, epoch + n) for n in (0, 1))
         try:
             self._folder.mkdir(parents=True)
@@ -49,15 +70,15 @@ class Journal:
             raise UserError(f"another supervisor has just started on {folder.parent}") from None
         self._me = ProcessId.current()
         self._write_pulse(ended=False)
-        self._file = (self._folder / SEGMENT).open("xb", buffering=0)
+        self._segment = Segment(self._folder / SEGMENT)
         sync_folder(self._folder)
-        self._observer = observer
+        self._observer = guarded(observer)
         self._offset = time.time() - time.monotonic()
         self.process_began = self.now() - seconds_alive()
         self._queue: deque[bytes | threading.Event] = deque()
         self._queued_bytes, self._fold_at = 0, 0
         self._folds: deque[tuple[int, bytes]] = deque(maxlen=1)
-        self._wake, self._closed = threading.Event(), False
+        self._wake, self._closing, self._closed = threading.Event(), False, False
         self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
         self._thread.start()
 
@@ -69,6 +90,14 @@ class Journal:
         return self._next_folder.exists()
 
     def write(self, event: AnyEvent, at: float | None = None) -> None:
+        """Queues the event, and a notice after it if it shows that the software has changed."""
+        software = event.software if isinstance(event, Started | Restored) else {}
+        change = describe_changes(self.state.software, software)
+        self._append(event, at)
+        if change:
+            self._append(Notice("info", change), at)
+
+    def _append(self, event: AnyEvent, at: float | None) -> None:
         event.t = self.now() if at is None else at
         self.state.apply(event)
         self._queue.append(line := msgspec.json.encode(event) + b"\n")
@@ -82,16 +111,21 @@ class Journal:
         self._wake.set()
         self._observer(event)
 
-    def sync(self) -> bool:
+    def sync(self, seconds: float | None = None) -> bool:
         """Waits, within reason, until all that was written is durable."""
         done = threading.Event()
         self._queue.append(done)
         self._wake.set()
-        return done.wait(_SYNC_SECONDS)
+        return done.wait(seconds or _SYNC_SECONDS)
 
     def close(self) -> None:
-        if not self.sync():
-            complain(f"the end of {self._file.name} could not be written")
+        """Gives back the reserved room first. Without its end, the run would show as lost."""
+        self._closing = True
+        if not self.sync(_PROMPT_SECONDS):
+            path, seconds = self._segment.path, self.closing_seconds
+            complain(f"waiting up to {duration(seconds)} to write the end of {path}")
+            if not self.sync(seconds):
+                complain(f"the end of {path} could not be written")
         self._closed = True
         self._wake.set()
         self._thread.join(_SYNC_SECONDS)
@@ -102,39 +136,42 @@ class Journal:
             self._wake.wait(_PULSE_SECONDS)
             self._wake.clear()
             closed = self._closed
+            if self._closing:
+                release_room(self._folder.parent)
             try:
-                self._drain()
-                self._leave_fold()
-                if closed or time.monotonic() >= next_pulse:
-                    next_pulse = time.monotonic() + _PULSE_SECONDS
-                    self._write_pulse(ended=closed)
+                try:
+                    self._drain()
+                    self._leave_fold()
+                finally:  # a supervisor that cannot write its events is alive all the same
+                    if closed or time.monotonic() >= next_pulse:
+                        next_pulse = time.monotonic() + _PULSE_SECONDS
+                        self._write_pulse(ended=closed)
                 failing = False
             except OSError as error:
                 if not failing:
                     complain(f"cannot write the journal; retrying: {error}")
                 failing = True
             if closed:
-                self._file.close()
+                self._segment.close()
                 return
 
     def _drain(self) -> None:
-        """An item leaves the queue only once it is written, so a full disk loses none."""
+        """A request to sync leaves the queue only once it is met."""
         while self._queue:
             item = self._queue[0]
             if isinstance(item, threading.Event):
-                os.fsync(self._file.fileno())
+                self._segment.sync()
                 item.set()
-            elif (written := self._file.write(item)) < len(item):
-                self._queue[0] = item[written:]
-                continue
+            else:
+                self._segment.add(item)
             self._queue.popleft()
+        self._segment.flush()
 
     def _leave_fold(self) -> None:
         """Never one that is ahead of the segment: readers could use neither it nor the last."""
-        if self._folds and self._folds[0][0] <= self._file.tell():
+        if self._folds and self._folds[0][0] <= self._segment.size:
             with contextlib.suppress(OSError):  # readers then only take longer
                 write_atomically(self._folder / FOLD, self._folds.pop()[1], durable=False)
 
     def _write_pulse(self, ended: bool) -> None:
-        pulse = Pulse(self._me, time.time(), ended, self.ranks.copy())
-        write_atomically(self._folder / PULSE, msgspec.json.encode(pulse), durable=False)
+        write_pulse(self._folder / PULSE, self._me, ended, self.ranks.copy())

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from ..commands import COMMANDS
 from ..printable import printable
 from .schema import Settings
 
@@ -79,7 +80,9 @@ def _explain(
     example = (
         f" For example, {key}={show(default)}." if isinstance(default, str | int | float) else ""
     )
-    return f"{shown}={show(first['input'])}: {rules}.{example}"
+    # A job's refusal goes into the journal and the alerts.
+    value = "" if key in COMMANDS else f"={show(first['input'])}"
+    return f"{shown}{value}: {rules}.{example}"
 
 
 def _rule(detail: ErrorDetails) -> str:

@@ -1,5 +1,6 @@
 """The building blocks of the schema."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 LARGEST = 10**12
 SMALLEST_POSITIVE = 1e-30
 _PATH_MAX, _NAME_MAX = 4096, 255
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*:/")
 
 
 class Section(BaseModel):
@@ -37,6 +39,8 @@ def _refuse_absurd(number: float) -> float:
 def absolute(path: str) -> str:
     if not path or "\0" in path:
         raise ValueError("should be a path")
+    if _URL.match(path):  # as a path, s3://bucket/x would be a new folder named `s3:`
+        raise ValueError("should be on a mounted file system, not a URL")
     try:
         full = Path(path).expanduser().absolute()
     except RuntimeError:

@@ -1,25 +1,24 @@
 """From a recipe or file, and overrides, to checked settings."""
 
 import difflib
+import os
 from collections.abc import Sequence
 from functools import reduce
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from ..errors import UserError
+from ..errors import UserError, complain
 from ..small_files import read_text
 from .ceilings import exceeded_ceilings
 from .explain import explain_invalid, show
 from .pretrained import follow_source
 from .rules import broken_rules
 from .schema import Settings
+from .stored import SHARED_SETTINGS, Tree, relocated, run_holding
 from .yaml_text import MAX_DEPTH, parse_yaml
-
-Tree = dict[str, Any]
 
 MAX_FILES = 16
 
@@ -38,22 +37,6 @@ def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
     if problems := exceeded_ceilings(settings) or broken_rules(settings):
         raise UserError("\n".join(problems))
     return settings
-
-
-def dump_settings(settings: Settings) -> str:
-    """YAML with every setting spelled out, which `load_settings` reads back."""
-    return yaml.dump(settings.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text such as 1e5, which PyYAML leaves bare but `parse_yaml` takes for a number."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = "'" if data[:1] in "-+.0123456789" else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def recipes() -> dict[str, Path]:
@@ -83,7 +66,7 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[Tree]:
         raise UserError(f"{path} extends itself")
     if len(children) == MAX_FILES:
         raise UserError(f"{children[0]} begins a chain of over {MAX_FILES} files by `extends`")
-    tree = parse_yaml(read_text(path), str(path))
+    tree = _read(path)
     if tree is None and children:
         tree = {}
     if not isinstance(tree, dict):
@@ -95,6 +78,18 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[Tree]:
         raise UserError(f"{path}: `extends` should name one recipe or file, not {show(parent)}")
     parent_path = _locate(str(parent), path.parent)
     return [*_read_with_parents(parent_path, (*children, path.resolve())), tree]
+
+
+def _read(path: Path) -> Any:
+    """A run's own file means the folder that holds it. Teammates get it without its commands."""
+    if (root := run_holding(path)) is None:
+        return parse_yaml(read_text(path), str(path))
+    shared = path.with_name(SHARED_SETTINGS)
+    if not os.access(path, os.R_OK) and shared.exists():
+        complain(f"the commands in {path} are private to its owner, and are left out")
+        path = shared
+    tree = parse_yaml(read_text(path), str(path))
+    return relocated(tree, root) if isinstance(tree, dict) else tree
 
 
 def _parse_override(override: str) -> Tree:

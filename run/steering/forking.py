@@ -17,13 +17,13 @@ from ..course.values import CHANGEABLE, SCHEDULE
 from ..data import check_data
 from ..directory import RunDirectory
 from ..errors import UserError
-from ..files import sync_folder, write_atomically
+from ..files import sync_folder
 from ..journal import events as ev
 from ..journal.reading import read_state
 from ..journal.state import RunState
 from ..journal.writing import Journal
 from ..processes import ProcessId
-from ..settings import Settings, dump_settings, load_settings
+from ..settings import Settings, load_settings, store_settings
 from .changing import NoChange, plan_change
 from .requests import Change, open_for_requests, user_name
 from .rewinding import require_checkpoint
@@ -88,7 +88,7 @@ def make_fork(fork: Fork) -> None:
     try:
         size = _take_checkpoint(fork, draft)
         settings = _take_tokenizer(fork, draft)
-        write_atomically(draft.settings, dump_settings(settings).encode())
+        store_settings(draft.root, settings)
         open_for_requests(draft)
         _begin_journal(fork, draft, settings, size)
         draft.root.rename(output)

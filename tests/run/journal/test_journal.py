@@ -100,7 +100,7 @@ def test_a_second_supervisor_is_refused_until_the_first_is_dead(tmp_path):
 
 def test_the_writer_outlives_a_full_disk_that_also_holds_the_log(tmp_path, monkeypatch):
     journal, refused = Journal(tmp_path, 1, RunState(), lambda event: None), threading.Event()
-    segment = journal._file
+    segment = journal._segment._file
 
     def refuse(text):
         refused.set()
@@ -108,13 +108,40 @@ def test_the_writer_outlives_a_full_disk_that_also_holds_the_log(tmp_path, monke
 
     with monkeypatch.context() as patch, Path("/dev/full").open("wb", buffering=0) as full:
         patch.setattr(sys, "stderr", SimpleNamespace(write=refuse))
-        journal._file = full
+        journal._segment._file = full
         journal.write(ev.Notice("info", "kept"))
         assert refused.wait(60)
-        journal._file = segment
+        journal._segment._file = segment
     assert journal.sync()
     journal.close()
     assert b"kept" in Path(segment.name).read_bytes()
+
+
+def test_lines_that_the_file_server_drops_are_written_again(tmp_path, monkeypatch):
+    """NFS takes them into its cache, and reports the full disk at the next fsync."""
+    journal, fsync = claim(tmp_path, 1), os.fsync
+    assert journal.sync()
+    durable = segment(tmp_path).stat().st_size
+
+    def drop_once(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        os.ftruncate(descriptor, durable)
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    monkeypatch.setattr(os, "fsync", drop_once)
+    train(journal, range(1, 6))
+    journal.close()
+    assert steps(tmp_path) == [1, 2, 3, 4, 5]
+
+
+def test_an_observer_that_fails_costs_one_warning_and_no_event(tmp_path, capsys):
+    seen = []
+    journal = Journal(tmp_path, 1, RunState(), lambda event: seen.append(event) or 1 / 0)
+    journal.write(ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", []))
+    train(journal, range(1, 4))
+    journal.close()
+    assert steps(tmp_path) == [1, 2, 3] and len(seen) == 4
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
 
 def test_a_full_disk_loses_no_event(tmp_path):

@@ -1,0 +1,90 @@
+"""The settings that a run keeps in its folder: who may read them, and which folder they mean."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..commands import commands_in, without_commands
+from ..files import is_same, write_atomically
+from .schema import Settings
+
+Tree = dict[str, Any]
+
+SETTINGS = "settings.yaml"
+SHARED_SETTINGS = "settings-shared.yaml"
+
+# A copy may read what only the original has, but it never writes there.
+_WRITTEN_TO = ("cache", "history")
+
+
+def store_settings(folder: Path, settings: Settings) -> None:
+    """Writes settings.yaml. If it holds commands it is private, and others get a copy without."""
+    tree = settings.model_dump(mode="json")
+    private = bool(commands_in(tree))
+    if private:
+        write_atomically(folder / SHARED_SETTINGS, _as_yaml(without_commands(tree)).encode())
+    write_atomically(folder / SETTINGS, _as_yaml(tree).encode(), private=private)
+    if not private:
+        (folder / SHARED_SETTINGS).unlink(missing_ok=True)
+
+
+def dump_settings(settings: Settings) -> str:
+    """YAML with every setting spelled out, which `load_settings` reads back."""
+    return _as_yaml(settings.model_dump(mode="json"))
+
+
+def _as_yaml(tree: Tree) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 1e5, which PyYAML leaves bare but `parse_yaml` takes for a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if data[:1] in "-+.0123456789" else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def run_holding(path: Path) -> Path | None:
+    """The folder of the run that stored this settings file. None if it is a user's own file."""
+    path = path.resolve() if path.is_symlink() else path
+    if path.name not in (SETTINGS, SHARED_SETTINGS):
+        return None
+    folder = path.parent
+    if folder.parent.name == "jobs" and (folder / "train.sbatch").exists():
+        return folder.parent.parent
+    signs = ("journal/0001", "checkpoints/step-*/manifest.json")
+    return folder if any(any(folder.glob(sign)) for sign in signs) else None
+
+
+def relocated(tree: Tree, root: Path) -> Tree:
+    """A run's stored settings, for the folder in which the run lies now.
+
+    Paths into the folder that it was stored in, such as its tokenizer's, move with it.
+    """
+    run = tree.get("run", {})
+    if not isinstance(run, dict):
+        return tree
+    before = root / str(run.get("dir", root))
+    if is_same(before, root):  # keeps the spelling, by which Slurm knows the run's jobs
+        return tree | {"run": run | {"dir": str(before)}}
+
+    def move(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: move(each, name) for name, each in value.items()}
+        if isinstance(value, list):
+            return [move(each, key) for each in value]
+        if not (isinstance(value, str) and Path(value).is_relative_to(before)):
+            return value
+        inside = Path(value).relative_to(before)
+        top = Path(*inside.parts[:1])
+        left_behind = os.path.lexists(before / top) and not os.path.lexists(root / top)
+        return value if left_behind and key not in _WRITTEN_TO else str(root / inside)
+
+    moved: Tree = move(tree, "")
+    return moved | {"run": run | {"dir": str(root)}}
