@@ -1,8 +1,21 @@
 """Arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from ..run.errors import UserError
+from ..run.paths import absolute
+
+
+def local_path(text: str) -> Path:
+    """Parses a place to write to. Typer's own would take s3://bucket for a folder named `s3:`."""
+    try:
+        return Path(absolute(text))
+    except ValueError as error:
+        raise UserError(f"{text}: {error}") from None
+
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe's name.")]
 Overrides = Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from .arguments import Run
+from .arguments import Run, local_path
 
 Step = Annotated[
     int | None, typer.Option(help="The checkpoint's step. Unless given, the newest sound one.")
@@ -13,7 +13,9 @@ Step = Annotated[
 
 def export(
     run: Run,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", parser=local_path, help="A new or empty folder.")
+    ],
     step: Step = None,
     form: Annotated[
         Literal["hf", "megatron"],

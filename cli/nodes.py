@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
-from .arguments import AsJson
+from .arguments import AsJson, local_path
 
 if TYPE_CHECKING:
     from ..launch.history import Record, Standing
@@ -31,7 +31,10 @@ def nodes(
         float | None, typer.Option(help="How long to exclude. Unless set, until forgiven.")
     ] = None,
     history: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder that cluster.history names.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", parser=local_path, help="The folder that cluster.history names."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -8,6 +8,7 @@ from typer import Option
 
 from ..run.errors import UserError
 from ..run.units import duration, plural
+from .arguments import local_path
 
 if TYPE_CHECKING:
     from ..train.prepare.job import Job, Outcome
@@ -69,6 +70,7 @@ def prepare(
 
 
 def _prefix(output: str) -> str:
+    local_path(output)  # refuses a URL
     path = Path(re.sub(r"\.(bin|idx)$", "", output)).expanduser()
     if output.endswith("/") or path.name in ("", ".."):
         raise UserError(f"--output {output} is a folder. Add a name, as in {path / 'corpus'}.")

@@ -8,10 +8,12 @@ from typer import Argument, Exit, Option
 
 from ..run.errors import UserError
 from ..run.printable import printable_lines
-from .arguments import AsJson
+from .arguments import AsJson, local_path
 
 Price = Annotated[float | None, Option(metavar="DOLLARS", help="Per GPU-hour, to show money too.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")]
+Html = Annotated[
+    Path | None, Option(metavar="FILE", parser=local_path, help="Also write a self-contained page.")
+]
 
 
 def report(

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from ..run.errors import UserError
-from .arguments import Run
+from .arguments import Run, local_path
 
 
 def watch(
@@ -27,7 +27,8 @@ def watch(
     slow_minutes: Annotated[float, Option(help="Of steps, to take a mean over.")] = 10,
     wandb: Annotated[bool, Option(help="Upload to W&B whatever the job does not.")] = True,
     state: Annotated[
-        Path | None, Option(metavar="DIR", help="Where to remember what has been sent.")
+        Path | None,
+        Option(metavar="DIR", parser=local_path, help="Where to remember what has been sent."),
     ] = None,
 ) -> None:
     """Send an alert when a run is stalled, slow, failed, or neither running nor queued."""

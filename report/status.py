@@ -1,12 +1,14 @@
 """Where a run stands now."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
+from ..run.files import is_another
 from ..run.journal.pulse import live_owner, read_pulse
 from ..run.journal.reading import epoch_folder, epochs, read_state
 from ..run.journal.state import RunState
@@ -25,6 +27,8 @@ _SHOWN_NODES = 16
 class _Submitted(msgspec.Struct):
     job: str
     time: float
+    run: str | None = None
+    """The folder that the job trains in. A copy of that folder has no job."""
 
 
 def read_status(run: RunDirectory, has_job: HasJob | None = None) -> dict[str, Any]:
@@ -99,6 +103,8 @@ def _waiting_job(run: RunDirectory, state: RunState) -> _Submitted | None:
         return None
     except (OSError, msgspec.MsgspecError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
+    if submitted.run and is_another(Path(submitted.run) / path.name, path):
+        return None
     last = state.started
     # The login node's clock may be ahead of the job's, so the id has the last word.
     begun = last is not None and (last.job == submitted.job or last.t >= submitted.time)

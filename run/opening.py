@@ -1,23 +1,27 @@
 """Taking charge of a run's directory, new or resumed."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 from .course import Course, check_course
 from .data import check_data
 from .directory import RunDirectory
 from .errors import CannotList, UserError
+from .files import is_another, is_same
 from .journal import events as ev
 from .journal.pulse import read_pulse
 from .journal.reading import SEGMENT, epoch_folder, epochs, read_state
 from .journal.segment import reserve_room
 from .journal.state import RunState
 from .journal.writing import Journal, Observer, refuse_if_live
+from .migration import hide_stored_commands
 from .outages import await_room, once_storage_answers
 from .processes import ProcessId
 from .progress import say
 from .settings import Settings, store_settings
 from .settings.pretrained import fetch_weights
+from .settings.stored import relocated
 from .software import supervisor_software
 from .steering import requests
 from .steering.rewinding import finish_rewind
@@ -48,6 +52,7 @@ def open_run(
         newest = _refuse_rival(run, job)
         refuse_if_foreign(run)
         cuts, past = _segment_sizes(run), read_state(run.journal)
+        refuse_shared_checkpoints(run, past)
         return data, newest, cuts, past, check_course(past, settings, data, script)
 
     try:
@@ -76,11 +81,20 @@ def open_run(
     dumped = settings.model_dump(mode="json")
     started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, data, list(script))
     started.software = supervisor_software(script, in_image=bool(job and settings.slurm.image))
+    started.copied = _original_of(run, past) is not None
     if job:
         started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started, at=journal.process_began)
     for change in changes:
         journal.write(ev.Notice("info", change))
+    try:
+        hide_stored_commands(run)
+    except (OSError, UserError) as error:
+        journal.write(
+            ev.Notice("warning", f"commands in the run's older files stay readable: {error}")
+        )
+    if started.copied:  # no supervisor has died here, and the agents on record are the original's
+        past.ended = past.ended or ev.Ended("stopped", "copied")
     return journal, past
 
 
@@ -89,6 +103,24 @@ def refuse_if_foreign(run: RunDirectory) -> None:
         raise UserError(
             f"{run.root} has settings or checkpoints but no journal. Choose another run.dir."
         )
+
+
+def refuse_shared_checkpoints(run: RunDirectory, past: RunState) -> None:
+    """A copy keeps a link as a link, and would prune the original's checkpoints through it."""
+    original = _original_of(run, past)
+    if original and is_same(original.shelf.folder, run.shelf.folder):
+        raise UserError(
+            f"{run.root} is a copy of {original.root}, and a link gives both the same checkpoints. "
+            "Copy the files too, as `cp -aL` does, or use `outlast fork`."
+        )
+
+
+def _original_of(run: RunDirectory, past: RunState) -> RunDirectory | None:
+    """The folder that the run was last in, if that is another and still holds a run."""
+    if past.started is None or not (before := past.started.settings.get("run", {}).get("dir")):
+        return None
+    original = RunDirectory(Path(before))
+    return original if is_another(original.journal, run.journal) else None
 
 
 def is_finished(past: RunState, settings: Settings, script: Sequence[str]) -> bool:
@@ -114,9 +146,11 @@ def open_at_rest(
     last = past.started or ev.Started(ev.VERSION, {}, ProcessId.current(), dumped, "", [])
     journal = Journal(run.journal, newest + 1, past.copy(), lambda event: None)
     me, cuts = ProcessId.current(), cuts | last.cuts
-    journal.write(
-        ev.Started(ev.VERSION, cuts, me, last.settings, last.data, last.script, trains=trains)
+    started = ev.Started(
+        ev.VERSION, cuts, me, relocated(last.settings, run.root), last.data, last.script
     )
+    started.trains, started.copied = trains, _original_of(run, past) is not None
+    journal.write(started)
     return journal, past
 
 

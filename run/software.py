@@ -16,25 +16,14 @@ _LIBRARIES = ("torch", "megatron-core", "transformer-engine", "triton", "numpy",
 
 
 @functools.cache
-def own_software() -> dict[str, str]:
-    """The hash of Outlast's source. Cached, since later edits do not reach this process."""
-    files = (file for package in PACKAGES for file in sorted((CODE / package).rglob("*.py")))
-    return {"code": _digest(files)}
-
-
-@functools.cache
-def installed_software() -> dict[str, str]:
-    """The versions of Python, Outlast and the libraries that decide the numbers, where present."""
-    found = {"python": platform.python_version()}
-    for name in ("outlast", *_LIBRARIES):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+def rank_software() -> dict[str, str]:
+    """The hash of Outlast's source, and the libraries' versions. Cached, as imports are."""
+    return {"code": _own_code()} | _installed()
 
 
 def supervisor_software(script: Sequence[str], *, in_image: bool) -> dict[str, str]:
     """What the supervisor can tell. The libraries in a container image are the ranks' to report."""
-    found = own_software() | ({} if in_image else installed_software())
+    found = {"code": _own_code()} | ({} if in_image else _installed())
     if script and Path(script[0]).is_file():
         found["script"] = _digest([Path(script[0])])
     return found
@@ -47,6 +36,18 @@ def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str |
         if before.get(name, version) != version
     ]
     return f"the software has changed: {', '.join(changes)}" if changes else None
+
+
+def _own_code() -> str:
+    return _digest(file for name in PACKAGES for file in sorted((CODE / name).rglob("*.py")))
+
+
+def _installed() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("outlast", *_LIBRARIES):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -13,6 +13,7 @@ from ..run.layout import Layout
 from ..run.link.base import Link
 from ..run.link.messages import Record
 from ..run.settings import Settings
+from ..run.software import rank_software
 from .batches import Batches
 from .checkpoint.restoring import restore
 from .checkpoint.saving import Saver
@@ -91,6 +92,7 @@ def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog
                 peak_source=peak_source,
                 flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
                 tokens_per_step=settings.tokens_per_step,
+                software=rank_software(),
             )
         )
     saver = Saver(course, link, stager, counters.step)

@@ -6,14 +6,19 @@ from pathlib import Path
 
 import msgspec
 
+from ...run.errors import UserError
 from ...run.files import write_atomically
+from ...run.paths import absolute
 from ...run.small_files import read_json
 from .records import Record
 
 
 def default_history_folder() -> Path:
     if chosen := os.environ.get("OUTLAST_HISTORY"):
-        return Path(chosen).expanduser().absolute()
+        try:
+            return Path(absolute(chosen))
+        except ValueError as error:
+            raise UserError(f"OUTLAST_HISTORY={chosen}: {error}") from None
     # The XDG specification says to ignore a relative path.
     state = Path(os.environ.get("XDG_STATE_HOME", ""))
     return (state if state.is_absolute() else Path.home() / ".local/state") / "outlast/nodes"

@@ -44,7 +44,8 @@ def copy_code(folder: Path) -> None:
 
 
 def note_queued(run: RunDirectory, job: str) -> None:
-    content = msgspec.json.encode({"version": 1, "job": job, "time": time.time()})
+    record = {"version": 1, "job": job, "time": time.time(), "run": str(run.root)}
+    content = msgspec.json.encode(record)
     run.journal.mkdir(exist_ok=True)
     write_atomically(run.root / "submitted.json", content + b"\n")
 

@@ -76,8 +76,9 @@ def publish_by_hand(
     return upload.history.gauges.run.step
 
 
-def run_id(first: ev.Started) -> str:
-    """The same for every publisher, wherever the run's directory has been copied to."""
+def run_id(starts: list[ev.Started]) -> str:
+    """The same for every publisher, on any host. A copy gets its own once it goes its own way."""
+    first = next((start for start in reversed(starts) if start.copied), starts[0])
     return hashlib.sha256(msgspec.json.encode([first.supervisor, first.t])).hexdigest()[:16]
 
 
@@ -108,7 +109,7 @@ class _Upload:
     def _open(
         self, run: RunDirectory, chosen: Wandb, mode: Mode, starts: list[ev.Started]
     ) -> wandb.Run:
-        identity, folder = run_id(starts[0]), run.root / "wandb"
+        identity, folder = run_id(starts), run.root / "wandb"
         if mode == "online":
             require_login()
         else:

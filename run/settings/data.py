@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from .fields import AbsolutePath, Amount, Count, Fraction, Positive, Section, absolute
+from ..paths import absolute
+from .fields import AbsolutePath, Amount, Count, Fraction, Positive, Section
 
 SAMPLE = "sample"
 BYTES = "bytes"
@@ -15,8 +16,6 @@ MAX_PATHS = 10_000
 
 
 def _prefix(path: str) -> str:
-    if "://" in path:
-        raise ValueError("should be on a mounted file system, not a URL")
     return path if path == SAMPLE else absolute(re.sub(r"\.(bin|idx)$", "", path))
 
 

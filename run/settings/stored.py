@@ -20,8 +20,11 @@ _WRITTEN_TO = ("cache", "history")
 
 
 def store_settings(folder: Path, settings: Settings) -> None:
+    store_tree(folder, settings.model_dump(mode="json"))
+
+
+def store_tree(folder: Path, tree: Tree) -> None:
     """Writes settings.yaml. If it holds commands it is private, and others get a copy without."""
-    tree = settings.model_dump(mode="json")
     private = bool(commands_in(tree))
     if private:
         write_atomically(folder / SHARED_SETTINGS, _as_yaml(without_commands(tree)).encode())

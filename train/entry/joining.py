@@ -15,6 +15,7 @@ from ...run.link import messages as msg
 from ...run.link.to_agent import AgentLink
 from ...run.processes import die_with_parent
 from ...run.settings import Settings
+from ...run.software import rank_software
 from ..failures import describe_failure
 from .warming import warm
 
@@ -35,6 +36,8 @@ def connect() -> AgentLink:
 def take_place(link: AgentLink, imports: Callable[[], object]) -> Settings:
     """Imports, waits for the assignment, and sets torchrun's variables to match it."""
     warm(imports)
+    if link.local_rank == 0:  # now, since the files may be edited while a standby waits
+        rank_software()
     assignment = link.await_assignment(_host_store() if link.local_rank == 0 else None)
     orders, rank = assignment.orders, assignment.rank
     settings = Settings.model_validate_json(orders.settings)
