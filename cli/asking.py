@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..launch.slurm.submission import Submission
+from ..launch.supervisor.milestones import release_ended_holds
 from ..report.status import read_status
+from ..run.checkpoint.readers import readers_after
 from ..run.course.resuming import journalled_settings
 from ..run.course.values import CHANGEABLE, flatten
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
+from ..run.files import is_there
 from ..run.journal.pulse import read_pulse
 from ..run.journal.reading import read_state
 from ..run.journal.state import RunState
@@ -57,9 +60,12 @@ def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
     steers = isinstance(request, requests.Change | requests.Rewind)
     if not (steers or is_live(run)) and (state := read_status(run)["state"]) != "queued":
         raise UserError(f"{run.root} is neither running nor queued: it is {state}")
+    if isinstance(request, requests.Rewind) and is_live(run):
+        for reader in readers_after(run, request.step):
+            say(f"The rewind waits, and training goes on, while {reader}.")
     name = requests.leave(run, request)
     try:
-        while wait and is_live(run) and (run.requests / name).exists():
+        while wait and is_live(run) and is_there(run.requests / name):
             time.sleep(_POLL_SECONDS)
     except KeyboardInterrupt:
         print(
@@ -72,6 +78,8 @@ def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
         requests.remove(run, name)
         raise UserError(f"{run.root} ended before it could do that")
     if at_rest and is_mine(run):
+        if isinstance(request, requests.Rewind):
+            _release_holds(run, name, request.step)
         steer_at_rest(run, settings_of(run, state))
     answer = read_state(run.journal).answers.get(name)
     if answer and not answer.granted:
@@ -79,6 +87,15 @@ def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
     when = "as soon as it can" if is_live(run) else "when it next starts"
     say(answer.text if answer else f"asked: the run will do it {when} ({run.requests / name})")
     return answer is not None
+
+
+def _release_holds(run: RunDirectory, request: str, step: int) -> None:
+    """With no supervisor, nobody has ended the holds of the milestones' jobs that are over."""
+    try:
+        release_ended_holds(run, run.read_settings().checkpoint.milestone_command, step)
+    except UserError:
+        requests.remove(run, request)
+        raise
 
 
 def _is_at_rest(run: RunDirectory, state: RunState) -> bool:

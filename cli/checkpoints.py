@@ -18,7 +18,8 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
     else:
         for each in found:
             verdict = f"valid, {size(each.bytes)}" if each.valid else f"DAMAGED: {each.problem}"
-            kept = ", pinned" * each.pinned + ", held for its job" * each.held
+            kept = ", kept for good" * each.kept + ", pinned" * each.pinned
+            kept += ", held for its job" * each.held
             print(f"step {each.step:<9} {each.path}  {verdict}{kept}")
         if not found:
             print("no checkpoints yet")

@@ -16,6 +16,7 @@ def fork(
     dry_run: DryRun = False,
 ) -> None:
     """Branch a new run from a checkpoint, with its optimizer state and its place in the data."""
+    from ..run.checkpoint.readers import reading
     from ..run.directory import RunDirectory
     from ..run.progress import say
     from ..run.steering.forking import make_fork, plan_fork
@@ -38,7 +39,8 @@ def fork(
     except OSError as error:
         say(f"warning: step {at} cannot be pinned ({error.strerror}). The fork has its own copy.")
     try:
-        make_fork(planned)
+        with reading(source, at):
+            make_fork(planned)
     except BaseException:
         if pinned_here:
             source.shelf.unpin(at)

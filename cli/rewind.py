@@ -8,7 +8,10 @@ from .arguments import DryRun, Run, Wait
 
 def rewind(
     run: Run,
-    to: Annotated[int, typer.Option(min=0, metavar="STEP", help="A step with a checkpoint.")],
+    to: Annotated[
+        int,
+        typer.Option(min=0, metavar="STEP", help="A step with a checkpoint, or 0 to start over."),
+    ],
     skip: Annotated[
         str | None,
         typer.Option(metavar="FIRST-LAST", help="Never train on the batches that these steps had."),
@@ -17,6 +20,7 @@ def rewind(
     wait: Wait = True,
 ) -> None:
     """Go back to a checkpoint. Later ones are set aside, not deleted."""
+    from ..run.checkpoint.readers import reading
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
     from ..run.journal.reading import read_state
@@ -37,7 +41,9 @@ def rewind(
     settings = settings_of(directory, state)
     state, ahead = after_waiting_turns(directory, settings, state, request)
     plan_turn(directory, settings, state, request)
-    require_checkpoint(directory.shelf, to, verify=True)
+    if to:
+        with reading(directory, to):
+            require_checkpoint(directory.shelf, to, verify=True)
     later = [step for step in directory.shelf.steps() if to < step <= state.furthest_step]
     for line in ahead:
         say(line)

@@ -14,6 +14,7 @@ def stop(run: Run) -> None:
     from ..report.status import read_status, status_text
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
+    from ..run.journal.reading import read_state
     from ..run.steering import requests
     from .asking import is_live, is_mine
 
@@ -38,5 +39,11 @@ def stop(run: Run) -> None:
         asked = True
     found = read_status(directory)
     print(("" if asked else "not running: ") + status_text(found).splitlines()[0])
+    state = read_state(directory.journal)
+    if asked and state.started and not state.started.script:
+        saved = max(directory.shelf.steps(), default=0)
+        if saved < state.step:
+            last = f"The last checkpoint is of step {saved}" if saved else "There is no checkpoint"
+            print(f"Step {state.step} was not saved. {last}.")
     if asked and found["state"] in ("failed", "lost"):
         raise typer.Exit(1)

@@ -175,6 +175,8 @@ class ShardWritten(Message):
     key: Key
     seconds: float
     error: str | None
+    copy_is_lost: bool = False
+    """The node's copy is damaged or gone, so storage is not at fault and no retry can help."""
 
 
 class OfferPairTest(Message):

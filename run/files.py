@@ -47,6 +47,15 @@ def names_in(folder: Path) -> list[str]:
         raise CannotList(f"cannot list {folder}: {error.strerror}") from None
 
 
+def is_there(path: Path) -> bool:
+    """Like `Path.exists`, which from Python 3.14 takes a storage error for a missing file."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def is_same(path: Path, other: Path) -> bool:
     """Whether both name one file. False if either cannot be seen."""
     try:

@@ -184,7 +184,8 @@ class Agent:
         if not flush or await in_thread(self._run_has_finished):
             return
         if await self._keeper.settle():
-            await self._keeper.flush_unasked(self._foreman.ranks)
+            patience = self._settings.watchdog.storage_seconds
+            await self._keeper.flush_unasked(self._foreman.ranks, patience)
         # Even with nothing to tell, since a sentinel waits for this file.
         last_words = self._run.shelf.last_words(self._node)
         with contextlib.suppress(OSError):

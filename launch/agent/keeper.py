@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from ...run.checkpoint.shelf import Shelf
 from ...run.checkpoint.snapshot import Damaged, is_intact, seal
 from ...run.checkpoint.stored import shard_name
+from ...run.files import is_there
 from ...run.link import messages as rank
 from ..channel import Address
 from ..protocol import Fetch, Key, Message, ShardWritten, Warn
@@ -16,6 +17,7 @@ from .peers import Peers, over_memory
 from .vault import Slot, Vault
 
 _RETRY_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 1.0, 1.0, 1.0, 2.0)
+_STORAGE_RETRY_SECONDS = 5.0
 
 
 class Keeper:
@@ -119,6 +121,8 @@ class Keeper:
         for key in keys:
             if slot := self.vault.find(key):
                 self._start_write(key, slot)
+            else:
+                self._tell_supervisor(ShardWritten(key, 0.0, f"{_name(key)} is gone", True))
         await self._writes.finish()
 
     def _start_write(self, key: Key, slot: Slot) -> None:
@@ -126,31 +130,51 @@ class Keeper:
         self._writes.start(self._write(key, slot))
 
     async def _write(self, key: Key, slot: Slot) -> None:
-        began, problem = time.monotonic(), None
+        began, problem, damaged = time.monotonic(), None, False
         await asyncio.sleep(self.disk_delay)
         try:
             await in_thread(self._shelf.write_shard, key.attempt, key.step, key.rank, slot.memory)
-        except (OSError, Damaged) as error:
+        except OSError as error:
             problem = str(error)
+        except Damaged as error:
+            problem, damaged, slot.key = str(error), True, None
         slot.writes -= 1
-        self._tell_supervisor(ShardWritten(key, time.monotonic() - began, problem))
+        self._tell_supervisor(ShardWritten(key, time.monotonic() - began, problem, damaged))
         with contextlib.suppress(KeyError, ValueError):  # the rank that staged it may be gone
             self._tell_rank(key.rank, rank.Written(self._lent[key.rank].index(slot)))
 
-    async def flush_unasked(self, own_ranks: Container[int]) -> None:
-        """With no supervisor to name a step: all nodes hold at least one of the last two."""
+    async def flush_unasked(self, own_ranks: Container[int], seconds: float = 0.0) -> None:
+        """With no supervisor to name a step: all nodes hold at least one of the last two.
+
+        Storage that refuses them is tried for `seconds`, since they go when the agent does.
+        """
         await self._writes.finish()
+        deadline = time.monotonic() + seconds
+        while True:
+            await self.flush([key for key in await self._unstored() if key.rank in own_ranks])
+            await self.flush(await self._unstored())
+            if time.monotonic() >= deadline or not await self._unstored():
+                return
+            await asyncio.sleep(_STORAGE_RETRY_SECONDS)
+
+    async def _unstored(self) -> list[Key]:
         held = self.vault.held()
         newest = sorted({key.set for key in held})[-2:]
-        saved = 0
-        with contextlib.suppress(OSError):  # better to write a step twice than not at all
-            saved = max(await in_thread(self._shelf.steps), default=0)
-        keys = [key for key in held if key.set in newest and key.step > saved]
-        await self.flush([key for key in keys if key.rank in own_ranks])
-        await self.flush([key for key in keys if not self._is_on_disk(key)])
+        keys = [key for key in held if key.set in newest]
+        try:
+            return await in_thread(self._not_on_disk, keys)
+        except OSError:  # better to write a step twice than not at all
+            return keys
 
-    def _is_on_disk(self, key: Key) -> bool:
-        return (self._shelf.pending_path(key.attempt, key.step) / shard_name(key.rank)).exists()
+    def _not_on_disk(self, keys: list[Key]) -> list[Key]:
+        shelf = self._shelf
+        saved = max(shelf.steps(), default=0)
+        return [
+            key
+            for key in keys
+            if key.step > saved
+            and not is_there(shelf.pending_path(key.attempt, key.step) / shard_name(key.rank))
+        ]
 
     def _warn(self, text: str) -> None:
         self._tell_supervisor(Warn(text))

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from ...run.intervals import Intervals, Pacer
 from ...run.journal import events as ev
 from ...run.link import messages as rank
+from ...run.loss_watch import LossWatch
 from .. import protocol as wire
 from ..agent.crews import KILL_SECONDS
 from ..judgement.deaths import Death, judge_ending, read_fate
-from ..judgement.losses import LossWatch
 from ..judgement.snapshots import CompleteSet, complete_sets
 from ..judgement.verdict import Verdict
 from .context import Context
@@ -191,15 +191,14 @@ class Attempt:
                 context.fleet.send([node], wire.Rehearse(fault.kind, fault.seconds))
 
     def _watch_loss(self, step: ev.Step) -> None:
-        if step.step in self._blend_starts:  # another blend may have a higher loss for good
-            self._experience.losses = LossWatch(self._context.settings.numerics)
-        spike = None if step.loss is None else self._experience.losses.observe(step.step, step.loss)
+        if step.loss is None:
+            return
+        spike = self._experience.losses.observe(step.step, step.loss, self._blend_starts)
         if spike and spike.diverged:
             self._suspicion = Verdict("numerics", (spike.text,), final=True)
         elif spike:
-            pinned = self._saves.pin_before(step.step, f"before the loss spike at step {step.step}")
-            kept = "" if pinned is None else f". The checkpoint of step {pinned} is pinned"
-            self._context.warn(f"at step {step.step}, {spike.text}{kept}")
+            self._context.warn(f"at step {step.step}, {spike.text}")
+            self._saves.pin_before(step.step)
 
     async def _halt(self) -> None:
         context, roster, fleet = self._context, self._roster, self._context.fleet

@@ -1,8 +1,10 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+from ...run.checkpoint.store import CheckpointStore
 from ...run.course import Course
 from ...run.directory import RunDirectory
 from ...run.journal.events import Notice
@@ -49,9 +51,13 @@ class Context:
     taken_away: set[str] = field(default_factory=set)
     """Nodes that are no longer the job's."""
     rewind_waits: bool = False
-    """Retention then removes nothing: the save before the rewind is not the newest for long."""
+    """No milestone's job is started meanwhile, since the rewind would have to wait for it."""
     failed_saves: int = 0
     _course: Course | None = field(default=None, init=False)
+
+    @cached_property
+    def store(self) -> CheckpointStore:
+        return CheckpointStore(self.settings, self.journal, starts_jobs=True)
 
     @property
     def course(self) -> Course:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from dataclasses import dataclass
 from typing import Literal
 
+from ...run.checkpoint.readers import readers_after
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.link import messages as rank
@@ -30,6 +32,8 @@ class _Open:
     told: int | None = None
     """The attempt whose ranks have been told."""
     refusal: str = ""
+    waits_for: str = ""
+    """For a rewind: who is reading a checkpoint that it would move. Training goes on meanwhile."""
 
 
 class Desk:
@@ -62,17 +66,37 @@ class Desk:
         async with self._lock:
             try:
                 waiting = await in_thread(requests.waiting, self._context.run)
+                readers = await in_thread(self._readers_in_the_way, waiting)
             except OSError:  # as above
                 return
             self._open = {a.name: self._open[a.name] for a in waiting if a.name in self._open}
             for asked in waiting:
                 if asked.name not in self._open:
-                    await self._admit(asked)
+                    await self._admit(asked, awaits_reader=asked.name in readers)
+            for name, each in self._open.items():
+                reader = readers.get(name, "")
+                if reader and reader != each.waits_for:
+                    self._context.inform(f"the rewind waits, since {reader}")
+                each.waits_for = reader
             asks = (each.asked.request for each in self._open.values())
             self._context.rewind_waits = any(isinstance(ask, requests.Rewind) for ask in asks)
             for each in list(self._open.values()):
                 if answer := self._pursue(each):
                     await self._answer(each.asked, *answer)
+
+    def _readers_in_the_way(self, waiting: list[Asked]) -> dict[str, str]:
+        """By the name of each rewind that has one."""
+        return {
+            asked.name: str(readers[0])
+            for asked in waiting
+            if isinstance(asked.request, requests.Rewind)
+            and (readers := readers_after(self._context.run, asked.request.step))
+        }
+
+    def _ready_turns(self) -> list[Asked]:
+        """The changes and rewinds, in order, up to the first that must wait."""
+        ready = itertools.takewhile(lambda each: not each.waits_for, self._open.values())
+        return [each.asked for each in ready if each.asked.steers]
 
     def reason_to_pause(self) -> Verdict | None:
         """For a request that needs the ranks to end at a step boundary."""
@@ -81,7 +105,7 @@ class Desk:
             if isinstance(request, requests.Swap) and request.node in self._roster.active:
                 evidence = (f"{by} asked for {request.node} to be swapped",)
                 return Verdict("none", evidence, None, (request.node,), "hardware", planned=True)
-            if each.asked.steers:
+            if each.asked in self._ready_turns():
                 kind = type(request).__name__.lower()
                 return Verdict("none", (f"{by} asked for a {kind}",), planned=True)
         return None
@@ -90,10 +114,20 @@ class Desk:
     def has_turns(self) -> bool:
         return any(each.asked.steers for each in self._open.values())
 
+    @property
+    def can_rewind(self) -> bool:
+        return any(isinstance(asked.request, requests.Rewind) for asked in self._ready_turns())
+
+    async def refuse_rewinds(self, why: str) -> None:
+        async with self._lock:
+            for asked in self._ready_turns():
+                if isinstance(asked.request, requests.Rewind):
+                    await self._answer(asked, False, why)
+
     async def steer(self, rewinds: bool = True) -> None:
         """Only while no rank is training. For rewinds, no save may be under way either."""
         async with self._lock:
-            for asked in [each.asked for each in self._open.values() if each.asked.steers]:
+            for asked in self._ready_turns():
                 if isinstance(asked.request, requests.Rewind) and not rewinds:
                     return
                 self._context.journal.write(outcome := await self._consider(asked))
@@ -129,11 +163,11 @@ class Desk:
             if each.asked.request == requests.Swap(node):
                 each.refusal = f"no spare can take {node}'s place, within recovery.max_exclusions"
 
-    async def _admit(self, asked: Asked) -> None:
+    async def _admit(self, asked: Asked, *, awaits_reader: bool) -> None:
         if asked.name in self._state.answers:
             return await self._close(asked)
         # Refused now, it costs no restart. Behind another turn, it can be judged only after that.
-        if asked.steers and not self.has_turns:
+        if asked.steers and not (self.has_turns or awaits_reader):
             outcome = await self._consider(asked)
             if isinstance(outcome, ev.Answered):
                 return await self._answer(asked, False, outcome.text)

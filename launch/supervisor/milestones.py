@@ -6,12 +6,15 @@ The hold is a file that is committed with the checkpoint, so the next supervisor
 import asyncio
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.files import write_atomically
+from ...run.files import is_there, write_atomically
+from ...run.journal.reading import read_state
 from ...run.processes import ProcessId
 from ..slurm.commands import Busy, clean_environment
 from ..slurm.queue import ENDED_STATES, job_states
@@ -64,7 +67,7 @@ class Milestones:
     async def _see_through(self, step: int) -> None:
         context, hold = self._context, self._shelf.hold_path(step)
         try:
-            if not await in_thread(hold.exists):
+            if not await self._is_due(step, hold):
                 return
             problem = await self._run_job(step, hold) if self._command else None
             await in_thread(hold.unlink, True)
@@ -77,23 +80,38 @@ class Milestones:
             elif self._command:
                 context.inform(f"the job for step {step} has ended")
 
+    async def _is_due(self, step: int, hold: Path) -> bool:
+        """Whether the step has a job to follow or to start. None starts while a rewind waits."""
+        if await in_thread(self._was_cut_off, step):
+            await in_thread(hold.write_bytes, b"")
+        while self._context.rewind_waits and not await in_thread(self._shelf.holder, step):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        return await in_thread(self._shelf.is_held, step)
+
+    def _was_cut_off(self, step: int) -> bool:
+        held, log = self._shelf.holder(step), self._context.run.milestone_log(step)
+        if not held or msgspec.json.decode(held, type=ProcessId).is_alive():
+            return False
+        return not is_there(log.with_suffix(".status"))
+
     async def _run_job(self, step: int, hold: Path) -> str | None:
         log = self._context.run.milestone_log(step)
         status = log.with_suffix(".status")
         held = await in_thread(hold.read_bytes)
-        process = msgspec.json.decode(held, type=ProcessId) if held else None
-        child = None
-        if process is None or not (process.is_alive() or await in_thread(status.exists)):
+        if held:
+            child, process = None, msgspec.json.decode(held, type=ProcessId)
+        else:
             child, process = await in_thread(self._start, step, hold, log, status)
         while child.poll() is None if child else process.is_alive():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._running.discard(step)
         self._context.changes.announce()
-        if not await in_thread(status.exists):
+        if not await in_thread(is_there, status):
             return "its command was killed"
         if (code := (await in_thread(status.read_text)).strip()) != "0":
             return f"its command ended with status {code}"
-        endings = [await self._await_job(job) for job in await in_thread(self._submitted, log)]
+        jobs = await in_thread(_submitted, log, self._command)
+        endings = [await self._await_job(job) for job in jobs]
         return next(filter(None, endings), None)
 
     def _start(
@@ -115,12 +133,6 @@ class Milestones:
         write_atomically(hold, msgspec.json.encode(process))
         return child, process
 
-    def _submitted(self, log: Path) -> list[str]:
-        with log.open(errors="replace") as file:
-            said = file.read(1_000_000)
-        is_sbatch = Path(self._command[0]).name == "sbatch"
-        return _SUBMITTED.findall(said) or (_PARSABLE.findall(said) if is_sbatch else [])
-
     async def _await_job(self, job: str) -> str | None:
         while True:
             try:
@@ -133,8 +145,26 @@ class Milestones:
             await asyncio.sleep(self._context.settings.slurm.poll_seconds)
 
 
-async def pin_in_place_of(context: Context, lost: int, step: int) -> None:
-    """The ranks will not come by a lost milestone again, so a later checkpoint stands in."""
-    text = f"the milestone at step {lost} was lost before it reached the disk"
-    context.warn(f"{text}. Step {step} is pinned in its place")
-    await in_thread(context.run.shelf.pin, step, text)
+def release_ended_holds(run: RunDirectory, command: Sequence[str], after: int) -> None:
+    """Ends the holds beyond step `after` whose jobs are over, for a run that has no supervisor.
+
+    A command on another host counts as over only once it has left its status, or the run's job
+    has ended and taken the command with it.
+    """
+    shelf, started = run.shelf, read_state(run.journal).started
+    for step in (step for step in shelf.steps() if step > after):
+        if held := shelf.holder(step):
+            log = run.milestone_log(step)
+            alive = msgspec.json.decode(held, type=ProcessId).is_alive()
+            if alive is None:
+                alive = not (is_there(log.with_suffix(".status")) or (started and started.job))
+            jobs = _submitted(log, command) if is_there(log) else []
+            if not alive and all(ENDED_STATES.issuperset(job_states(job)) for job in jobs):
+                shelf.hold_path(step).unlink(missing_ok=True)
+
+
+def _submitted(log: Path, command: Sequence[str]) -> list[str]:
+    with log.open(errors="replace") as file:
+        said = file.read(1_000_000)
+    is_sbatch = any(Path(program).name == "sbatch" for program in command[:1])
+    return _SUBMITTED.findall(said) or (_PARSABLE.findall(said) if is_sbatch else [])

@@ -1,13 +1,19 @@
 """Reasons to end a healthy attempt at a step boundary: a request, an ailing node, room to grow."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ...run.link.messages import Wanted
+from .. import protocol as wire
 from ..judgement.policy import may_grow
 from ..judgement.verdict import Verdict
 from .context import Context
 from .desk import Desk
 from .roster import Roster
+from .saves import Saves
+
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5.0, 600.0
 
 
 @dataclass
@@ -15,8 +21,11 @@ class Pauses:
     context: Context
     roster: Roster
     desk: Desk
+    saves: Saves
     may_swap: Callable[[Verdict], bool]
     _warned: set[tuple[str, ...]] = field(default_factory=set)
+    _retry_seconds: float = 0.0
+    _retry_at: float = 0.0
 
     def plan(self, straggler: Verdict | None) -> Verdict | None:
         return self._for_a_request() or self._for_a_swap(straggler) or self._for_growth()
@@ -49,4 +58,22 @@ class Pauses:
             return None
         if not may_grow(settings, roster.active, spares := roster.sound_spares):
             return None
+        if self.saves.problem:
+            self._retry_save()
+            return None
+        self._retry_seconds = 0.0
         return Verdict("none", (f"fit to train again: {', '.join(spares)}",), planned=True)
+
+    def _retry_save(self) -> None:
+        """Another size can load only from disk, so growth waits until a save has succeeded."""
+        context, now = self.context, time.monotonic()
+        if not self._retry_seconds:
+            context.inform("the run will grow once a checkpoint can be saved again")
+        elif now < self._retry_at:
+            return
+        else:
+            wanted = wire.TellRanks(Wanted("save", context.journal.state.step))
+            context.fleet.send(self.roster.active, wanted)
+        doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
+        self._retry_seconds = min(doubled, _LONGEST_RETRY_SECONDS)
+        self._retry_at = now + self._retry_seconds

@@ -1,23 +1,28 @@
-"""Turns the shards that agents write into checkpoints. Nobody else commits or removes one."""
+"""Follows the shards that agents write, and gets snapshots onto disk before they would be lost."""
 
 import asyncio
+import itertools
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ...run.checkpoint.snapshot import Damaged
 from ...run.intervals import Pacer
 from ...run.journal.events import Saved
+from ...run.units import duration
 from .. import protocol as wire
 from ..judgement.snapshots import CompleteSet
 from ..waiting import in_thread
 from .context import Context
-from .milestones import Milestones, pin_in_place_of
+from .milestones import Milestones
 
 _TRIES = 3
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 5.0
+# Slurm's SIGKILL follows its SIGTERM after 30 s, and the run has yet to be handed on.
+_ENDING_JOB_SECONDS = 15.0
 
 
 @dataclass
@@ -38,6 +43,10 @@ class Saves:
         self.problem: str | None = None
         """Why the last save failed, if it did."""
         self._open: dict[tuple[int, int, int], _Save] = defaultdict(_Save)
+        self._lost_copies: set[tuple[str, wire.Key]] = set()
+        self._failed_writes: Counter[str] = Counter()
+        self._waiting = False
+        """For storage, which has been said once and is not said at every try."""
         self._shelf_lock = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -55,6 +64,9 @@ class Saves:
             if not save.failed:
                 self._fail(key.step, f"{node}: {shard.error}")
             save.failed.add(key.rank)
+            self._failed_writes[node] += 1
+            if shard.copy_is_lost:
+                self._lost_copies.add((node, key))
         if len(save.written) + len(save.failed) >= key.ranks:
             del self._open[key.set]
             self._chore(self._close(key.step, key.attempt, save))
@@ -64,11 +76,8 @@ class Saves:
             self.steps.remove(step)
             self._chore(self._set_aside(step, reason))
 
-    def pin_before(self, step: int, reason: str) -> int | None:
-        earlier = max((each for each in self.steps if each < step), default=None)
-        if earlier is not None:
-            self._chore(self._pin(earlier, reason))
-        return earlier
+    def pin_before(self, spike: int) -> None:
+        self._chore(self._pin_before(spike))
 
     async def settle(self) -> None:
         """Waits for the writes and commits that are under way."""
@@ -82,33 +91,78 @@ class Saves:
             yield
             self.steps = set(await self._context.from_storage(self._shelf.steps))
 
-    async def secure(self, snapshots: CompleteSet) -> bool:
-        """Gets these snapshots onto disk, from whichever nodes hold them."""
+    async def secure(self, in_memory: Sequence[CompleteSet], *, wait: bool) -> bool:
+        """Gets the newest of these sets that is still whole onto disk.
+
+        Gives False if storage refuses it. The caller must then keep it, if it has a choice. With
+        `wait`, it tries until `watchdog.storage_seconds`, a second Ctrl-C or the job's end.
+        """
+        deadline = time.monotonic() + self._context.settings.watchdog.storage_seconds
         await self.settle()
-        for turn in range(_TRIES):
+        try:
+            for snapshots in in_memory:
+                if (outcome := await self._store(snapshots, deadline, wait)) != "lost":
+                    return outcome == "stored"
+        finally:
+            self._waiting = False
+        return True
+
+    async def _store(
+        self, snapshots: CompleteSet, deadline: float, wait: bool
+    ) -> Literal["stored", "refused", "lost"]:
+        context = self._context
+        for turn in itertools.count():
             if self.newest >= snapshots.step:
+                return "stored"
+            if self._writers(snapshots) is None:
+                return "lost"
+            if context.job_is_ending:
+                deadline = min(deadline, time.monotonic() + _ENDING_JOB_SECONDS)
+            if turn and time.monotonic() >= deadline:
                 break
-            await asyncio.sleep(_RETRY_SECONDS * turn)
-            written = self._open[snapshots.name].written
-            keys: dict[str, list[wire.Key]] = defaultdict(list)
-            for key, holders in snapshots.holders.items():
-                alive = [node for node in holders if node in self._context.fleet.nodes]
-                if not alive and key.rank not in written:
-                    return False
-                if key.rank not in written:
-                    keys[alive[turn % len(alive)]].append(key)
+            if turn < _TRIES:
+                await asyncio.sleep(_RETRY_SECONDS * turn)
+            elif not wait or context.stop == "now":
+                break
+            else:
+                self._say_why_it_waits(snapshots.step, deadline)
+                pause = min(_RETRY_SECONDS * turn, _LONGEST_RETRY_SECONDS)
+                await context.changes.until(lambda: context.stop == "now", pause)
             self._open[snapshots.name].failed.clear()
-            await self._flush(keys)
-        return self.newest >= snapshots.step
+            await self._flush(self._writers(snapshots) or {})
+        self.problem = self.problem or f"step {snapshots.step} could not be saved in time"
+        return "refused"
+
+    def _say_why_it_waits(self, step: int, deadline: float) -> None:
+        if not self._waiting:
+            self._waiting, patience = True, duration(deadline - time.monotonic())
+            self._context.warn(
+                f"step {step} is only in the nodes' memory. Waiting up to {patience} for storage "
+                f"to take it: make room in {self._shelf.folder}, or mend what refuses it"
+            )
+
+    def _writers(self, snapshots: CompleteSet) -> dict[str, list[wire.Key]] | None:
+        """Who is to write each missing shard. None if one of them is held by nobody.
+
+        Nodes whose writes have failed come last, since storage may be broken on one alone.
+        """
+        written, nodes = self._open[snapshots.name].written, self._context.fleet.nodes
+        keys: dict[str, list[wire.Key]] = defaultdict(list)
+        for key, holders in snapshots.holders.items():
+            if key.rank not in written:
+                able = [n for n in holders if n in nodes and (n, key) not in self._lost_copies]
+                if not able:
+                    return None
+                keys[min(able, key=lambda n: (self._failed_writes[n], len(keys[n])))].append(key)
+        return keys
 
     async def keep_milestones(self, resumed: CompleteSet) -> None:
-        """A failure may have cut one short, and the ranks will not come by that step again."""
+        """A failure may have cut one short. The resumed step is then saved, to stand in for it."""
         passed = range(self.newest + 1, resumed.step + 1)
         if due := list(filter(self._context.settings.checkpoint.is_milestone, passed)):
             await self.settle()
-            lost = [step for step in due if step not in self.steps]
-            if lost and await self.secure(resumed) and lost != [resumed.step]:
-                self._chore(pin_in_place_of(self._context, lost[0], resumed.step))
+            if not self.steps.issuperset(due):
+                await self.secure([resumed], wait=False)
 
     async def _flush(self, keys: dict[str, list[wire.Key]]) -> None:
         patience = self._context.settings.watchdog.storage_seconds
@@ -130,43 +184,39 @@ class Saves:
         task.add_done_callback(self._chores.discard)
 
     async def _close(self, step: int, attempt: int, save: _Save) -> None:
-        if not save.failed and await self._commit(step, attempt, save):
-            if not self._context.rewind_waits:
-                retention = self._context.settings.checkpoint
-                self.steps.difference_update(await in_thread(self._shelf.prune, retention, step))
-            for older in [name for name in self._open if name[0] <= step]:
-                del self._open[older]
-                await in_thread(self._shelf.discard, older[1], older[0])
-        else:  # on a full disk, its other shards would only keep it full
-            await in_thread(self._shelf.discard, attempt, step)
-
-    async def _commit(self, step: int, attempt: int, save: _Save) -> bool:
-        began, journal = time.monotonic(), self._context.journal
-        # The journal first: a checkpoint ahead of it would leave a gap in the run's steps.
-        await in_thread(journal.sync)
+        context = self._context
         try:
-            if await in_thread(journal.is_superseded) or journal.state.is_void(attempt):
-                return False
-            held = self._context.settings.checkpoint.has_job(step)
-            size = await in_thread(self._shelf.commit, attempt, step, held)
+            events = await in_thread(context.store.commit, attempt, step, save.seconds)
         except (OSError, Damaged) as error:
-            self._fail(step, str(error))
-            return False
-        self.steps.add(step)
+            if not save.failed and step not in self.steps:
+                self._fail(step, str(error))
+            return
+        for event in events:
+            context.journal.write(event)
+            if isinstance(event, Saved):
+                self._note(event)
+        if events:
+            for older in [name for name in self._open if name[:2] <= (step, attempt)]:
+                del self._open[older]
+            self.steps.difference_update(await in_thread(context.store.prune, step))
+
+    def _note(self, saved: Saved) -> None:
+        self.steps.add(saved.step)
         self.problem = None
-        self._pacer.write_seconds.append(save.seconds + time.monotonic() - began)
-        journal.write(Saved(step, size, self._pacer.write_seconds[-1]))
-        if held:
-            self._milestones.follow(step)
-        return True
+        self._failed_writes.clear()
+        self._pacer.write_seconds.append(saved.seconds)
+        if self._context.settings.checkpoint.has_job(saved.step):
+            self._milestones.follow(saved.step)
 
     async def _set_aside(self, step: int, reason: str) -> None:
         self._context.warn(await in_thread(self._shelf.reject, step, reason))
 
-    async def _pin(self, step: int, reason: str) -> None:
-        await in_thread(self._shelf.pin, step, reason)
+    async def _pin_before(self, spike: int) -> None:
+        for event in await in_thread(self._context.store.pin_before, spike):
+            self._context.journal.write(event)
 
     def _fail(self, step: int, reason: str) -> None:
         self._context.failed_saves += 1
         self.problem = f"step {step} could not be saved ({reason})"
-        self._context.warn(f"{self.problem}. Earlier checkpoints are untouched")
+        if not self._waiting:
+            self._context.warn(f"{self.problem}. Earlier checkpoints are untouched")

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from ...run.checkpoint.missing import explain_lost_checkpoints
 from ...run.intervals import Intervals
 from ...run.journal.events import Launched
 from ...run.journal.state import RunState
@@ -50,10 +51,12 @@ async def start_attempt(
     claims = {node: wire.WarmUp(attempt, place * per_node) for place, node in enumerate(active)}
     warmed, resumed, _ = await asyncio.gather(
         fleet.ask(claims, wire.Warmed, patience),
-        _gather_snapshots(context, saves, active, in_memory),
+        choose_source(context, saves, active, in_memory),
         # The first attempt's nodes have just been checked.
         check_health(context, roster, active if context.journal.state.active else [], False),
     )
+    if isinstance(resumed, Verdict):
+        return resumed
     if late := [node for node in active if node not in warmed or roster.fatal(node)]:
         evidence = (f"the ranks on {', '.join(late)} were not ready within {patience:g} s",)
         alone = len(late) == 1
@@ -88,27 +91,42 @@ async def start_attempt(
     return None
 
 
-async def _gather_snapshots(
+async def choose_source(
     context: Context, saves: Saves, active: Sequence[str], in_memory: Sequence[CompleteSet]
-) -> CompleteSet | None:
-    """Brings the newest set that all can get to the nodes that need it. None: use the disk."""
-    per_node = context.settings.cluster.ranks_per_node
+) -> CompleteSet | Verdict | None:
+    """Brings the newest state to where the ranks can load it: a set in memory, or None for disk.
+
+    A launch drops all other snapshots. So a verdict says that there must be none yet, because
+    it would lose the newest step, or would start over a run that has saved.
+    """
     for snapshots in in_memory:
         if snapshots.step < saves.newest:
             break
-        if not context.snapshots or snapshots.ranks != len(active) * per_node:
-            if await saves.secure(snapshots):  # only the disk can be cut for another layout
-                break
-            continue
-        fetches = {node: wire.Fetch([]) for node in active}
-        for key, holders in snapshots.holders.items():
-            node = active[key.rank // per_node]
-            others = [context.facts[holder].peer_address for holder in holders if holder != node]
-            fetches[node].holders.append((key, others))
-        replies = await context.fleet.ask(fetches, wire.Fetched)
-        if sum(reply.complete for reply in replies.values()) == len(active):
+        if await _fetch(context, active, snapshots):
             await saves.keep_milestones(snapshots)
             return snapshots
-        context.warn(f"not every rank can get step {snapshots.step} from memory")
+        if not await saves.secure([snapshots], wait=True):
+            held = f"step {snapshots.step} is held in memory, since it can go on only from disk"
+            return Verdict("storage", (f"{saves.problem}", held))
     await saves.settle()
+    if not saves.steps and (saved := context.journal.state.saved_step):
+        why = await context.from_storage(lambda: explain_lost_checkpoints(context.run, saved))
+        return Verdict("storage", (why,), final=True)
     return None
+
+
+async def _fetch(context: Context, active: Sequence[str], snapshots: CompleteSet) -> bool:
+    """Whether every node now holds its ranks' snapshots. Only the disk serves another layout."""
+    per_node = context.settings.cluster.ranks_per_node
+    if not context.snapshots or snapshots.ranks != len(active) * per_node:
+        return False
+    fetches = {node: wire.Fetch([]) for node in active}
+    for key, holders in snapshots.holders.items():
+        node = active[key.rank // per_node]
+        others = [context.facts[holder].peer_address for holder in holders if holder != node]
+        fetches[node].holders.append((key, others))
+    replies = await context.fleet.ask(fetches, wire.Fetched)
+    if sum(reply.complete for reply in replies.values()) == len(active):
+        return True
+    context.warn(f"not every rank can get step {snapshots.step} from memory")
+    return False

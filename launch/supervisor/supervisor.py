@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ...run.intervals import Pacer
 from ...run.journal import events as ev
+from ...run.loss_watch import LossWatch
 from .. import protocol as wire
 from ..judgement.incident import incident_of
-from ..judgement.losses import LossWatch
 from ..judgement.policy import Decision, Situation, decide, may_swap
 from ..judgement.verdict import Verdict
 from .attempt import Attempt, Experience
@@ -38,7 +38,11 @@ class Supervisor:
         self._saves = Saves(context, pacer, milestones, saved_steps)
         self._desk = desk
         self._pauses = Pauses(
-            context, roster, desk, lambda verdict: may_swap(settings, verdict, self._situation())
+            context,
+            roster,
+            desk,
+            self._saves,
+            lambda verdict: may_swap(settings, verdict, self._situation()),
         )
         self._incidents: list[ev.Incident] = []
         self._stalls = 0
@@ -73,9 +77,12 @@ class Supervisor:
         return attempt.complete and self._at_last_step() and not may_move
 
     async def _give_up(self, verdict: Verdict, decision: Decision) -> ev.Ended:
-        await self._secure()
         state: ev.Ending = "queued" if decision.action == "requeue" else "failed"
-        return ev.Ended(state, decision.reason, verdict.final and verdict.cause == "user_error")
+        reason = decision.reason
+        if not await self._secure():
+            reason = f"{reason.rstrip('.')}; {self._saves.problem}"
+            state = "failed" if self._context.stop_is_final else state
+        return ev.Ended(state, reason, verdict.final and verdict.cause == "user_error")
 
     async def _decide(self, verdict: Verdict) -> Decision:
         context, situation = self._context, self._situation()
@@ -86,6 +93,12 @@ class Supervisor:
         decision = decide(context.settings, verdict, replace(situation, spares=spares))
         if decision.short_of_nodes and context.can_requeue:
             return replace(decision, action="requeue", reason="too few nodes are left in this job")
+        size = len(situation.active)
+        if len(decision.active) > size and not await self._secure(wait=False):
+            # At its present size the run goes on from memory, and it grows when it can save.
+            action = "restart" if decision.action == "grow" else decision.action
+            reason = "it cannot grow until a checkpoint can be saved"
+            return replace(decision, action=action, active=decision.active[:size], reason=reason)
         if decision.active and len(decision.active) != len(situation.active):
             active = await seat(context, decision.active, len(decision.active))
             return replace(decision, active=active)
@@ -93,7 +106,12 @@ class Supervisor:
 
     async def _steer(self) -> None:
         experience, rewound = self._experience, self._state.rewound
-        if self._context.rewind_waits:
+        if self._desk.can_rewind and not await self._secure(wait=False):
+            await self._desk.refuse_rewinds(
+                f"{self._saves.problem}, and a rewind would drop it for good. "
+                "Ask again once the run can save."
+            )
+        if self._desk.can_rewind:
             async with self._saves.at_rest():
                 await self._desk.steer()
         elif self._desk.has_turns:  # a change need not wait for the disk
@@ -150,12 +168,9 @@ class Supervisor:
         self._incidents.append(incident)
         self._roster.apply(decision, verdict, rehearsed)
 
-    async def _secure(self) -> None:
-        """Just in time: the nodes' memory goes when the run lets go of them."""
-        await self._saves.settle()
-        for snapshots in self._experience.in_memory:
-            if await self._saves.secure(snapshots):
-                return
+    async def _secure(self, *, wait: bool = True) -> bool:
+        """Writes the newest snapshots to disk before they are dropped. False if it refuses them."""
+        return await self._saves.secure(self._experience.in_memory, wait=wait)
 
     async def _end(self, attempt: Attempt) -> ev.Ended:
         await self._secure()

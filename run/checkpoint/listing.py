@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..files import is_there
 from .shelf import Shelf
 from .snapshot import Damaged
 
@@ -12,6 +13,7 @@ class Listed:
     path: str
     pinned: bool
     held: bool
+    kept: bool
     valid: bool = False
     bytes: int = 0
     problem: str | None = None
@@ -20,7 +22,8 @@ class Listed:
 def list_checkpoints(shelf: Shelf) -> list[Listed]:
     listing = []
     for step in shelf.steps():
-        listed = Listed(step, str(shelf.path(step)), shelf.is_pinned(step), shelf.is_held(step))
+        marks = shelf.is_pinned(step), shelf.is_held(step), shelf.is_kept(step)
+        listed = Listed(step, str(shelf.path(step)), *marks)
         try:
             checkpoint = shelf.open(step)
             checkpoint.verify()
@@ -28,6 +31,6 @@ def list_checkpoints(shelf: Shelf) -> list[Listed]:
             listed.bytes = sum(shard.bytes for shard in checkpoint.manifest.shards)
         except (Damaged, OSError) as error:
             listed.problem = str(error)
-        if listed.valid or shelf.path(step).exists():  # a live run may have just pruned it
+        if listed.valid or is_there(shelf.path(step)):  # a live run may have just pruned it
             listing.append(listed)
     return listing

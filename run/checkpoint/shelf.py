@@ -4,12 +4,12 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Buffer
+from collections.abc import Buffer, Container, Mapping
 from pathlib import Path
 
 import msgspec
 
-from ..files import names_in, sync_folder, write_atomically
+from ..files import is_there, names_in, sync_folder, write_atomically
 from ..settings.schema import Checkpoint
 from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, checksum, is_intact
 from .stored import (
@@ -24,6 +24,7 @@ from .stored import (
 
 PIN = "pinned"
 HOLD = "held"
+KEPT = "kept"
 
 
 def _listed(shard: Path) -> Shard:
@@ -37,6 +38,10 @@ def _listed(shard: Path) -> Shard:
             return Shard(size, checksum(file.read(CHECKSUM_BYTES)))
     except FileNotFoundError:
         raise Damaged(f"{shard.name} is missing") from None
+
+
+def _ranks_of(save: Path) -> int:
+    return Header.parse(map_file(save / shard_name(0))).index.ranks
 
 
 class Shelf:
@@ -80,19 +85,38 @@ class Shelf:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / shard_name(rank), snapshot)
 
-    def commit(self, attempt: int, step: int, held: bool = False) -> int:
-        """Makes a checkpoint of a complete save, and gives its bytes. Raises Damaged if not."""
+    def is_complete(self, attempt: int, step: int) -> bool:
+        """Whether a pending save has every rank's shard. A shard appears whole or not at all."""
         folder = self.pending_path(attempt, step)
-        ranks = Header.parse(map_file(folder / shard_name(0))).index.ranks
-        shards = tuple(_listed(folder / shard_name(rank)) for rank in range(ranks))
-        if held:
-            (folder / HOLD).touch()
+        if shard_name(0) not in (names := set(names_in(folder))):
+            return False
+        try:
+            return names.issuperset(map(shard_name, range(_ranks_of(folder))))
+        except Damaged:
+            return False
+
+    def commit(self, attempt: int, step: int, marks: Mapping[str, str] | None = None) -> int:
+        """Makes a checkpoint of a complete save, and gives its bytes. Raises Damaged if not.
+
+        `marks` are the names and texts of the files that keep it, which appear along with it.
+        """
+        folder, path = self.pending_path(attempt, step), self.path(step)
+        shards = tuple(_listed(folder / shard_name(rank)) for rank in range(_ranks_of(folder)))
+        for name, text in (marks or {}).items():
+            (folder / name).write_text(text)
+        for name in {PIN, HOLD, KEPT}.intersection(names_in(path)):  # the step was saved twice
+            shutil.copyfile(path / name, folder / name)
         write_atomically(folder / MANIFEST, msgspec.json.encode(Manifest(VERSION, step, shards)))
-        replaced = self._hide(self.path(step)) if self.path(step).exists() else None
-        folder.rename(self.path(step))
+        replaced = self._hide(path) if is_there(path) else None
+        try:
+            folder.rename(path)
+        except OSError:
+            if replaced:
+                replaced.rename(path)
+            raise
         sync_folder(self.folder)
         if replaced:
-            shutil.rmtree(replaced)
+            shutil.rmtree(replaced, ignore_errors=True)
         return sum(shard.bytes for shard in shards)
 
     def discard(self, attempt: int, step: int) -> None:
@@ -101,9 +125,15 @@ class Shelf:
     def discard_all_pending(self) -> None:
         shutil.rmtree(self._pending, ignore_errors=True)
 
+    @property
+    def damaged(self) -> Path:
+        return self.folder / "damaged"
+
     def reject(self, step: int, reason: str) -> str:
         """Moves a damaged checkpoint to where nothing loads or removes it, and says so."""
-        aside = self.folder / "damaged" / f"{checkpoint_name(step)}-{secrets.token_hex(3)}"
+        if not is_there(self.path(step)):
+            return f"the checkpoint of step {step} has vanished from {self.folder}"
+        aside = self.damaged / f"{checkpoint_name(step)}-{secrets.token_hex(3)}"
         aside.parent.mkdir(exist_ok=True)
         self.path(step).rename(aside)
         return f"the checkpoint of step {step} is damaged: {reason}. It was set aside as {aside}"
@@ -116,14 +146,28 @@ class Shelf:
         (self.path(step) / PIN).unlink(missing_ok=True)
 
     def is_pinned(self, step: int) -> bool:
-        return (self.path(step) / PIN).exists()
+        return is_there(self.path(step) / PIN)
+
+    def keep(self, step: int) -> None:
+        """Marks a milestone that stays for good, whatever the settings later say."""
+        (self.path(step) / KEPT).touch()
+
+    def is_kept(self, step: int) -> bool:
+        return is_there(self.path(step) / KEPT)
 
     def hold_path(self, step: int) -> Path:
         """While this file exists, a milestone's job needs the checkpoint."""
         return self.path(step) / HOLD
 
     def is_held(self, step: int) -> bool:
-        return self.hold_path(step).exists()
+        return is_there(self.hold_path(step))
+
+    def holder(self, step: int) -> bytes:
+        """The hold's content, which names the job's command. Empty until that has been started."""
+        try:
+            return self.hold_path(step).read_bytes()
+        except FileNotFoundError:
+            return b""
 
     @property
     def rewound(self) -> Path:
@@ -138,18 +182,21 @@ class Shelf:
         aside = self.rewound / name
         aside.mkdir(parents=True, exist_ok=True)
         for path in later:
-            taken = (aside / path.name).exists()
+            taken = is_there(aside / path.name)
             path.rename(aside / (f"{path.name}-{secrets.token_hex(3)}" if taken else path.name))
         sync_folder(self.folder)
         return aside
 
-    def prune(self, retention: Checkpoint, just_committed: int) -> list[int]:
+    def prune(
+        self, retention: Checkpoint, just_committed: int, spared: Container[int] = ()
+    ) -> list[int]:
         """Removes what retention no longer keeps. Only a fresh commit pushes older ones out."""
         older = [step for step in self.steps() if step <= just_committed][: -retention.keep]
         removed = [
             step
             for step in older
-            if not (retention.is_kept(step) or self.is_pinned(step) or self.is_held(step))
+            if not (step in spared or retention.is_kept(step))
+            and not (self.is_kept(step) or self.is_pinned(step) or self.is_held(step))
         ]
         for step in removed:
             shutil.rmtree(self._hide(self.path(step)))

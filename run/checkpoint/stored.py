@@ -146,6 +146,8 @@ class CheckpointReader:
     def _snapshot(self, rank: int) -> Snapshot:
         # Mapped anew each time, so that pages already read do not stay resident.
         content = map_file(self._checkpoint.folder / shard_name(rank))
+        if checksum(content) != self._checkpoint.manifest.shards[rank].checksum:
+            raise Damaged(f"{shard_name(rank)} was replaced")
         snapshot = Snapshot(content, self._headers.get(rank))
         self._headers[rank] = snapshot.header
         return snapshot

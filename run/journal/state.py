@@ -80,6 +80,7 @@ class RunState:
                 self.attempt, self.pids, self.active = event.attempt, event.pids, list(event.pids)
             case ev.Restored():
                 self.state, self.step, self.restored = "training", event.step, event
+                self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
                 self.software |= event.software
             case ev.Incident():
                 self.state, self.pids = "recovering", {}

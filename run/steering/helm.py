@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import overload
 
+from ..checkpoint.readers import readers_after
 from ..course import Course
 from ..directory import RunDirectory
 from ..errors import UserError
@@ -86,6 +87,8 @@ class Helm:
         assert isinstance(asked.request, Change | Rewind)
         try:
             turn = plan_turn(self.run, self.settings, self.journal.state, asked.request)
+            if isinstance(turn, ev.Rewound) and (readers := readers_after(self.run, turn.step)):
+                raise UserError(f"{readers[0]}. Rewind once that has ended.")
         except (UserError, OSError) as error:
             return ev.Answered(asked.name, asked.by, False, str(error))
         turn.request, turn.by = asked.name, asked.by

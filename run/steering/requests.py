@@ -14,7 +14,7 @@ import msgspec
 
 from ..directory import RunDirectory
 from ..errors import UserError
-from ..files import look_again, write_atomically
+from ..files import look_again, names_in, write_atomically
 
 MAX_BYTES = 1_000_000
 _NAME = re.compile(r"\d{1,20}-[0-9a-f]{8}\.json")
@@ -95,9 +95,9 @@ def leave(run: RunDirectory, request: Request) -> str:
 
 
 def waiting(run: RunDirectory) -> list[Asked]:
-    """Oldest first."""
+    """Oldest first. Raises OSError if the folder cannot be read."""
     found = []
-    for name in sorted(path.name for path in run.requests.glob("*.json")):
+    for name in names_in(run.requests):
         if _NAME.fullmatch(name):
             with contextlib.suppress(FileNotFoundError):  # withdrawn
                 found.append(_read(run, name))

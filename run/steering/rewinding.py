@@ -30,7 +30,8 @@ def require_checkpoint(shelf: Shelf, step: int, *, verify: bool = False) -> Stor
 
 
 def plan_rewind(course: Course, shelf: Shelf, attempt: int, rewind: Rewind) -> Rewound:
-    require_checkpoint(shelf, rewind.step)
+    if rewind.step:  # step 0 is the initial weights, which need none
+        require_checkpoint(shelf, rewind.step)
     if rewind.skip is None:
         return Rewound(rewind.step, attempt)
     first, last = rewind.skip

@@ -5,10 +5,11 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from ...run.checkpoint.shelf import Shelf
+from ...run.checkpoint.missing import how_to_go_on
 from ...run.checkpoint.snapshot import PARTS, Counters, Damaged, Index, Snapshot
 from ...run.checkpoint.stored import CheckpointReader, StoredCheckpoint
 from ...run.directory import RunDirectory
+from ...run.files import is_there, look_again
 from ...run.link.base import Link
 from ...run.link.messages import Rejected
 from ...run.settings import Settings
@@ -47,31 +48,35 @@ def _initial_weights(settings: Settings) -> WeightSource:
 
 
 def _load_newest(state: ShardedState, settings: Settings, link: Link) -> Counters:
-    shelf = RunDirectory.of(settings).shelf
+    run, problems = RunDirectory.of(settings), []
     for step in link.assignment.orders.disk_steps:
         try:
-            indexes = _verify_together(shelf, step)
+            indexes = _verify_together(run, step)
         except Damaged as error:
             if link.assignment.rank == 0:
                 link.send(Rejected(step, str(error)))
+            problems.append(f"step {step}: {error}")
             continue
-        return _load(state, shelf.open(step), indexes)
+        return _load(state, run.shelf.open(step), indexes)
     raise KnownFailure(
         "storage",
-        f"every checkpoint is damaged, and was set aside in {shelf.folder / 'damaged'}. Put a "
-        "sound one back, or run the same command again to start from step 0.",
+        f"every checkpoint is damaged or gone ({problems[0]}). What is left of them is set aside "
+        f"in {run.shelf.damaged}. {how_to_go_on(run)}",
         final=True,
     )
 
 
-def _verify_together(shelf: Shelf, step: int) -> list[Index]:
+def _verify_together(run: RunDirectory, step: int) -> list[Index]:
     """Each shard is verified by one rank, its own where the layout is the same."""
     mine: list[Index] | str
     try:
-        checkpoint = shelf.open(step)
+        look_again(run.shelf.folder)
+        checkpoint = run.shelf.open(step)
         shards = range(dist.get_rank(), checkpoint.ranks, dist.get_world_size())
         mine = [checkpoint.verify_shard(shard) for shard in shards]
     except Damaged as error:
+        if not is_there(run.journal):  # a lost mount says nothing about the checkpoint
+            raise KnownFailure("storage", f"this node cannot see {run.root}") from None
         mine = str(error)
     everyone: list[list[Index] | str] = [[]] * dist.get_world_size()
     dist.all_gather_object(everyone, mine)

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from ...run.checkpoint.readers import reading
 from ...run.checkpoint.snapshot import Damaged
 from ...run.checkpoint.stored import CheckpointReader
 from ...run.directory import RunDirectory
@@ -36,19 +37,23 @@ def settings_in_place(run: RunDirectory) -> Settings:
 def checkpoint_weights(
     run: RunDirectory, step: int | None, warn: Callable[[str], None]
 ) -> Iterator[tuple[int, WeightSource]]:
-    """That step's checkpoint, or else the newest sound one, verified. Changes nothing on disk."""
-    step, weights = _verified(run, step, warn)
-    try:
-        yield step, weights
-    except Damaged as error:
-        raise UserError(
-            f"the checkpoint of step {step} changed while it was read: {error}. A live run removes "
-            "old ones, unless they are milestones (checkpoint.keep_steps)."
-        ) from None
+    """That step's checkpoint, or else the newest sound one, verified.
+
+    Meanwhile, neither retention nor a rewind takes it away.
+    """
+    with ExitStack() as holds:
+        step, weights = _verified(run, step, warn, holds)
+        try:
+            yield step, weights
+        except Damaged as error:
+            raise UserError(
+                f"the checkpoint of step {step} changed while it was read: {error}. A live run "
+                f"leaves it in place for those who may write to {run.requests}."
+            ) from None
 
 
 def _verified(
-    run: RunDirectory, step: int | None, warn: Callable[[str], None]
+    run: RunDirectory, step: int | None, warn: Callable[[str], None], holds: ExitStack
 ) -> tuple[int, WeightSource]:
     steps = run.shelf.steps()
     if not steps:
@@ -57,6 +62,7 @@ def _verified(
         kept = ", ".join(map(str, steps))
         raise UserError(f"{run.root} has no checkpoint of step {step}. It has {kept}.")
     for candidate in reversed(steps) if step is None else [step]:
+        holds.enter_context(reading(run, candidate))
         try:
             checkpoint = run.shelf.open(candidate)
             return candidate, CheckpointReader(checkpoint, checkpoint.verify())

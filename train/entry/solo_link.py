@@ -1,32 +1,44 @@
 """Stands in for the agent and the supervisor: a thread writes saves, and rank 0 the journal."""
 
+import contextlib
+import itertools
 import mmap
 import os
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import msgspec
 from torch.distributed import Store
 
 from ...run import linux
+from ...run.checkpoint.missing import checkpoints_are_lost, explain_lost_checkpoints
 from ...run.checkpoint.snapshot import Damaged, seal
+from ...run.checkpoint.store import CheckpointStore
 from ...run.course import Course
 from ...run.directory import RunDirectory
 from ...run.errors import UserError, complain
 from ...run.intervals import Pacer
 from ...run.journal import events as ev
+from ...run.journal.state import RunState
 from ...run.journal.writing import Journal
 from ...run.layout import Layout
 from ...run.link import messages as msg
 from ...run.link.base import Link
+from ...run.loss_watch import LossWatch
 from ...run.opening import open_run
-from ...run.progress import ProgressPrinter
+from ...run.outages import once_storage_answers
+from ...run.progress import ProgressPrinter, say
 from ...run.settings import Settings
 from ...run.steering import requests
 from ...run.steering.helm import Helm
+from ...run.units import duration
+from ..failures import KnownFailure
 
 _POLL_SECONDS = 0.02
+_RETRY_SECONDS = 5.0
+_AGENTS_SECONDS = 120.0
 
 
 class SoloLink(Link):
@@ -38,7 +50,10 @@ class SoloLink(Link):
         self._journal: Journal | None = None
         self._last_step = 0
         self._save_error: str | None = None
-        self._recording = threading.Lock()
+        self._saves = itertools.count()
+        self._losses = LossWatch(settings.numerics)
+        self._divergence: str | None = None
+        self._recording, self._storing = threading.Lock(), threading.Lock()
 
     def open(self, device: msg.Device, notice: str | None) -> bool:
         """Rank 0 opens the run, and tells the others. False if it is already finished."""
@@ -63,10 +78,15 @@ class SoloLink(Link):
             print(f"{self._run.root} is already finished")
             return None
         self._journal, past = opened
-        self._run.shelf.discard_all_pending()
-        Helm(self._run, settings, self._journal).steer()
+        try:
+            self._recover(self._journal, past)
+        except (OSError, UserError) as error:
+            self.fail(error)
+            raise UserError(str(error)) from None
         state = self._journal.state
-        self._last_step = Course.of(settings, state).last_step
+        course = Course.of(settings, state)
+        self._last_step = course.last_step
+        self._blend_starts = {leg.first_step for leg in course.blends[1:]}
         if settings.checkpoint.milestone_command:
             self._write(ev.Notice("warning", "only `outlast run` starts the milestones' jobs"))
         if notice:
@@ -91,6 +111,23 @@ class SoloLink(Link):
             known=None,
         )
 
+    def _recover(self, journal: Journal, past: RunState) -> None:
+        """Commits what the last start left, and applies the changes and rewinds that wait."""
+        settings = self._settings
+        agents = [] if past.ended else past.agents.values()
+        deadline = time.monotonic() + _AGENTS_SECONDS
+        # A dead supervisor's agents are writing their snapshots.
+        while any(agent.is_alive() for agent in agents) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        store = self._checkpoints = CheckpointStore(settings, journal, starts_jobs=False)
+        patience = settings.watchdog.storage_seconds
+        for event in once_storage_answers(lambda: store.recover(past), patience, say):
+            self._write(event)
+        store.clear_pending()
+        Helm(self._run, settings, journal).steer()
+        if checkpoints_are_lost(self._run, journal.state):
+            raise UserError(explain_lost_checkpoints(self._run, journal.state.saved_step))
+
     def send(self, message: msg.FromRank) -> None:
         match message:
             case msg.NeedSlots():
@@ -110,8 +147,21 @@ class SoloLink(Link):
                 if isinstance(message.event, ev.Step):
                     self._pacer.step_seconds.append(message.event.seconds)
                     self.intervals = self._pacer.intervals(0, 0)
-                    self.stop_requested |= bool(requests.who_asked_to_stop(self._run))
-                    self._refuse_requests()
+                    self._watch_loss(message.event)
+                    with contextlib.suppress(OSError):  # the next step looks again
+                        self.stop_requested |= bool(requests.who_asked_to_stop(self._run))
+                        self._refuse_requests()
+
+    def _watch_loss(self, step: ev.Step) -> None:
+        if step.loss is None:
+            return
+        spike = self._losses.observe(step.step, step.loss, self._blend_starts)
+        if spike and spike.diverged:
+            self._divergence, self.stop_requested = self._divergence or spike.text, True
+        elif spike:
+            self._write(ev.Notice("warning", f"at step {step.step}, {spike.text}"))
+            with self._storing:
+                self._tidy(lambda: self._write(*self._checkpoints.pin_before(step.step)))
 
     def _refuse_requests(self) -> None:
         for asked in requests.waiting(self._run):
@@ -120,44 +170,79 @@ class SoloLink(Link):
             assert self._journal
             Helm(self._run, self._settings, self._journal).file_away(asked)
 
-    def _write(self, event: ev.AnyEvent) -> None:
+    def _write(self, *events: ev.AnyEvent) -> None:
         if self._journal:
             with self._recording:
-                self._journal.write(event)
+                for event in events:
+                    self._journal.write(event)
 
     def _save(self, step: int) -> None:
         began, attempt = time.perf_counter(), self.assignment.orders.attempt
+        written, problem = f"written/{next(self._saves)}", None
         try:
             seal(self._slot)
             self._run.shelf.write_shard(attempt, step, self._rank, self._slot)
         except (OSError, Damaged) as error:
+            problem = str(error)
             complain(f"rank {self._rank} could not save step {step}: {error}")
-        self._store.add(f"written/{step}", 1)
+        self._store.add(written, 1)
         if self._journal:
             # Polled, because a blocking wait would hold the store against the main thread.
-            while self._store.add(f"written/{step}", 0) < self._settings.ranks:
+            while self._store.add(written, 0) < self._settings.ranks:
                 time.sleep(_POLL_SECONDS)
-            self._commit(self._journal, attempt, step, began)
+            with self._storing:
+                self._commit(attempt, step, time.perf_counter() - began, problem)
         self.receive(msg.Written(0))
 
-    def _commit(self, journal: Journal, attempt: int, step: int, began: float) -> None:
-        shelf = self._run.shelf
+    def _commit(self, attempt: int, step: int, seconds: float, problem: str | None) -> None:
         try:
-            journal.sync()
-            size = shelf.commit(attempt, step)
-            self._pacer.write_seconds.append(time.perf_counter() - began)
-            self._write(ev.Saved(step, size, self._pacer.write_seconds[-1]))
-            self._save_error = None
-            shelf.prune(self._settings.checkpoint, step)
+            events = self._checkpoints.commit(attempt, step, seconds)
         except (OSError, Damaged) as error:
-            shelf.discard(attempt, step)
-            self._save_error = f"step {step} was not saved: {error}"
-            self._write(ev.Notice("warning", self._save_error))
+            text = f"step {step} was not saved: {problem or error}"
+            if text != self._save_error:
+                self._write(ev.Notice("warning", text))
+            self._save_error = text
+            return
+        if not events:
+            self._save_error = f"step {step} was not saved: another supervisor has taken over"
+            return
+        self._save_error = None
+        self._write(*events)
+        self._pacer.write_seconds.extend(e.seconds for e in events if isinstance(e, ev.Saved))
+        self._tidy(lambda: self._checkpoints.prune(step))
+
+    def _tidy(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except OSError as error:
+            self._write(ev.Notice("warning", f"the checkpoints folder cannot be tidied: {error}"))
+
+    def _secure(self) -> None:
+        """Every rank writes the last step again, until it is saved or rank 0 gives up."""
+        patience = self._settings.watchdog.storage_seconds
+        deadline = time.monotonic() + patience
+        for turn in itertools.count():
+            self.wait_until(lambda: not self.writing)
+            if self._journal:
+                again = self._save_error is not None and time.monotonic() < deadline
+                again = again and not self._journal.is_superseded()
+                if again and not turn:
+                    text = f"waiting up to {duration(patience)} for storage to take the last step"
+                    self._write(ev.Notice("warning", text))
+                self._store.set(f"again/{turn}", "yes" if again else "no")
+            # With no limit of its own, since rank 0 may be waiting for stalled storage.
+            self._store.wait([f"again/{turn}"], timedelta(days=1))
+            if self._store.get(f"again/{turn}") == b"no":
+                return
+            time.sleep(_RETRY_SECONDS)
+            self._save(self.step)
 
     def finish(self) -> None:
-        self.wait_until(lambda: not self.writing)
+        self._secure()
         if self._save_error:
             raise OSError(self._save_error)
+        if self._divergence:
+            raise KnownFailure("numerics", self._divergence, final=True)
         finished = self.step >= self._last_step
         self._end(ev.Ended("finished", "") if finished else ev.Ended("stopped", "as asked"))
 

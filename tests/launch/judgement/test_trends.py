@@ -3,8 +3,8 @@
 import math
 import random
 
-from outlast.launch.judgement.losses import LossWatch
 from outlast.launch.judgement.stragglers import slow_ranks
+from outlast.run.loss_watch import LossWatch
 from outlast.run.settings.schema import Numerics
 
 

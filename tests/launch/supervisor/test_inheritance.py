@@ -10,16 +10,12 @@ import pytest
 
 from outlast.launch.supervisor import inheritance
 from outlast.launch.supervisor.context import Context
-from outlast.launch.supervisor.inheritance import commit_what_was_left
 from outlast.run import outages
-from outlast.run.checkpoint.shelf import Shelf
 from outlast.run.journal import events as ev
-from outlast.run.journal.events import Rewound
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal
 from outlast.run.processes import ProcessId
 from outlast.run.settings import load_settings
-from outlast.run.settings.schema import Checkpoint
 from support.snapshots import snapshot_bytes
 
 
@@ -28,7 +24,8 @@ def inherit(run, overrides=(), **agents):
     started = ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", [])
     past, written = RunState(started=started, step=1, attempt=2, agents=agents), []
     journal = Journal(run.directory.journal, 1, past.copy(), written.append)
-    settings = load_settings("toy", overrides)
+    journal.write(started)
+    settings = load_settings("toy", [f"run.dir={run.path}", *overrides])
     context = Context(settings, (), None, run.directory, journal, None, None, None)
     roster = SimpleNamespace(was_lost_since=lambda node, when: False)
     asyncio.run(inheritance.inherit(context, roster, past))
@@ -76,22 +73,3 @@ def test_an_agent_that_never_leaves_is_killed(run, monkeypatch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stuck:
         inherit(run, node0=ProcessId.of(stuck.pid))
         assert stuck.poll() == -9
-
-
-def left(folder):
-    shelf = Shelf(folder)
-    for step in (33, 34, 35):
-        shelf.write_shard(1, step, 0, snapshot_bytes(step))
-    shelf.write_shard(1, 36, 0, snapshot_bytes(36, ranks=2))
-    return shelf
-
-
-def test_the_newest_whole_save_is_committed_and_so_is_a_milestone_before_it(tmp_path):
-    shelf, wanted = left(tmp_path), Checkpoint(keep_steps=[33], milestone_command=["true"])
-    assert [saved.step for saved in commit_what_was_left(shelf, RunState(), wanted)] == [33, 35]
-    assert [(step, shelf.is_held(step)) for step in shelf.steps()] == [(33, True), (35, False)]
-
-
-def test_what_was_flushed_after_a_rewind_is_void(tmp_path):
-    past = RunState(rewound=Rewound(30, attempt=1))
-    assert commit_what_was_left(left(tmp_path), past, Checkpoint()) == []

@@ -1,10 +1,11 @@
 """Tells a spike in the loss from noise, and divergence from a spike."""
 
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
 from statistics import median
 
-from ...run.settings.schema import Numerics
+from .settings.schema import Numerics
 
 _WINDOW, _ENOUGH = 128, 32
 # About six standard deviations, in median absolute deviations.
@@ -24,11 +25,13 @@ class LossWatch:
         self._last_step = 0
         self._spike_began: int | None = None
 
-    def observe(self, step: int, loss: float) -> Spike | None:
+    def observe(self, step: int, loss: float, blend_starts: Container[int] = ()) -> Spike | None:
         """Speaks as a spike begins, and again if it lasts. Replayed steps are old news."""
         if step <= self._last_step:
             return None
         self._last_step = step
+        if step in blend_starts:  # another blend may have a higher loss for good
+            self._usual.clear()
         usual = median(self._usual) if len(self._usual) >= _ENOUGH else None
         if usual is None or not self._stands_out(loss, usual):
             self._usual.append(loss)
