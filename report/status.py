@@ -43,8 +43,15 @@ def read_status(run: RunDirectory, has_job: HasJob | None = None) -> dict[str, A
     status["in_queue"] = in_queue
     if status["state"] == "queued" and in_queue is False:
         status["state"] = "stopped"
-        status["reason"] = f"job {status['job']} left the queue before it began"
+        status["reason"] = _why_it_left(run, status["job"])
     return status
+
+
+def _why_it_left(run: RunDirectory, job: str) -> str:
+    """For a job that has put nothing in the journal, as when its nodes have no Python or disk."""
+    if (log := run.root / "jobs" / f"{job}.log").exists():
+        return f"job {job} began, and ended before it could open the run. Its output is in {log}"
+    return f"job {job} left the queue before it began"
 
 
 def _from_files(run: RunDirectory) -> dict[str, Any]:

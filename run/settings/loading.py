@@ -25,11 +25,7 @@ MAX_FILES = 16
 
 def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
     """Reads `config`, a YAML file or a recipe's name, and applies each `key=value`."""
-    path = _locate(config, Path.cwd())
-    files, changes = _read_with_parents(path, ()), list(map(_parse_override, overrides))
-    tree = reduce(_merge, [*files, *changes])
-    tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
-    tree = follow_source(tree, [*files, reduce(_merge, changes, {})])
+    tree = follow_source(*_read_layers(config, overrides))
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
@@ -37,6 +33,20 @@ def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
     if problems := exceeded_ceilings(settings) or broken_rules(settings):
         raise UserError("\n".join(problems))
     return settings
+
+
+def read_tree(config: str, overrides: Sequence[str] = ()) -> Tree:
+    """The settings as they were written, unchecked."""
+    return _read_layers(config, overrides)[0]
+
+
+def _read_layers(config: str, overrides: Sequence[str]) -> tuple[Tree, list[Tree]]:
+    """Gives all of them merged, and then each file's and the overrides' by themselves."""
+    path = _locate(config, Path.cwd())
+    files, changes = _read_with_parents(path, ()), list(map(_parse_override, overrides))
+    tree = reduce(_merge, [*files, *changes])
+    tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
+    return tree, [*files, reduce(_merge, changes, {})]
 
 
 def recipes() -> dict[str, Path]:
