@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import msgspec
 import pynvml
@@ -13,6 +14,8 @@ from .bounded import Bounded, Stuck
 # Without persistence mode, starting NVML takes a second or two for each GPU.
 NVML_SECONDS = 20.0
 NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _3D_CONTROLLER = "0x10de", "0x0302"
 
 _bounded = Bounded("NVML", NVML_SECONDS)
 
@@ -49,6 +52,16 @@ def has_gpus() -> bool:
         return True
     except pynvml.NVMLError as error:
         return error.value not in NO_DRIVER
+
+
+def driverless_gpus() -> int:
+    """Counts NVIDIA's data-centre cards on the PCI bus that lack their driver."""
+    return sum(
+        (device / "vendor").read_text().strip() == _NVIDIA
+        and (device / "class").read_text().startswith(_3D_CONTROLLER)
+        and (device / "driver").resolve().name in ("driver", "nouveau")
+        for device in PCI_DEVICES.glob("*")
+    )
 
 
 def choose_visible(uuids: Sequence[str | None], variable: str | None) -> list[int]:

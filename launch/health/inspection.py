@@ -13,7 +13,7 @@ from ...run.units import plural
 from .burn_in import burn_in
 from .dcgm import judge_report
 from .findings import Finding, Reading
-from .gpus import has_gpus, visible_gpus
+from .gpus import driverless_gpus, has_gpus, visible_gpus
 from .judge_gpus import judge_count
 from .monitor import Monitor
 
@@ -26,7 +26,9 @@ class Inspection(msgspec.Struct, frozen=True):
 
 
 def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None) -> Inspection:
-    """Unless `gpus` says how many to expect, those that the driver lists are checked."""
+    """Unless `gpus` says how many to expect, those that the driver lists or lacks are checked."""
+    if gpus is None and not has_gpus():
+        gpus = driverless_gpus()
     expected = int(has_gpus()) if gpus is None else gpus
     monitor = Monitor(settings, expected)
     findings = monitor.check() + monitor.earlier_errors()

@@ -101,3 +101,18 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@pytest.mark.parametrize(("driver", "status"), [(None, 1), ("nouveau", 1), ("vfio-pci", 0)])
+def test_cards_that_lack_their_driver_are_no_healthy_cpu_node(
+    tmp_path, monkeypatch, driver, status
+):
+    for address, kind in [("0000:18:00.0", "0x030200"), ("0000:05:00.0", "0x068000")]:
+        (device := tmp_path / address).mkdir()
+        (device / "vendor").write_text("0x10de\n")
+        (device / "class").write_text(f"{kind}\n")
+        if driver:
+            (device / "driver").symlink_to(f"../../bus/pci/drivers/{driver}")
+    monkeypatch.setattr("outlast.launch.health.gpus.PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("outlast.launch.health.inspection.has_gpus", lambda: False)
+    assert ("and 1 expected" in outlast("health", status=status).stdout) == bool(status)
