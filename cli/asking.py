@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.1
 def settings_of(run: RunDirectory, state: RunState) -> Settings:
     """What the run last started with, or else what its first job will."""
     if state.started and (state.furthest_step or not Submission.all_of(run)):
-        return journalled_settings(state.started)
+        return journalled_settings(state.started, run.root)
     if not (submissions := Submission.all_of(run)):
         raise UserError(f"{run.root} has never been started")
     return submissions[-1].read_settings()

@@ -16,6 +16,7 @@ def batch(
 ) -> None:
     """Print the text and source of each sequence in a step's batch. Needs no GPU."""
     from ..run.course import Course
+    from ..run.course.data import find_data
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
     from ..run.journal.reading import read_state
@@ -33,7 +34,7 @@ def batch(
     with without_megatrons_warnings():
         from ..train.data.showing import read_batch
 
-    sequences = read_batch(course, step)
+    sequences = read_batch(course, find_data(course.base, state), step)
     if as_json:
         print(json.dumps([vars(each) for each in sequences]))
         return

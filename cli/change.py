@@ -20,6 +20,7 @@ def change(
 ) -> None:
     """Change the learning rate, length, clipping, blend or batch from a step on."""
     from ..run.course import Course
+    from ..run.course.data import recorded_data
     from ..run.course.values import CHANGEABLE, dotted, with_values
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
@@ -40,7 +41,8 @@ def change(
     request = Change({key: resolved[key] for key in values}, step, cool_down)
     state, ahead = after_waiting_turns(directory, settings, state, request)
     changed = plan_turn(directory, settings, state, request)
-    say("\n".join([*ahead, *preview(Course.of(settings, state), changed)]))
+    lines = preview(Course.of(settings, state), changed, lambda: recorded_data(settings, state))
+    say("\n".join([*ahead, *lines]))
     if dry_run:
         return
     if sys.stdin.isatty() and not yes:

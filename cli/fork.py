@@ -25,7 +25,8 @@ def fork(
 
     source, folder = RunDirectory.existing(run), Path(output).expanduser().absolute()
     planned = plan_fork(source, at, folder, parse_values(overrides or []), cool_down)
-    changes = preview(planned.course, planned.changed) if planned.changed else []
+    changed, record = planned.changed, planned.data.record
+    changes = preview(planned.course, changed, lambda: record) if changed else []
     for line in [*planned.notes, *changes]:
         say(line)
     if dry_run:

@@ -16,7 +16,21 @@ def run(config: Config, overrides: Overrides = None) -> None:
 
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
     """
+    from ..launch.slurm.ending import report_error
+
+    try:
+        status = _run(config, overrides or [])
+    except Exception as error:
+        report_error(config, overrides or [], error)
+        raise
+    if status:
+        raise typer.Exit(status)
+
+
+def _run(config: str, overrides: list[str]) -> int:
+    """Gives the exit status."""
     from ..launch.slurm.choosing import choose_scheduler
+    from ..launch.slurm.ending import report_error
     from ..launch.supervisor.main import supervise
     from ..report.publish import publishing
     from ..report.summary import failed_rehearsal, fold, summary_text
@@ -26,10 +40,10 @@ def run(config: Config, overrides: Overrides = None) -> None:
     from ..run.progress import ProgressPrinter, say
     from ..run.settings import load_settings
 
-    overrides, script = split_off_script(overrides or [])
+    overrides, script = split_off_script(overrides)
     settings = load_settings(config, overrides)
     if (scheduler := choose_scheduler(settings, script)) is None:
-        return
+        return 0
     directory = RunDirectory.of(settings)
     ledger = fold(directory)
     printer = ProgressPrinter(lambda: ledger.ettr)
@@ -50,7 +64,8 @@ def run(config: Config, overrides: Overrides = None) -> None:
         if scheduler.job is None or isinstance(error, UserError):
             raise
         traceback.print_exception(error)
-        raise typer.Exit(os.EX_SOFTWARE) from None  # the batch script then waits for the rescue
+        report_error(config, overrides, error)
+        return os.EX_SOFTWARE  # the batch script then waits for the rescue
     if ended and ended.state == "queued":
         say(ended.reason)
     say(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
@@ -61,9 +76,8 @@ def run(config: Config, overrides: Overrides = None) -> None:
         saved = directory.shelf.steps()
         last = f" The last checkpoint is of step {saved[-1]}." if saved else ""
         print(f"outlast: {ended.reason.rstrip('.')}.{last}", file=sys.stderr)
-        raise typer.Exit(2 if ended.bad_input else 1)
-    if failure and not (ended and ended.state == "queued"):
-        raise typer.Exit(1)
+        return 2 if ended.bad_input else 1
+    return 1 if failure and not (ended and ended.state == "queued") else 0
 
 
 def split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from .course import Course, check_course
-from .data import check_data
+from .course.data import RunData, check_run_data
 from .directory import RunDirectory
 from .errors import CannotList, UserError
 from .files import is_another, is_same
@@ -47,13 +47,14 @@ def open_run(
     """
     run = RunDirectory.of(settings)
 
-    def survey() -> tuple[str, int, dict[int, int], RunState, list[str]]:
-        data = "" if script else check_data(settings)
+    def survey() -> tuple[RunData | None, int, dict[int, int], RunState, list[str]]:
         newest = _refuse_rival(run, job)
         refuse_if_foreign(run)
         cuts, past = _segment_sizes(run), read_state(run.journal)
         refuse_shared_checkpoints(run, past)
-        return data, newest, cuts, past, check_course(past, settings, data, script)
+        data = None if script else check_run_data(settings, past)
+        changes = check_course(past, settings, data.fingerprint if data else "", script)
+        return data, newest, cuts, past, changes
 
     try:
         # A job waits, since its exit would end the chain of jobs.
@@ -63,15 +64,22 @@ def open_run(
             return None
         if not script:
             fetch_weights(settings)
+        record = data and once_storage_answers(data.record.with_checksums, patience, say)
         if newest:  # an exit now would end the chain of jobs
             await_room(run.root, settings.watchdog.storage_seconds, say)
         journal = Journal(run.journal, newest + 1, past.copy(), observer)
         journal.closing_seconds = settings.watchdog.storage_seconds
-        finish_rewind(run.shelf, past)
-        requests.open_for_requests(run)
-        run.stop_request.unlink(missing_ok=True)
-        store_settings(run.root, settings)
-        reserve_room(run.journal)
+        try:
+            finish_rewind(run.shelf, past)
+            requests.open_for_requests(run)
+            run.stop_request.unlink(missing_ok=True)
+            store_settings(run.root, settings)
+            if record:
+                record.with_checksums(settings).write(run)
+            reserve_room(run.journal)
+        except Exception:
+            journal.close()  # or its pulse would pass for a live supervisor's
+            raise
     except CannotList:
         raise
     except OSError as error:
@@ -79,7 +87,8 @@ def open_run(
     # An earlier cut stands: what a superseded supervisor wrote beyond it stays void.
     cuts |= past.started.cuts if past.started else {}
     dumped = settings.model_dump(mode="json")
-    started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, data, list(script))
+    fingerprint = data.fingerprint if data else ""
+    started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, fingerprint, list(script))
     started.software = supervisor_software(script, in_image=bool(job and settings.slurm.image))
     started.copied = _original_of(run, past) is not None
     if job:
@@ -87,6 +96,8 @@ def open_run(
     journal.write(started, at=journal.process_began)
     for change in changes:
         journal.write(ev.Notice("info", change))
+    for warning in data.warnings if data else ():
+        journal.write(ev.Notice("warning", warning))
     try:
         hide_stored_commands(run)
     except (OSError, UserError) as error:
@@ -137,10 +148,10 @@ def stop_waiting(run: RunDirectory, settings: Settings) -> None:
 
 
 def open_at_rest(
-    run: RunDirectory, settings: Settings, *, trains: bool
+    run: RunDirectory, settings: Settings, *, trains: bool, job: Allocation | None = None
 ) -> tuple[Journal, RunState]:
-    """Claims the next epoch for a command, with all as the last supervisor left it."""
-    newest, cuts = refuse_if_live(run.journal), _segment_sizes(run)
+    """Claims the next epoch for a command or a failed job, with all as it was left."""
+    newest, cuts = _refuse_rival(run, job), _segment_sizes(run)
     past = read_state(run.journal)
     dumped = settings.model_dump(mode="json")
     last = past.started or ev.Started(ev.VERSION, {}, ProcessId.current(), dumped, "", [])
@@ -150,6 +161,8 @@ def open_at_rest(
         ev.VERSION, cuts, me, relocated(last.settings, run.root), last.data, last.script
     )
     started.trains, started.copied = trains, _original_of(run, past) is not None
+    if job:
+        started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started)
     return journal, past
 

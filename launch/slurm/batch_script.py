@@ -11,6 +11,21 @@ from ...run.settings import Settings
 
 SUBMISSION = "OUTLAST_SUBMISSION"
 
+_ON_EXIT = """\
+# Tells the journal of a failure: with the frozen code, or else with the installed.
+outlast_first_path=${{PYTHONPATH:-}}
+outlast_exit() {{
+    local status=$? last path
+    set +eu
+    ((status)) || exit 0
+    last=$(tail -n 1 {jobs}/"$SLURM_JOB_ID.log" | head -c 2000)
+    for path in {code}${{outlast_first_path:+:$outlast_first_path}} "$outlast_first_path"; do
+        OUTLAST_SUBMISSION={folder} OUTLAST_LAST_LINE=$last PYTHONPATH=$path \\
+            {python} -P -m outlast.launch.slurm.ending {folder} "$1" $status && break
+    done
+    exit $status
+}}"""
+
 
 def log_pattern(folder: Path, name: str) -> str:
     """Slurm fills in `name`, and must leave the folder as it is."""
@@ -61,16 +76,22 @@ def batch_script(
     code = folder / "code"
     command = [code / "outlast/slurm/train.sbatch", folder / "settings.yaml"]
     setup = settings.slurm.setup
+    named = {"folder": folder, "code": code, "jobs": folder.parent, "python": sys.executable}
+    quoted = {name: shlex.quote(str(path)) for name, path in named.items()}
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_directive(option)}" for option in options),
-        "set -e",
-        *(["", "# slurm.setup", *setup] if setup else []),
         "",
+        _ON_EXIT.format(**quoted),
+        "set -e",
+        *(["", "trap 'outlast_exit slurm.setup' EXIT", *setup] if setup else []),
+        "",
+        "trap 'outlast_exit outlast' EXIT",
+        "trap : TERM",
         f"export {SUBMISSION}={shlex.quote(str(folder))}",
         f"export OUTLAST_HOST_PYTHON={shlex.quote(sys.executable)}",
         f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
-        f"exec bash {shlex.join([*map(str, command), *(['--', *script] if script else [])])}",
+        f"bash {shlex.join([*map(str, command), *(['--', *script] if script else [])])}",
     ]
     return "\n".join(lines) + "\n"
 

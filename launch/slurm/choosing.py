@@ -3,7 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.events import Ended
+from ...run.journal.reading import read_state
 from ...run.progress import say
 from ...run.settings import Settings
 from ...run.units import plural
@@ -11,6 +14,7 @@ from ..local import LocalScheduler
 from ..scheduler import Scheduler
 from . import submitting
 from .commands import persistently
+from .ending import EndingJob, end_chain
 from .job import SlurmJob, like_job
 from .node_history import excluded_by_history
 from .scheduler import SlurmScheduler
@@ -29,6 +33,9 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
     job, cluster = SlurmJob(settings), settings.cluster
     if job.is_unwanted():
         say(f"job {job.id} has nothing to do: the run was stopped or cancelled before it began")
+        if read_state(RunDirectory.of(settings).journal).state == "queued":
+            ended = Ended("stopped", f"as asked: the job before job {job.id} was cancelled")
+            end_chain(settings, EndingJob.current(supervisor_is_gone=False), ended)
         return None
     count, least = len(job.record.nodes), cluster.fewest_nodes
     if count >= least or job.was_submitted:

@@ -13,8 +13,11 @@ import threading
 import time
 from pathlib import Path
 
+from ...run.course.data import data_problem
 from ...run.directory import RunDirectory
-from ...run.errors import UserError
+from ...run.errors import CannotList, UserError
+from ...run.files import is_there
+from ...run.journal.events import Ended
 from ...run.journal.pulse import read_pulse
 from ...run.journal.reading import epochs, read_state
 from ...run.journal.state import RunState
@@ -26,6 +29,7 @@ from ..protocol import SECRET
 from ..scheduler import Cancelled, Exclusions
 from .batch_script import SUBMISSION
 from .commands import Busy, persistently
+from .ending import EndingJob, end_chain
 from .flushes import Flushes, knock_at
 from .job import SlurmJob
 from .node_history import excluded_by_history, history_folder
@@ -110,23 +114,35 @@ class Sentinel:
         self._await_flushes(agents, agents.keys() - state.excluded - exclude.nodes)
         if asyncio.run(self._answers()):  # it was only stalled, and still has its agents
             return False
-        if self._pass_on(exclude, stalled_step(state, self._first_step)) != self._job.id:
+        if self._pass_on(exclude, state) != self._job.id:
             self._job.end()
         return True
 
-    def _pass_on(self, exclude: Exclusions, stalled_at: int | None) -> str | None:
-        try:
-            if self._run.stop_request.exists():
-                self._job.call_off()
-                raise Cancelled("it was asked to stop")
-            successor = self._job.hand_over(exclude, stalled_at)
-        except Busy:
-            raise
-        except (UserError, Cancelled) as error:
-            say(f"the run ends here: {error}")
+    def _pass_on(self, exclude: Exclusions, state: RunState) -> str | None:
+        died = f"the supervisor of job {self._job.id} died"
+        if is_there(self._run.stop_request):
+            self._job.call_off()
+            self._end_chain(Ended("stopped", f"as asked, after {died}"))
             return None
-        say(f"the run goes on in job {successor}")
+        try:
+            successor = self._job.hand_over(exclude, stalled_step(state, self._first_step))
+        except (Busy, CannotList):
+            raise
+        except Cancelled as why:
+            self._end_chain(Ended("stopped", f"{died}, and {why}"))
+            return None
+        except UserError as error:
+            self._end_chain(Ended("failed", f"{died}, and no job can follow: {error}"))
+            return None
+        if problem := data_problem(self._settings, state):
+            say(f"job {successor} is queued, but will fail unless this is mended: {problem}")
+        else:
+            say(f"the run goes on in job {successor}")
         return successor
+
+    def _end_chain(self, ended: Ended) -> None:
+        say(f"the run ends here: {ended.reason}")
+        end_chain(self._settings, EndingJob.current(supervisor_is_gone=True), ended)
 
     def _stand_down(self) -> None:
         """The run has left this job, which now ends by itself unless its batch host has died."""

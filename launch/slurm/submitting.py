@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Sequence
 
 from ...run.course import check_course
-from ...run.data import check_data
+from ...run.course.data import check_run_data
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
@@ -95,10 +95,11 @@ def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> 
     refuse_if_foreign(run)
     past = read_state(run.journal)
     refuse_shared_checkpoints(run, past)
-    changes = check_course(past, settings, "" if script else check_data(settings), script)
+    data = None if script else check_run_data(settings, past)
+    changes = check_course(past, settings, data.fingerprint if data else "", script)
     if is_finished(past, settings, script):
         raise UserError(f"{run.root} is finished. Raise train.steps, or choose another run.dir.")
-    return changes
+    return changes + [f"warning: {warning}" for warning in (data.warnings if data else ())]
 
 
 def _check_node_count(settings: Settings) -> None:

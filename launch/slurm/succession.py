@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from ...run.directory import RunDirectory
-from ...run.files import write_atomically
+from ...run.files import is_there, names_in, write_atomically
 from ...run.progress import say
 from ...run.settings import Settings
 from ..scheduler import Cancelled, Ending, Exclusions
@@ -64,7 +64,7 @@ class Succession:
         job, record = found
         if record.state == "called_off":
             return True
-        ended_by_us = (self._claim.with_name(f"after-{job}") / _ENDED_BY_US).exists()
+        ended_by_us = is_there(self._claim.with_name(f"after-{job}") / _ENDED_BY_US)
         return not ended_by_us and _final_state(job).startswith("CANCELLED")
 
     def queue(self, exclude: Exclusions) -> str:
@@ -106,7 +106,10 @@ class Succession:
             raise
         except Refused as error:  # some sites allow no sbatch from a job, or no second job
             say(f"warning: job {self._job} is requeued instead, as {error}")
-            return self._requeue(exclude, stalled_at, requeued)
+            try:
+                return self._requeue(exclude, stalled_at, requeued)
+            except Refused as second:
+                raise Refused(f"{error}, and {second}") from None
         self._write(Record(successor, "handed_over", stalled_at))
         note_queued(self._run, successor)
         if requeued:
@@ -130,7 +133,7 @@ class Succession:
         """Cancels this job, in a way that its successor does not take for the user's wish."""
         job = find_job(self._job)
         if job and (job.is_live or job.was_requeued(self._restarts)):
-            if self._claim.exists():
+            if is_there(self._claim):
                 (self._claim / _ENDED_BY_US).touch()
             call("scancel", self._job)
 
@@ -186,7 +189,8 @@ class Succession:
         return _read(self._claim) or Record()
 
     def _records(self) -> dict[str, Record]:
-        claims = jobs_folder(self._run).glob("after-*")
+        folder = jobs_folder(self._run)
+        claims = [folder / name for name in names_in(folder) if name.startswith("after-")]
         return {c.name.removeprefix("after-"): record for c in claims if (record := _read(c))}
 
     def _write(self, record: Record) -> None:

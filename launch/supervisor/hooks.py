@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from ...run.commands import hide_arguments
 from ...run.journal import events as ev
 from ...run.progress import incident_and_action, say
 from ...run.settings import Settings
@@ -16,7 +17,8 @@ def run_hook(setting: str, command: Sequence[str], *arguments: str) -> str | Non
     outcome = run_command([*command, *(text.replace("\0", "") for text in arguments)], _SECONDS)
     if outcome.status == 0:
         return None
-    return f"{setting} failed: {outcome.last_words or f'status {outcome.status}'}"
+    words = hide_arguments(outcome.last_words, command)
+    return f"{setting} failed: {words or f'status {outcome.status}'}"
 
 
 class Notifier:

@@ -7,6 +7,7 @@ import socket
 import time
 from functools import partial
 
+from ...run.course.data import data_problem
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.outages import once_there_is_room
@@ -22,6 +23,8 @@ from .roster import Roster
 
 # One SIGTERM from Slurm arrives as a report from every node, and costs one question.
 _GATHER_SECONDS = 0.5
+# Slurm may be about to kill the job, and the journal has yet to get its end.
+_LAST_LOOK_SECONDS = 3.0
 _WHY = {
     "time_limit": "has reached its time limit",
     "preempted": "is being preempted or requeued",
@@ -173,4 +176,15 @@ class Lease:
             except (UserError, OSError) as error:
                 return ev.Ended("failed", f"{reason}, and no job can follow: {error}")
             else:
-                return ev.Ended("queued", f"{reason}; it goes on in job {job}")
+                return ev.Ended("queued", f"{reason}; {await self._prospects(job)}")
+
+    async def _prospects(self, job: str) -> str:
+        """Promises only what a look at the data bears out. The job decides, as it may be mended."""
+        look = in_thread(data_problem, self._context.settings, self._context.journal.state)
+        try:
+            problem = await asyncio.wait_for(look, _LAST_LOOK_SECONDS)
+        except TimeoutError:
+            return f"job {job} is queued to resume it"
+        if problem:
+            return f"job {job} is queued, but will fail unless this is mended: {problem}"
+        return f"it goes on in job {job}"

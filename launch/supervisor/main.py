@@ -9,9 +9,9 @@ from pathlib import Path
 from ...run.devices import choose_device
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.journal.events import AnyEvent, Ended
+from ...run.journal.events import AnyEvent, Ended, Notice
 from ...run.journal.state import RunState
-from ...run.journal.writing import Observer
+from ...run.journal.writing import Observer, guarded
 from ...run.opening import open_run
 from ...run.settings import Settings
 from ...run.settings.kernels import check_kernels
@@ -44,10 +44,11 @@ def supervise(
         if device == "cuda" and not script:
             check_kernels(settings)
     notifier = Notifier(settings)
+    observers = guarded(observer), guarded(notifier.observe)
 
     def observe(event: AnyEvent) -> None:
-        observer(event)
-        notifier.observe(event)
+        for each in observers:
+            each(event)
 
     opened = open_run(settings, observe, script, scheduler.job)
     if opened is None:
@@ -70,6 +71,9 @@ def supervise(
         return ended
     except UserError as error:
         journal.write(Ended("failed", str(error), bad_input=True))
+        raise
+    except Exception as error:  # no end yet: the agents save, and the run may be passed on
+        journal.write(Notice("warning", f"the supervisor failed: {type(error).__name__}: {error}"))
         raise
     finally:
         journal.close()
@@ -121,7 +125,7 @@ async def _work(context: Context, roster: Roster, desk: Desk, past: RunState) ->
     context.tasks.start(desk.look())  # the last save may answer a request
     await milestones.part()
     await asyncio.wait([asyncio.create_task(context.tasks.finish())], timeout=_CHORES_SECONDS)
-    if ended.state != "failed":
+    if ended.state in ("finished", "stopped"):  # otherwise a save may still await its commit
         await in_thread(shelf.discard_all_pending)
     return ended
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable
 
-from ...run.data.prefixes import a_file_of_each
+from ...run.course.data import recorded_data
 from ...run.devices import choose_device
 from ...run.errors import UserError
 from ...run.host_memory import allow
@@ -24,8 +24,7 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     settings, fleet = context.settings, context.fleet
     patience = settings.watchdog.startup_seconds
     if not context.script:
-        paths = context.course.at(context.journal.state.step + 1).data.all_paths
-        context.data_files = await context.from_storage(lambda: a_file_of_each(paths))
+        context.data_files = await context.from_storage(lambda: _a_file_of_each_source(context))
     await context.changes.until(lambda: not fleet.awaited, patience)
     context.facts = await prepare(context, fleet.nodes)
     for name in [*fleet.awaited, *fleet.nodes.keys() - context.facts.keys()]:
@@ -80,6 +79,14 @@ async def check_health(context: Context, roster: Roster, nodes: list[str], thoro
         roster.note(node, reply.findings)
     roster.passed_check(list(replies))
     return len(replies) == len(nodes)
+
+
+def _a_file_of_each_source(context: Context) -> list[str]:
+    """Enough to tell whether a node has the data mounted."""
+    state = context.journal.state
+    blend = recorded_data(context.settings, state).catalogue(context.course.at(state.step + 1))
+    firsts = (source.shards[0] for source in blend.sources)
+    return [f"{shard.prefix}.idx" for shard in firsts if not shard.packaged]
 
 
 def _choose_device(context: Context) -> None:

@@ -1,17 +1,19 @@
 """A resumed run keeps its course. What would change it is refused; other changes are announced."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from ..data import check_data
+from ..commands import COMMANDS
 from ..errors import UserError
 from ..journal.events import Changed, Started
 from ..journal.state import RunState
 from ..settings import Settings
 from ..settings.explain import explain_invalid, show
 from ..settings.rules import broken_rules
+from ..settings.stored import relocated
 from .course import Course
 from .values import CHANGEABLE, dotted
 
@@ -35,7 +37,7 @@ def check_course(past: RunState, settings: Settings, data: str, script: Sequence
             f"{settings.run.dir} belongs to {'a script' if past.started.script else 'a recipe'}. "
             "Choose another run.dir."
         )
-    before = journalled_settings(past.started)
+    before = journalled_settings(past.started, Path(settings.run.dir))
     old, new = _spelled_out(before), _spelled_out(settings)
     changes = {
         key: f"{key} was {show(old.get(key))} and is now {show(new.get(key))}"
@@ -54,7 +56,6 @@ def check_course(past: RunState, settings: Settings, data: str, script: Sequence
         named = [change for key, change in changes.items() if key.startswith("data.")]
         refused += named or ["the files in data.paths are not the ones that it trained on"]
     course = Course.of(settings, past)
-    refused += _blends_that_differ(course)
     refused += [
         f"{changes[key]}, but the change at step {turn.step} has set it"
         for turn in past.turns
@@ -81,9 +82,10 @@ def check_course(past: RunState, settings: Settings, data: str, script: Sequence
     return list(changes.values())
 
 
-def journalled_settings(started: Started) -> Settings:
+def journalled_settings(started: Started, root: Path) -> Settings:
+    """Without the commands, and for `root`, where the run lies now."""
     try:
-        return Settings.model_validate(started.settings)
+        return Settings.model_validate(relocated(started.settings, root))
     except ValidationError as error:
         raise UserError(
             "the settings in the run's journal are damaged, or from a newer Outlast:\n"
@@ -91,13 +93,6 @@ def journalled_settings(started: Started) -> Settings:
         ) from None
 
 
-def _blends_that_differ(course: Course) -> Iterator[str]:
-    fingerprints = {t.step: t.data for t in course.turns if isinstance(t, Changed) and t.data}
-    for leg in course.blends:
-        known = fingerprints.get(leg.first_step)
-        if known and check_data(leg.settings) != known:
-            yield f"the files in the blend from step {leg.first_step} are not the ones it was given"
-
-
 def _spelled_out(settings: Settings) -> dict[str, Any]:
-    return dotted(settings) | {"optimizer.schedule_steps": settings.schedule_steps}
+    public = {key: value for key, value in dotted(settings).items() if key not in COMMANDS}
+    return public | {"optimizer.schedule_steps": settings.schedule_steps}

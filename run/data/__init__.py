@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ..directory import RunDirectory
 from ..settings import Settings
-from .catalogue import catalogue_path, kept_catalogue, scan
 from .checks import check_catalogue
+from .record import DataRecord
 from .tokenizer import Tokenizer, load_tokenizer, tokenizer_files
 
 __all__ = [
@@ -27,25 +27,20 @@ class SourceTokens(NamedTuple):
     """In one epoch: those held out do not count."""
 
 
-def check_data(settings: Settings) -> str:
-    """Raises UserError for data that cannot be trained on; else fingerprints the sample order.
+def check_data(settings: Settings, record: DataRecord | None = None) -> str:
+    """Raises UserError for a blend that cannot be trained on; else fingerprints its sample order.
 
-    The fingerprint covers contents, weights and the held-out split, but no path.
+    The fingerprint covers contents, weights and the held-out split, but no path. A source that is
+    in `record` has the files listed there, and any other has all that it matches now.
     """
-    catalogue = scan(settings)
+    catalogue = (record or DataRecord()).including(settings).catalogue(settings)
     check_catalogue(catalogue, settings)
-    kept = kept_catalogue(settings)
-    # Files may change between `outlast index` and the start. A run under way keeps its order.
-    if kept and kept != catalogue:
-        same_order = kept.fingerprint == catalogue.fingerprint
-        if same_order or not has_checkpoints(settings):
-            catalogue_path(settings).unlink(missing_ok=True)
     return catalogue.fingerprint
 
 
-def source_tokens(settings: Settings) -> list[SourceTokens]:
+def source_tokens(settings: Settings, record: DataRecord | None = None) -> list[SourceTokens]:
     """Raises UserError if the data is not there."""
-    catalogue = scan(settings)
+    catalogue = (record or DataRecord()).including(settings).catalogue(settings)
     return [
         SourceTokens(source.name, float(share), source.training_tokens)
         for source, share in zip(catalogue.sources, catalogue.shares, strict=True)

@@ -1,6 +1,7 @@
-"""Which shards `data.paths` stands for. It is found once and kept, so ranks need not look."""
+"""Which shards `data.paths` stands for. A run finds them once, and keeps them in its record."""
 
 import re
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Literal
 import msgspec
 import xxhash
 
-from ..directory import RunDirectory
-from ..files import look_again, write_atomically
 from ..settings import Settings
 from ..settings.data import SAMPLE, Source
 from .order import Blend
@@ -20,6 +19,9 @@ from .shard import Shard, read_shard
 
 # On a network file system, reading a shard's header is nearly all waiting.
 _READERS = 16
+
+Paths = tuple[str, ...]
+"""What one source in `data.paths` names."""
 
 
 def digest(*parts: object) -> str:
@@ -52,6 +54,11 @@ class Catalogue(msgspec.Struct, frozen=True):
     sources: list[SourceShards]
     version: Literal[1] = 1
 
+    @classmethod
+    def of(cls, settings: Settings, shards: Mapping[Paths, list[Shard]]) -> "Catalogue":
+        named = zip(settings.data.paths, _names(settings.data.paths), strict=True)
+        return cls([SourceShards(name, each.weight, shards[each.path]) for each, name in named])
+
     @property
     def shards(self) -> list[Shard]:
         return [shard for source in self.sources for shard in source.shards]
@@ -75,45 +82,26 @@ class Catalogue(msgspec.Struct, frozen=True):
         identities = [source.identity for source in self.sources]
         return digest(self.version, identities, [str(share) for share in self.shares])
 
-    def keep(self, settings: Settings) -> None:
-        path = catalogue_path(settings)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, msgspec.json.encode(self))
+
+def scan_source(paths: Paths, settings: Settings) -> list[Shard]:
+    """All the shards that these paths match now."""
+    prefixes = dict.fromkeys(prefix for path in paths for prefix in find_prefixes(path))
+    return in_order(in_parallel(lambda prefix: shard_at(prefix, settings), prefixes))
 
 
-def catalogue_path(settings: Settings) -> Path:
-    """The run's directory is part of the name, as the sample text's shard lies inside it."""
-    decided_by = settings.data.model_dump(include={"paths", "tokenizer", "validation_fraction"})
-    name = f"catalogue-{digest(decided_by, settings.run.dir)}.json"
-    return RunDirectory.of(settings).cache / name
+def shard_at(prefix: str, settings: Settings) -> Shard:
+    if prefix == SAMPLE:
+        return msgspec.structs.replace(sample_shard(settings, keep=False), packaged=True)
+    return read_shard(prefix, settings.data.validation_fraction)
 
 
-def kept_catalogue(settings: Settings) -> Catalogue | None:
-    # The supervisor's node has looked in vain, just before rank 0 wrote it on another.
-    run = RunDirectory.of(settings)
-    look_again(run.root)
-    look_again(run.cache)
-    try:
-        return msgspec.json.decode(catalogue_path(settings).read_bytes(), type=Catalogue)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
+def in_order(shards: Iterable[Shard]) -> list[Shard]:
+    return sorted(shards, key=lambda shard: shard.identity)
 
 
-def scan(settings: Settings, *, keep_sample: bool = False) -> Catalogue:
-    def read(prefix: str) -> Shard:
-        if prefix == SAMPLE:
-            return sample_shard(settings, keep=keep_sample)
-        return read_shard(prefix, settings.data.validation_fraction)
-
-    sources = []
+def in_parallel[T, R](read: Callable[[T], R], items: Iterable[T]) -> list[R]:
     with ThreadPoolExecutor(_READERS) as pool:
-        for source, name in zip(settings.data.paths, _names(settings.data.paths), strict=True):
-            prefixes = dict.fromkeys(
-                prefix for path in source.path for prefix in find_prefixes(path)
-            )
-            shards = sorted(pool.map(read, prefixes), key=lambda shard: shard.identity)
-            sources.append(SourceShards(name, source.weight, shards))
-    return Catalogue(sources)
+        return list(pool.map(read, items))
 
 
 def _names(sources: tuple[Source, ...]) -> list[str]:

@@ -3,7 +3,6 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -19,8 +18,7 @@ def find_prefixes(path: str) -> list[str]:
     """`path` is a prefix, the prefix that a job array's parts share, a folder, or a glob."""
     if path == SAMPLE or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
         return [path]
-    literal = glob.escape(path)
-    for pattern in (literal + _ANY_PART, f"{literal}/**/*", path):
+    for pattern in _patterns(path):
         # Leaving out a shard that is not there yet would train on less than was asked for.
         if unfinished := _matches(pattern, ".partial"):
             raise UserError(
@@ -33,9 +31,22 @@ def find_prefixes(path: str) -> list[str]:
     if Path(path).is_file():
         raise UserError(f"data.paths: {path} is not prepared data. Run `outlast prepare` on it.")
     hint = "`outlast prepare` makes such files."
-    if similar := _matches(f"{literal}*", ".idx"):
+    if similar := _matches(f"{glob.escape(path)}*", ".idx"):
         hint = f"Did you mean {similar[0] if len(similar) == 1 else path + '*'}?"
     raise UserError(f"data.paths: nothing matches {path}.idx. {hint}")
+
+
+def list_prefixes(path: str) -> list[str]:
+    """The finished shards that `path` could stand for. It refuses nothing, and may find none."""
+    if path == SAMPLE:
+        return [path]
+    patterns = (glob.escape(path), *_patterns(path))
+    return sorted({prefix for pattern in patterns for prefix in _matches(pattern, ".idx")})
+
+
+def _patterns(path: str) -> tuple[str, ...]:
+    literal = glob.escape(path)
+    return literal + _ANY_PART, f"{literal}/**/*", path
 
 
 def _matches(pattern: str, suffix: str) -> list[str]:
@@ -59,8 +70,3 @@ def _require_every_part(prefixes: list[str], pattern: str) -> None:
                 raise UserError(
                     f"{missing}.idx is missing. `outlast prepare --part {number}/{parts}` makes it."
                 )
-
-
-def a_file_of_each(paths: Iterable[str]) -> list[str]:
-    """Enough to tell whether a node has the data mounted."""
-    return [f"{find_prefixes(path)[0]}.idx" for path in paths if path != SAMPLE]

@@ -15,14 +15,15 @@ import xxhash
 
 from ..errors import UserError
 from ..small_files import read_json
-from .tokenizer import Tokens, Vocabulary
+from .checksums import CheckedFile, Checksum
+from .tokenizer import Vocabulary
 
 NOTE = ".meta.json"
 MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")
 DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
-# Shards are too large to read at every start, so they are told apart by a few windows.
+# A shard's identity seeds the sample order, so how it is taken must never change.
 _WINDOWS, _WINDOW_TOKENS = 4, 65_536
 _ENDINGS_CHECKED = 8
 
@@ -50,22 +51,29 @@ class Shard(msgspec.Struct, frozen=True):
     closing_token: int | None
     """The token that documents end with, if they do so alike."""
     tokenizer: Vocabulary | None
+    packaged: bool = False
+    """It is the packaged text, whose files are made again when they are missing."""
+    checksums: tuple[Checksum, Checksum] | None = None
+    """Of `files`, once a run has taken it up."""
 
     def sequences(self, seq_len: int) -> int:
         """Per epoch. A sequence's last token is the next one's first."""
         return max(self.training_tokens - 1, 0) // seq_len
 
-    def read(self, start: int, count: int) -> Tokens:
-        with Path(f"{self.prefix}.bin").open("rb") as file:
-            return _read(file, self.dtype, start * np.dtype(self.dtype).itemsize, count)
+    @property
+    def files(self) -> tuple[Path, Path]:
+        return Path(f"{self.prefix}.bin"), Path(f"{self.prefix}.idx")
 
-    def require_unchanged(self) -> None:
-        try:
-            size = Path(f"{self.prefix}.bin").stat().st_size
-        except FileNotFoundError:
-            raise UserError(f"{self.prefix}.bin has gone since the run started") from None
-        if size != self.tokens * np.dtype(self.dtype).itemsize:
-            raise UserError(f"{self.prefix}.bin has changed since the run's indexes were built")
+    @property
+    def size(self) -> int:
+        """Of its tokens, in bytes."""
+        return self.tokens * np.dtype(self.dtype).itemsize
+
+    def open(self) -> tuple[CheckedFile, CheckedFile]:
+        """Raises DataChanged unless they are the files that the run began with."""
+        assert self.checksums is not None
+        tokens, index = map(CheckedFile, self.files, self.checksums)
+        return tokens, index
 
 
 def part_prefix(prefix: str, number: int, parts: int) -> str:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from ..arithmetic import datasheet_peak, flops_per_token, parameters
+from ..course.data import data_ahead
 from ..data import source_tokens
+from ..directory import RunDirectory
 from ..errors import UserError
 from ..host_memory import HostMemory, host_memory
+from ..journal.reading import read_state
 from ..layout import Layout
 from ..settings import Settings
 from .cards import Card
@@ -159,7 +162,8 @@ def _alternative(found: Candidate, card: Card) -> Alternative:
 
 def _sources(settings: Settings, tokens: int) -> tuple[list[Source], str | None]:
     try:
-        found = source_tokens(settings)
+        past = read_state(RunDirectory.of(settings).journal)
+        found = source_tokens(settings, data_ahead(settings, past))
     except UserError as error:
         return [], str(error)
     if empty := [source.name for source in found if source.weight and not source.tokens]:

@@ -1,11 +1,12 @@
 """Checks a change of settings against the run's past."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..course import Course
 from ..course.values import SCHEDULE, dotted, with_values
 from ..data import check_data
-from ..data.catalogue import scan
+from ..data.record import DataRecord
 from ..errors import UserError
 from ..journal.events import Changed
 from ..learning_rate import learning_rate
@@ -19,8 +20,13 @@ class NoChange(UserError):
     pass
 
 
-def plan_change(course: Course, made: int, change: Change) -> Changed:
-    """`made` is the last step that cannot be altered. Raises UserError with the way out."""
+def plan_change(
+    course: Course, made: int, change: Change, data: Callable[[], DataRecord]
+) -> Changed:
+    """Raises UserError with the way out.
+
+    `made` is the last step that cannot be altered. `data` gives the files that the run reads.
+    """
     step = made + 1 if change.step is None else change.step
     if not made < step <= course.last_step + 1:
         first, last = made + 1, course.last_step + 1
@@ -43,9 +49,10 @@ def plan_change(course: Course, made: int, change: Change) -> Changed:
     if change.cool_down:
         _check_undisturbed(after, step)
     if "data.paths" in changed.values:
-        changed.data = check_data(after.at(step))
+        record = data().including(after.at(step))
+        changed.data = check_data(after.at(step), record)
         require_mounted(course.base, after.at(step).data.all_paths)
-        _check_sources(after)
+        _check_sources(after, record)
     return changed
 
 
@@ -91,11 +98,11 @@ def _check_undisturbed(course: Course, step: int) -> None:
             )
 
 
-def _check_sources(course: Course) -> None:
+def _check_sources(course: Course, record: DataRecord) -> None:
     """A source is known by its contents. One that gained or lost files would begin again."""
     homes: dict[str, tuple[str, str]] = {}
     for leg in course.blends:
-        sources = scan(leg.settings).sources
+        sources = record.including(leg.settings).catalogue(leg.settings).sources
         for source in sources:
             identity = source.identity
             for shard in source.shards:

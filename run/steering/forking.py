@@ -13,8 +13,8 @@ import msgspec
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import MANIFEST, shard_name
 from ..course import Course, check_course
+from ..course.data import RunData, check_run_data
 from ..course.values import CHANGEABLE, SCHEDULE
-from ..data import check_data
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..files import sync_folder
@@ -36,7 +36,7 @@ class Fork:
     course: Course
     """Before the fork's own change."""
     changed: ev.Changed | None
-    data: str
+    data: RunData
     notes: list[str]
     """Other settings that differ from the source's."""
 
@@ -60,14 +60,18 @@ def plan_fork(
     change = Change({key: values[key] for key in values if key in CHANGEABLE}, None, cool_down)
     own = {*change.values, *(SCHEDULE if cool_down else ())}
     turns = [_without(turn, own, step) for turn in state.turns]
-    data = check_data(settings)
-    notes = check_course(replace(state, step=step, turns=turns), settings, data, [])
+    past = replace(state, step=step, turns=turns)
+    data = check_run_data(settings, past, source)
+    notes = check_course(past, settings, data.fingerprint, [])
     course = Course(settings, turns)
     try:
-        changed = plan_change(course, step, change) if own else None
+        changed = plan_change(course, step, change, lambda: data.record) if own else None
     except NoChange:  # a control, which only leaves out the source's later changes
         changed = None
     differences = [note for note in notes if note.split()[0] in values]
+    if changed:
+        blend = course.turned(changed).at(changed.step)
+        data = replace(data, record=data.record.including(blend))
     return Fork(source, step, course, changed, data, differences)
 
 
@@ -89,6 +93,7 @@ def make_fork(fork: Fork) -> None:
         size = _take_checkpoint(fork, draft)
         settings = _take_tokenizer(fork, draft)
         store_settings(draft.root, settings)
+        fork.data.record.with_checksums().write(draft)
         open_for_requests(draft)
         _begin_journal(fork, draft, settings, size)
         draft.root.rename(output)
@@ -131,7 +136,9 @@ def _begin_journal(fork: Fork, draft: RunDirectory, settings: Settings, size: in
     journal = Journal(draft.journal, 1, RunState(), lambda event: None)
     try:
         me, dumped = ProcessId.current(), settings.model_dump(mode="json")
-        journal.write(ev.Started(ev.VERSION, {}, me, dumped, fork.data, [], trains=False))
+        journal.write(
+            ev.Started(ev.VERSION, {}, me, dumped, fork.data.fingerprint, [], trains=False)
+        )
         journal.write(ev.Forked(str(fork.source.root), fork.step, fork.course.turns))
         journal.write(ev.Saved(fork.step, size, 0.0))
         if fork.changed:

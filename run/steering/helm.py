@@ -6,6 +6,7 @@ from typing import overload
 
 from ..checkpoint.readers import readers_after
 from ..course import Course
+from ..course.data import record_change, recorded_data
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal import events as ev
@@ -43,7 +44,9 @@ def plan_turn(
         return plan_rewind(course, run.shelf, state.attempt, request)
     # A dead supervisor's agents may have saved steps that it never heard of.
     saved = [step for attempt, step in run.shelf.pending() if not state.is_void(attempt)]
-    return plan_change(course, max([state.furthest_step, *saved]), request)
+    return plan_change(
+        course, max([state.furthest_step, *saved]), request, lambda: recorded_data(settings, state)
+    )
 
 
 def after_waiting_turns(
@@ -99,6 +102,7 @@ class Helm:
         if not self.journal.sync():
             raise UserError(f"the journal in {self.run.journal} cannot be written")
         if isinstance(turn, ev.Changed):
+            record_change(self.settings, self.journal.state)
             text = f"changed from step {turn.step}: {', '.join(turn.values)}"
             return ev.Answered(turn.request, turn.by, True, text)
         text = f"went back to step {turn.step}"

@@ -1,8 +1,12 @@
 """What a change will do, in words."""
 
+from collections.abc import Callable
+
 from ..course import Course
+from ..course.data import unused_files
 from ..course.values import dotted
 from ..data import source_tokens
+from ..data.record import DataRecord
 from ..journal.events import Changed
 from ..learning_rate import learning_rate
 from ..settings import Settings
@@ -10,12 +14,16 @@ from ..settings.explain import show
 from ..units import si
 
 
-def preview(before: Course, changed: Changed) -> list[str]:
+def preview(before: Course, changed: Changed, data: Callable[[], DataRecord]) -> list[str]:
+    """`data` gives the files that the run reads."""
     step, after = changed.step, before.turned(changed)
     old, lines = dotted(before.at(step)), [f"From step {changed.step}:"]
     for key, value in changed.values.items():
         if key == "data.paths":
-            lines.append(f"  {key}: {_blend(before.at(step))} -> {_blend(after.at(step))}")
+            record = data().including(after.at(step))
+            blends = (_blend(course.at(step), record) for course in (before, after))
+            lines.append(f"  {key}: {' -> '.join(blends)}")
+            lines += [f"  warning: {warning}" for warning in unused_files(record)]
         else:
             lines.append(f"  {key}: {show(old[key])} -> {show(value)}")
     if _length(before) != _length(after):
@@ -42,8 +50,8 @@ def preview(before: Course, changed: Changed) -> list[str]:
     return lines
 
 
-def _blend(settings: Settings) -> str:
-    return ", ".join(f"{source.name} {source.weight:.1%}" for source in source_tokens(settings))
+def _blend(settings: Settings, record: DataRecord) -> str:
+    return ", ".join(f"{each.name} {each.weight:.1%}" for each in source_tokens(settings, record))
 
 
 def _samples(course: Course) -> int:

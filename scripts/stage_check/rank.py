@@ -17,9 +17,12 @@ import torch
 from emulated_gpu import alone, calls
 
 from outlast.run.course import Course
+from outlast.run.course.data import find_data
+from outlast.run.directory import RunDirectory
 from outlast.run.engine import may_use_engine
 from outlast.run.intervals import Intervals
 from outlast.run.journal import events as ev
+from outlast.run.journal.state import RunState
 from outlast.run.link import messages as msg
 from outlast.run.link.base import Link
 from outlast.run.settings import Settings
@@ -108,6 +111,8 @@ def step_rank(settings: Settings, stage: int) -> Seen:
     from outlast.train.model.kernels import choose_kernels
     from outlast.train.rank import train
 
+    run = RunDirectory.of(settings)
+    find_data(settings, RunState()).with_checksums(settings).write(run)  # as a supervisor would
     Stream(Course(settings, []), announce=lambda _: None)  # as rank 0 would
     rank, recorder = stage * settings.ranks // settings.parallel.pipeline, _Recorder()
     link, traffic = _Link(settings, rank, recorder), TrafficLog()

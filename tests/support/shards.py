@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from outlast.run.course.data import find_data
 from outlast.run.data import load_tokenizer
+from outlast.run.directory import RunDirectory
+from outlast.run.journal.state import RunState
 from outlast.run.settings import load_settings
 from outlast.train.prepare.job import Job
 
@@ -42,6 +45,15 @@ def texts(prefix):
     found = documents(prefix)
     assert all(document[-1] == 256 for document in found)
     return [bytes(document[:-1]).decode() for document in found]
+
+
+def recorded(settings, turns=()):
+    """Records the files that are there now, as a run's first start does."""
+    run = RunDirectory.of(settings)
+    run.root.mkdir(parents=True, exist_ok=True)
+    record = find_data(settings, RunState(turns=list(turns))).with_checksums(settings)
+    record.write(run)
+    return record
 
 
 def data_settings(folder, paths, *overrides):

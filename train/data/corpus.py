@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ...run.data import has_checkpoints
-from ...run.data.catalogue import Catalogue, kept_catalogue, scan
-from ...run.data.checks import check_catalogue, end_of_text
+from ...run.data.catalogue import Catalogue
+from ...run.data.checks import end_of_text
 from ...run.data.shard import Shard
 from ...run.errors import UserError
 from ...run.settings import Settings
@@ -19,12 +18,11 @@ Taken = Mapping[str, int]
 
 
 class Corpus:
-    """Reads one small file to start with, and opens a shard only when a sample lies in it."""
+    """Opens a shard only when a sample lies in it."""
 
-    def __init__(self, settings: Settings, taken: Taken | None = None) -> None:
-        catalogue = kept_catalogue(settings)
-        if catalogue is None:
-            raise UserError("the data's indexes are not built. Run `outlast index` first.")
+    def __init__(
+        self, settings: Settings, catalogue: Catalogue, taken: Taken | None = None
+    ) -> None:
         self._catalogue, self._blend = catalogue, catalogue.blend
         self._taken = dict(taken or {})
         self._starts = _positions(catalogue, 0, self._taken)
@@ -71,33 +69,18 @@ class Corpus:
         return end_of_text(self._catalogue)
 
 
-def indexes_are_built(
-    settings: Settings, samples: int | None = None, taken: Taken | None = None
-) -> bool:
-    """Looks at none of the shards, so every rank may ask."""
-    catalogue = kept_catalogue(settings)
-    return catalogue is not None and not _missing(catalogue, settings, samples, taken)
-
-
 def build_indexes(
     settings: Settings,
+    catalogue: Catalogue,
     announce: Callable[[str], None] = lambda _: None,
     samples: int | None = None,
     taken: Taken | None = None,
 ) -> None:
     """Builds what the cache lacks for these samples, or for `train.steps`. No collective."""
     try:
-        catalogue, kept = scan(settings, keep_sample=True), kept_catalogue(settings)
-        check_catalogue(catalogue, settings)
-        if kept and kept.fingerprint != catalogue.fingerprint and has_checkpoints(settings):
-            raise UserError(
-                "the files in data.paths have changed since the run started, which would change "
-                "its sample order. Put them back, or start a new run with another run.dir."
-            )
         for reader, epoch in _missing(catalogue, settings, samples, taken):
             announce(f"Indexing epoch {epoch + 1} of {reader.name}")
             reader.store(epoch)
-        catalogue.keep(settings)
     except OSError as error:
         where = error.filename or settings.data.cache or Path(settings.run.dir)
         raise UserError(f"cannot write the data's indexes: {where}: {error.strerror}") from None

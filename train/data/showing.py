@@ -6,6 +6,7 @@ import numpy as np
 
 from ...run.course import Course
 from ...run.data import load_tokenizer
+from ...run.data.record import DataRecord
 from .stream import Stream
 
 BETWEEN_DOCUMENTS = "<|end of text|>"
@@ -22,8 +23,8 @@ class Shown:
     tokens: list[int]
 
 
-def read_batch(course: Course, step: int) -> list[Shown]:
-    stream = Stream(course, announce=lambda _: None)
+def read_batch(course: Course, record: DataRecord, step: int) -> list[Shown]:
+    stream = Stream(course, lambda _: None, record.with_checksums(course.base))
     tokenizer = load_tokenizer(course.base.data.tokenizer)
     batch = []
     for row, index in enumerate(course.samples(step)):

@@ -13,6 +13,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 from numpy.typing import NDArray
 
+from ...run.data.checksums import CheckedFile
 from ...run.data.shard import HEADER, Shard
 from ...run.data.tokenizer import Tokens
 
@@ -34,6 +35,7 @@ def build_index(shard: Shard, seq_len: int, seed: int) -> Index:
     dataset = megatron_dataset(shard, seq_len, seed)
     parts = (dataset.document_index, dataset.sample_index.ravel(), dataset.shuffle_index)
     index: Index = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+    shard.open()  # an index of a file that changed meanwhile must not be stored
     return index
 
 
@@ -55,14 +57,21 @@ class StoredArray:
 
 class ShuffledShard:
     def __init__(self, shard: Shard, seq_len: int, index: Entries) -> None:
-        shard.require_unchanged()
+        self._files = tokens, documents = shard.open()
         self._shard, self._index = shard, index
         self._order = index_size(shard, seq_len) - shard.sequences(seq_len)
-        self._tokens = StoredArray(Path(f"{shard.prefix}.bin"), shard.dtype)
-        after_lengths = HEADER.size + 4 * shard.documents
-        self._starts = StoredArray(Path(f"{shard.prefix}.idx"), "<i8", after_lengths)
+        self._tokens = _entries(tokens, shard.dtype)
+        self._starts = _entries(documents, "<i8", HEADER.size + 4 * shard.documents)
 
     def sequence(self, number: int) -> Tokens:
+        """Raises DataChanged rather than give tokens that were written since the run began."""
+        try:
+            return self._read(number)
+        finally:  # also explains a read that failed
+            for file in self._files:
+                file.verify()
+
+    def _read(self, number: int) -> Tokens:
         (place,) = self._index(self._order + number, 1).tolist()
         ends = self._index(self._shard.training_documents + 2 * place, 4)
         first, offset, last, last_offset = ends.tolist()
@@ -78,8 +87,23 @@ class ShuffledShard:
         return [start, shard.tokens if document == shard.documents - 1 else stop]
 
 
+def read_tokens(shard: Shard, start: int, count: int) -> Tokens:
+    """In the order in which they are stored. Raises DataChanged as `ShuffledShard` does."""
+    file, _ = shard.open()
+    try:
+        return _entries(file, shard.dtype)(start, count)
+    finally:
+        file.verify()
+
+
+def _entries(file: CheckedFile, dtype: str, offset: int = 0) -> Entries:
+    width = np.dtype(dtype).itemsize
+    return lambda start, count: np.frombuffer(
+        file.read(offset + start * width, count * width), dtype, count
+    )
+
+
 def megatron_dataset(shard: Shard, seq_len: int, seed: int) -> GPTDataset:
-    shard.require_unchanged()
     # Megatron turns padding into token 0. No stored token can equal this one.
     tokenizer = SimpleNamespace(eod=None, pad=np.iinfo(np.int64).min, unique_identifiers={})
     config = GPTDatasetConfig(

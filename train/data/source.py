@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 
 from ...run.data.catalogue import SourceShards, digest
 from ...run.data.checks import outside_vocabulary
+from ...run.data.locating import verified
 from ...run.data.order import permute, seed_from
 from ...run.data.shard import Shard
 from ...run.data.tokenizer import Tokens
 from ...run.directory import RunDirectory
 from ...run.files import replacing
 from ...run.settings import Settings
-from .shuffled import Index, ShuffledShard, StoredArray, build_index, index_size
+from .shuffled import Index, ShuffledShard, StoredArray, build_index, index_size, read_tokens
 
 INDEX_VERSION = 1
 # An index this small is computed in a few milliseconds, and its source may repeat so often
@@ -37,9 +38,12 @@ ABANDONED_SECONDS = 600
 
 class SourceReader:
     def __init__(self, source: SourceShards, settings: Settings) -> None:
-        self.name, self._shards = source.name, source.shards
+        self.name, self._shards = source.name, list(source.shards)
         self._seq_len, self._vocab = settings.train.seq_len, settings.model.vocab
         self._key = digest(INDEX_VERSION, source.identity, settings.run.seed, self._seq_len)
+        # The key seeds the order. It sees only the first documents' lengths, and an index has all.
+        lengths = [shard.checksums[1].digest for shard in source.shards if shard.checksums]
+        self._index_name = digest(self._key, lengths)
         self._folder = Path(settings.data.cache or RunDirectory.of(settings).cache / "indexes")
         shards, seq_len = self._shards, self._seq_len
         self._sequence_starts = [0, *accumulate(shard.sequences(seq_len) for shard in shards)]
@@ -70,9 +74,9 @@ class SourceReader:
         stop, parts = start + self._seq_len + 1, []
         while start < stop:
             number, inside = _find(self._held_out_starts, start)
-            shard = self._shards[number]
-            shard.require_unchanged()
-            tokens = shard.read(shard.training_tokens + inside, stop - start)
+            shard = self._verified(number)
+            first = shard.training_tokens + inside
+            tokens = read_tokens(shard, first, min(stop - start, shard.tokens - first))
             parts.append(self._checked(tokens, shard))
             start += len(tokens)
         return np.concatenate(parts)
@@ -97,7 +101,7 @@ class SourceReader:
                     file.write(self._build(epoch, number).data)
 
     def open_shard(self, epoch: int, number: int) -> ShuffledShard:
-        shard = self._shards[number]
+        shard = self._verified(number)
         if self._is_stored(epoch):
             stored = StoredArray(self._path(epoch), "<i4", 4 * self._index_starts[number])
             return ShuffledShard(shard, self._seq_len, stored)
@@ -106,10 +110,15 @@ class SourceReader:
 
     def _build(self, epoch: int, number: int) -> Index:
         seed = seed_from(self._key, epoch, number)
-        return build_index(self._shards[number], self._seq_len, seed)
+        return build_index(self._verified(number), self._seq_len, seed)
+
+    def _verified(self, number: int) -> Shard:
+        """Remembers its files' times, so that a touched file is read again only once."""
+        self._shards[number] = verified(self._shards[number])
+        return self._shards[number]
 
     def _path(self, epoch: int) -> Path:
-        return self._folder / f"{self._key}-epoch-{epoch}.v{INDEX_VERSION}"
+        return self._folder / f"{self._index_name}-epoch-{epoch}.v{INDEX_VERSION}"
 
     def _is_stored(self, epoch: int) -> bool:
         path = self._path(epoch)

@@ -7,24 +7,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...run.course import Course
+from ...run.data.catalogue import in_parallel
+from ...run.data.locating import verified
+from ...run.data.record import DataRecord
 from ...run.data.shard import Shard
+from ...run.directory import RunDirectory
 from ...run.settings import Settings
-from .corpus import Corpus, Taken, build_indexes, indexes_are_built
+from .corpus import Corpus, Taken, build_indexes
 
 
 class Stream:
-    def __init__(self, course: Course, announce: Callable[[str], None] | None = None) -> None:
-        """With `announce`, it first builds the indexes that are missing, and says so."""
+    def __init__(
+        self,
+        course: Course,
+        announce: Callable[[str], None] | None = None,
+        record: DataRecord | None = None,
+    ) -> None:
+        """Reads the files in the run's record, unless it is given another.
+
+        With `announce`, it first checks every file, and builds the indexes that are missing.
+        """
+        record = record or DataRecord.read(RunDirectory.of(course.base)) or DataRecord()
+        if announce:
+            in_parallel(verified, record.shards)
         self._course = course
         self._starts: list[int] = []
         self._corpora: list[Corpus] = []
         taken: Taken = {}
         for settings, start, stop in _blends(course):
-            if announce and not indexes_are_built(settings, stop - start, taken):
-                announce("Indexing the data")
-                build_indexes(settings, announce, stop - start, taken)
+            catalogue = record.catalogue(settings)
+            if announce:
+                build_indexes(settings, catalogue, announce, stop - start, taken)
             self._starts.append(start)
-            self._corpora.append(corpus := Corpus(settings, taken))
+            self._corpora.append(corpus := Corpus(settings, catalogue, taken))
             taken = corpus.taken_after(stop - start)
 
     def sample(self, index: int) -> NDArray[np.int64]:

@@ -10,12 +10,10 @@ import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from outlast.run.data import check_data
-from outlast.run.data.shard import read_shard
-from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.train.data import shuffled, source
-from outlast.train.data.corpus import Corpus, build_indexes, indexes_are_built
-from support.shards import data_settings, documents, numbered, prepared
+from outlast.train.data.corpus import Corpus, build_indexes
+from support.shards import data_settings, documents, numbered, prepared, recorded
 
 WIDE = ("model.vocab=100000", "train.seq_len=8", "data.tokenizer=someone/theirs")
 
@@ -35,8 +33,15 @@ def counting(prefix, first, documents=40):
 
 
 def corpus_of(settings):
-    build_indexes(settings)
-    return Corpus(settings)
+    build(settings)
+    return Corpus(settings, recorded(settings).catalogue(settings))
+
+
+def build(settings):
+    """Gives whether any index had to be built."""
+    announced = []
+    build_indexes(settings, recorded(settings).catalogue(settings), announced.append)
+    return bool(announced)
 
 
 def samples(corpus, count, first=0):
@@ -51,9 +56,7 @@ def stored(monkeypatch):
 
 def test_the_sample_is_the_packaged_text(tmp_path):
     settings = data_settings(tmp_path, ["sample"])
-    assert not indexes_are_built(settings)
     corpus = corpus_of(settings)
-    assert indexes_are_built(settings)
     assert (corpus.end_of_text, corpus.validation_sizes) == (256, {"sample": 32})
     text = (Path(__file__).parents[3] / "configs/sample.txt").read_bytes()
     for sample in (*map(corpus.sample, range(20)), corpus.validation_sample("sample", 31)):
@@ -73,7 +76,8 @@ def test_prepare_writes_the_bytes_that_megatron_writes(tmp_path):
 def test_sequences_are_the_ones_that_megatron_reads(tmp_path, seq_len):
     lengths = np.random.default_rng(0).integers(1, 20, 60)
     texts = np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1])
-    shard = read_shard(megatron_shard(tmp_path / "web", texts, np.uint16, sentences=2))
+    prefix = megatron_shard(tmp_path / "web", texts, np.uint16, sentences=2)
+    (shard,) = recorded(data_settings(tmp_path, [prefix], "data.validation_fraction=0")).shards
     index = shuffled.build_index(shard, seq_len, seed=3)
     ours = shuffled.ShuffledShard(shard, seq_len, lambda start, count: index[start:][:count])
     theirs = shuffled.megatron_dataset(shard, seq_len, seed=3)
@@ -129,19 +133,19 @@ def test_indexes_are_built_once_and_extended_without_change(tmp_path, stored, mo
     short, longer = (
         data_settings(tmp_path, paths, *WIDE, cache, f"train.steps={steps}") for steps in (3, 6)
     )
-    build_indexes(short)
+    assert build(short)
     (first,) = (tmp_path / "shared").iterdir()
     before = first.stat()
-    assert indexes_are_built(short)
-    assert not indexes_are_built(longer)
-    build_indexes(longer)
+    assert not build(short)
+    assert build(longer)
     assert (first.stat().st_ino, first.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
     monkeypatch.delattr(source, "build_index")
     another_run = data_settings(tmp_path / "other", paths, *WIDE, cache, "train.steps=6")
-    assert samples(corpus_of(another_run), 96) == samples(Corpus(longer), 96)
+    assert samples(corpus_of(another_run), 96) == samples(corpus_of(longer), 96)
     os.truncate(first, 8)
-    assert not indexes_are_built(short)
+    monkeypatch.setattr(source, "build_index", shuffled.build_index, raising=False)
+    assert build(short)
 
 
 def test_an_interrupted_build_does_not_count(tmp_path, stored, monkeypatch):
@@ -150,29 +154,64 @@ def test_an_interrupted_build_does_not_count(tmp_path, stored, monkeypatch):
     one_shard = iter([source.build_index])
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         patch.setattr(source, "build_index", lambda *arguments: next(one_shard)(*arguments))
-        build_indexes(settings)
-    assert not indexes_are_built(settings)
+        build(settings)
     assert not list((tmp_path / "run/cache/indexes").iterdir())
 
 
-def test_new_files_are_taken_up_before_a_run_but_not_during_it(tmp_path):
-    counting(tmp_path / "web-0", 0)
-    settings = data_settings(tmp_path, [f"{tmp_path}/web-*"], *WIDE)
-    build_indexes(settings)
-    counting(tmp_path / "web-1", 1000)
-    fingerprint = check_data(settings)
-    assert not indexes_are_built(settings)
-    order = samples(corpus_of(settings), 50)
+def swap_two_tokens(path):
+    with Path(path).open("r+b") as file:
+        file.seek(400)
+        first, second = file.read(4), file.read(4)
+        file.seek(400)
+        file.write(second + first)
 
-    RunDirectory.of(settings).shelf.path(5).mkdir(parents=True)
-    counting(tmp_path / "web-2", 2000)
-    assert check_data(settings) != fingerprint
-    assert samples(Corpus(settings), 50) == order
-    with pytest.raises(UserError, match="have changed since the run started"):
-        build_indexes(settings)
-    counting(tmp_path / "web-1", 1000, documents=3)
-    with pytest.raises(UserError, match=r"web-1\.bin has changed"):
-        samples(Corpus(settings), 50)
+
+@pytest.mark.parametrize("read", [lambda c: c.sample(0), lambda c: c.validation_sample("web", 0)])
+@pytest.mark.parametrize("was_open", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [(".bin", swap_two_tokens), (".idx", swap_two_tokens), (".bin", lambda p: os.truncate(p, 8))],
+)
+def test_a_rank_never_reads_a_file_that_was_written_to(tmp_path, suffix, damage, was_open, read):
+    web = counting(tmp_path / "web", 0)
+    corpus = corpus_of(data_settings(tmp_path, [web], *WIDE, "data.validation_fraction=0.1"))
+    if was_open:
+        read(corpus)
+    before = Path(web + suffix).stat()
+    damage(web + suffix)
+    os.utime(web + suffix, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(UserError, match=f"{web}{suffix} has changed"):
+        read(corpus)
+
+
+def test_a_rank_keeps_the_old_tokens_of_a_replaced_file_until_it_opens_it_again(tmp_path):
+    web = counting(tmp_path / "web", 0)
+    corpus = corpus_of(data_settings(tmp_path, [web], *WIDE))
+    epoch = samples(corpus, 49)
+    Path(f"{web}.bin").touch()
+    assert samples(corpus, 49) == epoch
+    Path(counting(tmp_path / "new", 1000) + ".bin").replace(f"{web}.bin")
+    assert samples(corpus, 49) == epoch
+    with pytest.raises(UserError, match=f"{web}.bin has changed"):
+        corpus.sample(49)
+
+
+def test_a_shared_index_is_not_used_for_other_documents_that_look_alike(
+    tmp_path, stored, monkeypatch
+):
+    monkeypatch.setattr("outlast.run.data.shard._WINDOW_TOKENS", 4)
+    given, identities = {}, set()
+    for name, lengths in (("a", [10] * 40), ("b", [10] * 20 + [3, 17] * 10)):
+        texts = np.split(np.arange(400), np.cumsum(lengths)[:-1])
+        paths = [megatron_shard(tmp_path / name, texts)]
+        for cache in ("shared", f"own-{name}"):
+            settings = data_settings(
+                tmp_path, paths, *WIDE, f"data.cache={tmp_path}/{cache}", "train.steps=3"
+            )
+            given[name, cache] = samples(corpus_of(settings), 48)
+        identities.add(check_data(settings))
+    assert len(identities) == 1
+    assert given["b", "shared"] == given["b", "own-b"] != given["a", "shared"]
 
 
 @pytest.mark.parametrize("token", [100_000, -1])
@@ -201,9 +240,8 @@ def test_many_shards_keep_few_files_open_and_none_mapped(tmp_path, stored, monke
     for number in range(200):
         counting(tmp_path / f"web-{number}", 20 * number, documents=2)
     settings = data_settings(tmp_path, [f"{tmp_path}/web-*"], *WIDE, "train.steps=25")
-    build_indexes(settings)
     before = psutil.Process().num_fds()
-    corpus = Corpus(settings)
+    corpus = corpus_of(settings)
     assert psutil.Process().num_fds() <= before
     assert len({sample[0] // 20 for sample in samples(corpus, 400)}) == 200
     assert psutil.Process().num_fds() <= before + 3 * 16

@@ -5,10 +5,10 @@ import pytest
 
 from outlast.run.course import Course
 from outlast.run.journal.events import Changed, Skipped
-from outlast.train.data.corpus import Corpus, build_indexes
+from outlast.train.data.corpus import Corpus
 from outlast.train.data.showing import BETWEEN_DOCUMENTS, read_batch
 from outlast.train.data.stream import Stream
-from support.shards import data_settings, numbered, prepared
+from support.shards import data_settings, numbered, prepared, recorded
 
 SMALL = ("train={steps: 30, seq_len: 16, global_batch: 4, micro_batch: 1}",)
 
@@ -32,6 +32,7 @@ def test_no_source_repeats_or_skips_a_sample_however_the_blend_changes(tmp_path,
         for step in generator.sample(range(2, 30), 5)
     ]
     course = Course(data_settings(tmp_path, blend(), *SMALL), turns)
+    record = recorded(course.base, turns)
     stream, given = Stream(course, announce=print), defaultdict(list)
     for step in range(1, 31):
         allowed = {source.path[0] for source in course.at(step).data.paths}
@@ -41,19 +42,21 @@ def test_no_source_repeats_or_skips_a_sample_however_the_blend_changes(tmp_path,
             given[name].append(stream.sample(index).tolist())
     assert len(given) > 1
     for name, samples in given.items():
-        build_indexes(alone := data_settings(tmp_path, [sources[name]], *SMALL))
-        corpus = Corpus(alone)
+        alone = data_settings(tmp_path, [sources[name]], *SMALL)
+        corpus = Corpus(alone, record.catalogue(alone))
         assert samples == [corpus.sample(index).tolist() for index in range(len(samples))]
 
 
 def test_the_first_batch_of_a_new_blend_can_be_skipped(tmp_path, sources):
     change = Changed(5, {"data.paths": [sources["b"]]})
     course = Course(data_settings(tmp_path, [sources["a"]], *SMALL), [change])
-    assert read_batch(course.turned(Skipped(5, 5)), 5) == read_batch(course, 6)
+    record = recorded(course.base, [change])
+    assert read_batch(course.turned(Skipped(5, 5)), record, 5) == read_batch(course, record, 6)
 
 
 def test_a_batch_is_shown_with_its_sources_and_the_ends_of_documents(tmp_path, sources):
-    batch = read_batch(Course(data_settings(tmp_path, [sources["a"], sources["b"]], *SMALL)), 2)
+    settings = data_settings(tmp_path, [sources["a"], sources["b"]], *SMALL)
+    batch = read_batch(Course(settings), recorded(settings), 2)
     assert {each.source for each in batch} == {"a", "b"}
     for each in batch:
         assert each.shard == sources[each.source]

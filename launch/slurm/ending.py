@@ -1,0 +1,170 @@
+"""Records why a chain of jobs has ended, when no supervisor is there to do so.
+
+`outlast run` calls it for what it raises in a batch job, and a sentinel when no job can follow.
+The batch script runs it as `python -m outlast.launch.slurm.ending FOLDER STAGE STATUS`, for what
+goes wrong before or outside Python, with the log's last line in OUTLAST_LAST_LINE.
+"""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ...run.directory import RunDirectory
+from ...run.errors import UserError, complain
+from ...run.files import is_there
+from ...run.journal.events import Ended
+from ...run.journal.reading import read_state
+from ...run.journal.state import RunState
+from ...run.opening import open_at_rest, refuse_if_foreign
+from ...run.processes import ProcessId
+from ...run.settings import Settings, load_settings
+from ...run.settings.loading import read_tree
+from ...run.settings.stored import SETTINGS
+from ..supervisor.hooks import Notifier
+from .batch_script import SUBMISSION
+from .queue import ENDED_STATES, JobRecord, find_job, jobs_folder, jobs_from
+
+_PYTHON_ERROR = re.compile(r"outlast: (.*)|([\w.]+(?:Error|Exception)\b.*)")
+
+
+@dataclass
+class EndingJob:
+    """The job that this process runs in."""
+
+    id: str
+    record: JobRecord | None
+    """None if Slurm does not say."""
+    eligible_at: float | None
+    supervisor_is_gone: bool
+    """Whether this job's own supervisor, if it had one, is known to be dead."""
+
+    @classmethod
+    def current(cls, *, supervisor_is_gone: bool) -> "EndingJob":
+        job = os.environ["SLURM_JOB_ID"]
+        record = _ask_for(job)
+        eligible = float(record["EligibleTime"]) if record and record["EligibleTime"] else None
+        return cls(job, record, eligible, supervisor_is_gone)
+
+    @property
+    def restarts(self) -> int:
+        return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+    def outlives(self, job: str) -> bool:
+        if job == self.id:
+            requeued = self.restarts > 0 and "SLURM_STEP_ID" not in os.environ
+            return self.supervisor_is_gone or requeued
+        return (other := _ask_for(job)) is not None and other["State"] in ENDED_STATES
+
+
+def end_chain(settings: Settings, job: EndingJob, ended: Ended) -> None:
+    """Writes `ended` in a segment of its own, and tells `recovery.notify_command`. Never raises.
+
+    The journal is left alone if the run has a live supervisor, or the folder is not this job's.
+    """
+    run = RunDirectory.of(settings)
+    try:
+        past = read_state(run.journal)
+        if _is_recorded(past, job):
+            return
+        _refuse_if_not_ours(run, past, job)
+        journal, _ = open_at_rest(run, settings, trains=True, job=job)
+        journal.write(ended)
+        journal.close()
+    except (UserError, OSError) as error:
+        complain(f"the end of job {job.id} is not in the journal: {error}")
+        if job.supervisor_is_gone and isinstance(error, UserError):
+            return  # whoever has the run now, or raised this before, has told the user
+    with contextlib.closing(Notifier(settings)) as notifier:
+        notifier.observe(ended)
+
+
+def report_error(config: str, overrides: Sequence[str], error: Exception) -> None:
+    """For what `outlast run` raises. At a terminal it does nothing: the user sees it there."""
+    if "SLURM_JOB_ID" in os.environ and not os.isatty(0):
+        refused = isinstance(error, UserError)
+        reason = str(error) if refused else f"{type(error).__name__}: {error}"
+        _report(config, overrides, f"could not start: {reason}", refused, from_script=False)
+
+
+def _report(
+    config: str, overrides: Sequence[str], what: str, bad_input: bool, *, from_script: bool
+) -> None:
+    job = EndingJob.current(supervisor_is_gone=from_script)
+    is_batch = job.record["BatchFlag"] != "0" if job.record else _is_frozen(config)
+    if is_batch and (settings := _settings_to_report_with(config, overrides)):
+        run = RunDirectory.of(settings)
+        if not _chain_is_decided_elsewhere(run, job):
+            end_chain(settings, job, Ended("failed", f"job {job.id} {what}", bad_input))
+
+
+def _is_frozen(config: str) -> bool:
+    return str(Path(config).parent) == os.environ.get(SUBMISSION)
+
+
+def _settings_to_report_with(config: str, overrides: Sequence[str]) -> Settings | None:
+    """Settings that are refused may still name the run's folder, and whom to tell."""
+    with contextlib.suppress(UserError, OSError):
+        return load_settings(config, overrides)
+    wanted = ("run.dir=", "recovery.notify_command=")
+    with contextlib.suppress(UserError, OSError, ValidationError, AttributeError):
+        tree = read_tree(config, [each for each in overrides if each.startswith(wanted)])
+        recovery = {"notify_command": tree.get("recovery", {}).get("notify_command", ())}
+        return Settings.model_validate({"run": {"dir": tree["run"]["dir"]}, "recovery": recovery})
+    if _is_frozen(config):
+        return Settings.model_validate({"run": {"dir": str(Path(config).parents[2])}})
+    return None
+
+
+def _chain_is_decided_elsewhere(run: RunDirectory, job: EndingJob) -> bool:
+    """The user has cancelled this job, or it will run again, or the run has another."""
+    if record := job.record:
+        if record.was_requeued(job.restarts) or record.ending(job.restarts) == "cancelled":
+            return True
+        with contextlib.suppress(UserError):
+            return any(other["JobID"] != job.id for other in jobs_from(jobs_folder(run)))
+    return False
+
+
+def _is_recorded(past: RunState, job: EndingJob) -> bool:
+    """A supervisor that has opened the journal records its own end, or else its sentinels do."""
+    if past.started is None:
+        return False
+    if not job.supervisor_is_gone:
+        return past.started.supervisor == ProcessId.current()
+    return past.started.job == job.id and past.state in ("finished", "stopped", "failed")
+
+
+def _refuse_if_not_ours(run: RunDirectory, past: RunState, job: EndingJob) -> None:
+    refuse_if_foreign(run)
+    if is_there(run.journal) and run.journal.stat().st_uid != os.geteuid():
+        raise UserError(f"{run.root} is another user's")
+    submitted_for_it = Path(os.environ.get(SUBMISSION, "")).parent == jobs_folder(run)
+    if submitted_for_it and not is_there(run.journal):
+        raise UserError(f"{run.root} has gone")
+    if past.state == "finished" and not submitted_for_it:
+        raise UserError(f"{run.root} is finished, and job {job.id} was not submitted for it")
+
+
+def _ask_for(job: str) -> JobRecord | None:
+    with contextlib.suppress(UserError):
+        return find_job(job)
+    return None
+
+
+def main(folder: str, stage: str, status: str) -> None:
+    log = Path(folder).parent / f"{os.environ['SLURM_JOB_ID']}.log"
+    what = f"failed, as {stage} ended with status {status}"
+    # What slurm.setup says may be a secret, and so may any line but Python's or Outlast's own.
+    error = stage != "slurm.setup" and _PYTHON_ERROR.fullmatch(os.environ["OUTLAST_LAST_LINE"])
+    what += f": {error[1] or error[2]}" if error else f". Its output is in {log}"
+    _report(f"{folder}/{SETTINGS}", (), what, stage == "slurm.setup", from_script=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,186 @@
+"""The data of every blend in a run's course: found, checked against its record, and recorded."""
+
+from dataclasses import dataclass, replace
+
+from ..data import check_data
+from ..data.catalogue import scan_source
+from ..data.checksums import DataChanged
+from ..data.locating import OtherData, Sources, find_by_fingerprint, find_in_place, find_moved
+from ..data.prefixes import list_prefixes
+from ..data.record import DataRecord, earlier_catalogues
+from ..directory import RunDirectory
+from ..errors import UserError
+from ..journal.events import Changed
+from ..journal.state import RunState
+from ..outages import is_an_outage
+from ..settings import Settings
+from ..settings.data import SAMPLE
+from ..units import plural
+from .course import Course
+
+_SHOWN_FILES = 3
+
+
+@dataclass(frozen=True)
+class RunData:
+    record: DataRecord
+    fingerprint: str
+    """Of the first blend's sample order."""
+    warnings: list[str]
+
+
+def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> RunData:
+    """Raises UserError for data that has changed, or cannot be trained on. Writes nothing.
+
+    `run` holds the record, if that is not `run.dir`, as for a fork.
+    """
+    record = find_data(settings, past, run)
+    fingerprints = [check_data(blend, record) for blend in _blends(settings, past)]
+    return RunData(record, fingerprints[0], unused_files(record))
+
+
+def find_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> DataRecord:
+    """The files that the run began with, as they lie now. Before its first step, all there are."""
+    if past.started is None or past.started.script or past.furthest_step == 0:
+        return _as_it_is(settings, past, DataRecord.of(settings, {}))
+    run = run or RunDirectory.of(settings)
+    record = DataRecord.read(run)
+    found = _find_first_blend(settings, record) if record else {}
+    recorded = record.by_paths if record else {}
+    if not record:
+        found = _prove(run, settings, past.started.data, {}, "data.paths")
+    for leg in Course.of(settings, past).blends:
+        for paths in (source.path for source in leg.settings.data.paths):
+            if paths in recorded and paths not in found:
+                try:
+                    found[paths] = find_in_place(recorded[paths], paths, settings)
+                except DataChanged as error:
+                    raise UserError(f"in the blend from step {leg.first_step}, {error}") from None
+        found |= _later_blend(run, leg.settings, leg.first_step, past, found)
+    return DataRecord.of(settings, found)
+
+
+def data_problem(settings: Settings, state: RunState) -> str | None:
+    """Why the next start would refuse the data, as things are now."""
+    if state.started and state.started.script:
+        return None
+    try:
+        find_data(settings, state)
+    except (UserError, OSError) as error:
+        return None if is_an_outage(error) else str(error)
+    return None
+
+
+def data_ahead(settings: Settings, past: RunState) -> DataRecord:
+    """As `find_data`, but for `index` and `plan`, which may be given a future blend."""
+    try:
+        return find_data(settings, past)
+    except OtherData:
+        record = DataRecord.read(RunDirectory.of(settings)) or DataRecord()
+        found = {
+            source.paths: find_in_place(source.shards, source.paths, settings)
+            for source in record.only(_blends(settings, past)).sources
+            if SAMPLE not in source.paths
+            and record.validation_fraction == settings.data.validation_fraction
+        }
+        return _as_it_is(settings, past, DataRecord.of(settings, found))
+
+
+def recorded_data(settings: Settings, state: RunState) -> DataRecord:
+    """The files that the run reads, with no look at them if it has a record."""
+    record = DataRecord.read(RunDirectory.of(settings))
+    return record.only(_blends(settings, state)) if record else find_data(settings, state)
+
+
+def record_change(settings: Settings, state: RunState) -> None:
+    """Adds the sources that the last turn brings in. For the journal's holder, before any rank."""
+    run, before = RunDirectory.of(settings), replace(state, turns=state.turns[:-1])
+    if _paths(settings, state) == _paths(settings, before):
+        return
+    record = recorded_data(settings, before)
+    found = record.by_paths
+    for leg in Course.of(settings, state).blends:
+        found |= _later_blend(run, leg.settings, leg.first_step, state, found)
+    sources = DataRecord.of(settings, found)
+    try:
+        sources.with_checksums(settings).write(run)
+    except OSError as error:
+        raise UserError(f"the new blend cannot be recorded in {run.root}: {error}") from None
+
+
+def unused_files(record: DataRecord) -> list[str]:
+    """A warning, if the run's paths now match files that it does not read."""
+    used = {SAMPLE, *(shard.prefix for shard in record.shards)}
+    matched = {p for source in record.sources for path in source.paths for p in list_prefixes(path)}
+    if not (unused := sorted(matched - used)):
+        return []
+    names = ", ".join(unused[:_SHOWN_FILES]) + ", …" * (len(unused) > _SHOWN_FILES)
+    return [
+        f"data.paths matches {plural(len(unused), 'shard')} that the run did not begin with, and "
+        f"leaves unused: {names}. To train on new files, add them as a source of their own with "
+        "`outlast change RUN data.paths=…`"
+    ]
+
+
+def _find_first_blend(settings: Settings, record: DataRecord) -> Sources:
+    """A source at other paths than before takes the place of the one with its number."""
+    wanted, recorded = [source.path for source in settings.data.paths], record.by_paths
+    if len(wanted) != len(record.first_blend):
+        raise OtherData(
+            f"data.paths has {plural(len(wanted), 'source')}, and the run began with "
+            f"{len(record.first_blend)}. Restore the setting, or start a new run with another "
+            "run.dir. `outlast change` alters the blend from a step on."
+        )
+    if settings.data.validation_fraction != record.validation_fraction:
+        raise OtherData(
+            f"data.validation_fraction was {record.validation_fraction} and is now "
+            f"{settings.data.validation_fraction}, which would change the run's sample order. "
+            "Restore it, or start a new run with another run.dir."
+        )
+    return {
+        paths: (find_in_place if paths == old else find_moved)(recorded[old], paths, settings)
+        for paths, old in zip(wanted, record.first_blend, strict=True)
+    }
+
+
+def _later_blend(
+    run: RunDirectory, blend: Settings, step: int, state: RunState, known: Sources
+) -> Sources:
+    """The shards of those sources that are not `known`."""
+    lacking = [source.path for source in blend.data.paths if source.path not in known]
+    given = {t.step: t.data for t in state.turns if isinstance(t, Changed) and t.data}
+    if lacking and step in given:
+        return _prove(run, blend, given[step], known, f"the blend from step {step}")
+    return {paths: scan_source(paths, blend) for paths in lacking}
+
+
+def _prove(
+    run: RunDirectory, blend: Settings, fingerprint: str, known: Sources, name: str
+) -> Sources:
+    earlier = list(earlier_catalogues(run))
+    if (found := find_by_fingerprint(fingerprint, blend, known, earlier)) is not None:
+        return found
+    for source in blend.data.paths:
+        if source.path not in known:
+            scan_source(source.path, blend)  # names a file that is missing or damaged
+    raise OtherData(
+        f"the files in {name}, with their weights and data.validation_fraction, are not the ones "
+        f"that {run.root} was given, and it has no list of those. Restore them and take away any "
+        "that were added since, or start a new run with another run.dir."
+    )
+
+
+def _as_it_is(settings: Settings, state: RunState, record: DataRecord) -> DataRecord:
+    for blend in _blends(settings, state):
+        record = record.including(blend)
+    return record
+
+
+def _blends(settings: Settings, state: RunState) -> list[Settings]:
+    """The run's own comes first, even if a change has replaced it from step 1."""
+    legs = Course.of(settings, state).blends
+    return [settings, *(leg.settings for leg in legs if leg.settings.data != settings.data)]
+
+
+def _paths(settings: Settings, state: RunState) -> set[tuple[str, ...]]:
+    return {source.path for blend in _blends(settings, state) for source in blend.data.paths}

@@ -1,0 +1,160 @@
+"""Finds the shards that a run began with among the files that are there now."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..errors import UserError
+from ..outages import is_an_outage
+from ..settings import Settings
+from ..settings.data import SAMPLE
+from .catalogue import Catalogue, Paths, in_order, in_parallel, shard_at
+from .checksums import DataChanged
+from .prefixes import list_prefixes
+from .shard import Shard
+
+Sources = dict[Paths, list[Shard]]
+
+
+class OtherData(UserError):
+    """The settings name data that is not the run's."""
+
+
+def verified(shard: Shard) -> Shard:
+    """Raises DataChanged. Gives it with its files' present times, which spare the next reading."""
+    try:
+        tokens, index = shard.open()
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or shard.prefix}: {error.strerror}") from None
+    return replace(shard, checksums=(tokens.checksum, index.checksum))
+
+
+def find_in_place(shards: Sequence[Shard], paths: Paths, settings: Settings) -> list[Shard]:
+    """A source's shards at the paths where they were, though perhaps under other names."""
+
+    def look(shard: Shard) -> Shard | DataChanged:
+        try:
+            return _packaged(shard, settings) if shard.packaged else verified(shard)
+        except DataChanged as error:
+            return error
+
+    looks = in_parallel(look, shards)
+    found = [each for each in looks if isinstance(each, Shard)]
+    if len(found) < len(shards):
+        taken = {shard.prefix for shard in found}
+        others = _Candidates([s for s in _readable(paths, settings) if s.prefix not in taken])
+        for shard, outcome in zip(shards, looks, strict=True):
+            if isinstance(outcome, DataChanged):
+                if (renamed := others.take(shard)) is None:
+                    raise outcome
+                found.append(renamed)
+    return in_order(found)
+
+
+def find_moved(shards: Sequence[Shard], paths: Paths, settings: Settings) -> list[Shard]:
+    """A source's shards at the other paths that the user has named. Raises OtherData."""
+    candidates = _Candidates(_readable(paths, settings))
+    found = []
+    for shard, copy in zip(shards, map(candidates.take, shards), strict=True):
+        if copy is None:
+            raise _other_data(f"{', '.join(paths)} has no copy of {shard.prefix}.bin")
+        found.append(copy)
+    used = {SAMPLE if shard.packaged else shard.prefix for shard in found}
+    for path in paths:
+        if used.isdisjoint(list_prefixes(path)):
+            raise _other_data(f"{path} has none of the run's files")
+    return in_order(found)
+
+
+def find_by_fingerprint(
+    fingerprint: str, settings: Settings, known: Sources, earlier: Sequence[Catalogue]
+) -> Sources | None:
+    """The shards of a blend of which the run has only the fingerprint. None unless that fits.
+
+    Files may have been added. So it tries an `earlier` list of the blend's shards, and then all
+    that are there, leaving out the newest one by one.
+    """
+    wanted = [source.path for source in settings.data.paths]
+    present = {paths: _readable(paths, settings) for paths in wanted if paths not in known}
+
+    def fits(sources: Sources) -> bool:
+        return Catalogue.of(settings, known | sources).fingerprint == fingerprint
+
+    for catalogue in (each for each in earlier if each.fingerprint == fingerprint):
+        listed = dict(zip(wanted, (source.shards for source in catalogue.sources), strict=False))
+        chosen = {}
+        for paths, shards in present.items():
+            copies = list(map(_Candidates(shards).take, listed.get(paths, [])))
+            chosen[paths] = [copy for copy in copies if copy]
+            for shard, copy in zip(listed.get(paths, []), copies, strict=True):
+                if copy is None and any(shard.prefix == each.prefix for each in shards):
+                    raise DataChanged(f"{shard.prefix}.bin")
+        if fits(chosen):
+            return chosen
+    if fits(present):
+        return present
+    prefixes = {s.prefix for shards in present.values() for s in shards if not s.packaged}
+    # A file that is moved in keeps its mtime, and a later chmod renews every ctime.
+    for time in ("st_ctime_ns", "st_mtime_ns"):
+        times = {prefix: getattr(Path(f"{prefix}.idx").stat(), time) for prefix in prefixes}
+        chosen = present
+        for newest in sorted(prefixes, key=times.__getitem__, reverse=True):
+            chosen = {p: [s for s in shards if s.prefix != newest] for p, shards in chosen.items()}
+            if fits(chosen):
+                return chosen
+    return None
+
+
+class _Candidates:
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._by_identity: dict[str, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            self._by_identity[shard.identity].append(shard)
+
+    def take(self, shard: Shard) -> Shard | None:
+        """Gives one with this shard's contents, and never the same one twice."""
+        alike = self._by_identity[shard.identity]
+        for candidate in sorted(alike, key=lambda each: each.prefix != shard.prefix):
+            copy = candidate
+            if shard.checksums and not candidate.packaged:
+                try:
+                    copy = verified(replace(candidate, checksums=shard.checksums))
+                except DataChanged:
+                    continue
+            alike.remove(candidate)
+            return copy
+        return None
+
+
+def _packaged(shard: Shard, settings: Settings) -> Shard:
+    """The packaged text is tokenised anew, since its files lie in the cache."""
+    if (now := shard_at(SAMPLE, settings)).identity != shard.identity:
+        raise OtherData(
+            f"with data.tokenizer={settings.data.tokenizer}, the packaged text has other tokens "
+            "than the run began with. Restore the setting, or start a new run with another run.dir."
+        )
+    return now
+
+
+def _readable(paths: Paths, settings: Settings) -> list[Shard]:
+    """What is unfinished or damaged beside the run's own files is no concern of the run."""
+
+    def read(prefix: str) -> Shard | None:
+        try:
+            return shard_at(prefix, settings)
+        except UserError as error:
+            if prefix == SAMPLE or is_an_outage(error):
+                raise
+            return None
+
+    prefixes = dict.fromkeys(prefix for path in paths for prefix in list_prefixes(path))
+    return in_order(filter(None, in_parallel(read, prefixes)))
+
+
+def _other_data(problem: str) -> OtherData:
+    return OtherData(
+        f"data.paths names other data than the run began with: {problem}. Restore the setting, "
+        "or start a new run with another run.dir. `outlast change` alters the blend from a step on."
+    )
