@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from outlast.run.course import Course
@@ -14,6 +15,7 @@ from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events, read_state
 from outlast.run.learning_rate import learning_rate
 from outlast.run.opening import open_at_rest, open_run
+from outlast.run.processes import ProcessId
 from outlast.run.steering import requests
 from outlast.run.steering.at_rest import steer_at_rest
 from outlast.run.steering.forking import make_fork, plan_fork
@@ -241,3 +243,13 @@ def test_a_control_fork_leaves_out_the_sources_later_change(stopped, tmp_path):
     in_process("change", stopped.root, "--from", 100, "optimizer.lr=1")
     in_process("fork", stopped.root, "--at", 30, "--output", tmp_path / "new", "optimizer.lr=3e-3")
     assert len(course_of(RunDirectory(tmp_path / "new")).legs) == 1
+
+
+def test_a_rewind_is_refused_until_a_later_milestones_job_has_ended(stopped):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        stopped.shelf.hold_path(30).write_bytes(msgspec.json.encode(ProcessId.of(job.pid)))
+        said = in_process("rewind", stopped.root, "--to", 10, status=2)
+        assert "step 30 is being read by its milestone's job" in said
+        assert (stopped.shelf.steps(), requests.waiting(stopped)) == ([10, 20, 30], [])
+    in_process("rewind", stopped.root, "--to", 10)
+    assert stopped.shelf.steps() == [10]

@@ -1,0 +1,93 @@
+"""What stands in for the supervisor under plain torchrun, with the test as its one rank."""
+
+import mmap
+from pathlib import Path
+
+import pytest
+from torch.distributed import HashStore
+
+from outlast.run.directory import RunDirectory
+from outlast.run.journal import events as ev
+from outlast.run.journal.reading import read_events, read_state
+from outlast.run.link import messages as msg
+from outlast.train.entry import solo_link
+from outlast.train.failures import KnownFailure
+from support.rankless import storage as storage
+from support.scripted_run import ScriptedRun, settings_for
+from support.snapshots import snapshot_bytes
+
+
+@pytest.fixture(autouse=True)
+def _one_rank(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(solo_link, "_RETRY_SECONDS", 0)
+
+
+def opened(folder, *overrides):
+    link = solo_link.SoloLink(settings_for(folder, *overrides), HashStore(), 0)
+    assert link.open("cpu", None)
+    (path,) = link.request_slots(1, len(snapshot_bytes(1))).paths
+    with Path(path).open("r+b") as file:
+        link.memory = mmap.mmap(file.fileno(), 0)
+    return link
+
+
+def make(link, step, loss=1.0, save=False):
+    link.step = step
+    link.record(ev.Step(link.assignment.orders.attempt, step, loss, 0.1))
+    if save:
+        link.memory[:] = snapshot_bytes(step)
+        link.writing.add(0)
+        link.send(msg.Staged(0, step, False, True, 0.0))
+        link.wait_until(lambda: not link.writing)
+
+
+def test_it_resumes_from_what_a_dead_supervisors_agents_saved(tmp_path):
+    died, shelf = ScriptedRun(settings_for(tmp_path)).launch(), RunDirectory(tmp_path).shelf
+    died.train(20).end("failed")
+    for step in (10, 20):
+        shelf.write_shard(1, step, 0, snapshot_bytes(step))
+    shelf.commit(1, 10)
+    link = opened(tmp_path)
+    link.finish()
+    assert (link.assignment.orders.disk_steps, shelf.pending()) == ([20, 10], [])
+
+
+def test_it_marks_milestones_and_prunes_the_rest(tmp_path):
+    for every, steps in ((2, range(1, 6)), (0, range(6, 10))):
+        link = opened(tmp_path, f"checkpoint={{keep: 1, keep_every_steps: {every}}}")
+        for step in steps:
+            make(link, step, save=True)
+        link.finish()
+    assert RunDirectory(tmp_path).shelf.steps() == [2, 4, 9]
+
+
+def test_a_spike_pins_the_checkpoint_before_it_and_divergence_ends_the_run(tmp_path):
+    link, step = opened(tmp_path, "numerics.divergence_steps=5", "checkpoint.keep=1"), 0
+    while not link.stop_requested and step < 100:
+        make(link, step := step + 1, loss=1.0 if step < 42 else 9.0, save=step % 5 == 0)
+    assert (step, RunDirectory(tmp_path).shelf.steps()) == (47, [40, 45])
+    with pytest.raises(KnownFailure, match="since step 42") as failure:
+        link.finish()
+    link.fail(failure.value)
+    assert read_state(RunDirectory(tmp_path).journal).state == "failed"
+
+
+def test_a_stop_waits_for_room(tmp_path, storage, monkeypatch):
+    link, run = opened(tmp_path), RunDirectory(tmp_path)
+    storage.fill()
+    make(link, 1, save=True)
+    monkeypatch.setattr(solo_link.time, "sleep", lambda seconds: storage.mend())
+    link.finish()
+    assert (run.shelf.steps(), read_state(run.journal).state) == ([1], "stopped")
+    notices = [event.text for event in read_events(run.journal) if isinstance(event, ev.Notice)]
+    assert any("step 1 was not saved: [Errno 28]" in text for text in notices)
+
+
+def test_a_stop_that_cannot_save_fails(tmp_path, storage):
+    link = opened(tmp_path, "watchdog.storage_seconds=0.01")
+    storage.fill()
+    make(link, 1, save=True)
+    with pytest.raises(OSError, match="step 1 was not saved") as failure:
+        link.finish()
+    link.fail(failure.value)
