@@ -34,4 +34,4 @@ def publish(
             follow="nothing" if once else "run",
             announce=lambda where: say(f"W&B: {where}"),
         )
-    say(f"published up to step {step}")
+    say("published all that there is" if step is None else f"published up to step {step}")

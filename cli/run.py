@@ -2,12 +2,11 @@ import os
 import sys
 import traceback
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 
 import typer
 
-from ..run.errors import UserError
+from ..run.errors import UserError, complain
 from .arguments import Config, Overrides
 
 
@@ -32,12 +31,11 @@ def _run(config: str, overrides: list[str]) -> int:
     from ..launch.slurm.choosing import choose_scheduler
     from ..launch.slurm.ending import report_error
     from ..launch.supervisor.main import supervise
+    from ..report.live import LiveReport
     from ..report.publish import publishing
-    from ..report.summary import failed_rehearsal, fold, summary_text
-    from ..report.words import describe_recovery
     from ..run.directory import RunDirectory
-    from ..run.journal.events import AnyEvent, Notice
-    from ..run.progress import ProgressPrinter, say
+    from ..run.journal.events import AnyEvent
+    from ..run.progress import say
     from ..run.settings import load_settings
 
     overrides, script = split_off_script(overrides)
@@ -45,20 +43,14 @@ def _run(config: str, overrides: list[str]) -> int:
     if (scheduler := choose_scheduler(settings, script)) is None:
         return 0
     directory = RunDirectory.of(settings)
-    ledger = fold(directory)
-    printer = ProgressPrinter(lambda: ledger.ettr)
+    report = LiveReport(directory)
 
     def observe(event: AnyEvent) -> None:
-        mismatches = ledger.recovered_losses.mismatches
-        ledger.apply(event)
-        printer.show(event)
-        if ledger.recovered_losses.mismatches > mismatches:
-            recovery = describe_recovery(asdict(ledger.recovered_losses.recoveries[-1]))
-            printer.show(Notice("warning", f"the recovered losses differ in {recovery}"))
+        report.observe(event)
         publish(event)
 
     try:
-        with closing(printer), publishing(settings) as publish:
+        with closing(report), publishing(settings) as publish:
             ended = supervise(settings, script, scheduler, observe)
     except Exception as error:
         if scheduler.job is None or isinstance(error, UserError):
@@ -69,9 +61,8 @@ def _run(config: str, overrides: list[str]) -> int:
     if ended and ended.state == "queued":
         say(ended.reason)
     say(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
-    say(summary_text(ledger))
-    if failure := failed_rehearsal(ledger):
-        print(f"outlast: {failure}", file=sys.stderr)
+    if failure := report.conclude():
+        complain(failure)
     if ended and ended.state == "failed":
         saved = directory.shelf.steps()
         last = f" The last checkpoint is of step {saved[-1]}." if saved else ""

@@ -132,7 +132,7 @@ class Heartbeat(Message):
 class RankSaid(Message):
     attempt: int
     rank: int
-    message: link.Record | link.Rejected | link.Staged | link.Done
+    message: link.Record | link.Paused | link.NotFinite | link.Rejected | link.Staged | link.Done
 
 
 class RankFailed(Message):

@@ -63,11 +63,13 @@ def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
         case "discarded":
             return "Try changes on a fork, and keep checkpoints close enough for short rewinds."
         case "saving" if script:
-            return "Shorten what the script does after its last step."
+            return "Shorten the script's pauses, and what it does after its last step."
         case "saving":
             return _save_less(settings)
         case "data":
             return "Put the data on faster storage, or on the nodes' own disks."
+        case "suspended":
+            return "Ask for a partition or QOS whose jobs are not suspended."
         case "evaluation":
             return "Raise data.validate_every_steps, or lower data.validation_sequences."
     return "Resume sooner after the run fails or loses its supervisor: run `outlast watch`."

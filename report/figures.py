@@ -11,13 +11,14 @@ from ..run.journal import events as ev
 from ..run.layout import Layout
 from ..run.plan.stage import Stage
 from ..run.settings import Settings
+from ..run.speed import Speed
 from .advice import best_change
 from .interruptions import Interruption
-from .ledger import Ledger
+from .ledger import Ledger, share
 from .mttf import CONFIDENCE, estimate_mttf
 from .starts import Start
 from .steering import Intervention
-from .steps import KeptStep
+from .steps import KeptStep, speed_of
 
 VERSION = 1
 PROJECTED_GPUS = (1024, 4096, 16_384)
@@ -26,7 +27,8 @@ Figures = dict[str, Any]
 
 _THOUSAND_DAYS = 1000 * 86_400
 _INCIDENT_FIELDS = (
-    "cause nodes rank step action evidence suspect collateral advice attempt planned rehearsed"
+    "cause nodes rank step action evidence suspect collateral advice attempt planned rehearsed "
+    "killed_saving"
 )
 
 
@@ -34,25 +36,28 @@ def figures(ledger: Ledger, price: float | None = None) -> Figures:
     """`price` is in dollars per GPU-hour."""
     steps, setup, seconds = ledger.kept_steps, ledger.setup, ledger.seconds
     settings = _settings(ledger)
-    change = best_change(ledger, settings)
+    change, speed = best_change(ledger, settings), speed_of(steps)
+    counts_tokens = not (ledger.started and ledger.started.script) or (
+        setup and setup.tokens_per_step
+    )
     return {
         "version": VERSION,
         "state": ledger.state,
-        "steps": ledger.steps.head,
-        "tokens": sum(step.tokens for step in steps),
+        "steps": ledger.step,
+        "tokens": sum(step.tokens for step in steps) if counts_tokens else None,
         "loss": steps[-1].loss if steps else None,
         "wall_seconds": ledger.wall_seconds,
         "seconds": dict(seconds),
         "stopped_seconds": ledger.time.stopped_seconds,
-        "ettr": ledger.ettr or 0.0,
-        "ettr_without_queue": _share(
-            seconds["productive"], ledger.wall_seconds - seconds["queued"]
-        ),
-        "ettr_with_discarded": _share(
+        "ettr": ledger.ettr,
+        "ettr_without_queue": share(seconds["productive"], ledger.wall_seconds - seconds["queued"]),
+        "ettr_with_discarded": share(
             seconds["productive"] + seconds["discarded"], ledger.wall_seconds
         ),
         "ettr_is_upper_bound": ledger.is_stepless,
-        **_mfu(ledger, settings),
+        "step_seconds": speed.step_seconds if speed else None,
+        "tokens_per_second": speed.tokens_per_second if speed else None,
+        **_mfu(ledger, settings, speed),
         "flops_per_token": (setup.flops_per_token or None) if setup else None,
         "peak_flops": setup.peak_flops if setup else None,
         "peak_source": setup.peak_source if setup else None,
@@ -74,8 +79,17 @@ def figures(ledger: Ledger, price: float | None = None) -> Figures:
 
 
 def step_fields(step: KeptStep) -> Figures:
-    names = ("step", "loss", "seconds", "ended_at", "attempt", "mfu", "device")
-    return {name: getattr(step, name) for name in names}
+    speed = step.speed
+    return {
+        "step": step.step,
+        "loss": step.loss,
+        "seconds": speed.step_seconds,
+        "ended_at": step.ended_at,
+        "attempt": step.attempt,
+        "tokens_per_second": speed.tokens_per_second,
+        "mfu": speed.mfu,
+        "device": step.device,
+    }
 
 
 def steering(ledger: Ledger) -> Figures:
@@ -97,15 +111,11 @@ def costs(ledger: Ledger, price: float | None) -> Figures:
         used = ledger.seconds["productive"] * ledger.ranks / 3600
     hours = {"paid": paid, "productive": min(used, paid), "lost": max(paid - used, 0.0)}
     return {
-        "paid_share": _share(used, paid),
+        "paid_share": share(used, paid),
         "gpu_hours": hours,
         "price": price,
         "dollars": None if price is None else {name: hours[name] * price for name in hours},
     }
-
-
-def _share(part: float, whole: float) -> float:
-    return min(part / whole, 1.0) if whole > 0 else 0.0
 
 
 def _settings(ledger: Ledger) -> Settings | None:
@@ -116,18 +126,13 @@ def _settings(ledger: Ledger) -> Settings | None:
         return None
 
 
-def _mfu(ledger: Ledger, settings: Settings | None) -> Figures:
-    done = possible = 0.0
-    for step in ledger.kept_steps:
-        if step.productive:
-            done += step.basis.flops * step.span
-            possible += step.productive * step.basis.peak_flops
+def _mfu(ledger: Ledger, settings: Settings | None, speed: Speed | None) -> Figures:
     names = ("mfu", "mfu_end_to_end", "mfu_full_attention", "hfu", "mfu_convention")
     found: Figures = dict.fromkeys(names)
-    if not (done and possible and ledger.setup and ledger.started):
+    if not (speed and speed.mfu and ledger.setup and ledger.started):
         return found
     overall = ledger.holdings.possible_flops(ledger.wall_seconds, ledger.setup.peak_flops)
-    found["mfu"], found["mfu_end_to_end"] = done / possible, done / overall if overall else None
+    found["mfu"], found["mfu_end_to_end"] = speed.mfu, speed.flops / overall if overall else None
     found["mfu_convention"] = "the script's own" if ledger.started.script else "causal"
     if settings and not ledger.started.script and (causal := ledger.setup.flops_per_token):
         model, whole = settings.model, Stage(settings, Layout(1, 1, 1, 1, 1, 1), 0)
@@ -138,8 +143,16 @@ def _mfu(ledger: Ledger, settings: Settings | None) -> Figures:
     return found
 
 
+def failures_by_cause(ledger: Ledger) -> Counter[str]:
+    return Counter(each.incident.cause for each in ledger.failures)
+
+
+def failures_by_node(ledger: Ledger) -> Counter[str]:
+    return Counter(node for each in ledger.failures for node in each.blamed_nodes)
+
+
 def _reliability(ledger: Ledger) -> Figures:
-    failures = [each.incident for each in ledger.interruptions if not each.incident.planned]
+    failures = ledger.failures
     exposure = max(ledger.wall_seconds - ledger.seconds["queued"] - ledger.seconds["down"], 0.0)
     mttf = estimate_mttf(len(failures), exposure)
     by_node = ledger.holdings.active_seconds(ledger.wall_seconds)
@@ -149,10 +162,7 @@ def _reliability(ledger: Ledger) -> Figures:
         per_thousand = count * _THOUSAND_DAYS / seconds if seconds else None
         return {"failures": count, "per_1000_node_days": per_thousand}
 
-    causes = Counter(each.cause for each in failures)
-    nodes = Counter(
-        node for each in failures for node in each.nodes or [each.suspect or ""] if node
-    )
+    causes, nodes = failures_by_cause(ledger), failures_by_node(ledger)
     gpus = 0.0
     if node_seconds and exposure:
         gpus = node_seconds / exposure * ledger.holdings.jobs[-1].ranks_per_node
@@ -193,11 +203,12 @@ def _start_fields(start: Start) -> Figures:
 
 
 def _incident_fields(interruption: Interruption) -> Figures:
+    is_known = interruption.steps_lost is not None
     return {
         **{name: getattr(interruption.incident, name) for name in _INCIDENT_FIELDS.split()},
         "noticed_at": interruption.incident.noticed,
         "steps_lost": interruption.steps_lost,
         "downtime_seconds": interruption.downtime_seconds,
         "undetected_seconds": interruption.undetected_seconds,
-        "recomputed_seconds": interruption.recomputed_seconds,
+        "recomputed_seconds": interruption.recomputed_seconds if is_known else None,
     }

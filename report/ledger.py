@@ -2,15 +2,22 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ..run.journal import events as ev
 from .holdings import Holdings
 from .interruptions import Interruption, Outage
+from .old_suspensions import InferredSuspensions
 from .recovered_losses import RecoveredLosses
 from .starts import Start
 from .steering import Intervention
 from .steps import Basis, KeptStep, Steps
 from .time_account import Category, TimeAccount
 from .warm_up import WarmUp
+
+
+def share(part: float, whole: float) -> float | None:
+    return min(part / whole, 1.0) if whole > 0 else None
 
 
 class Ledger:
@@ -36,6 +43,8 @@ class Ledger:
         self._at_rest = False
         self._outage = Outage()
         self._warm_up: WarmUp | None = None
+        self._inferred: InferredSuspensions | None = None
+        self._saved_step = 0
 
     @property
     def seconds(self) -> dict[Category, float]:
@@ -47,8 +56,16 @@ class Ledger:
 
     @property
     def ettr(self) -> float | None:
-        wall = self.wall_seconds
-        return min(self.seconds["productive"] / wall, 1.0) if wall else None
+        return share(self.seconds["productive"], self.wall_seconds)
+
+    @property
+    def step(self) -> int | None:
+        """The last that is kept, or None for a script that reports no steps."""
+        return None if self.is_stepless else self.steps.head
+
+    @property
+    def failures(self) -> list[Interruption]:
+        return [each for each in self.interruptions if not each.incident.planned]
 
     @property
     def kept_steps(self) -> list[KeptStep]:
@@ -83,10 +100,12 @@ class Ledger:
                 self.state = "unfinished"
             case ev.Ended():
                 self.state = event.state
+            case ev.Saved():
+                self._saved_step = max(self._saved_step, event.step)
             case ev.Rewound():
                 self._rewind(event)
             case ev.Forked():
-                self.steps.head = event.step
+                self.steps.head = self._saved_step = event.step
                 self.interventions.append(Intervention(event, self.wall_seconds))
             case ev.Changed():
                 self.interventions.append(Intervention(event, self.wall_seconds))
@@ -113,8 +132,12 @@ class Ledger:
                 self._interrupt(event)
             case ev.Evaluated() if self._mode is None:
                 self._spend(min(event.t, self.time.clock + event.seconds), "evaluation")
+            case ev.Suspended() if not self.ended:
+                self._suspend(event)
             case ev.Ended():
                 self._discount_warm_up()
+                if self.started and not self.started.script:  # the nodes' memory is gone now
+                    self._outage.count_steps_lost(max(self.steps.head - self._saved_step, 0))
                 self._spend(event.t, self._mode or "saving")
                 self.ended, self._mode = event, "down"
             case _ if self._mode and not self.ended:
@@ -165,7 +188,12 @@ class Ledger:
         self.setup, self._mode = event, None
         clock_offset = self.wall_seconds - self.time.clock
         self.steps.begin_attempt(Basis.of(event, self.ranks, clock_offset))
-        undone, after = self._go_to(event.step), self._outage.end()
+        self._inferred = None if event.reports_suspensions else InferredSuspensions(self.time)
+        if event.source in ("disk", "start"):  # a newer checkpoint has proved to be damaged
+            self._saved_step = event.step
+        undone = self._go_to(event.step)
+        self._outage.count_steps_lost()
+        after = self._outage.end()
         self.steps.head, self.starts[-1].source = event.step, event.source
         self.recovered_losses.restore(event, undone, bool(after and not after.incident.planned))
         self._warm_up = WarmUp(after, self.starts[-1])
@@ -174,17 +202,32 @@ class Ledger:
         self._discount_warm_up()
         if self._mode == "productive":
             self._outage.end()
+        if self.is_stepless:  # earlier releases wrote step 1
+            event = replace(event, step=None)
+        is_of_last_job = self._outage.orphaned_at is not None
         interruption = self._outage.add(event, self.wall_seconds)
         self.interruptions.append(interruption)
+        if event.cause == "numerics" and event.step is not None:
+            # A script's rank whose own loss was finite may have reported that step.
+            self._go_to(event.step - 1)
         noticing = self._mode or ("saving" if event.planned else "undetected")
         seconds = self._spend(min(event.noticed, event.t), noticing)
         interruption.undetected_seconds = seconds if noticing == "undetected" else 0.0
         interruption.at = self.wall_seconds
         # A job that is about to end restarts nothing: it writes its checkpoint.
         leaving = event.planned and event.cause in ("time_limit", "preempted")
-        self._mode = "saving" if leaving else "restart"
+        self._mode = "saving" if leaving and not is_of_last_job else "restart"
         self._unlaunched_start().after = event.cause
         self._spend(event.t, self._mode)
+
+    def _suspend(self, event: ev.Suspended) -> None:
+        if self._mode is None:  # the step that it fell in gets the rest
+            self._spend(min(event.t, self.time.clock + event.seconds), "suspended")
+            return
+        self._spend(event.t - event.seconds, self._mode)
+        missed = event.seconds - self._spend(event.t, "suspended")
+        if self._mode == "productive" and missed > 0:  # another event was the first after it
+            self.time.move(missed, "productive", "suspended")
 
     def _rewind(self, event: ev.Rewound) -> None:
         self._discount_warm_up()
@@ -192,7 +235,7 @@ class Ledger:
         seconds = sum(step.productive for step in discarded)
         self.time.move(seconds, "productive", "discarded")
         self._go_to(event.step)
-        self.steps.head = event.step
+        self.steps.head = self._saved_step = event.step
         count = sum(step.count_after(event.step) for step in discarded)
         self.interventions.append(Intervention(event, self.wall_seconds, count, seconds))
 
@@ -205,6 +248,8 @@ class Ledger:
         if event.step <= steps.head or resumed:
             self._go_to(event.step - 1)
         step = steps.add(event, productive)
+        if self._inferred:
+            self._inferred.discount(event, steps.kept)
         if self.recovered_losses.awaited:
             self.recovered_losses.compare(event)
         if warm_up:

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from ..run.intervals import Intervals
-from ..run.units import duration, plural
+from ..run.units import duration, percent, plural
 from .figures import Figures, costs
 from .ledger import Ledger
 from .summary import figure_rows, rows_text, table_text
-from .words import percent
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def outcome(policy: str, ledger: Ledger, intervals: Intervals, step_seconds: flo
         intervals.memory,
         intervals.disk,
         ledger.ettr or 0.0,
-        spent["paid_share"],
+        spent["paid_share"] or 0.0,
         ideal / ledger.wall_seconds if ideal else 0.0,
         ideal / paid if ideal else 0.0,
         len(ledger.holdings.jobs),

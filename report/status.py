@@ -12,7 +12,7 @@ from ..run.files import is_another
 from ..run.journal.pulse import live_owner, read_pulse
 from ..run.journal.reading import epoch_folder, epochs, read_state
 from ..run.journal.state import RunState
-from ..run.units import plural
+from ..run.units import at_step, plural
 from .holdings import present_roles
 from .requests import request_lines, waiting_requests
 
@@ -60,6 +60,7 @@ def _from_files(run: RunDirectory) -> dict[str, Any]:
     pulse = read_pulse(run.journal, epoch)
     live = bool(epoch and live_owner(run.journal, epoch))
     state = read_state(run.journal)
+    known_step = state.known_step
     superseded = pulse and state.started and pulse.supervisor != state.started.supervisor
     if live and superseded:  # the new supervisor's first event is on its way
         state = RunState(step=state.step, attempt=state.attempt)
@@ -69,10 +70,12 @@ def _from_files(run: RunDirectory) -> dict[str, Any]:
     ranks = []
     for rank, (node, pid) in enumerate(placed):
         step, phase = positions.get(rank, (None, "starting"))
-        # The pulse is up to a second older than the journal.
-        if state.state == "training" and (step is None or step < state.step):
-            step, phase = state.step, "training"
-        step = state.step if step is None else step
+        if known_step is None:
+            step = None
+        elif state.state == "training" and (step is None or step < known_step):
+            step, phase = known_step, "training"  # the pulse is up to a second behind the journal
+        elif step is None:
+            step = known_step
         ranks.append({"rank": rank, "node": node, "pid": pid, "step": step, "phase": phase})
     waiting = None if running else _waiting_job(run, state)
     last = state.ended or state.started
@@ -89,7 +92,7 @@ def _from_files(run: RunDirectory) -> dict[str, Any]:
         "since": since,
         "job": job,
         "in_queue": None,
-        "step": state.step,
+        "step": known_step,
         "attempt": state.attempt,
         "supervisor_pid": pulse.supervisor.pid if pulse else None,
         "nodes": [
@@ -129,7 +132,7 @@ def status_text(status: dict[str, Any]) -> str:
         reason += ", and Slurm still has a job of this run"
     elif status["state"] == "lost":
         reason += ". The command that started it resumes it"
-    lines = [f"{status['state']} at step {status['step']}, attempt {status['attempt']}{reason}"]
+    lines = [f"{status['state']} {at_step(status['step'])}, attempt {status['attempt']}{reason}"]
     if status["job"] and not explained:
         lines[0] += f" (job {status['job']})"
     places: dict[str, list[str]] = {}

@@ -1,11 +1,13 @@
 """The steps that a run has made, and which of them still count after its rollbacks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import msgspec
 
 from ..run.journal.events import Restored, Step
+from ..run.speed import Speed, step_seconds
 
 Fate = Literal["kept", "recomputed", "discarded"]
 
@@ -40,6 +42,7 @@ class KeptStep(msgspec.Struct, gc=False):
     step: int
     loss: float | None
     seconds: float
+    """The step time of all the steps that it stands for."""
     ended_at: float
     attempt: int
     productive: float
@@ -47,6 +50,8 @@ class KeptStep(msgspec.Struct, gc=False):
     """The steps that it stands for: a script may report every tenth, the simulator thousands."""
     basis: Basis
     fate: Fate = "kept"
+    warm_up: float = 0.0
+    """The part of `seconds` that counts as starting, if it is an attempt's first step."""
 
     @property
     def tokens(self) -> int:
@@ -70,9 +75,8 @@ class KeptStep(msgspec.Struct, gc=False):
         return self.basis.device
 
     @property
-    def mfu(self) -> float | None:
-        possible = self.productive * self.peak_flops
-        return self.flops / possible if possible and self.flops else None
+    def speed(self) -> Speed:
+        return Speed(self.span, self.tokens, self.flops, self.seconds, self.peak_flops)
 
     @property
     def at(self) -> float:
@@ -82,6 +86,21 @@ class KeptStep(msgspec.Struct, gc=False):
     def count_after(self, number: int) -> int:
         """Of the steps that it stands for."""
         return min(self.span, self.step - number)
+
+
+def speed_of(steps: Iterable[KeptStep]) -> Speed | None:
+    """Of these steps together, less their warm-up. None if none of them took any time."""
+    count = tokens = 0
+    flops = seconds = possible_flops = 0.0
+    for step in steps:
+        if (taken := step.seconds - step.warm_up) > 0:
+            basis, span = step.basis, step.span
+            count += span
+            tokens += basis.tokens * span
+            flops += basis.flops * span
+            seconds += taken
+            possible_flops += taken * basis.peak_flops
+    return Speed(count, tokens, flops, seconds, possible_flops / seconds) if count else None
 
 
 class Steps:
@@ -99,9 +118,9 @@ class Steps:
     def add(self, event: Step, productive: float) -> KeptStep:
         number = event.step
         basis = self._basis if event.tokens is None else self._basis_for(event.tokens)
-        span = number - self.head
+        span, seconds = number - self.head, step_seconds(event)
         step = KeptStep(
-            number, event.loss, event.seconds, event.t, event.attempt, productive, span, basis
+            number, event.loss, seconds, event.t, event.attempt, productive, span, basis
         )
         self.made.append(step)
         self.kept.append(step)

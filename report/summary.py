@@ -7,11 +7,10 @@ from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent
 from ..run.journal.reading import read_events
 from ..run.progress import incident_and_action
-from ..run.units import duration, plural, si
+from ..run.units import duration, percent, si
 from . import words
 from .figures import Figures, figures
 from .ledger import Ledger
-from .words import percent
 
 _SHOWN_INCIDENTS = _SHOWN_INTERVENTIONS = _SHOWN_STARTS = 5
 _SHOWN_RECOVERIES = 3
@@ -50,12 +49,13 @@ def failed_rehearsal(ledger: Ledger) -> str | None:
 
 def figure_rows(found: Figures) -> dict[str, list[str]]:
     tokens = f", {si(found['tokens'])} tokens" if found["tokens"] else ""
-    steps = f"{found['steps']:,}{tokens}"
+    steps = f"{words.steps(found['steps'])}{tokens}"
     if origin := found["forked_from"]:
         steps = f"{found['steps']:,}; since the fork, {found['steps'] - origin['step']:,}{tokens}"
     return {
-        "steps": [steps] * (not found["ettr_is_upper_bound"]),
+        "steps": [steps],
         "loss": [] if found["loss"] is None else [f"{found['loss']:.4f}"],
+        "speed": _speed(found),
         "MFU": _mfu(found),
         "ETTR": _ettr(found),
         "time": _time(found),
@@ -79,6 +79,13 @@ def table_text(table: list[list[str]]) -> str:
     )
 
 
+def _speed(found: Figures) -> list[str]:
+    if found["step_seconds"] is None:
+        return []
+    rate = f", {si(found['tokens_per_second'])} tokens/s" if found["tokens_per_second"] else ""
+    return [f"{found['step_seconds']:.3g} s per step{rate}"]
+
+
 def _mfu(found: Figures) -> list[str]:
     if found["mfu"] is None:
         return []
@@ -90,6 +97,8 @@ def _mfu(found: Figures) -> list[str]:
 
 
 def _ettr(found: Figures) -> list[str]:
+    if found["ettr"] is None:
+        return ["unknown"]
     line = f"{percent(found['ettr'])} of {duration(found['wall_seconds'])}"
     if found["seconds"]["queued"]:
         line += f"; {percent(found['ettr_without_queue'])} without queueing"
@@ -114,8 +123,9 @@ def _time(found: Figures) -> list[str]:
 def _cost(found: Figures) -> list[str]:
     hours, money = found["gpu_hours"], found["dollars"]
     paid = f"{words.amount(hours['paid'])} {words.hours_unit(found)}"
-    line = f"{paid}, spares included: {percent(found['paid_share'])} productive"
-    line += f", {words.amount(hours['lost'])} lost"
+    at_most, at_least = ("at most ", "at least ") if found["ettr_is_upper_bound"] else ("", "")
+    line = f"{paid}, spares included: {at_most}{percent(found['paid_share'])} productive"
+    line += f", {at_least}{words.amount(hours['lost'])} lost"
     if money:
         line += f" ({words.dollars(money['lost'])} of {words.dollars(money['paid'])})"
     return [line] if hours["paid"] else []
@@ -148,6 +158,6 @@ def _incidents(ledger: Ledger) -> list[str]:
     costliest = sorted(interruptions, key=lambda each: -each.lost_seconds)[:_SHOWN_INCIDENTS]
     return [heading] + [
         f"{incident_and_action(each.incident)}; "
-        f"{duration(each.downtime_seconds)} down, {plural(each.steps_lost, 'step')} lost"
+        f"{duration(each.downtime_seconds)} down, {words.steps_lost(each.steps_lost)}"
         for each in sorted(costliest, key=lambda each: each.at)
     ]

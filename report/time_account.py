@@ -16,6 +16,7 @@ Category = Literal[
     "saving",
     "data",
     "evaluation",
+    "suspended",
     "down",
 ]
 CATEGORIES: tuple[Category, ...] = get_args(Category)

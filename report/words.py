@@ -1,6 +1,6 @@
 """How the text and the page both put a run's figures."""
 
-from ..run.units import duration, plural, si
+from ..run.units import duration, percent, plural, si
 from .figures import Figures
 from .starts import PHASES
 from .time_account import Category
@@ -16,6 +16,7 @@ LABELS: dict[Category, str] = {
     "saving": "blocked on saves",
     "data": "waiting for data",
     "evaluation": "evaluation",
+    "suspended": "suspended",
     "down": "down",
 }
 MEANINGS: dict[Category, str] = {
@@ -26,18 +27,20 @@ MEANINGS: dict[Category, str] = {
     "restart": "from noticing an incident until it could train again",
     "recomputed": "steps that a rollback undid",
     "discarded": "steps that a rewind threw away",
-    "saving": "held up by snapshots and checkpoints",
+    "saving": "held up by snapshots, checkpoints and a script's pauses",
     "data": "held up by the next batch",
     "evaluation": "measuring the validation loss",
+    "suspended": "the job was suspended, or a rank was frozen",
     "down": "no job was running or eligible to run",
 }
 
 
-def percent(share: float | None) -> str:
-    """Near either end, the second decimal is what people compare."""
-    if share is None:
-        return "-"
-    return f"{share:.2%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.1%}"
+def steps(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
+
+
+def steps_lost(count: int | None) -> str:
+    return "steps lost unknown" if count is None else f"{plural(count, 'step')} lost"
 
 
 def amount(value: float) -> str:
@@ -150,14 +153,16 @@ def comparison(runs: dict[str, Figures]) -> list[list[str]]:
 
     def cells(found: Figures) -> dict[str, str]:
         wall, spent = found["wall_seconds"], found["seconds"]
+        at_most = "at most " if found["ettr_is_upper_bound"] else ""
         return {
-            "steps": f"{found['steps']:,}",
-            "tokens": si(found["tokens"]),
+            "steps": steps(found["steps"]),
+            "tokens": "unknown" if found["tokens"] is None else si(found["tokens"]),
             "loss": "-" if found["loss"] is None else f"{found['loss']:.4f}",
             "wall time": duration(wall),
-            "ETTR": percent(found["ettr"]),
-            "paid time used": percent(found["paid_share"]),
+            "ETTR": at_most + percent(found["ettr"]),
+            "paid time used": at_most + percent(found["paid_share"]),
             "device": devices(found),
+            "tokens/s": si(rate) if (rate := found["tokens_per_second"]) else "-",
             "MFU": percent(found["mfu"]),
             "MFU, end to end": percent(found["mfu_end_to_end"]),
             "failures": f"{found['failure_rates']['failures']:,}",

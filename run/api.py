@@ -9,12 +9,14 @@ Without `outlast run CONFIG -- SCRIPT` these calls do nothing, so the script sti
 """
 
 import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import SupportsFloat
 
 from .journal.events import LARGEST, Restored, Step
+from .link.messages import NotFinite, Paused
 from .link.to_agent import AgentLink
 
 __all__ = ["Tracker"]
@@ -29,6 +31,7 @@ class Tracker:
                 raise ValueError(f"{name}={count}: should be from 0 (not known) to {LARGEST:.0e}")
         self._tokens, self._flops = int(tokens_per_step), float(flops_per_token)
         self._link, self._first = AgentLink.current, True
+        self._paused_seconds = 0.0
         if self._link:
             self._link.enter("first_step")
             self._device = self._link.describe_device()
@@ -36,23 +39,32 @@ class Tracker:
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """Around a save or an evaluation, so that it may take `watchdog.startup_seconds`."""
-        if (link := self._link) is None:
+        """Around a save or an evaluation, so that it may take `watchdog.startup_seconds`.
+
+        Its time counts as blocked on saves, and not as productive.
+        """
+        if (link := self._link) is None or link.phase == "paused":
             yield
             return
-        phase = link.phase
+        phase, began = link.phase, time.perf_counter()
         link.enter("paused")
-        yield
-        link.enter(phase)
+        try:
+            yield
+        finally:
+            link.enter(phase)
+            self._paused_seconds += time.perf_counter() - began
+            link.send(Paused(self._paused_seconds))
 
     def step(self, step: int, loss: SupportsFloat | None = None) -> None:
         """Reports that `step`, counted from 1, is complete.
 
         After a restart, the first step reported tells which earlier ones are being done again.
+        With a NaN or infinite loss it does not return: the supervisor ends the ranks, so that the
+        script saves nothing more.
         """
         if (link := self._link) is None:
             return
-        value = None if loss is None or not math.isfinite(loss) else float(loss)
+        value = None if loss is None else float(loss)
         attempt, seconds = link.assignment.orders.attempt, time.perf_counter() - self._began
         if self._first:
             name, peak, source = self._device
@@ -66,8 +78,12 @@ class Tracker:
                 peak_source=source,
                 flops_per_token=self._flops,
                 tokens_per_step=self._tokens,
+                reports_suspensions=True,
             )
             link.record(restored, seconds_ago=seconds)
+        if value is not None and not math.isfinite(value):
+            link.send(NotFinite(int(step), str(value)))
+            threading.Event().wait()
         link.record(Step(attempt, int(step), value, seconds))
         self._began, self._first, link.step = self._began + seconds, False, int(step)
         link.enter("training")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from . import IMPORTED_AT
 from .linux import prctl
 
 _PR_SET_PDEATHSIG = 1
@@ -63,9 +64,12 @@ def _stat(pid: int) -> list[str]:
 
 
 def seconds_alive() -> float:
-    """Since this process began, interpreter start-up included."""
-    began = int(_stat(os.getpid())[_START_TICKS]) / os.sysconf("SC_CLK_TCK")
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - began
+    """Since Outlast began to run in this process.
+
+    The kernel's start time would include whatever the process did before an `exec`, such as a
+    wrapper that installs Outlast or waits for something.
+    """
+    return time.monotonic() - IMPORTED_AT
 
 
 def exit_code(pid: int) -> int | None:

@@ -5,11 +5,12 @@ import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
 
 from .journal import events as ev
+from .journal.writing import guarded
 from .printable import printable_lines
-from .units import duration, plural, si, size
+from .speed import Speed, step_seconds
+from .units import at_step, duration, percent, plural, si, size
 
 _COLUMNS = {"step": 13, "loss": 8, "grad norm": 9, "tokens/s": 9, "MFU": 6, "ETTR": 6, "left": 9}
 _LINE_SECONDS = 2.0
@@ -27,7 +28,7 @@ ACTIONS: dict[ev.Action, str] = {
 
 def say(text: str) -> None:
     # A closed terminal or pipe must not end a run.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         print(printable_lines(text), flush=True)
 
 
@@ -35,9 +36,10 @@ def describe_incident(incident: ev.Incident) -> str:
     rank = "" if incident.rank is None else f" of rank {incident.rank}"
     node = f" on {incident.suspect}" if incident.suspect else ""
     if incident.action == "grow":
-        return f"a node is back at step {incident.step}"
+        return f"a node is back {at_step(incident.step)}"
     cause = "a request" if incident.cause == "none" else incident.cause
-    return f"{cause}{rank}{node} at step {incident.step}"
+    killed = " (the script was killed while it saved)" if incident.killed_saving else ""
+    return f"{cause}{rank}{node} {at_step(incident.step)}{killed}"
 
 
 def incident_and_action(incident: ev.Incident) -> str:
@@ -58,13 +60,16 @@ class ProgressPrinter:
         self._last_step: int | None = None
         self._ranks = 0
         self._setup: ev.Restored | None = None
-        self._recent: deque[float] = deque(maxlen=20)
+        self._step_before = 0
+        self._recent: deque[Speed] = deque(maxlen=20)
         self._shown_at = -math.inf
         self._heading_due = True
         # Output can block, after Ctrl-S or on stalled storage, and whoever reports must not.
         self._terminal = ThreadPoolExecutor(1, "progress")
+        self.show = guarded(self._show)
+        """Prints what there is to say of an event, and never raises."""
 
-    def show(self, event: ev.AnyEvent) -> None:
+    def _show(self, event: ev.AnyEvent) -> None:
         for line in self._lines(event):
             self._terminal.submit(say, line)
 
@@ -87,6 +92,8 @@ class ProgressPrinter:
                 return [f"set up in {duration(sum(event.seconds.values()))}: {', '.join(phases)}"]
             case ev.Restored():
                 return self._restored(event)
+            case ev.Suspended():
+                return [f"resumed after {duration(event.seconds)} of suspension"]
             case ev.Saved():
                 return [f"saved step {event.step} ({size(event.bytes)})"]
             case ev.Evaluated():
@@ -116,28 +123,38 @@ class ProgressPrinter:
                 f"{setup.device}, with {setup.kernels}",
                 f"MFU is against {si(setup.peak_flops, ' ')}FLOP/s per rank: {setup.peak_source}",
             ]
-        self._setup = setup
+        self._setup, self._step_before = setup, setup.step
+        self._recent.clear()
         if setup.step:
             lines.append(f"resumed after step {setup.step}, from {setup.source}")
         return lines
 
     def _step(self, step: ev.Step) -> list[str]:
-        self._recent.append(step.seconds + step.save_seconds)
+        if self._setup is None:
+            return []
+        speed = self._speed(step, self._setup)
+        self._recent.append(speed)
         recently_shown = step.t - self._shown_at < _LINE_SECONDS and not self._heading_due
-        if self._setup is None or (recently_shown and step.step != self._last_step):
+        if recently_shown and step.step != self._last_step:
             return []
         heading = [_row(list(_COLUMNS))] if self._heading_due else []
         self._shown_at, self._heading_due = step.t, False
-        seconds, last, setup = max(fmean(self._recent), 1e-9), self._last_step, self._setup
-        rate = (step.tokens or setup.tokens_per_step) / seconds
-        mfu = rate * setup.flops_per_token / (setup.peak_flops * self._ranks)
+        last, rate = self._last_step, speed.tokens_per_second
+        usual = sum(each.step_seconds for each in self._recent) / len(self._recent)
         cells = [
             f"{step.step}/{last}" if last else str(step.step),
             _cell(step.loss, ".4f"),
             _cell(step.grad_norm, ".3f"),
             si(rate) if rate else "-",
-            _cell(mfu or None, ".1%"),
-            _cell(self._ettr(), ".1%"),
-            duration((last - step.step) * seconds) if last else "-",
+            percent(speed.mfu),
+            percent(self._ettr()),
+            duration((last - step.step) * usual) if last else "-",
         ]
         return [*heading, _row(cells)]
+
+    def _speed(self, step: ev.Step, setup: ev.Restored) -> Speed:
+        """Since the last step that was reported, which for a script may be several ago."""
+        steps, self._step_before = max(step.step - self._step_before, 1), step.step
+        tokens = steps * (step.tokens or setup.tokens_per_step)
+        flops, peak_flops = tokens * setup.flops_per_token, setup.peak_flops * self._ranks
+        return Speed(steps, tokens, flops, step_seconds(step), peak_flops)

@@ -1,6 +1,13 @@
 """Numbers as people read them."""
 
 
+def percent(share: float | None) -> str:
+    """Near either end, the second decimal is what people compare."""
+    if share is None:
+        return "-"
+    return f"{share:.2%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.1%}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
@@ -22,6 +29,10 @@ def si(count: float, gap: str = "") -> str:
         count /= 1000
         prefixes.pop(0)
     return f"{count:.3g}{gap}{prefixes[0]}"
+
+
+def at_step(step: int | None) -> str:
+    return "at an unknown step" if step is None else f"at step {step}"
 
 
 def plural(count: int, noun: str) -> str:

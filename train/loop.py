@@ -23,7 +23,7 @@ from .known_answer import matmul_is_exact
 from .norms import measure_norms
 from .profiling import profiled
 from .trainer import Trainer
-from .vote import tally
+from .vote import Usage, tally
 from .watch.traffic import TrafficLog
 
 
@@ -39,6 +39,8 @@ class Loop:
     rehearsal: Rehearsal
     traffic: TrafficLog | None
     _norms_step: int = 0
+    _timed_until: float = 0.0
+    """Each step is timed from here, so that the time between two steps is in one of them."""
 
     def run(self, restored: int) -> None:
         link, settings = self.link, self.course.base
@@ -47,17 +49,23 @@ class Loop:
         gc.freeze()
         if restored > link.assignment.orders.evaluated_step:  # a stop or a failure came first
             self.evaluator.run_if_due(restored)
+        self._timed_until = time.perf_counter()
         for step in range(restored + 1, self.course.last_step + 1):
             with profiled(settings, link, step):
                 stop = self._step(step, first=step == restored + 1 or self.course.changes_at(step))
             if stop:
                 break
-            self.evaluator.run_if_due(step)
+            self._evaluate(step)
             if step % settings.train.gc_every_steps == 0:
                 gc.collect()
         self.saver.finish()
         link.enter("done")
         link.send(Done(link.step))
+
+    def _evaluate(self, step: int) -> None:
+        began = time.perf_counter()
+        self.evaluator.run_if_due(step)
+        self._timed_until += time.perf_counter() - began
 
     def _step(self, step: int, first: bool) -> bool:
         """Gives whether the ranks have agreed to stop after it."""
@@ -80,7 +88,8 @@ class Loop:
         grad_norm = self.trainer.update(lr)
         self._check_hardware(step)
         ballot = self.saver.ballot(step)._replace(norms_due=self._norms_are_due(step))
-        loss_sum, vote = tally(local_loss, ballot)
+        usage = Usage(data_seconds, self.saver.take_blocked_seconds(), self._peak_memory())
+        loss_sum, vote, worst = tally(local_loss, ballot, usage)
         self._check_numbers(step, loss_sum / tokens, grad_norm)
         if self.traffic:
             self.traffic.end_step()
@@ -88,18 +97,21 @@ class Loop:
             self._record_norms(step, grad_norm)
 
         link.step, plan = step, self.saver.plan(step, vote)
-        blocked_now, blocked = self.saver.take_blocked_seconds()
+        # Every rank has waited for the slowest in the tally, so this is the slowest rank's time.
+        seconds = time.perf_counter() - self._timed_until
+        self._timed_until += seconds
+        blocked = min(worst.save_seconds, seconds)
         link.record(
             Step(
                 attempt=attempt,
                 step=step,
                 loss=loss_sum / tokens,
-                seconds=time.perf_counter() - began - blocked_now,
+                seconds=seconds - blocked,
                 grad_norm=grad_norm,
                 lr=lr,
-                data_seconds=data_seconds,
+                data_seconds=min(worst.data_seconds, seconds - blocked),
                 save_seconds=blocked,
-                memory_bytes=self._peak_memory(),
+                memory_bytes=int(worst.memory_bytes),
                 snapshot=plan.to_buddy,
                 tokens=None if tokens == course.base.tokens_per_step else tokens,
             )

@@ -93,6 +93,7 @@ def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog
                 flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
                 tokens_per_step=settings.tokens_per_step,
                 software=rank_software(),
+                reports_suspensions=True,
             )
         )
     saver = Saver(course, link, stager, counters.step)

@@ -111,7 +111,7 @@ class Shift:
                 self._keeper.staged(key, message)
                 if member.local_rank == 0:
                     self._tell_supervisor(wire.RankSaid(self.attempt, number, message))
-            case rank.Record() | rank.Rejected() | rank.Done():
+            case rank.Record() | rank.Paused() | rank.NotFinite() | rank.Rejected() | rank.Done():
                 self._tell_supervisor(wire.RankSaid(self.attempt, number, message))
                 if isinstance(message, rank.Record) and isinstance(message.event, Step):
                     self._steps.append(message.event)

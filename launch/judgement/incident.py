@@ -13,7 +13,7 @@ def incident_of(
     decision: Decision,
     *,
     attempt: int,
-    step: int,
+    step: int | None,
     noticed: float,
     rehearsed: bool,
     pointers: Sequence[str] = (),

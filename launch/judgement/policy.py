@@ -28,6 +28,7 @@ class Situation:
     incidents: Sequence[Incident]
     stalls: int
     """Attempts in a row, this one included, that reached no new step."""
+    is_script: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,14 @@ def _blame(settings: Settings, verdict: Verdict, situation: Situation) -> Decisi
     last = situation.incidents[-1] if situation.incidents else None
     action: Action = "restart"
     if verdict.cause == "numerics" and not verdict.final:
-        if not (last and last.action == "replay" and last.step == situation.step):
+        # A script may have saved the weights that the NaN spoiled, and then fails one step later.
+        is_stuck = situation.is_script and situation.stalls > 0
+        if not (last and last.action == "replay" and (last.step == situation.step or is_stuck)):
             action = "replay"
+        elif situation.is_script:  # only the script itself could skip a batch
+            return Decision(
+                "stop", reason=f"step {situation.step} is not finite in a replay either"
+            )
         elif verdict.nodes == (last.suspect,) and verdict.rank != last.rank:
             reason = "it recurred on the same node, which had other ranks' work this time"
             return Decision("restart", exclude=verdict.nodes, reason=reason)

@@ -1,6 +1,7 @@
 """The Slurm job that this process runs in."""
 
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -64,6 +65,8 @@ class SlurmJob:
             return Outlook("cancelled", 0.0, 0.0, [], {})
         ending, nodes = self._succession.ending(record), record.nodes
         left, limit = record.seconds("TimeLeft"), record.seconds("TimeLimit")
+        if record["PreemptTime"] and record.is_live:  # it has only the grace time
+            left = min(left, max(record.time("EndTime") - time.time(), 0.0))
         return Outlook(ending, left, limit, nodes, drained(nodes) if nodes and not ending else {})
 
     def queue_successor(self, exclude: Exclusions) -> str:

@@ -1,6 +1,8 @@
 """One life of the ranks: started, watched until something ends it, and halted."""
 
 import asyncio
+import math
+import signal
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +11,8 @@ from ...run.intervals import Intervals, Pacer
 from ...run.journal import events as ev
 from ...run.link import messages as rank
 from ...run.loss_watch import LossWatch
+from ...run.suspension import Suspensions
+from ...run.units import duration
 from .. import protocol as wire
 from ..agent.crews import KILL_SECONDS
 from ..judgement.deaths import Death, judge_ending, read_fate
@@ -19,13 +23,13 @@ from .fleet import TICK_SECONDS
 from .pauses import Pauses
 from .roster import Roster
 from .saves import Saves
+from .script import ScriptPauses, failure_to_save
 from .starting import buddies_of, pending_faults, start_attempt
 from .watchdog import Watchdog
 
 # How long a victim's complaint waits for the culprit's own word.
 _GRACE_SECONDS = 2.0
 _EVIDENCE_SECONDS = 10.0
-_SCRIPT_STOP_SECONDS = 60.0
 _EXPLANATION_SECONDS = 10.0
 
 
@@ -60,11 +64,16 @@ class Attempt:
         self.noticed = 0.0
         self._done: set[int] = set()
         self._deaths: dict[tuple[str, int | None], Death] = {}
+        self._fates_since_stop: list[wire.Fate] = []
         self._first_death_at = self._stop_sent_at = 0.0
         self._suspicion: Verdict | None = None
         self._planned: Verdict | None = None
         self._evaluated = 0
         self._phases_ended = -1
+        self._suspensions, self._script_pauses = Suspensions(), ScriptPauses()
+        self._not_finite: Verdict | None = None
+        self.not_finite_step: int | None = None
+        """The step in which a script reported a NaN or infinite loss."""
 
     @property
     def complete(self) -> bool:
@@ -80,6 +89,8 @@ class Attempt:
             await context.changes.until(self._is_over, TICK_SECONDS)
         work.cancel()
         self.noticed = context.journal.now()
+        if context.script and self._stop_sent_at and not self._not_finite:
+            self._report_unsaved_script()
         await self._halt()
         return self.judge()
 
@@ -96,9 +107,13 @@ class Attempt:
 
     def _is_over(self) -> bool:
         context, now = self._context, time.monotonic()
+        if self._not_finite:
+            return True
         if context.script and self._stop_sent_at:  # each rank may save before it goes
-            gone = len(self._done) + len(self._deaths) >= self._ranks
-            return gone or context.stop == "now" or now - self._stop_sent_at > _SCRIPT_STOP_SECONDS
+            deadline = (
+                context.job_ends_at or self._stop_sent_at + context.settings.slurm.save_seconds
+            )
+            return self._script_has_gone() or context.stop == "now" or now > deadline
         can_save = self.restored or (context.script and context.journal.state.pids)
         return bool(
             self.complete
@@ -109,6 +124,30 @@ class Attempt:
             or context.stop == "now"
             or (context.stop == "asked" and not can_save)
         )
+
+    def _script_has_gone(self) -> bool:
+        context, per_node = self._context, self._context.settings.cluster.ranks_per_node
+        # Ranks die with their torchrun, and those of a lost node will never be heard of.
+        lost = {node for node, number in self._deaths if number is None}.union(context.fleet.lost)
+        nodes = (self._roster.active[number // per_node] for number in self._ranks_not_heard_of())
+        return all(node in lost for node in nodes)
+
+    def _ranks_not_heard_of(self) -> set[int]:
+        """Those that have neither ended nor failed, as far as the supervisor knows."""
+        return set(range(self._ranks)) - self._done - {number for _, number in self._deaths}
+
+    def _report_unsaved_script(self) -> None:
+        context, fates = self._context, self._fates_since_stop
+        by_others = {fate.rank or 0 for fate in fates if fate.exit_code == -signal.SIGKILL}
+        if killed := self._ranks_not_heard_of() | by_others:
+            waited = duration(time.monotonic() - self._stop_sent_at)
+            context.killed_script = (
+                f"the script was killed {waited} after it was asked to stop, with rank "
+                f"{min(killed)} still running. Whatever it had not saved is lost"
+            )
+            context.warn(context.killed_script)
+        elif failure := failure_to_save(fates):
+            context.warn(f"the script failed as it stopped, and may not have saved: {failure}")
 
     def _tend(self) -> None:
         context, roster = self._context, self._roster
@@ -143,6 +182,8 @@ class Attempt:
             case wire.RankFailed():
                 self._first_death_at = self._first_death_at or time.monotonic()
                 self._deaths[node, message.fate.rank] = read_fate(node, message.fate)
+                if self._stop_sent_at:
+                    self._fates_since_stop.append(message.fate)
                 self._context.changes.announce()
             case wire.RankSaid(message=rank.Done()):
                 self._done.add(message.rank)
@@ -150,6 +191,13 @@ class Attempt:
                     self._context.changes.announce()
             case wire.RankSaid(message=rank.Staged() as staged):
                 self._experience.pacer.snapshot_seconds.append(staged.seconds)
+            case wire.RankSaid(message=rank.Paused() as paused):
+                self._script_pauses.note(paused.total_seconds)
+            case wire.RankSaid(message=rank.NotFinite() as bad) if not self._not_finite:
+                # No node is blamed: a rank's loss does not show where the NaN began.
+                evidence = f"rank {message.rank}: step {bad.step} has loss {bad.loss}"
+                self._not_finite, self.not_finite_step = Verdict("numerics", (evidence,)), bad.step
+                self._context.changes.announce()
             case wire.RankSaid(message=rank.Rejected() as rejected):
                 self._saves.reject(rejected.step, rejected.reason)
             case wire.RankSaid(message=rank.Record() as record):
@@ -164,22 +212,35 @@ class Attempt:
                 journal.write(event)
             case ev.Restored() if not self.restored:
                 self.restored = True
-                journal.write(event, at=journal.now() - seconds_ago)
+                self._write(event, seconds_ago)
                 self._rehearse_on_nodes(event.step + 1)
             case ev.Step() if event.step > journal.state.step:
-                journal.write(event)
-                self._watchdog.stepped()
-                self._experience.pacer.step_seconds.append(event.seconds)
-                self._rehearse_on_nodes(event.step + 1)
-                self._watch_loss(event)
+                if event.step < (self.not_finite_step or math.inf):
+                    self._record_step(event)
+            case ev.Suspended():
+                self._write(event)
             case ev.Evaluated() if event.step > self._evaluated:
                 self._evaluated = event.step
-                journal.write(event)
+                self._write(event)
             case ev.FaultFired():
                 self.rehearsed = True
                 journal.write(event)
             case ev.Notice() | ev.Norms():
                 journal.write(event)
+
+    def _record_step(self, step: ev.Step) -> None:
+        if isinstance(written := self._write(self._script_pauses.charge(step)), ev.Step):
+            self._experience.pacer.step_seconds.append(written.seconds)
+        self._watchdog.stepped()
+        self._rehearse_on_nodes(step.step + 1)
+        self._watch_loss(step)
+
+    def _write(self, event: ev.AnyEvent, seconds_ago: float = 0.0) -> ev.AnyEvent | None:
+        """Journals an event that suspensions bear on, and gives it as it was written."""
+        journal = self._context.journal
+        if corrected := self._suspensions.for_journal(event, journal.now()):
+            journal.write(corrected, at=journal.now() - seconds_ago)
+        return corrected
 
     def _rehearse_on_nodes(self, step: int) -> None:
         context = self._context
@@ -234,4 +295,7 @@ class Attempt:
         findings = {node: roster.findings.get(node, []) for node in roster.active}
         # A script that is asked to stop dies of the signal, unless it handles it.
         deaths = [] if context.script and self._stop_sent_at else list(self._deaths.values())
-        return judge_ending(lost, findings, deaths, self._suspicion) or self._planned
+        return (
+            judge_ending(lost, findings, deaths, self._not_finite or self._suspicion)
+            or self._planned
+        )

@@ -48,6 +48,10 @@ class Context:
     terminated: set[str | None] = field(default_factory=set)
     """The nodes that got a SIGTERM which is not yet explained. None is the supervisor."""
     job_is_ending: bool = False
+    job_ends_at: float | None = None
+    """By the monotonic clock. None until the job is near its end, or is being ended."""
+    killed_script: str | None = None
+    """Says so, if a script was killed while it saved."""
     taken_away: set[str] = field(default_factory=set)
     """Nodes that are no longer the job's."""
     rewind_waits: bool = False

@@ -27,19 +27,24 @@ async def inherit(context: Context, roster: Roster, past: RunState) -> None:
         hosts = [node for node, agent in past.agents.items() if agent.host == owner.host]
         lost = [node for node in hosts if roster.was_lost_since(node, past.started.t)]
         lost = lost if past.started.job else []  # simulated nodes all share the supervisor's host
-        cause: Cause = "node_lost" if lost else "crash"
+        cause: Cause = "node_lost" if lost else past.leaving or "crash"
+        evidence = f"the last supervisor, pid {owner.pid} on {owner.host}, died"
+        if was_killed := bool(past.leaving and not lost):
+            evidence = f"job {past.started.job} was killed before it had saved and ended"
         journal.write(
             ev.Incident(
                 attempt=past.attempt,
-                step=past.step + 1,
+                step=past.step_under_way,
                 noticed=journal.now(),
                 cause=cause,
                 rank=None,
                 suspect=lost[0] if lost else None,
                 nodes=lost,
                 action="requeue" if past.started.job and context.can_requeue else "restart",
-                evidence=[f"the last supervisor, pid {owner.pid} on {owner.host}, died"],
+                evidence=[evidence],
                 advice=advice_for(cause),
+                planned=was_killed,
+                killed_saving=was_killed and bool(past.started.script and past.pids),
             )
         )
     try:

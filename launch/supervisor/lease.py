@@ -20,6 +20,7 @@ from ..slurm.commands import Busy
 from ..waiting import in_thread
 from .context import Context
 from .roster import Roster
+from .script import KILLED_ADVICE
 
 # One SIGTERM from Slurm arrives as a report from every node, and costs one question.
 _GATHER_SECONDS = 0.5
@@ -71,6 +72,9 @@ class Lease:
         context, job = self._context, self._job
         if outlook.ending:
             context.job_is_ending = True
+            # Past a preemption's grace time, Slurm alone knows how long it will wait.
+            left = outlook.seconds_left if outlook.ending == "preempted" else math.inf
+            self._expect_end(time.monotonic() + left)
             if outlook.ending == "cancelled":
                 context.ask_to_stop()
             else:
@@ -97,12 +101,22 @@ class Lease:
             why = f"job {self._job.id} ends within {duration(margin)}"
             verdict = Verdict("time_limit", (why,), planned=True)
             delay = outlook.seconds_left - margin
-            self._timer = asyncio.get_running_loop().call_later(delay, self._depart, verdict)
+            limit_at = time.monotonic() + outlook.seconds_left
+
+            def near_limit() -> None:
+                self._expect_end(limit_at)
+                self._depart(verdict)
+
+            self._timer = asyncio.get_running_loop().call_later(delay, near_limit)
+
+    def _expect_end(self, at: float) -> None:
+        self._context.job_ends_at = min(at, self._context.job_ends_at or math.inf)
 
     def _depart(self, verdict: Verdict) -> None:
         if self._departure is None:
             self._departure = verdict
             self._context.inform(verdict.evidence[0])
+            self._context.journal.write(ev.Leaving(verdict.cause))
             self._context.ask_to_stop(final=False)
 
     async def _queue_successor(self) -> None:
@@ -141,19 +155,20 @@ class Lease:
             self._context.warn(f"the next job cannot be cancelled: {error}")
 
     def _record(self, departure: Verdict) -> ev.Ended:
-        journal = self._context.journal
+        journal, killed = self._context.journal, self._context.killed_script
         incident = ev.Incident(
             attempt=journal.state.attempt,
-            step=journal.state.step + 1,
+            step=journal.state.step_under_way,
             noticed=journal.now(),
             cause=departure.cause,
             rank=None,
             suspect=None,
             nodes=[],
             action="requeue" if self._job.is_batch else "stop",
-            evidence=list(departure.evidence),
-            advice=advice_for(departure.cause),
+            evidence=[*departure.evidence, *([killed] if killed else [])],
+            advice=KILLED_ADVICE if killed else advice_for(departure.cause),
             planned=True,
+            killed_saving=killed is not None,
         )
         journal.write(incident)
         return ev.Ended("queued", departure.evidence[0])

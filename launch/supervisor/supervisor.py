@@ -18,6 +18,7 @@ from .milestones import Milestones
 from .pauses import Pauses
 from .roster import Roster
 from .saves import Saves
+from .script import KILLED_ADVICE
 from .seating import best_spares_first, seat
 
 
@@ -139,7 +140,7 @@ class Supervisor:
         roster = self._roster
         return Situation(
             now=self._context.journal.now(),
-            step=self._state.step + 1,
+            step=self._attempt.not_finite_step or self._state.step + 1,
             active=roster.active,
             spares=[node for node in roster.spares if not roster.fatal(node)],
             struck=roster.in_state("struck", "expired", "probation", "excluded"),
@@ -148,6 +149,7 @@ class Supervisor:
             ),
             incidents=self._incidents,
             stalls=self._stalls,
+            is_script=bool(self._context.script),
         )
 
     def _record(self, attempt: Attempt, verdict: Verdict, decision: Decision) -> None:
@@ -159,7 +161,7 @@ class Supervisor:
             verdict,
             decision,
             attempt=attempt.number,
-            step=self._state.step + 1,
+            step=attempt.not_finite_step or self._state.step_under_way,
             noticed=attempt.noticed,
             rehearsed=rehearsed,
             pointers=pointers,
@@ -179,10 +181,37 @@ class Supervisor:
             due = self._state.step
         if self._saves.newest < due:
             return ev.Ended("failed", self._saves.problem or f"step {due} was not saved")
-        asked_a_script = self._context.script and self._context.stop != "no"
-        if attempt.complete and self._at_last_step() and not asked_a_script:
+        if self._context.script:
+            return self._end_script(attempt)
+        if attempt.complete and self._at_last_step():
             return ev.Ended("finished", "")
         return ev.Ended("stopped", "as asked")
+
+    def _end_script(self, attempt: Attempt) -> ev.Ended:
+        context, last = self._context, self._incidents[-1] if self._incidents else None
+        if attempt.complete and context.stop == "no":
+            if last and last.action == "replay" and self._state.step < (last.step or 0):
+                reason = f"step {last.step} was not finite, and the script ended without redoing it"
+                return ev.Ended("failed", reason)
+            return ev.Ended("finished", "")
+        # The lease records the kill of a script whose run goes on in another job.
+        is_leaving = self._state.leaving and not context.stop_is_final
+        if context.killed_script is None or is_leaving:
+            return ev.Ended("stopped", "as asked")
+        verdict = Verdict("none", (context.killed_script,), planned=True)
+        incident = incident_of(
+            verdict,
+            Decision("stop"),
+            attempt=attempt.number,
+            step=self._state.step_under_way,
+            noticed=attempt.noticed,
+            rehearsed=False,
+        )
+        incident.killed_saving, incident.advice = True, KILLED_ADVICE
+        context.journal.write(incident)
+        if context.stop == "now":
+            return ev.Ended("stopped", "as asked")
+        return ev.Ended("failed", f"{context.killed_script}. {KILLED_ADVICE}")
 
     def _hear(self, node: str, message: wire.FromAgent) -> None:
         match message:

@@ -8,7 +8,7 @@ import jinja2
 
 from ...run.errors import UserError
 from ...run.progress import ACTIONS, describe_incident
-from ...run.units import duration, plural, si
+from ...run.units import duration, percent, plural, si
 from .. import words
 from ..figures import Figures
 from ..ledger import Ledger
@@ -36,7 +36,7 @@ def render_page(ledgers: Mapping[str, Ledger], found: Mapping[str, Figures]) -> 
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     jinja.filters |= {"duration": duration, "si": si, "plural": plural}
-    jinja.filters |= {"percent": words.percent, "amount": words.amount, "dollars": words.dollars}
+    jinja.filters |= {"percent": percent, "amount": words.amount, "dollars": words.dollars}
     jinja.globals |= {"words": words, "ACTIONS": ACTIONS, "describe": describe_incident}
     several = len(ledgers) > 1
     return jinja.from_string(TEMPLATE).render(

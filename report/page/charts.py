@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from ..interruptions import Interruption
 from ..ledger import Ledger
-from ..steps import Fate, KeptStep
+from ..steps import Fate, KeptStep, speed_of
 from . import marks
 from .axes import Axis
 from .marks import Marks
@@ -108,13 +108,11 @@ def _mfu(steps: Sequence[KeptStep], stride: int) -> Points:
     """Each bucket's, as a whole."""
     points = []
     for start in range(0, len(steps), stride):
-        bucket = [step for step in steps[start : start + stride] if step.productive]
-        possible = sum(step.productive * step.basis.peak_flops for step in bucket)
-        done = sum(step.basis.flops * step.span for step in bucket)
-        if possible and done:
+        bucket = steps[start : start + stride]
+        if (speed := speed_of(bucket)) and speed.mfu:
             if bucket[0].span > 1:
-                points.append((bucket[0].at - bucket[0].productive, done / possible))
-            points.append((bucket[-1].at, done / possible))
+                points.append((bucket[0].at - bucket[0].seconds, speed.mfu))
+            points.append((bucket[-1].at, speed.mfu))
     return points
 
 

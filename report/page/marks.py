@@ -45,7 +45,7 @@ def by_step(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Mark]
     marks = [
         Mark("incident", str(number), each.incident.step - 1)
         for number, each in incidents.items()
-        if each.steps_lost
+        if each.steps_lost and each.incident.step is not None
     ]
     for name, each in named(ledger.interventions).items():
         marks.append(Mark(_STYLES[type(each.event)], name, each.event.step))

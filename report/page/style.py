@@ -14,7 +14,7 @@ STYLE = """
 .undetected { --c: #d9453c } .restart { --c: #f0a030 } .recomputed { --c: #a266d9 }
 .saving { --c: #2b5fb8 } .data { --c: #e07fb0 } .evaluation { --c: #46c5d4 } .down { --c: #8a5a44 }
 .discarded, .rewind { --c: #b5a02a } .incident { --c: var(--bad) }
-.change, .fork { --c: var(--soft) }
+.suspended { --c: #56607a } .change, .fork { --c: var(--soft) }
 .spare { --c: var(--spare) } .excluded { --c: var(--excluded) } .absent { --c: var(--card) }
 .kept, .run0 { --c: var(--accent) } .undone, .run3 { --c: #a266d9 } .run1 { --c: #f0a030 }
 .run2 { --c: #2f9e74 } .run4 { --c: #d9453c } .run5 { --c: #46c5d4 }

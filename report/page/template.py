@@ -122,7 +122,7 @@ TEMPLATE = """\
 <span class="tag">excluded {{ incident.nodes|join(", ")|truncate(200) }}</span>
 {% endif %}
 <span class="cost">{{ each.downtime_seconds|duration }} down,
-{{ each.steps_lost|plural("step") }} lost</span></summary>
+{{ words.steps_lost(each.steps_lost) }}</span></summary>
 <pre>{{ incident.evidence|join("\\n")|truncate(run.evidence_limit, true) }}</pre>
 <small class="soft">{{ incident.advice }}</small></details>
 {% endfor %}
@@ -198,10 +198,12 @@ TEMPLATE = """\
 {% for run in runs %}
 {% set found, id = run.found, "run%d"|format(loop.index) %}
 <article><h1>{{ run.name }}</h1>
-<p class="soft">{{ found.state|capitalize }} at step {{ "{:,}".format(found.steps) }}
+<p class="soft">{{ found.state|capitalize }} at
+{{- " an unknown step" if found.steps is none else " step " ~ words.steps(found.steps) }}
 {%- if found.forked_from %} · forked from {{ found.forked_from.source }}
 at step {{ "{:,}".format(found.forked_from.step) }}{% endif %}
 {%- if found.tokens %} · {{ found.tokens|si }} tokens{% endif %}
+{%- if found.tokens_per_second %} · {{ found.tokens_per_second|si }} tokens/s{% endif %}
 {%- if found.loss is not none %} · loss {{ "%.4f"|format(found.loss) }}{% endif %}
  · {{ found.ranks|plural("rank") }}{% if found.device %} on {{ found.device }}{% endif %}
  · {{ "simulated" if "assumptions" in found else "measured" }}</p>
@@ -225,7 +227,7 @@ at step {{ "{:,}".format(found.forked_from.step) }}{% endif %}
 {% endif %}
 <p class="soft" style="margin-top:14px"><small>
 ETTR is the time spent on steps that were kept, over the wall time. Of the time that was paid for,
-{{ found.paid_share|percent }} was productive.
+{{ "at most " if found.ettr_is_upper_bound }}{{ found.paid_share|percent }} was productive.
 {% if found.mfu %}MFU is by the {{ words.mfu_basis(found) }}.
 {% endif %}
 {% if found.hfu %}Counting full attention it is {{ found.mfu_full_attention|percent }};

@@ -48,6 +48,8 @@ class Curves:
                 for held in (self._held, self._held_validation):
                     for step in [step for step in held if step > event.step]:
                         del held[step]
+            case ev.Incident(cause="numerics") if event.step is not None:
+                self._head = min(self._head, event.step - 1)
             case ev.Saved():
                 self._safe = max(self._safe, event.step)
             case ev.Ended() if event.state == "finished" or self._script:

@@ -1,7 +1,5 @@
 """The run's present figures: the fold over the journal that both publishers share."""
 
-from collections import Counter
-
 import msgspec
 
 from ...run.course import Course
@@ -24,8 +22,6 @@ class Gauges:
         self.readings: dict[str, dict[str, float]] = {}
         self.warnings: dict[str, str] = {}
         """Each node's last one, or why it was excluded."""
-        self.failures_by_cause: Counter[str] = Counter()
-        self.failures_by_node: Counter[str] = Counter()
         self._course: Course | None = None
         """Only if it has turns. Those of the batch decide how many tokens the model has had."""
 
@@ -55,33 +51,29 @@ class Gauges:
                 self.readings.pop(event.node, None)
             case ev.Notice(level="warning") if event.node:
                 self.warnings[event.node] = event.text
-            case ev.Incident(planned=False):
-                self.failures_by_cause[event.cause] += 1
-                self.failures_by_node.update({*event.nodes, *filter(None, [event.suspect])})
 
     def roles(self) -> dict[str, Role]:
         return dict(sorted(present_roles(self.run).items()))
 
     def _step_figures(self, step: ev.Step) -> dict[str, float]:
-        figures = {
-            "loss": step.loss,
-            "grad_norm": step.grad_norm,
-            "lr": step.lr,
-            "step_seconds": step.seconds,
-            "data_seconds": step.data_seconds,
-            "save_seconds": step.save_seconds,
+        """Call it once the ledger has the step."""
+        made, setup = self.ledger.steps.made, self.run.restored
+        figures = {"loss": step.loss, "grad_norm": step.grad_norm, "lr": step.lr}
+        if not (made and setup):
+            return _known(figures)
+        speed = made[-1].speed
+        figures |= {
+            "step_seconds": speed.step_seconds,
+            "tokens_per_second": speed.tokens_per_second,
+            "mfu": speed.mfu,
+            "data_seconds": None if setup.source == "script" else step.data_seconds,
+            "save_seconds": step.save_seconds / speed.steps,
             "memory_bytes": step.memory_bytes or None,
+            "tokens": step.step * setup.tokens_per_step or None,
         }
-        setup = self.run.restored
-        if setup and setup.tokens_per_step and step.seconds > 0:
-            tokens = step.tokens or setup.tokens_per_step
-            figures["tokens"] = step.step * setup.tokens_per_step
-            if course := self._course:
-                samples, batch = course.trained(step.step), course.base.train.global_batch
-                figures["tokens"] = samples * setup.tokens_per_step // batch
-            rate = figures["tokens_per_second"] = tokens / step.seconds
-            if setup.flops_per_token and (peak := setup.peak_flops * self.ledger.ranks):
-                figures["mfu"] = rate * setup.flops_per_token / peak
+        if course := self._course:
+            samples, batch = course.trained(step.step), course.base.train.global_batch
+            figures["tokens"] = samples * setup.tokens_per_step // batch
         return _known(figures)
 
 

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from ...run.journal import events as ev
 from ...run.progress import incident_and_action
+from ...run.units import at_step
 from ...run.weights import by_layer
-from ..figures import steering
+from ..figures import failures_by_node, steering
 from ..holdings import ROLES
 from .curves import Curves, Values
 from .gauges import Gauges
@@ -105,8 +106,9 @@ class History:
             ]
             for each in gauges.ledger.interruptions
         ]
+        failures = failures_by_node(gauges.ledger)
         nodes = [
-            [node, role, gauges.failures_by_node[node], gauges.warnings.get(node, "")]
+            [node, role, failures[node], gauges.warnings.get(node, "")]
             for node, role in gauges.roles().items()
         ]
         interventions = [
@@ -162,9 +164,10 @@ class History:
         self._ledger_shown = event.t
         ledger, run = self.gauges.ledger, self.gauges.run
         values: Values = {f"time/{name}": seconds for name, seconds in ledger.seconds.items()}
-        values |= {"run/failures": run.failures, "run/attempt": run.attempt}
+        values |= {"run/failures": len(ledger.failures), "run/attempt": run.attempt}
         if ledger.ettr is not None:
             values["run/ettr"] = ledger.ettr
+            values["run/ettr_is_upper_bound"] = int(ledger.is_stepless)
         if not due:  # roles change only at milestones
             roles = Counter(self.gauges.roles().values())
             values |= {f"cluster/{role}_nodes": roles[role] for role in ROLES}
@@ -185,9 +188,9 @@ class History:
 
 def _alert(event: ev.AnyEvent) -> Alert | None:
     match event:
-        case ev.Incident(planned=False):
+        case ev.Incident() if event.killed_saving or not event.planned:
             text = [incident_and_action(event), *event.evidence]
-            return Alert(f"{event.cause} at step {event.step}", "\n".join(text), "WARN")
+            return Alert(f"{event.cause} {at_step(event.step)}", "\n".join(text), "WARN")
         case ev.NodeExcluded():
             return Alert(f"Excluded {event.node}", event.reason, "WARN")
         case ev.Ended(state="failed"):

@@ -13,7 +13,7 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.events import Ending
 from ...run.settings.publishing import Prometheus
-from ..figures import steering
+from ..figures import failures_by_cause, failures_by_node, steering
 from ..holdings import ROLES
 from .following import Follower
 from .gauges import Gauges
@@ -24,10 +24,10 @@ _STEP_FIGURES = {
     "loss": "Training loss of the last step",
     "grad_norm": "Gradient norm of the last step",
     "lr": "Learning rate of the last step",
-    "step_seconds": "Duration of the last step",
-    "data_seconds": "The last step's wait for data",
-    "save_seconds": "Blocked on saves and snapshots before the last step",
-    "memory_bytes": "Device memory in the last step",
+    "step_seconds": "Duration of the last step, with its waits for data and saves",
+    "data_seconds": "The longest that any rank waited for data in the last step",
+    "save_seconds": "The longest that any rank was blocked on saves in the last step",
+    "memory_bytes": "The most device memory that any rank has used",
     "tokens": "Tokens trained on, up to the last step",
     "tokens_per_second": "Throughput of the last step",
     "mfu": "Model FLOPs utilisation of the last step, as a fraction",
@@ -71,10 +71,11 @@ class RunCollector(Collector):
         gauges = self._gauges
         run, ledger, saved = gauges.run, gauges.ledger, gauges.saved
         single = {
-            "step": ("The last completed step; it falls in a rollback", ledger.steps.head),
+            "step": ("The last completed step; it falls in a rollback", ledger.step),
             "attempt": ("How often ranks have been launched", run.attempt),
             "rewinds_total": ("How often it was rewound", len(steering(ledger)["rewinds"])),
             "ettr": ("Productive time as a fraction of wall time", ledger.ettr),
+            "ettr_is_upper_bound": ("1 for a script that reports no steps", ledger.is_stepless),
             "last_event_timestamp_seconds": ("When the journal last grew", gauges.time or None),
             "checkpoint_step": ("The step of the last checkpoint", saved.step if saved else None),
             "checkpoint_seconds": ("How long writing it took", saved.seconds if saved else None),
@@ -93,14 +94,16 @@ class RunCollector(Collector):
         yield self._family("time_seconds", "Where the wall time went", ["category"], spent)
         losses = {(name,): loss for name, loss in gauges.validation.items()}
         yield self._family("validation_loss", "Loss in the last evaluation", ["set"], losses)
-        causes = {(cause,): gauges.failures_by_cause[cause] for cause in get_args(Cause)}
+        failures = failures_by_cause(ledger)
+        causes = {(cause,): failures[cause] for cause in get_args(Cause)}
         yield self._family("failures_total", "Unplanned interruptions", ["cause"], causes)
 
     def _of_nodes(self) -> Iterator[Metric]:
         gauges, roles = self._gauges, self._gauges.roles()
         held = {(node, role): role == roles[node] for node in roles for role in ROLES}
         yield self._family("node_role", "1 for the node's present role", ["node", "role"], held)
-        failures = {(node,): gauges.failures_by_node[node] for node in roles}
+        counts = failures_by_node(gauges.ledger)
+        failures = {(node,): counts[node] for node in roles}
         yield self._family("node_failures_total", "Failures that point to it", ["node"], failures)
         readings: dict[str, dict[tuple[str, ...], float]] = {}
         for node, values in gauges.readings.items():

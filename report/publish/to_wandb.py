@@ -56,8 +56,8 @@ def publish_for_supervisor(
 
 def publish_by_hand(
     run: RunDirectory, chosen: Wandb, mode: Mode, follow: Follow, announce: Announce
-) -> int:
-    """Gives the step that the run had reached."""
+) -> int | None:
+    """Gives the step that the run had reached, if that is known."""
     claim = publisher_claim(run, mode)
     if rival := claim.rival():
         raise UserError(f"{run.root} is already being published {mode}, by {rival}")
@@ -73,7 +73,7 @@ def publish_by_hand(
                 break
             time.sleep(_POLL_SECONDS)
         upload.finish(alive)
-    return upload.history.gauges.run.step
+    return upload.history.gauges.run.known_step
 
 
 def run_id(starts: list[ev.Started]) -> str:

@@ -24,7 +24,7 @@ class Sighting:
     now: float
     state: str
     """As `outlast status` has it, or `unreadable`."""
-    step: int = 0
+    step: int | None = None
     reason: str = ""
     job: str | None = None
     since: float = 0.0
@@ -42,7 +42,7 @@ class Sighting:
 class Alert:
     kind: Kind
     text: str
-    step: int
+    step: int | None
     time: float
 
 
@@ -66,13 +66,15 @@ class Known:
 
 
 def judge(known: Known, seen: Sighting, limits: Limits) -> tuple[Known, Alert | None]:
+    at = _at(seen)
+
     def alert(kind: Kind, text: str) -> Alert:
         return Alert(kind, text, seen.step, seen.now)
 
     if seen.state == "finished":
         told = known.finished_at == seen.since or (seen.restated and known.finished_at is not None)
         news = known.alarm is not None or not told
-        finished = alert("finished", f"finished at step {seen.step:,}") if news else None
+        finished = alert("finished", f"finished {at}") if news else None
         return Known(finished_at=seen.since), finished
     if trouble := _trouble(seen, limits):
         kind, event, text = trouble
@@ -85,7 +87,7 @@ def judge(known: Known, seen: Sighting, limits: Limits) -> tuple[Known, Alert | 
             return known, None
         return replace(known, alarm=Alarm(kind, event, seen.last_step_at)), alert(kind, text)
     if seen.state == "stopped":
-        stopped = alert("stopped", f"stopped as asked at step {seen.step:,}")
+        stopped = alert("stopped", f"stopped as asked {at}")
         return replace(
             known, alarm=None, slow=False
         ), stopped if known.alarm or known.slow else None
@@ -99,15 +101,19 @@ def judge(known: Known, seen: Sighting, limits: Limits) -> tuple[Known, Alert | 
     ratio, known = pace.seconds / best.best_seconds, replace(known, best=best)
     speed = f"steps take {pace.seconds:.3g} s, against {best.best_seconds:.3g} s at best"
     if not known.slow and ratio >= limits.slow_ratio:
-        return replace(known, slow=True), alert("slow", f"slow at step {seen.step:,}: {speed}")
+        return replace(known, slow=True), alert("slow", f"slow {at}: {speed}")
     # Only halfway back, so that a run near the limit does not cross it at every look.
     if known.slow and ratio < (1 + limits.slow_ratio) / 2:
         return replace(known, slow=False), alert("recovered", f"recovered its speed: {speed}")
     return known, None
 
 
+def _at(seen: Sighting) -> str:
+    return "at an unknown step" if seen.step is None else f"at step {seen.step:,}"
+
+
 def _trouble(seen: Sighting, limits: Limits) -> tuple[Trouble, float, str] | None:
-    at = f"at step {seen.step:,}"
+    at = _at(seen)
     if seen.state == "unreadable":
         return "unreadable", 0.0, f"cannot be read: {seen.reason}"
     if seen.state == "failed":
@@ -134,8 +140,8 @@ def _trouble(seen: Sighting, limits: Limits) -> tuple[Trouble, float, str] | Non
 def _relief(alarm: Alarm, seen: Sighting) -> str | None:
     """A new job or attempt proves nothing until it has made a step."""
     if alarm.trouble == "unreadable":
-        return f"it can be read again, and is {seen.state} at step {seen.step:,}"
+        return f"it can be read again, and is {seen.state} {_at(seen)}"
     stepped = seen.last_step_at > alarm.last_step_at
     if seen.state in RUNNING and (stepped or not seen.reports_steps):
-        return f"it is {seen.state} at step {seen.step:,}"
+        return f"it is {seen.state} {_at(seen)}"
     return None

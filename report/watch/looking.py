@@ -56,7 +56,7 @@ class Lookout:
             job=status["job"],
             since=status["since"],
             last_step_at=steps[-1].t if steps else 0.0,
-            reports_steps=not (started and started.script and state.restored is None),
+            reports_steps=state.known_step is not None,
             restated=started is not None and not started.trains,
             may_have_job=status["job"] is not None and status["in_queue"] is not False,
             pace=measure_pace(steps, self._stretch_seconds, setup),

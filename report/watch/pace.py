@@ -9,6 +9,7 @@ import msgspec
 
 from ...run.journal import events as ev
 from ...run.journal.reading import SEGMENT, epoch_folder, epochs
+from ...run.speed import step_seconds
 
 # Some 8,000 steps.
 _TAIL_BYTES = 2_000_000
@@ -63,7 +64,7 @@ def _stretches(steps: Sequence[ev.Step], stretch_seconds: float) -> Iterator[flo
         if step.tokens != steps[-1].tokens:
             return
         if step.attempt == before.attempt and step.step > before.step:
-            seconds += step.seconds + step.save_seconds
+            seconds += step_seconds(step)
             count += step.step - before.step
         # Very short steps end a stretch early, or the tail would never hold one.
         if count >= _FEWEST_STEPS and (seconds >= stretch_seconds or count >= _MOST_STEPS):

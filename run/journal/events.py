@@ -112,6 +112,8 @@ class Restored(Event, tag="restored"):
     tokens_per_step: Whole
     software: dict[str, str] = {}
     """Versions, and the hash of Outlast's code, as rank 0 has them."""
+    reports_suspensions: bool = False
+    """False in earlier releases, whose steps' timings include any suspension."""
 
 
 class Step(Event, tag="step"):
@@ -119,18 +121,25 @@ class Step(Event, tag="step"):
     step: Whole
     loss: float | None
     seconds: float
-    """The step itself, by the rank's clock."""
+    """Since the step before, by a rank's clock, less saves, evaluation and suspension."""
     grad_norm: float | None = None
     lr: float | None = None
     data_seconds: float = 0.0
-    """The part of `seconds` spent waiting for data."""
+    """The longest that any rank waited for data, which is part of `seconds`."""
     save_seconds: float = 0.0
-    """Blocked on saves and snapshots since the step before."""
+    """The longest that any rank was blocked on saves and snapshots since the step before."""
     memory_bytes: int = 0
+    """The most device memory that any rank has used, or 0 if that is not known."""
     snapshot: bool = False
     """Whether a memory snapshot of this step was begun."""
     tokens: Whole | None = None
     """Set where a change of batch has made it differ from `Restored.tokens_per_step`."""
+
+
+class Suspended(Event, tag="suspended"):
+    """A rank, or the whole job, has just resumed after not running for this long."""
+
+    seconds: Real
 
 
 class Evaluated(Event, tag="evaluated"):
@@ -156,8 +165,8 @@ class Saved(Event, tag="saved"):
 
 class Incident(Event, tag="incident"):
     attempt: int
-    step: Whole
-    """The step that was under way."""
+    step: Whole | None
+    """The step that was under way. None for a script that has reported no step."""
     noticed: float
     cause: Cause
     rank: int | None
@@ -173,6 +182,14 @@ class Incident(Event, tag="incident"):
     planned: bool = False
     """A swap, growth or change of job at a step boundary, which is no failure."""
     rehearsed: bool = False
+    killed_saving: bool = False
+    """A script that was asked to save and stop ran out of time, and was killed."""
+
+
+class Leaving(Event, tag="leaving"):
+    """The job is about to end. If no `Ended` follows, it was killed before the run had saved."""
+
+    cause: Cause
 
 
 class FaultFired(Event, tag="fault_fired"):
@@ -249,10 +266,12 @@ AnyEvent = (
     | Starting
     | Restored
     | Step
+    | Suspended
     | Evaluated
     | Norms
     | Saved
     | Incident
+    | Leaving
     | FaultFired
     | Notice
     | Changed

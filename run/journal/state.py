@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from ..causes import Cause
 from ..processes import ProcessId
 from . import events as ev
 
@@ -23,6 +24,8 @@ class RunState:
     started: ev.Started | None = None
     restored: ev.Restored | None = None
     ended: ev.Ended | None = None
+    leaving: Cause | None = None
+    """Why the present job is ending, if it is."""
     pids: dict[str, list[int]] = field(default_factory=dict)
     """Of the ranks that are running now, by node."""
     active: list[str] = field(default_factory=list)
@@ -55,6 +58,16 @@ class RunState:
     def copy(self) -> "RunState":
         return deepcopy(self)
 
+    @property
+    def known_step(self) -> int | None:
+        """`step`, or None for a script that has reported no step."""
+        is_script = self.started is not None and bool(self.started.script)
+        return None if is_script and self.restored is None else self.step
+
+    @property
+    def step_under_way(self) -> int | None:
+        return None if self.known_step is None else self.step + 1
+
     def is_void(self, attempt: int) -> bool:
         """Whether a rewind has discarded that attempt's snapshots and unfinished saves."""
         return self.rewound is not None and attempt <= self.rewound.attempt
@@ -68,7 +81,7 @@ class RunState:
             case ev.Started():
                 self.state, self.started, self.ended = "starting", event, None
                 self.pids, self.active, self.agents, self.excluded = {}, [], {}, set()
-                self.addresses = {}
+                self.addresses, self.leaving = {}, None
                 self.software |= event.software
             case ev.NodeJoined():
                 self.agents[event.node], self.addresses[event.node] = event.agent, event.address
@@ -78,6 +91,8 @@ class RunState:
                 self.excluded.discard(event.node)
             case ev.Launched():
                 self.attempt, self.pids, self.active = event.attempt, event.pids, list(event.pids)
+                if self.known_step is None:  # it may never report a step
+                    self.state = "training"
             case ev.Restored():
                 self.state, self.step, self.restored = "training", event.step, event
                 self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
@@ -85,8 +100,13 @@ class RunState:
             case ev.Incident():
                 self.state, self.pids = "recovering", {}
                 self.failures += not event.planned
-                if event.action == "skip_batch":
-                    self.turns.append(ev.Skipped(event.step, event.step))
+                if event.cause == "numerics" and event.step is not None:
+                    # A script's rank whose own loss was finite may have reported that step.
+                    self.step = min(self.step, event.step - 1)
+                    if event.action == "skip_batch":
+                        self.turns.append(ev.Skipped(event.step, event.step))
+            case ev.Leaving():
+                self.leaving = event.cause
             case ev.FaultFired():
                 self.fired_faults.append(event.fault)
             case ev.Ended():

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ..intervals import Intervals
 from ..journal import events as ev
+from ..suspension import SuspensionWatch
 from . import messages as msg
 
 
@@ -29,6 +30,7 @@ class Link(ABC):
         self.busy_seconds = 0.0
         self._slots: msg.Slots | None = None
         self._changed = threading.Condition()
+        self._suspension_watch: SuspensionWatch | None = None
 
     @abstractmethod
     def send(self, message: msg.FromRank) -> None: ...
@@ -38,7 +40,15 @@ class Link(ABC):
     ) -> None:
         """For what all ranks know. One per node tells it, so no node's death leaves a gap."""
         if self.local_rank == 0:
+            if self._suspension_watch:
+                self._suspension_watch.catch_up()
             self.send(msg.Record(event, seconds_ago))
+
+    def report_suspensions(self) -> None:
+        """From now on, tells the journal's writer whenever this rank has not run for a while."""
+        self._suspension_watch = SuspensionWatch(
+            lambda seconds: self.send(msg.Record(ev.Suspended(seconds)))
+        )
 
     def enter(self, phase: msg.Phase) -> None:
         self.moved_at, self.phase = time.monotonic(), phase

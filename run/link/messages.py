@@ -73,8 +73,31 @@ class Beat(Message, gc=False):
 class Record(Message):
     """For the journal."""
 
-    event: ev.Starting | ev.Restored | ev.Step | ev.Evaluated | ev.Norms | ev.FaultFired | ev.Notice
+    event: (
+        ev.Starting
+        | ev.Restored
+        | ev.Step
+        | ev.Suspended
+        | ev.Evaluated
+        | ev.Norms
+        | ev.FaultFired
+        | ev.Notice
+    )
     seconds_ago: float = 0.0
+
+
+class Paused(Message):
+    """A script's rank has come to the end of a `Tracker.pause`."""
+
+    total_seconds: float
+    """Of all its pauses in this attempt."""
+
+
+class NotFinite(Message):
+    """A script's rank has a NaN or infinite loss, and waits to be ended."""
+
+    step: int
+    loss: str
 
 
 class Rejected(Message):
@@ -155,6 +178,8 @@ FromRank = (
     | Warm
     | Beat
     | Record
+    | Paused
+    | NotFinite
     | Rejected
     | NeedSlots
     | Staging

@@ -49,6 +49,7 @@ class AgentLink(Link):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.enter("starting")
         threading.Thread(target=self._keep_beating, name="beat", daemon=True).start()
+        self.report_suspensions()
         return self.assignment
 
     def beat(self) -> msg.Beat:

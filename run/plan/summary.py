@@ -11,6 +11,7 @@ from ..host_memory import HostMemory, host_memory
 from ..journal.reading import read_state
 from ..layout import Layout
 from ..settings import Settings
+from ..speed import mfu
 from .cards import Card
 from .fit import Fit, fit
 from .memory import Memory, memory
@@ -148,15 +149,22 @@ def _estimate(settings: Settings, layout: Layout, card: Card, price: float) -> E
 
 def _mfu(settings: Settings, step_seconds: float, peak: float) -> float:
     flops = flops_per_token(settings.model, settings.train.seq_len) * settings.tokens_per_step
-    return flops / (step_seconds * settings.ranks * peak)
+    share = mfu(flops, step_seconds, settings.ranks * peak)
+    assert share is not None
+    return share
 
 
 def _alternative(found: Candidate, card: Card) -> Alternative:
     train, seconds = found.settings.train, found.step_seconds
     peak = datasheet_peak(card.name, train.precision)
-    mfu = _mfu(found.settings, seconds, peak) if seconds and peak else None
+    share = _mfu(found.settings, seconds, peak) if seconds and peak else None
     return Alternative(
-        found.layout, train.micro_batch, train.recompute, found.fit.peak_bytes, mfu, found.overrides
+        found.layout,
+        train.micro_batch,
+        train.recompute,
+        found.fit.peak_bytes,
+        share,
+        found.overrides,
     )
 
 

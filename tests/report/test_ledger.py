@@ -9,6 +9,7 @@ from outlast.report.page import render_page
 from outlast.report.summary import fold, fold_events, summary_text
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
+from outlast.run.journal.state import RunState
 from support.journals import Story, running
 
 
@@ -111,6 +112,28 @@ def test_a_script_may_report_every_tenth_step_and_forget_where_it_resumed():
     assert not found["ettr_is_upper_bound"]
 
 
+def test_steps_lost_are_unknown_until_it_is_known_where_the_run_goes_on():
+    def lost(story):
+        return [each.steps_lost for each in story.ledger().interruptions]
+
+    story = running().train(4).add(ev.Saved(4, 1, 1)).train(6).fail().launch().fail()
+    assert lost(story) == [None, None]
+    assert lost(story.end("failed")) == [6, 0], "what no checkpoint holds"
+    assert lost(story.start().launch().restore(8, source="disk")) == [2, 0], "committed late"
+
+    story = Story().start(script=["a.py"]).launch().restore(0, source="script").train(10)
+    assert lost(story.fail(1, "time_limit", planned=True).end("queued")) == [None]
+    assert lost(story.start().launch().restore(3, source="script")) == [7]
+
+
+def test_a_step_whose_loss_was_not_finite_on_another_rank_is_not_kept():
+    story = Story().start(script=["a.py"]).launch(10).restore(0, source="script").train(5)
+    story.step -= 1
+    story.fail(0, "numerics", "stop").end("failed")
+    assert spent(story) == {"startup": 10, "productive": 4, "recomputed": 1}
+    assert story.ledger().step == RunState.of(story.events).step == 4
+
+
 def random_story(draw):
     story = Story()
     script = ["a.py"] * (draw.random() < 0.3)
@@ -170,7 +193,9 @@ def test_events_in_any_order_with_any_times_still_make_a_report():
         found = figures(ledger, price=2)
         assert min(found["seconds"].values()) >= 0
         assert sum(found["seconds"].values()) == pytest.approx(found["wall_seconds"], abs=1e-6)
-        assert all(0 <= found[name] <= 1 for name in ("ettr", "ettr_without_queue", "paid_share"))
+        shares = [found[name] for name in ("ettr", "ettr_without_queue", "paid_share")]
+        assert all(share is None or 0 <= share <= 1 for share in shares)
+        assert (found["ettr"] is None) == (found["wall_seconds"] == 0)
         for start in (each for each in found["starts"] if each["phases"]):
             phases = list(filter(None, start["phases"].values()))
             assert min(phases, default=0) >= 0 and sum(phases) == pytest.approx(start["seconds"])

@@ -52,12 +52,15 @@ class Story:
         facts = device, "kernels", 1000.0, "a test's peak", flops_per_token, 10
         return self.add(ev.Restored(self.attempt, step, source, *facts), after)
 
-    def train(self, steps, seconds=1.0, data=0.0, save=0.0, every=1, tokens=None, off=0.0):
+    def train(
+        self, steps, seconds=1.0, data=0.0, save=0.0, every=1, tokens=None, off=0.0, after=None
+    ):
+        """With `after`, each reaches the journal after that time, and not after its own."""
         for _ in range(steps):
             self.step += every
             step = ev.Step(self.attempt, self.step, 1 / self.step + off, seconds + data)
             step.data_seconds, step.save_seconds, step.tokens = data, save, tokens
-            self.add(step, seconds + data + save)
+            self.add(step, seconds + data + save if after is None else after)
         return self
 
     def fail(self, after=0, cause="crash", action="restart", nodes=(), planned=False, evidence=()):

@@ -37,7 +37,7 @@ class Saver:
         self._disk_is_slow = False
         # A snapshot's slot is kept until every rank's buddy holds the next snapshot.
         self._kept = [] if stager.restored_slot is None else [stager.restored_slot]
-        self._blocked_in_step = self._blocked_before_step = 0.0
+        self._blocked_seconds = 0.0
 
     def before_update(self) -> None:
         with self._saving() if self._stager.is_opening else self._blocking():
@@ -84,18 +84,16 @@ class Saver:
                 link.writing.add(slot)
                 self._last_save = counters.step
             self._stager.stage(slot, counters, plan.to_buddy, plan.to_disk)
-        self._blocked_before_step, self._blocked_in_step = self._blocked_in_step, 0.0
 
     def finish(self) -> None:
         """Returns once the agent has the last step, which it writes even if this rank dies."""
         self._link.enter("saving")
         self._stager.wait()
 
-    def take_blocked_seconds(self) -> tuple[float, float]:
-        """Within this step, and in all since the step before."""
-        within, before = self._blocked_in_step, self._blocked_before_step
-        self._blocked_in_step = self._blocked_before_step = 0.0
-        return within, within + before
+    def take_blocked_seconds(self) -> float:
+        """Since this was last called."""
+        seconds, self._blocked_seconds = self._blocked_seconds, 0.0
+        return seconds
 
     def _await_disk(self, timeout: float | None) -> None:
         with self._saving():
@@ -114,4 +112,4 @@ class Saver:
     def _blocking(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._blocked_in_step += time.perf_counter() - began
+        self._blocked_seconds += time.perf_counter() - began

@@ -33,6 +33,7 @@ from ...run.progress import ProgressPrinter, say
 from ...run.settings import Settings
 from ...run.steering import requests
 from ...run.steering.helm import Helm
+from ...run.suspension import Suspensions
 from ...run.units import duration
 from ..failures import KnownFailure
 
@@ -52,6 +53,7 @@ class SoloLink(Link):
         self._save_error: str | None = None
         self._saves = itertools.count()
         self._losses = LossWatch(settings.numerics)
+        self._suspensions = Suspensions()
         self._divergence: str | None = None
         self._recording, self._storing = threading.Lock(), threading.Lock()
 
@@ -69,6 +71,7 @@ class SoloLink(Link):
             raise UserError(answer)
         if answer is not None:
             self.receive(msg.Assignment(self._rank, os.uname().nodename, answer))
+            self.report_suspensions()
         return answer is not None
 
     def _open_run(self, device: msg.Device, notice: str | None) -> msg.Orders | None:
@@ -143,11 +146,12 @@ class SoloLink(Link):
                     ev.Notice("warning", self._run.shelf.reject(message.step, message.reason))
                 )
             case msg.Record() if self._journal:
-                self._write(message.event)
-                if isinstance(message.event, ev.Step):
-                    self._pacer.step_seconds.append(message.event.seconds)
+                if event := self._suspensions.for_journal(message.event, self._journal.now()):
+                    self._write(event)
+                if isinstance(event, ev.Step):
+                    self._pacer.step_seconds.append(event.seconds)
                     self.intervals = self._pacer.intervals(0, 0)
-                    self._watch_loss(message.event)
+                    self._watch_loss(event)
                     with contextlib.suppress(OSError):  # the next step looks again
                         self.stop_requested |= bool(requests.who_asked_to_stop(self._run))
                         self._refuse_requests()

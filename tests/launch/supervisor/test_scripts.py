@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -28,6 +29,48 @@ def test_an_unchanged_script_is_watched_restarted_and_finished(run, tmp_path):
     run.start("toy", "cluster.nodes=2", COLD, "watchdog.hang_seconds=4", script=command).finish()
     assert outcomes(run) == [("hang", 1, [], "restart")]
     assert (tmp_path / "result").read_text() == "2 ['--lr=1', 'a b']"
+    assert [each.step for each in run.events(ev.Incident)] == [None]
+    assert "at an unknown step" in run.output and "steps lost unknown" in " ".join(
+        run.output.split()
+    )
+
+
+def test_a_loss_that_is_not_finite_is_replayed_and_then_stops_the_run(run, script):
+    script.do(
+        "loss = None if step < 3 else loss\n"
+        "if step >= 6 and rank == 1:\n"
+        "    loss = torch.tensor(torch.inf if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
+        "                        else torch.nan)\n"
+    )
+    # A script's batches are its own, so none can be skipped.
+    run.start("toy", TWO_RANKS, COLD, "numerics.on_nan=skip", script=script.command).finish(1)
+    assert outcomes(run) == [("numerics", None, [], "replay"), ("numerics", None, [], "stop")]
+    assert "rank 1: step 6 has loss inf" in run.output and "has loss nan" in run.output
+    assert run.losses() == [None, None, 1 + 1 / 3, 1 + 1 / 4, 1 + 1 / 5]
+    assert run.status()["state"] == "failed"
+
+
+def test_a_suspension_is_not_productive_and_a_kill_at_a_stop_is_reported(run, script):
+    script.do("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    run.start("toy", "cluster.nodes=2", COLD, "slurm.save_seconds=2", script=script.command)
+    run.until_step(10)
+    for process in (job := run.processes()):
+        process.suspend()
+    time.sleep(4)
+    for process in job:
+        process.resume()
+    run.until(lambda: run.events(ev.Suspended))
+    assert "was killed" in outlast("stop", run.path, status=1).stdout
+    run.finish(1)
+    report = run.report()
+    assert report["seconds"]["suspended"] >= 3.5 > max(step["seconds"] for step in run.steps())
+    (incident,) = report["incidents"]
+    assert (incident["killed_saving"], incident["steps_lost"]) == (True, None)
+
+    (script.folder / "saved").write_text("4")
+    script.finish()
+    run.start("toy", COLD, script=script.command).finish()
+    assert run.report()["incidents"][0]["steps_lost"] == report["steps"] - 4
 
 
 @pytest.mark.parametrize(
@@ -181,3 +224,4 @@ def test_a_long_evaluation_a_long_save_and_a_spike_go_by_and_only_divergence_sto
     assert [warning.partition(",")[0] for warning in run.warnings()] == ["at step 45", "at step 60"]
     assert outcomes(run) == [("numerics", None, [], "stop")]
     assert "since step 60" in run.output
+    assert run.report()["seconds"]["saving"] >= 4.5, "the pause"

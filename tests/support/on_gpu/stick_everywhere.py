@@ -64,7 +64,7 @@ def serve(rank, store, steps, questions):
     from outlast.train.groups import claim_device, connect_groups, join_world, split_world
     from outlast.train.model.kernels import choose_kernels
     from outlast.train.trainer import Trainer
-    from outlast.train.vote import Ballot, tally
+    from outlast.train.vote import Ballot, Usage, tally
     from outlast.train.watch.probe import user_buffer_group
     from outlast.train.watch.traffic import TrafficLog
 
@@ -100,7 +100,7 @@ def serve(rank, store, steps, questions):
         loss = trainer.compute_gradients(batches.training(range(settings.train.global_batch)))
         trainer.update(0.0)
         gate.left = None  # the vote is the last thing that anyone could wait for
-        tally(loss, Ballot(*[False] * 5))
+        tally(loss, Ballot(*[False] * 5), Usage())
         steps.send("done")
 
 

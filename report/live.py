@@ -1,0 +1,58 @@
+"""What `outlast run` prints while it trains and when it ends. No fault here stops a run."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from ..run.directory import RunDirectory
+from ..run.errors import complain
+from ..run.journal.events import AnyEvent, Notice
+from ..run.progress import ProgressPrinter, say
+from .ledger import Ledger
+from .summary import failed_rehearsal, fold, summary_text
+from .words import describe_recovery
+
+
+class LiveReport:
+    """A ledger that has raised may be wrong from then on, so its figures are no longer shown."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        self._ledger: Ledger | None = Ledger()
+        self._printer = ProgressPrinter(lambda: self._ledger.ettr if self._ledger else None)
+        self._ledger = self._with_ledger(lambda _: fold(run))
+
+    def observe(self, event: AnyEvent) -> None:
+        warning = self._with_ledger(lambda ledger: _apply(ledger, event))
+        self._printer.show(event)
+        if warning:
+            self._printer.show(Notice("warning", warning))
+
+    def close(self) -> None:
+        """Waits until the progress lines are printed."""
+        self._printer.close()
+
+    def conclude(self) -> str | None:
+        """Prints the summary. Gives why the run's rehearsal has failed, if it has."""
+        failure = self._with_ledger(failed_rehearsal)
+        if text := self._with_ledger(summary_text):
+            say(text)
+        return failure
+
+    def _with_ledger[T](self, use: Callable[[Ledger], T]) -> T | None:
+        if self._ledger is None:
+            return None
+        try:
+            return use(self._ledger)
+        except Exception as error:
+            self._ledger = None
+            complain(f"warning: training is not affected, but its figures are not shown: {error!r}")
+            return None
+
+
+def _apply(ledger: Ledger, event: AnyEvent) -> str | None:
+    """Gives a warning if the event is a step whose loss differs from the first time."""
+    losses = ledger.recovered_losses
+    mismatches = losses.mismatches
+    ledger.apply(event)
+    if losses.mismatches == mismatches:
+        return None
+    return f"the recovered losses differ in {describe_recovery(asdict(losses.recoveries[-1]))}"
