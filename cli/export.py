@@ -1,9 +1,9 @@
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from ..run.errors import complain
 from .arguments import Run, local_path
 
 Step = Annotated[
@@ -34,15 +34,14 @@ def export(
     directory = RunDirectory.existing(run)
 
     from ..train.convert.export import new_folder, write_model
-    from ..train.convert.sources import checkpoint_weights, settings_in_place
+    from ..train.convert.sources import checkpoint_weights
 
-    settings = settings_in_place(directory)
+    settings = directory.read_settings()
     # So that scancel, like Ctrl-C, removes the unfinished folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with new_folder(output) as folder, checkpoint_weights(directory, step, warn) as (step, weights):
+    with (
+        new_folder(output) as folder,
+        checkpoint_weights(directory, step, complain) as (step, weights),
+    ):
         write_model(settings, weights, step, folder, form, dtype)
     print(f"Exported step {step} to {output}")
-
-
-def warn(problem: str) -> None:
-    print(f"outlast: {problem}", file=sys.stderr)

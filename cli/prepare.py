@@ -33,6 +33,14 @@ def prepare(
     end_of_text: Annotated[
         str | None, Option(metavar="TOKEN", help="Ends each document. Unless set, the eos_token.")
     ] = None,
+    bos: Annotated[
+        bool | None,
+        Option(help="Begin each document with BOS. Unless set, if the tokenizer adds one."),
+    ] = None,
+    parse_special_tokens: Annotated[
+        bool,
+        Option("--parse-special-tokens", help="Turn markers in the text into special tokens."),
+    ] = False,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Count bad records, and go on.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished output.")] = False,
     part: Annotated[
@@ -42,19 +50,27 @@ def prepare(
 ) -> None:
     """Tokenise documents into Megatron's indexed format. The same command resumes."""
     from ..run.data import load_tokenizer
+    from ..run.data.boundaries import describe_begin
     from ..run.data.shard import part_prefix
     from ..train.prepare.inputs import find_files, share_out
     from ..train.prepare.job import Job
+    from ..train.prepare.parts import check_other_parts
     from ..train.prepare.readers import Reading
 
     started = time.monotonic()
     paths, prefix = find_files(files), _prefix(output)
+    loaded = load_tokenizer(
+        tokenizer, end_of_text, bos=bos, parse_special_tokens=parse_special_tokens
+    )
     if part is not None:
         number, parts = _parse_part(part, len(paths))
+        if not overwrite:
+            check_other_parts(prefix, number, parts, loaded.vocabulary)
         paths, prefix = share_out(paths, parts)[number], part_prefix(prefix, number, parts)
     reading = Reading(text_key, format, text_unit)
-    loaded = load_tokenizer(tokenizer, end_of_text)
-    outcome = _run_with_progress(Job(paths, prefix, loaded, reading, skip_bad, overwrite, workers))
+    by_default = bos is None and not parse_special_tokens
+    job = Job(paths, prefix, loaded, reading, skip_bad, overwrite, workers, by_default)
+    outcome = _run_with_progress(job)
 
     note = outcome.note
     if outcome.empty:
@@ -65,8 +81,14 @@ def prepare(
     print(
         f"{prefix}.bin and .idx: {plural(note.documents, 'document')} and "
         f"{plural(note.tokens, 'token')} from {plural(len(paths), 'file')}, {took}. "
-        f"Each document ends with token {note.tokenizer.end_of_text}."
+        f"Each document begins with {describe_begin(note.tokenizer.begin_of_text)} and ends "
+        f"with token {note.tokenizer.end_of_text}."
     )
+    if note.tokenizer.rules != loaded.vocabulary.rules:
+        print(
+            "An earlier version prepared it, which added no BOS and turned markers in the text "
+            "into special tokens. It trains as it did. Add --overwrite to prepare it anew."
+        )
 
 
 def _prefix(output: str) -> str:

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from ..run.errors import UserError
+from ..run.errors import UserError, complain
 from ..run.printable import printable
 from .arguments import Run
-from .export import Step, warn
+from .export import Step
 
 
 def sample(
@@ -22,19 +22,17 @@ def sample(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the draws.")] = 1,
 ) -> None:
     """Print a prompt, and its continuation by a checkpoint."""
-    from ..run.data import load_tokenizer
     from ..run.directory import RunDirectory
-    from ..train.convert.sources import checkpoint_weights, settings_in_place
-    from ..train.convert.special_tokens import end_of_text, opening_tokens
+    from ..train.convert.sources import checkpoint_weights
+    from ..train.convert.special_tokens import SpecialTokens
 
     prompt = _one_prompt(text, prompt)
     if not math.isfinite(temperature):
         raise UserError(f"--temperature {temperature}: should be a finite number")
     directory = RunDirectory.existing(run)
-    settings = settings_in_place(directory)
-    end = end_of_text(settings)
-    tokenizer = load_tokenizer(settings.data.tokenizer, str(end))
-    with checkpoint_weights(directory, step, warn) as (_, weights):
+    settings = directory.read_settings()
+    special = SpecialTokens.of(settings, complain)
+    with checkpoint_weights(directory, step, complain) as (_, weights):
         from ..train.convert.alone import start_alone
 
         settings, device = start_alone(settings)
@@ -45,10 +43,9 @@ def sample(
     _show(prompt)
     for piece in continue_text(
         model,
-        tokenizer,
+        special.tokenizer,
         prompt,
-        opening=opening_tokens(settings),
-        end_of_text=end,
+        stops=special.stops,
         window=settings.train.seq_len,
         count=tokens,
         temperature=temperature,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..data import check_data
+from ..data.boundaries import boundary_warnings
 from ..data.catalogue import scan_source
 from ..data.checksums import DataChanged
 from ..data.locating import OtherData, Sources, find_by_fingerprint, find_in_place, find_moved
@@ -36,7 +37,8 @@ def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None 
     """
     record = find_data(settings, past, run)
     fingerprints = [check_data(blend, record) for blend in _blends(settings, past)]
-    return RunData(record, fingerprints[0], unused_files(record))
+    warnings = [] if past.furthest_step else boundary_warnings(record.shards, settings)
+    return RunData(record, fingerprints[0], warnings + unused_files(record))
 
 
 def find_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> DataRecord:

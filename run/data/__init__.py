@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..directory import RunDirectory
 from ..settings import Settings
+from .boundaries import check_boundaries
 from .checks import check_catalogue
 from .record import DataRecord
 from .tokenizer import Tokenizer, load_tokenizer, tokenizer_files
@@ -33,8 +34,10 @@ def check_data(settings: Settings, record: DataRecord | None = None) -> str:
     The fingerprint covers contents, weights and the held-out split, but no path. A source that is
     in `record` has the files listed there, and any other has all that it matches now.
     """
-    catalogue = (record or DataRecord()).including(settings).catalogue(settings)
+    record = (record or DataRecord()).including(settings)
+    catalogue = record.catalogue(settings)
     check_catalogue(catalogue, settings)
+    check_boundaries(record.shards, settings)
     return catalogue.fingerprint
 
 

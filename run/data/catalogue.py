@@ -91,7 +91,7 @@ def scan_source(paths: Paths, settings: Settings) -> list[Shard]:
 
 def shard_at(prefix: str, settings: Settings) -> Shard:
     if prefix == SAMPLE:
-        return msgspec.structs.replace(sample_shard(settings, keep=False), packaged=True)
+        return sample_shard(settings, keep=False)
     return read_shard(prefix, settings.data.validation_fraction)
 
 

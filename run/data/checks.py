@@ -8,7 +8,7 @@ from ..settings.data import BYTES
 from ..units import plural
 from .catalogue import Catalogue
 from .shard import Shard
-from .tokenizer import load_tokenizer
+from .tokenizer import load_any
 
 
 def check_catalogue(catalogue: Catalogue, settings: Settings) -> None:
@@ -51,18 +51,17 @@ def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
     # A name on the hub is looked up only when it is in doubt, as there may be no network.
     is_local = name == BYTES or Path(name).is_absolute()
     if is_local or any(used.name != name for used in recorded):
-        # Any token will do as the end of text: it is not what is compared.
-        wanted = load_tokenizer(name, None if name == BYTES else "0").vocabulary
-        known = [wanted, *recorded]
+        known = [load_any(name).vocabulary, *recorded]
     else:
         known = list(recorded)
     for used, prefix in recorded.items():
         if used.digest != known[0].digest:
-            way_out = (
-                "That tokenizer has changed since."
-                if used.name == name
-                else f"Try data.tokenizer={used.name}."
-            )
+            if used.name == name:
+                way_out = "That tokenizer has changed since."
+            elif name == settings.model.init_from:
+                way_out = f"model.init_from needs it prepared with --tokenizer {name}."
+            else:
+                way_out = f"Try data.tokenizer={used.name}."
             raise UserError(
                 f"data.tokenizer={name}: {prefix} was prepared with {used.name}. {way_out}"
             )
@@ -73,7 +72,7 @@ def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
 def check_without_data(settings: Settings) -> None:
     """What the settings alone show, for a plan that is made before any data is prepared."""
     if settings.data.tokenizer == BYTES:
-        _check_vocab(settings, load_tokenizer(BYTES, None).vocabulary.size)
+        _check_vocab(settings, load_any(BYTES).vocabulary.size)
 
 
 def _check_vocab(settings: Settings, tokens: int) -> None:

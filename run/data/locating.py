@@ -13,6 +13,7 @@ from ..settings.data import SAMPLE
 from .catalogue import Catalogue, Paths, in_order, in_parallel, shard_at
 from .checksums import DataChanged
 from .prefixes import list_prefixes
+from .sample import first_sample_shard, sample_again
 from .shard import Shard
 
 Sources = dict[Paths, list[Shard]]
@@ -55,7 +56,10 @@ def find_in_place(shards: Sequence[Shard], paths: Paths, settings: Settings) -> 
 
 def find_moved(shards: Sequence[Shard], paths: Paths, settings: Settings) -> list[Shard]:
     """A source's shards at the other paths that the user has named. Raises OtherData."""
-    candidates = _Candidates(_readable(paths, settings))
+    present = _readable(paths, settings)
+    for recorded in (shard for shard in shards if shard.packaged):
+        present = _with_sample(present, sample_again(recorded, settings, keep=False))
+    candidates = _Candidates(present)
     found = []
     for shard, copy in zip(shards, map(candidates.take, shards), strict=True):
         if copy is None:
@@ -73,11 +77,35 @@ def find_by_fingerprint(
 ) -> Sources | None:
     """The shards of a blend of which the run has only the fingerprint. None unless that fits.
 
+    The packaged text may have been tokenised as version 0.1.0 did it, or as it is now.
+    """
+    wanted = [source.path for source in settings.data.paths]
+    present = {paths: _readable(paths, settings) for paths in wanted if paths not in known}
+    now = [shard for shards in present.values() for shard in shards if shard.packaged]
+    if now and (first := first_sample_shard(settings)).identity != now[0].identity:
+        as_then = {paths: _with_sample(shards, first) for paths, shards in present.items()}
+        if (found := _choose(fingerprint, settings, known, earlier, as_then)) is not None:
+            return found
+    return _choose(fingerprint, settings, known, earlier, present)
+
+
+def _with_sample(shards: Sequence[Shard], sample: Shard) -> list[Shard]:
+    return in_order(sample if shard.packaged else shard for shard in shards)
+
+
+def _choose(
+    fingerprint: str,
+    settings: Settings,
+    known: Sources,
+    earlier: Sequence[Catalogue],
+    present: Sources,
+) -> Sources | None:
+    """Those of the `present` shards that give the fingerprint.
+
     Files may have been added. So it tries an `earlier` list of the blend's shards, and then all
     that are there, leaving out the newest one by one.
     """
     wanted = [source.path for source in settings.data.paths]
-    present = {paths: _readable(paths, settings) for paths in wanted if paths not in known}
 
     def fits(sources: Sources) -> bool:
         return Catalogue.of(settings, known | sources).fingerprint == fingerprint
@@ -130,7 +158,7 @@ class _Candidates:
 
 def _packaged(shard: Shard, settings: Settings) -> Shard:
     """The packaged text is tokenised anew, since its files lie in the cache."""
-    if (now := shard_at(SAMPLE, settings)).identity != shard.identity:
+    if (now := sample_again(shard, settings, keep=False)).identity != shard.identity:
         raise OtherData(
             f"with data.tokenizer={settings.data.tokenizer}, the packaged text has other tokens "
             "than the run began with. Restore the setting, or start a new run with another run.dir."

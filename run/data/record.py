@@ -19,7 +19,7 @@ from ..settings import Settings
 from ..small_files import MALFORMED
 from .catalogue import Catalogue, Paths, in_parallel, scan_source
 from .checksums import DataChanged, take_checksum, windows_within
-from .sample import sample_shard
+from .sample import sample_again
 from .shard import Shard, read_shard
 
 RECORD = "data.json"
@@ -151,6 +151,6 @@ def _write_sample(shard: Shard, settings: Settings) -> None:
         if read_shard(shard.prefix).identity == shard.identity:
             return
     try:
-        sample_shard(settings, keep=True)
+        sample_again(shard, settings, keep=True)
     except OSError as error:
         raise UserError(f"cannot write {shard.prefix}.bin: {error.strerror}") from None

@@ -28,6 +28,16 @@ _WINDOWS, _WINDOW_TOKENS = 4, 65_536
 _ENDINGS_CHECKED = 8
 
 
+class Provenance(msgspec.Struct, frozen=True):
+    """What `prepare` read, and how. It is for people: a run does not depend on it."""
+
+    file_count: int
+    files: list[str]
+    """The first ones, since every start of a run reads the note."""
+    options: dict[str, str | None]
+    versions: dict[str, str]
+
+
 class Note(msgspec.Struct, frozen=True):
     tokenizer: Vocabulary
     documents: int
@@ -35,6 +45,8 @@ class Note(msgspec.Struct, frozen=True):
     skipped: int = 0
     job: str = ""
     """Identifies the inputs and options, so that the same command finds its work done."""
+    made: Provenance | None = None
+    """None in a note of version 0.1.0."""
     version: Literal[1] = 1
 
 
@@ -51,6 +63,8 @@ class Shard(msgspec.Struct, frozen=True):
     closing_token: int | None
     """The token that documents end with, if they do so alike."""
     tokenizer: Vocabulary | None
+    opening_token: int | None = None
+    """For a shard with no note: the token that documents begin with, if they do so alike."""
     packaged: bool = False
     """It is the packaged text, whose files are made again when they are missing."""
     checksums: tuple[Checksum, Checksum] | None = None
@@ -125,11 +139,12 @@ def _inspect(prefix: str, index: BinaryIO, data: BinaryIO, validation_fraction: 
     identity = xxhash.xxh3_64(f"{documents} {tokens}".encode() + lengths.tobytes() + seen.tobytes())
 
     if note:
-        endings = {note.tokenizer.end_of_text}
+        endings, openings = {note.tokenizer.end_of_text}, set()
     else:
         group_ends = _read(index, "<i8", lengths_end + 8 * documents, min(groups, _ENDINGS_CHECKED))
         ends = {tokens} | {start_of(int(n)) for n in group_ends if 0 < n < documents}
         endings = {int(_read(data, dtype, (end - 1) * width, 1)[0]) for end in ends if end}
+        openings = {int(_read(data, dtype, n * width, 1)[0]) for n in {0, *ends} if n < tokens}
     training = documents - int(documents * validation_fraction)
     return Shard(
         prefix=prefix,
@@ -142,6 +157,7 @@ def _inspect(prefix: str, index: BinaryIO, data: BinaryIO, validation_fraction: 
         largest_token_seen=int(seen.max(initial=0)),
         closing_token=endings.pop() if len(endings) == 1 else None,
         tokenizer=note.tokenizer if note else None,
+        opening_token=openings.pop() if len(openings) == 1 else None,
     )
 
 

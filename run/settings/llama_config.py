@@ -10,6 +10,7 @@ from ..errors import UserError
 from .schema import Model
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 _NAMES = {
     "layers": "num_hidden_layers",
@@ -38,6 +39,9 @@ _FIXED = {
 _NEVER_WRITTEN = {"rope_interleaved": False, "partial_rotary_factor": 1.0}
 # What transformers assumes where a file is silent.
 _DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+_DEFAULT_CONTEXT = 2048
+# Where the source lay, and its Python files, which an export does not have.
+_OF_THE_SOURCES_FOLDER = ("_name_or_path", "auto_map", "transformers_weights")
 
 SHAPE = (*_NAMES, "rope_scaling")
 """The `model` settings that given weights decide."""
@@ -53,6 +57,13 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a JSON object")
     return content
+
+
+def stop_tokens(config: dict[str, Any]) -> list[int]:
+    """A config's `eos_token_id`, which may be one token, several or none."""
+    given = config.get("eos_token_id")
+    listed = given if isinstance(given, list) else [given]
+    return [token for token in listed if isinstance(token, int)]
 
 
 def read_shape(path: Path) -> Model:
@@ -93,12 +104,24 @@ def _unsupported(path: Path, key: str, value: object, supported: str) -> UserErr
     return UserError(f"{path}: {key}={json.dumps(value)} is not supported, only {supported}")
 
 
-def llama_config(model: Model, seq_len: int) -> dict[str, Any]:
-    """With RoPE in the older form, which transformers 4 and 5 both read."""
-    config = _FIXED | {theirs: getattr(model, ours) for ours, theirs in _NAMES.items()}
-    config |= {"head_dim": model.head_size, "rope_scaling": None}
+def llama_config(model: Model, seq_len: int, source: dict[str, Any]) -> dict[str, Any]:
+    """The model's config, with all else that the config of its `source` states.
+
+    RoPE is always given in the older form, which transformers 4 and 5 both read.
+    """
+    config = {key: value for key, value in source.items() if key not in _OF_THE_SOURCES_FOLDER}
+    config |= _FIXED | {theirs: getattr(model, ours) for ours, theirs in _NAMES.items()}
+    rope: dict[str, Any] = {"rope_type": "default"}
+    context = _DEFAULT_CONTEXT if source else 0
     if scaling := model.rope_scaling:
         numbers = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_NAMES.items()}
-        config["rope_scaling"] = {"rope_type": "llama3", **numbers}
-        seq_len = max(seq_len, round(scaling.original_seq_len * scaling.factor))
-    return config | {"max_position_embeddings": seq_len}
+        rope = {"rope_type": "llama3", **numbers}
+        context = max(context, round(scaling.original_seq_len * scaling.factor))
+    if source.get("rope_parameters"):
+        config["rope_parameters"] = rope | {"rope_theta": model.rope_theta}
+    stated = source.get("max_position_embeddings")
+    return config | {
+        "head_dim": model.head_size,
+        "rope_scaling": rope if scaling else None,
+        "max_position_embeddings": max(seq_len, stated if isinstance(stated, int) else context),
+    }

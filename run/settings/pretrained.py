@@ -1,5 +1,6 @@
-"""`model.init_from`: the source decides the model's shape, and is fetched once for all ranks."""
+"""`model.init_from` decides the model's shape and tokenizer, and is fetched once for all ranks."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,28 +8,51 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import UserError
-from ..files import write_atomically
+from .copies import Copy
 from .data import BYTES
 from .explain import show
 from .fields import absolute
 from .llama_config import CONFIG, SHAPE, read_object, read_shape
-from .pretrained_files import fetch_description, fetch_tensors, is_torch_dist
+from .pretrained_files import (
+    description_files,
+    fetch_description,
+    fetch_tensors,
+    find_source,
+    is_torch_dist,
+)
 from .schema import Model, Settings
+from .stored import SETTINGS, SHARED_SETTINGS, relocated
+from .tokenizer_files import (
+    HOW_TO_CONVERT,
+    TOKENIZER,
+    TOKENIZER_FILES,
+    files_in,
+    find_tokenizer,
+    needs_no_network,
+)
 from .yaml_text import parse_yaml
 
 Tree = dict[str, Any]
 
+# The 257 tokens of `bytes`, with room for padding. A larger model was made for another tokenizer.
+LARGEST_BYTES_VOCAB = 512
+
 
 def follow_source(tree: Tree, layers: Sequence[Tree]) -> Tree:
-    """Gives `tree` its source's shape. `layers` made the tree: each file, then the overrides."""
+    """Gives `tree` its source's shape and tokenizer.
+
+    `layers` made the tree: each file, then the overrides.
+    """
     source, run_dir = _section(tree, "model").get("init_from"), _run_dir(tree)
-    well_formed = isinstance(source, str | int | float) and isinstance(tree.get("data", {}), dict)
-    if not well_formed or run_dir is None:
+    if run_dir is None or not isinstance(tree.get("data", {}), dict):
         return tree
-    try:
-        return _follow(tree, layers, _resolve(str(source), run_dir), run_dir)
-    except OSError as error:
-        raise UserError(f"model.init_from={show(source)}: {error.strerror}") from None
+    if isinstance(source, str | int | float):
+        try:
+            tree = _follow(tree, layers, _resolve(str(source), run_dir), run_dir)
+        except OSError as error:
+            raise UserError(f"model.init_from={show(source)}: {error.strerror}") from None
+    # A fork's layers also name the run that it comes from.
+    return _with_copy_if_gone(tree, [run_dir, *filter(None, map(_run_dir, layers))])
 
 
 def _follow(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path) -> Tree:
@@ -41,43 +65,100 @@ def _follow(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path) -> T
         for key, value in _section(layer, "model").items()
         if key in SHAPE and (value is not None or key == "rope_scaling")
     }
-    shape, tokenizer = stated, None
+    shape = stated
     # A run's own settings.yaml states everything, and so needs no source.
     if len(stated) < len(SHAPE):
-        found, tokenizer = _recall(source, run_dir) or _inspect(source)
+        found = _recalled_shape(source, run_dir) or _shape_in(fetch_description(source))
         shape = _agreed(found, stated, source) if found else {}
-    chose_tokenizer = any(_section(layer, "data").get("tokenizer") for layer in layers[named:])
-    if tokenizer and not chose_tokenizer and data.get("tokenizer", BYTES) == BYTES:
-        data = data | {"tokenizer": tokenizer}
-    kept = _kept_tokenizer(run_dir)
-    if data.get("tokenizer") == source and _is_gone(source) and kept.is_dir():
-        data = data | {"tokenizer": str(kept)}
-    return tree | {"model": model | shape | {"init_from": source}, "data": data}
+    model = model | shape | {"init_from": source}
+    if not any(_section(layer, "data").get("tokenizer") for layer in layers[named:]):
+        recipes = data.get("tokenizer", BYTES)
+        tokenizer = _recalled_tokenizer(source, run_dir, recipes)
+        data = data | {"tokenizer": tokenizer or _tokenizer_of(source, model, recipes)}
+    return tree | {"model": model, "data": data}
+
+
+def _tokenizer_of(source: str, model: Tree, recipes: Any) -> Any:
+    """The source's own tokenizer. Without one that can be read, `bytes` is never a guess."""
+    folder = fetch_description(source)
+    config = read_object(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    if _section(config, "outlast").get("tokenizer") == BYTES:
+        return BYTES
+    if (folder / TOKENIZER).exists():
+        return str(folder) if Path(source).is_absolute() else source
+    if recipes != BYTES:
+        return recipes
+    way_out = "Set data.tokenizer to the one that it was trained with."
+    if files := files_in(folder, TOKENIZER_FILES):
+        raise UserError(
+            f"model.init_from={source} has its tokenizer in {', '.join(files)}, and only a "
+            f"{TOKENIZER} can be read. {way_out} {HOW_TO_CONVERT}"
+        )
+    if isinstance(vocab := model.get("vocab"), int) and vocab > LARGEST_BYTES_VOCAB:
+        raise UserError(
+            f"model.init_from={source} has no tokenizer, and its {vocab:,} tokens are not those "
+            f"of `bytes`. {way_out}"
+        )
+    return BYTES
+
+
+def _with_copy_if_gone(tree: Tree, run_dirs: list[Path]) -> Tree:
+    """The run's copy of its tokenizer stands in once the original is deleted."""
+    data, source = _section(tree, "data"), _section(tree, "model").get("init_from")
+    with contextlib.suppress(ValueError, OSError):  # the check of all settings explains it
+        path = absolute(str(data.get("tokenizer", BYTES)))
+        for copy in map(Copy.of_tokenizer, run_dirs if _is_gone(path) else []):
+            # Version 0.1.0 copied only the source's tokenizer, and did not say so.
+            if (copy.origin or source) == path and copy.folder.is_dir():
+                return tree | {"data": data | {"tokenizer": str(copy.folder)}}
+    return tree
 
 
 def fetch_weights(settings: Settings) -> None:
-    """Downloads and checks the source, unless the run has a checkpoint to go on from."""
+    """Downloads and checks the source, and copies what an export will need into the run's folder.
+
+    A run that has a checkpoint goes on from that, and needs neither the source nor room for copies.
+    """
     # Both import the settings package, which imports this file.
-    from ..data import has_checkpoints, tokenizer_files
+    from ..data import has_checkpoints
     from .pretrained_tensors import locate_tensors
 
-    source = settings.model.init_from
-    if source is None or has_checkpoints(settings):
+    if has_checkpoints(settings):
+        with contextlib.suppress(UserError):  # then an export looks for the originals
+            _copy_tokenizer(settings, refresh=False)
+        with contextlib.suppress(UserError):
+            _copy_source(settings, refresh=False)
         return
-    folder = fetch_description(source)
-    check_shape(folder, settings.model)
-    if not Path(source).is_absolute():
-        fetch_tensors(source)
-    if not is_torch_dist(folder):
-        locate_tensors(folder, settings.model)
-    if settings.data.tokenizer == source and Path(source).is_absolute():
-        kept = _kept_tokenizer(Path(settings.run.dir))
-        try:
-            kept.mkdir(parents=True, exist_ok=True)
-            for name, file in tokenizer_files(source).items():
-                write_atomically(kept / name, file.read_bytes())
-        except OSError as error:
-            raise UserError(f"cannot copy the tokenizer to {kept}: {error.strerror}") from None
+    if (source := settings.model.init_from) is not None:
+        folder = fetch_description(source)
+        check_shape(folder, settings.model)
+        if not Path(source).is_absolute():
+            fetch_tensors(source)
+        if not is_torch_dist(folder):
+            locate_tensors(folder, settings.model)
+    _copy_source(settings, refresh=True)
+    _copy_tokenizer(settings, refresh=True)
+
+
+def _copy_tokenizer(settings: Settings, *, refresh: bool) -> None:
+    name, copy = settings.data.tokenizer, Copy.of_tokenizer(Path(settings.run.dir))
+    # Prepared data trains without its tokenizer, so a name is not downloaded for this.
+    if name != BYTES and needs_no_network(name) and (refresh or copy.origin != name):
+        _write(copy, name, find_tokenizer(name))
+
+
+def _copy_source(settings: Settings, *, refresh: bool) -> None:
+    source, copy = settings.model.init_from, Copy.of_source(Path(settings.run.dir))
+    if source is not None and (refresh or copy.origin != source):
+        check_shape(find_source(source), settings.model)
+        _write(copy, source, description_files(source))
+
+
+def _write(copy: Copy, origin: str, files: dict[str, Path]) -> None:
+    try:
+        copy.replace(origin, files)
+    except OSError as error:
+        raise UserError(f"cannot copy {origin} to {copy.folder}: {error.strerror}") from None
 
 
 def check_shape(folder: Path, model: Model) -> None:
@@ -97,31 +178,31 @@ def _shape_in(folder: Path) -> Model | None:
     )
 
 
-def _inspect(source: str) -> tuple[Model | None, str | None]:
-    """The source's shape and tokenizer, where it has them."""
-    folder = fetch_description(source)
-    shape = _shape_in(folder)
-    if shape and _section(read_object(folder / CONFIG), "outlast").get("tokenizer") == BYTES:
-        return shape, BYTES
-    if not (folder / "tokenizer.json").exists():
-        return shape, None
-    return shape, str(folder) if Path(source).is_absolute() else source
-
-
-def _recall(source: str, run_dir: Path) -> tuple[Model, str] | None:
-    """The same from the run itself, so that its first command resumes it without the source."""
+def _recalled_shape(source: str, run_dir: Path) -> Model | None:
+    """From the run itself, so that its first command resumes it without the source."""
     recorded = _recorded(run_dir)
     if recorded and recorded.model.init_from == source and not Path(source).is_dir():
-        return recorded.model, recorded.data.tokenizer
+        return recorded.model
     return None
 
 
-def _recorded(run_dir: Path) -> Settings | None:
-    path = run_dir / "settings.yaml"
-    try:
-        return Settings.model_validate(parse_yaml(path.read_bytes(), str(path)))
-    except (OSError, UserError, ValidationError):
+def _recalled_tokenizer(source: str, run_dir: Path, recipes: Any) -> Any:
+    """A run that has trained keeps its tokenizer, whatever the source holds by now."""
+    recorded = _recorded(run_dir)
+    has_trained = any(run_dir.glob("checkpoints/step-*"))
+    if not (recorded and recorded.model.init_from == source and (has_trained or _is_gone(source))):
         return None
+    used = recorded.data.tokenizer
+    was_the_sources = used in (BYTES, source, str(Copy.of_tokenizer(run_dir).folder))
+    return used if was_the_sources or recipes == BYTES else recipes
+
+
+def _recorded(run_dir: Path) -> Settings | None:
+    for path in (run_dir / SETTINGS, run_dir / SHARED_SETTINGS):
+        with contextlib.suppress(OSError, UserError, ValidationError):
+            if isinstance(tree := parse_yaml(path.read_bytes(), str(path)), dict):
+                return Settings.model_validate(relocated(tree, run_dir))
+    return None
 
 
 def _resolve(source: str, run_dir: Path) -> str:
@@ -172,8 +253,3 @@ def _run_dir(tree: Tree) -> Path | None:
 
 def _is_gone(source: str) -> bool:
     return Path(source).is_absolute() and not Path(source).exists()
-
-
-def _kept_tokenizer(run_dir: Path) -> Path:
-    """A copy of the source's, which stands in once the source is deleted."""
-    return run_dir / "tokenizer"

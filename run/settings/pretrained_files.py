@@ -1,15 +1,18 @@
 """Finds and downloads the files that `model.init_from` names."""
 
+import contextlib
 from pathlib import Path
 
 from ..errors import UserError
 from ..hub import download
-from .llama_config import CONFIG, read_object
+from .llama_config import CONFIG, GENERATION_CONFIG, read_object
+from .tokenizer_files import TOKENIZER, TOKENIZER_FILES, files_in
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TORCH_DIST = "metadata.json"
 _TRACKER = "latest_checkpointed_iteration.txt"
+_DESCRIPTION = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]
 
 
 def find_source(source: str) -> Path:
@@ -56,14 +59,27 @@ def fetch_description(source: str) -> Path:
     if Path(source).is_absolute():
         return find_source(source)
     folder = _cached(source)
-    if folder is None or not (folder / "tokenizer.json").exists():
-        small = [CONFIG, "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
+    if folder is None or not (folder / TOKENIZER).exists():
         try:
-            folder = _download(source, small, folder.name if folder else None)
+            folder = _download(source, _DESCRIPTION, folder.name if folder else None)
         except UserError:
             if folder is None:  # else it is cached, and may well have no tokenizer
                 raise
     return folder
+
+
+def description_files(source: str) -> dict[str, Path]:
+    """The source's configs and tokenizer, by their names in its folder."""
+    folder = fetch_description(source)
+    if not Path(source).is_absolute() and not (folder / GENERATION_CONFIG).exists():
+        # Whoever filled the cache may have asked for fewer files. Offline, it is all there is.
+        with contextlib.suppress(UserError):
+            _download(source, _DESCRIPTION, folder.name)
+    return description_in(folder)
+
+
+def description_in(folder: Path) -> dict[str, Path]:
+    return files_in(folder, _DESCRIPTION)
 
 
 def fetch_tensors(name: str) -> None:

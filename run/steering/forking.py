@@ -24,6 +24,7 @@ from ..journal.state import RunState
 from ..journal.writing import Journal
 from ..processes import ProcessId
 from ..settings import Settings, load_settings, store_settings
+from ..settings.copies import Copy
 from .changing import NoChange, plan_change
 from .requests import Change, open_for_requests, user_name
 from .rewinding import require_checkpoint
@@ -91,7 +92,7 @@ def make_fork(fork: Fork) -> None:
     draft = RunDirectory(output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial"))
     try:
         size = _take_checkpoint(fork, draft)
-        settings = _take_tokenizer(fork, draft)
+        settings = _take_copies(fork, draft)
         store_settings(draft.root, settings)
         fork.data.record.with_checksums().write(draft)
         open_for_requests(draft)
@@ -121,11 +122,12 @@ def _take_checkpoint(fork: Fork, draft: RunDirectory) -> int:
     return sum(shard.bytes for shard in original.manifest.shards)
 
 
-def _take_tokenizer(fork: Fork, draft: RunDirectory) -> Settings:
-    """The source's copy of a pretrained model's, which must not go when the source does."""
-    settings, kept = fork.course.base, fork.source.root / "tokenizer"
-    if kept.is_dir():
-        shutil.copytree(kept, draft.root / kept.name)
+def _take_copies(fork: Fork, draft: RunDirectory) -> Settings:
+    """Takes the source's copies of its tokenizer and configs, which must not go when it does."""
+    settings, kept = fork.course.base, Copy.of_tokenizer(fork.source.root).folder
+    for folder in (kept, Copy.of_source(fork.source.root).folder):
+        if folder.is_dir():
+            shutil.copytree(folder, draft.root / folder.name)
     if settings.data.tokenizer != str(kept):
         return settings
     data = settings.data.model_copy(update={"tokenizer": f"{settings.run.dir}/{kept.name}"})

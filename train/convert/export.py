@@ -1,6 +1,5 @@
 """A checkpoint's weights as a folder for other programs, which appears whole or not at all."""
 
-import json
 import os
 import secrets
 import shutil
@@ -11,14 +10,16 @@ from typing import Literal
 
 import torch
 
-from ...run.errors import UserError
+from ...run.errors import UserError, complain
 from ...run.files import sync_folder
 from ...run.settings import Settings
 from ...run.settings.data import BYTES
-from ...run.settings.llama_config import CONFIG, llama_config
+from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG
 from ...run.weights import WeightSource
+from .configs import generation_config, model_config
 from .hugging_face import write_safetensors
-from .tokenizer import write_tokenizer
+from .special_tokens import SpecialTokens
+from .tokenizer import write_json, write_tokenizer
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -33,7 +34,10 @@ def write_model(
 ) -> None:
     name = _DTYPES[precision or ("fp32" if settings.train.precision == "fp32" else "bf16")]
     dtype, model = getattr(torch, name), settings.model
-    special_tokens = write_tokenizer(settings, folder)
+    special = SpecialTokens.of(settings, complain)
+    tokenizer_config = write_tokenizer(special, settings.train.seq_len, folder)
+    if (generation := generation_config(special, tokenizer_config)) is not None:
+        write_json(folder / GENERATION_CONFIG, generation)
     if form == "hf":
         write_safetensors(weights, model, dtype, folder)
     else:
@@ -43,10 +47,10 @@ def write_model(
     origin: dict[str, object] = {"version": 1, "step": step}
     if settings.data.tokenizer == BYTES:
         origin["tokenizer"] = BYTES
-    config = llama_config(model, settings.train.seq_len) | special_tokens
+    config = model_config(settings, special, tokenizer_config)
     config |= {"torch_dtype": name, "dtype": name, "outlast": origin}
     # Last, so that what a kill leaves behind is not taken for a model.
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    write_json(folder / CONFIG, config)
 
 
 @contextmanager
@@ -61,7 +65,10 @@ def new_folder(output: Path) -> Iterator[Path]:
             raise UserError(f"{output} cannot be replaced. Try --output {output / 'model'}.")
         partial.mkdir(parents=True)
         yield partial
-        for path in partial.iterdir():
+        for path in partial.rglob("*"):
+            if path.is_dir():
+                sync_folder(path)
+                continue
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         sync_folder(partial)

@@ -1,6 +1,6 @@
 """Continues a text with Megatron's model, in a process that `start_alone` has prepared."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import psutil
@@ -47,23 +47,23 @@ def continue_text(
     tokenizer: Tokenizer,
     prompt: str,
     *,
-    opening: list[int],
-    end_of_text: int,
+    stops: Container[int],
     window: int,
     count: int,
     temperature: float,
     seed: int,
 ) -> Iterator[str]:
-    """Gives the continuation piece by piece, until `count` tokens or the end of the text."""
-    # In training, a document starts after the end of another.
-    tokens = opening + tokenizer.encode(prompt) or [end_of_text]
+    """Gives the continuation piece by piece, until `count` tokens or one of `stops`."""
+    vocabulary = tokenizer.vocabulary
+    # In training, a document with no BOS starts after the end of another.
+    tokens = [*vocabulary.begin_of_text, *tokenizer.encode(prompt)] or [vocabulary.end_of_text]
     generator = torch.Generator().manual_seed(seed)
     shown = len(tokenizer.decode(tokens))
     for _ in range(count):
         # Rows beyond the tokenizer's only pad the vocabulary.
-        logits = _next_logits(model, tokens[-window:])[: tokenizer.vocabulary.size]
+        logits = _next_logits(model, tokens[-window:])[: vocabulary.size]
         token = _draw(logits, temperature, generator)
-        if token == end_of_text:
+        if token in stops:
             break
         tokens.append(token)
         text = tokenizer.decode(tokens)

@@ -1,6 +1,5 @@
 """Where whole-model weights are read from: `model.init_from`, or a run's checkpoint."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,7 +8,7 @@ from ...run.checkpoint.snapshot import Damaged
 from ...run.checkpoint.stored import CheckpointReader
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.settings import Settings, load_settings
+from ...run.settings import Settings
 from ...run.settings.pretrained import check_shape
 from ...run.settings.pretrained_files import find_source, is_torch_dist
 from ...run.weights import WeightSource
@@ -26,11 +25,6 @@ def open_weights(settings: Settings) -> WeightSource:
     from .hugging_face import HuggingFaceWeights
 
     return HuggingFaceWeights(folder, settings.model)
-
-
-def settings_in_place(run: RunDirectory) -> Settings:
-    """The run's settings, for where it lies now: it may have been moved or copied."""
-    return load_settings(str(run.settings), [f"run.dir={json.dumps(str(run.root))}"])
 
 
 @contextmanager

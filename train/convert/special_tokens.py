@@ -1,55 +1,109 @@
-"""The tokens that open and close a document, as a run's model has seen them."""
+"""The tokens that open, close and stop a text for a run's model, and where its files are."""
 
 import contextlib
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import msgspec
-
-from ...run.data import load_tokenizer, tokenizer_files
-from ...run.data.catalogue import Catalogue
-from ...run.data.prefixes import find_prefixes
-from ...run.data.shard import read_note
-from ...run.data.tokenizer import Vocabulary
+from ...run.course.data import find_data
+from ...run.data.boundaries import Boundaries
+from ...run.data.record import DataRecord, earlier_catalogues
+from ...run.data.shard import Shard, read_shard
+from ...run.data.tokenizer import Tokenizer, load_any, load_tokenizer
+from ...run.data.tokenizer_json import shares_ids
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.reading import read_state
 from ...run.settings import Settings
-from ...run.settings.llama_config import read_object
+from ...run.settings.copies import Copy
+from ...run.settings.data import BYTES
+from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, read_object, stop_tokens
+from ...run.settings.pretrained_files import description_files, description_in
+from ...run.settings.tokenizer_files import TOKENIZER
+
+Warn = Callable[[str], None]
 
 
-def end_of_text(settings: Settings) -> int:
-    """`outlast prepare` may have been told another token than the tokenizer's own."""
-    prepared = next(_prepared_with(settings), None)
-    return (prepared or load_tokenizer(settings.data.tokenizer).vocabulary).end_of_text
+@dataclass(frozen=True)
+class Source:
+    """The configs and the tokenizer of `model.init_from`. A run from a seed has no files."""
+
+    files: dict[str, Path]
+
+    @classmethod
+    def of(cls, settings: Settings, warn: Warn) -> "Source":
+        source, copy = settings.model.init_from, Copy.of_source(Path(settings.run.dir))
+        if source is None:
+            return cls({})
+        if copy.origin == source:
+            return cls(description_in(copy.folder))
+        try:
+            return cls(description_files(source))
+        except UserError as error:
+            warn(
+                f"{error}. The run has no copy of its configs, so its context length and stop "
+                "tokens are not known. Put its JSON files back to keep them."
+            )
+            return cls({})
+
+    def read(self, name: str) -> dict[str, Any]:
+        return read_object(self.files[name]) if name in self.files else {}
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those at which `generate` stops."""
+        return stop_tokens(self.read(GENERATION_CONFIG)) or stop_tokens(self.read(CONFIG))
+
+    def uses(self, tokenizer: Tokenizer) -> bool:
+        """Whether the ids in its configs mean the same tokens in the run's tokenizer."""
+        if TOKENIZER in self.files:
+            return shares_ids(self.files[TOKENIZER], tokenizer.ids)
+        named = {*self.stop_tokens, *stop_tokens(self.read(CONFIG))}
+        return bool(named & tokenizer.special_ids)
 
 
-def opening_tokens(settings: Settings) -> list[int]:
-    """What the tokenizer puts before a text, such as Llama 3's begin-of-text.
+@dataclass(frozen=True)
+class SpecialTokens:
+    tokenizer: Tokenizer
+    """It begins and ends documents as the run's data does, and parses special tokens in a text."""
+    stops: list[int]
+    """The tokens that the data's documents end with, after those that the source stops at."""
+    source: Source
+    follows_source: bool
+    """Whether the run has kept its source's vocabulary."""
 
-    `outlast prepare` adds none, so a model that has trained on its data alone has seen none.
-    """
-    main = tokenizer_files(settings.data.tokenizer).get("tokenizer.json")
-    if main is None or (settings.model.init_from is None and any(_prepared_with(settings))):
+    @classmethod
+    def of(cls, settings: Settings, warn: Warn) -> "SpecialTokens":
+        name, copy = settings.data.tokenizer, Copy.of_tokenizer(Path(settings.run.dir))
+        if name != BYTES and copy.origin == name:
+            name = str(copy.folder)
+        found = Boundaries.of(_shards(settings, warn), load_any(name))
+        end = str(found.ends[0]) if found.ends else None
+        tokenizer = load_tokenizer(name, end, bos=found.begin, parse_special_tokens=True)
+        source = Source.of(settings, warn)
+        follows = source.uses(tokenizer)
+        stops = [*(source.stop_tokens if follows else ()), tokenizer.vocabulary.end_of_text]
+        return cls(tokenizer, list(dict.fromkeys([*stops, *found.ends])), source, follows)
+
+
+def _shards(settings: Settings, warn: Warn) -> list[Shard]:
+    """From the run's record. A run of version 0.1.0 has only its cache, and the data itself."""
+    run = RunDirectory.of(settings)
+    if record := DataRecord.read(run):
+        return record.shards
+    if cached := [shard for each in earlier_catalogues(run) for shard in each.shards]:
+        return list(map(_with_opening_token, cached))
+    try:
+        return find_data(settings, read_state(run.journal)).shards
+    except UserError as error:
+        if settings.data.tokenizer != BYTES:
+            warn(f"{error}\nWithout the data, its documents are taken to have had no BOS.")
         return []
-    outer = read_object(main).get("post_processor") or {}
-    return [
-        token
-        for processor in outer.get("processors", [outer])
-        for piece in takewhile(lambda piece: "SpecialToken" in piece, processor.get("single", ()))
-        for token in processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
-    ]
 
 
-def _prepared_with(settings: Settings) -> Iterator[Vocabulary]:
-    """From the run's lists of its shards, wherever it ran, and else from the data's own notes."""
-    kept = RunDirectory.of(settings).cache.glob("catalogue-*.json")
-    for path in sorted(kept, key=lambda path: -path.stat().st_mtime):
-        with contextlib.suppress(msgspec.DecodeError):
-            for shard in msgspec.json.decode(path.read_bytes(), type=Catalogue).shards:
-                if shard.tokenizer:
-                    yield shard.tokenizer
-    with contextlib.suppress(UserError):  # the data need not outlive the run
-        for source in settings.data.paths:
-            for prefix in (prefix for path in source.path for prefix in find_prefixes(path)):
-                if note := read_note(prefix):
-                    yield note.tokenizer
+def _with_opening_token(shard: Shard) -> Shard:
+    if shard.tokenizer is None:
+        with contextlib.suppress(UserError):  # the data need not outlive the run
+            return read_shard(shard.prefix)
+    return shard

@@ -1,57 +1,102 @@
-"""Writes a run's tokenizer beside its exported weights."""
+"""Writes a run's tokenizer beside its exported weights, in agreement with the training data."""
 
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from ...run.data import tokenizer_files
-from ...run.settings import Settings
+from ...run.data.tokenizer_json import added_around, adding, bytes_tokenizer, token_text
 from ...run.settings.data import BYTES
-from ...run.settings.llama_config import read_object
-from .special_tokens import end_of_text
+from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, read_object
+from ...run.settings.tokenizer_files import (
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    tokenizer_files,
+)
+from .special_tokens import SpecialTokens
 
-_END = "<|end_of_text|>"
+_PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
-def write_tokenizer(settings: Settings, folder: Path) -> dict[str, int | None]:
-    """Gives the special tokens' ids, for config.json."""
-    main, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    if settings.data.tokenizer == BYTES:
-        main.write_text(json.dumps(_bytes_tokenizer(), indent=2))
-    for name, file in tokenizer_files(settings.data.tokenizer).items():
+def write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> dict[str, Any]:
+    """Writes the tokenizer's files, and gives its tokenizer_config.json.
+
+    `context` is the length that the model was trained at, which the tokenizer must allow.
+    """
+    vocabulary = special.tokenizer.vocabulary
+    for name, file in _files(special).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / name)
-    ids, end = _token_ids(read_object(main)), end_of_text(settings)
-    config = read_object(config_path) if config_path.exists() else {}
-    config.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
+    if vocabulary.name == BYTES:
+        write_json(folder / TOKENIZER, bytes_tokenizer())
+    config, older = (
+        read_object(folder / name) if (folder / name).exists() else {}
+        for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP)
+    )
+    config.setdefault("tokenizer_class", _PLAIN_CLASS)
     config.setdefault("clean_up_tokenization_spaces", False)
-    config["eos_token"] = next(token for token, number in ids.items() if number == end)
-    config_path.write_text(json.dumps(config, indent=2))
-    first = config.get("bos_token")
-    first = first.get("content") if isinstance(first, dict) else first
-    return {"bos_token_id": ids.get(first) if first else None, "eos_token_id": end}
+    if config.pop("auto_map", None):  # Python files, which training did not use
+        config["tokenizer_class"] = _PLAIN_CLASS
+    if isinstance(length := config.get("model_max_length"), int) and length < context:
+        config["model_max_length"] = context
+    config |= _add_as_the_data_did(special, folder / TOKENIZER, config)
+    named = _named_tokens(special, older | config)
+    if named.keys() & older.keys():
+        write_json(folder / SPECIAL_TOKENS_MAP, older | named)
+    write_json(folder / TOKENIZER_CONFIG, config | named)
+    return older | config | named
 
 
-def _token_ids(tokenizer: dict[str, Any]) -> dict[str, int]:
-    vocab = tokenizer["model"]["vocab"]
-    if isinstance(vocab, list):  # Unigram lists each token with its score
-        vocab = {token: number for number, (token, _) in enumerate(vocab)}
-    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
-    return {**vocab, **added}
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _bytes_tokenizer() -> dict[str, Any]:
-    """Byte-level BPE with no merges. It spells unprintable bytes as characters from U+0100 on."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    stand_ins = iter(range(0x100, 0x200))
-    vocab = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
-    level = {"type": "ByteLevel"}
-    level_options = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
-    end_options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+def _files(special: SpecialTokens) -> dict[str, Path]:
+    """A tokenizer with the source's vocabulary takes from the source the files that it lacks."""
+    own = tokenizer_files(special.tokenizer.vocabulary.name)
+    if not special.follows_source:
+        return own
+    has_template = any("chat_template" in name for name in own) or (
+        TOKENIZER_CONFIG in own and "chat_template" in read_object(own[TOKENIZER_CONFIG])
+    )
     return {
-        "version": "1.0",
-        "added_tokens": [{"id": 256, "content": _END, "special": True, **end_options}],
-        "pre_tokenizer": {**level, **level_options},
-        "decoder": {**level, **level_options},
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
+        name: file
+        for name, file in special.source.files.items()
+        if name not in (CONFIG, GENERATION_CONFIG)
+        and not (has_template and "chat_template" in name)
+        and not (TOKENIZER_CONFIG in own and name == SPECIAL_TOKENS_MAP)
+    } | own
+
+
+def _add_as_the_data_did(
+    special: SpecialTokens, main: Path, config: dict[str, Any]
+) -> dict[str, bool]:
+    """Mends the post-processor, which transformers 5 follows. Gives the flags that 4 follows."""
+    vocabulary, content = special.tokenizer.vocabulary, read_object(main)
+    before, after = present = added_around(content.get("post_processor"))
+    before = vocabulary.begin_of_text
+    after = after if after == (vocabulary.end_of_text,) else ()
+    if (before, after) != present:
+        write_json(main, adding(content, before, after))
+    flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    stated = {key: value for key, value in flags.items() if key in config}
+    # Llama's class adds BOS unless it is told not to.
+    needs_telling = not before and str(config["tokenizer_class"]).startswith("Llama")
+    if needs_telling or before != present[0]:
+        stated["add_bos_token"] = bool(before)
+    return stated
+
+
+def _named_tokens(special: SpecialTokens, config: dict[str, Any]) -> dict[str, str]:
+    """The bos_token and the eos_token, where the tokenizer's files do not name the right ones."""
+    vocabulary, ids = special.tokenizer.vocabulary, special.tokenizer.ids
+    texts = {number: text for text, number in ids.items()}
+    named, eos = {}, ids.get(token_text(config.get("eos_token")) or "")
+    # A chat model's eos_token ends a turn, and stays if the model stops at the data's as well.
+    is_known = special.follows_source and vocabulary.end_of_text in special.source.stop_tokens
+    if eos != vocabulary.end_of_text and not (is_known and eos is not None):
+        named["eos_token"] = texts[vocabulary.end_of_text]
+    if len(begin := vocabulary.begin_of_text) == 1 and not config.get("bos_token"):
+        named["bos_token"] = texts[begin[0]]
+    return named

@@ -6,12 +6,15 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ...run.data.catalogue import digest
-from ...run.data.shard import Note, read_note, read_shard
-from ...run.data.tokenizer import Tokenizer
+from ...run.data.shard import Note, Provenance, read_note, read_shard
+from ...run.data.tokenizer import Tokenizer, Vocabulary
 from ...run.data.writer import ShardWriter, is_half_published, publish
 from ...run.errors import UserError
 from .inputs import share_out
@@ -20,6 +23,7 @@ from .parallel import run_lanes
 from .readers import Reading
 
 THREADS_PER_LANE = 4
+FILES_LISTED = 100
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,13 @@ class Job:
     skip_bad: bool = False
     overwrite: bool = False
     workers: int | None = None
+    keep_first_rules: bool = False
+    """Whether an output that version 0.1.0 finished, by its own rules, counts as done."""
 
     def run(self, report: Callable[[int], None] = lambda _: None) -> Outcome:
         """Calls `report` with the number of input bytes that are done."""
         work = Path(f"{self.prefix}.partial")
-        identity = digest([stamp(f, self.tokenizer.vocabulary, self.reading) for f in self.files])
+        identity = self._identity(self.tokenizer.vocabulary)
         try:
             with _claimed(work):
                 if is_half_published(work / "lane-0"):
@@ -56,11 +62,28 @@ class Job:
             where = error.filename or work
             raise UserError(f"cannot write {where}: {error.strerror}") from None
 
+    def _identity(self, vocabulary: Vocabulary) -> str:
+        return digest([stamp(file, vocabulary, self.reading) for file in self.files])
+
+    def _is_kept(self, note: Note) -> bool:
+        """A run may be training on it, and the user has asked for nothing new."""
+        as_then = replace(self.tokenizer.vocabulary, begin_of_text=(), parses_special_tokens=True)
+        return self.keep_first_rules and not note.made and note.job == self._identity(as_then)
+
+    def _provenance(self) -> Provenance:
+        listed = self.files[:FILES_LISTED]
+        return Provenance(
+            len(self.files),
+            [os.fsencode(file.resolve()).decode(errors="replace") for file in listed],
+            asdict(self.reading),
+            {package: version(package) for package in ("outlast", "tokenizers")},
+        )
+
     def _earlier(self, identity: str) -> Outcome | None:
         if self.overwrite or not Path(f"{self.prefix}.idx").exists():
             return None
         note = read_note(self.prefix)
-        if note is None or note.job != identity:
+        if note is None or not (note.job == identity or self._is_kept(note)):
             raise UserError(
                 f"{self.prefix}.idx exists, and was made from other files or options. "
                 "Choose another --output, or add --overwrite."
@@ -84,6 +107,7 @@ class Job:
                 shard.extend(lane.folder)
             skipped = sum(mark.skipped for mark in marks)
             note = Note(self.tokenizer.vocabulary, shard.documents, shard.tokens, skipped, identity)
+            note = replace(note, made=self._provenance())
             shard.seal(note)
         publish(first, self.prefix)
         return Outcome(note, empty=sum(mark.empty for mark in marks), problems=problems)

@@ -56,7 +56,7 @@ def stamp(file: Path, vocabulary: Vocabulary, reading: Reading) -> str:
     """Changes with anything that would change the file's tokens."""
     status = file.stat()
     identity = (str(file.resolve()).encode(errors="replace"), status.st_size, status.st_mtime_ns)
-    return digest(identity, vocabulary.digest, vocabulary.end_of_text, reading)
+    return digest(identity, *vocabulary.rules, reading)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait as wait_for_handles
 from threading import Thread
 from typing import Any
 
-from ...run.data.tokenizer import Tokenizer, load_tokenizer
+from ...run.data.tokenizer import Tokenizer, Vocabulary, load_like
 from ...run.errors import UserError
 from .lane import Lane, Mark
 
@@ -27,10 +27,10 @@ def run_lanes(lanes: list[Lane], tokenizer: Tokenizer, report: Callable[[int], N
         return [lanes[0].run(tokenizer, report)]
     context = multiprocessing.get_context("spawn")
     done, stop = context.RawArray("q", len(lanes)), context.RawValue("b")
-    name, end = tokenizer.vocabulary.name, str(tokenizer.vocabulary.end_of_text)
+    vocabulary = tokenizer.vocabulary
     with ProcessPoolExecutor(len(lanes), context, _join, (done, stop)) as pool:
         try:
-            futures = [pool.submit(_run, lane, n, name, end) for n, lane in enumerate(lanes)]
+            futures = [pool.submit(_run, lane, n, vocabulary) for n, lane in enumerate(lanes)]
             while True:
                 finished, running = wait(futures, timeout=0.2)
                 marks = [future.result() for future in futures if future in finished]
@@ -58,10 +58,10 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _run(lane: Lane, number: int, tokenizer_name: str, end_of_text: str) -> Mark:
+def _run(lane: Lane, number: int, vocabulary: Vocabulary) -> Mark:
     def report(bytes_done: int) -> None:
         _shared["done"][number] = bytes_done
         if _shared["stop"].value:
             raise _Stopped
 
-    return run_lanes([lane], load_tokenizer(tokenizer_name, end_of_text), report)[0]
+    return run_lanes([lane], load_like(vocabulary.name, vocabulary), report)[0]
