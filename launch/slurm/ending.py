@@ -99,7 +99,7 @@ def _report(
     is_batch = job.record["BatchFlag"] != "0" if job.record else _is_frozen(config)
     if is_batch and (settings := _settings_to_report_with(config, overrides)):
         run = RunDirectory.of(settings)
-        if not _chain_is_decided_elsewhere(run, job):
+        if not (_has_supervised(run) or _chain_is_decided_elsewhere(run, job)):
             end_chain(settings, job, Ended("failed", f"job {job.id} {what}", bad_input))
 
 
@@ -131,13 +131,18 @@ def _chain_is_decided_elsewhere(run: RunDirectory, job: EndingJob) -> bool:
     return False
 
 
+def _has_supervised(run: RunDirectory) -> bool:
+    """Then this process has recorded its own end, or has left that to its sentinels."""
+    with contextlib.suppress(UserError, OSError):
+        started = read_state(run.journal).started
+        return started is not None and started.supervisor == ProcessId.current()
+    return False
+
+
 def _is_recorded(past: RunState, job: EndingJob) -> bool:
-    """A supervisor that has opened the journal records its own end, or else its sentinels do."""
-    if past.started is None:
-        return False
-    if not job.supervisor_is_gone:
-        return past.started.supervisor == ProcessId.current()
-    return past.started.job == job.id and past.state in ("finished", "stopped", "failed")
+    """By this job's supervisor, or by another of its sentinels."""
+    same_job = past.started is not None and past.started.job == job.id
+    return job.supervisor_is_gone and same_job and past.state in ("finished", "stopped", "failed")
 
 
 def _refuse_if_not_ours(run: RunDirectory, past: RunState, job: EndingJob) -> None:

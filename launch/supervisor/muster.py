@@ -1,6 +1,8 @@
 """Before the first attempt: gathers the agents, and settles what they can afford."""
 
 import asyncio
+import contextlib
+import os
 from collections import Counter
 from collections.abc import Iterable
 
@@ -17,6 +19,8 @@ from ..judgement.policy import arrange
 from .context import Context
 from .roster import Roster
 from .seating import learn_topology, seat
+
+_QUOTED_BYTES = 500
 
 
 async def muster(context: Context, roster: Roster) -> Ended | None:
@@ -54,6 +58,8 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
             f"{plural(len(roster.spares), 'node')} fit to train, and the run needs {least}. "
             f"The agents' logs are in {context.run.node_log('').parent}"
         )
+        if not context.facts:
+            reason += await context.from_storage(lambda: _why_no_agent_started(context))
         # If no agent has ever started, other nodes would not help.
         hopeful = context.facts or context.journal.state.attempt
         return Ended("queued" if context.can_requeue and hopeful else "failed", reason)
@@ -87,6 +93,17 @@ def _a_file_of_each_source(context: Context) -> list[str]:
     blend = recorded_data(context.settings, state).catalogue(context.course.at(state.step + 1))
     firsts = (source.shards[0] for source in blend.sources)
     return [f"{shard.prefix}.idx" for shard in firsts if not shard.packaged]
+
+
+def _why_no_agent_started(context: Context) -> str:
+    """The image's runtime, or Python, has said why in each node's log."""
+    image, node = context.settings.slurm.image, context.scheduler.nodes[0]
+    why = ". No agent started" + (f" in slurm.image={image}" if image else "")
+    with contextlib.suppress(OSError), context.run.node_log(node).open("rb") as log:
+        log.seek(max(log.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
+        if lines := log.read().decode(errors="replace").strip().splitlines():
+            why += f", and the log of {node} ends with: {lines[-1]}"
+    return why
 
 
 def _choose_device(context: Context) -> None:
