@@ -80,6 +80,7 @@ class CheckpointStore:
         """
         shelf, began = self._shelf, time.monotonic()
         self._forget_rewound()
+        self._run.journal.stat()  # if the mount is lost, the shards lie in a folder beneath it
         if self._journal.is_superseded():
             return []
         if self._journal.state.is_void(attempt):

@@ -146,3 +146,13 @@ def test_a_rewind_to_0_starts_over_with_no_checkpoints_at_all(tmp_path, supervis
     in_process("rewind", tmp_path, "--to", 0)
     assert not checkpoints_are_lost(start.run, state := read_state(start.run.journal))
     assert state.step == (5 if supervisor_died else 0)
+
+
+def test_nothing_counts_as_saved_once_the_runs_folder_has_gone(tmp_path):
+    start = Start(tmp_path / "run").commit(1)
+    start.root.rename(tmp_path / "elsewhere")
+    with pytest.raises(FileNotFoundError):
+        start.commit(2)
+    shutil.rmtree(start.root)
+    (tmp_path / "elsewhere").rename(start.root)
+    assert start.end().shelf.steps() == [1]
