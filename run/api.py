@@ -48,10 +48,12 @@ class Tracker:
             return
         phase, began = link.phase, time.perf_counter()
         link.enter("paused")
+        link.send(link.beat())  # now, since what follows may hold the GIL and stop the heartbeat
         try:
             yield
         finally:
             link.enter(phase)
+            link.send(link.beat())
             self._paused_seconds += time.perf_counter() - began
             link.send(Paused(self._paused_seconds))
 

@@ -1,4 +1,4 @@
-"""How long a run may stand still, and who is to blame when it has."""
+"""Whether a run that makes no progress is hung, and who is to blame if it is."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -11,41 +11,22 @@ from .verdict import Verdict
 from .waits import Waits, trace_waits
 
 STORAGE_PHASES: frozenset[Phase] = frozenset({"indexing", "restoring", "data", "saving"})
-SLOW_PHASES: frozenset[Phase] = frozenset(
-    {"starting", "indexing", "restoring", "first_step", "evaluating"}
-)
 
-_MARGIN = 4
-_STEP_FLOOR_SECONDS = 15.0
-_SLOW_FLOOR_SECONDS = 120.0
 _MOST_EVIDENCE = 4
 # InfiniBand tries again for about 30 s before NCCL hears of it, and then names the peer.
 _NETWORK_SECONDS = 40.0
 # A rank whose launch queue is full may wait with the GIL held, in either state.
 _LIVE_STATES = ("running", "sleeping")
+_FROZEN_STATES = ("stopped", "zombie", "gone")
 
 
-def hang_limit(
-    watchdog: Watchdog,
-    phases: Collection[Phase],
-    slowest_step: float | None,
-    longest: Mapping[Phase, float],
-) -> float:
-    """The most lenient of the ranks' phases decides. `longest` is what each has taken before."""
+def has_frozen_rank(silent: Mapping[int, Silence], seconds: float = 0.0) -> bool:
+    """Whether a rank has been stopped or gone for so long. More patience would not help it."""
+    return any(each.state in _FROZEN_STATES and each.seconds >= seconds for each in silent.values())
 
-    def limit(phase: Phase) -> float:
-        if phase == "paused":
-            return watchdog.startup_seconds
-        if phase in SLOW_PHASES:
-            learned = _SLOW_FLOOR_SECONDS + _MARGIN * longest.get(phase, watchdog.startup_seconds)
-            return min(learned, watchdog.startup_seconds)
-        if watchdog.hang_seconds != "auto":
-            return watchdog.hang_seconds
-        if phase == "script" or slowest_step is None:
-            return watchdog.startup_seconds
-        return _STEP_FLOOR_SECONDS + _MARGIN * slowest_step
 
-    return max(map(limit, phases), default=watchdog.startup_seconds)
+def is_anyone_waiting(answers: Mapping[int, Probed]) -> bool:
+    return any(traffic.waiting for answer in answers.values() for traffic in answer.traffic)
 
 
 def waits_for_network(watchdog: Watchdog, verdict: Verdict, still_seconds: float) -> bool:

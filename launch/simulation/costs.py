@@ -11,7 +11,7 @@ from ...run.plan.cards import Card
 from ...run.plan.saving import COPY_RATE, DISK_RATE
 from ...run.plan.speed import step_time
 from ...run.settings import Settings
-from ..judgement.hangs import hang_limit
+from ..judgement.limits import HangLimits
 
 # Assumed bytes per second from a node to its buddy: 25 Gb/s Ethernet.
 _BUDDY_RATE = 3e9
@@ -89,7 +89,10 @@ def settle_costs(settings: Settings, card: Card, known: Mapping[str, tuple[float
         "restart": (30.0, "assumed"),
         "nccl": (15 * math.sqrt(settings.ranks / 1024), "assumed: 15 s · √(GPUs / 1,024)"),
         "notice": (5.0, "assumed"),
-        "notice_hang": (hang_limit(watchdog, ["training"], step, {}), "the watchdog's limit"),
+        "notice_hang": (
+            HangLimits(watchdog).seconds(["training"], 1, step),
+            "the watchdog's limit",
+        ),
         "notice_silence": (watchdog.node_seconds, "watchdog.node_seconds"),
         "ending": (write + 10, "assumed: write, and 10 s"),
         "queue": (120.0, "assumed"),

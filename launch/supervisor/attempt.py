@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...run.intervals import Intervals, Pacer
 from ...run.journal import events as ev
@@ -16,6 +16,7 @@ from ...run.units import duration
 from .. import protocol as wire
 from ..agent.crews import KILL_SECONDS
 from ..judgement.deaths import Death, judge_ending, read_fate
+from ..judgement.limits import HangLimits
 from ..judgement.snapshots import CompleteSet, complete_sets
 from ..judgement.verdict import Verdict
 from .context import Context
@@ -39,7 +40,7 @@ class Experience:
 
     pacer: Pacer
     losses: LossWatch
-    longest: dict[rank.Phase, float] = field(default_factory=dict)
+    limits: HangLimits
     in_memory: Sequence[CompleteSet] = ()
 
 
@@ -57,7 +58,7 @@ class Attempt:
         self._experience, self.number, self._pauses = experience, number, pauses
         self._blend_starts = {leg.first_step for leg in context.course.blends[1:]}
         self._ranks = len(roster.active) * context.settings.cluster.ranks_per_node
-        self._watchdog = Watchdog(context, roster.active, experience.pacer, experience.longest)
+        self._watchdog = Watchdog(context, roster.active, experience.pacer, experience.limits)
         self._intervals = self._pace()
         self._buddies = buddies_of(context, roster)
         self.restored = self.rehearsed = self.kept_evidence = False
@@ -187,6 +188,7 @@ class Attempt:
                 self._context.changes.announce()
             case wire.RankSaid(message=rank.Done()):
                 self._done.add(message.rank)
+                self._watchdog.finished(message.rank)
                 if self.complete:
                     self._context.changes.announce()
             case wire.RankSaid(message=rank.Staged() as staged):
@@ -230,8 +232,8 @@ class Attempt:
 
     def _record_step(self, step: ev.Step) -> None:
         if isinstance(written := self._write(self._script_pauses.charge(step)), ev.Step):
+            self._watchdog.stepped(written.step, written.seconds)
             self._experience.pacer.step_seconds.append(written.seconds)
-        self._watchdog.stepped()
         self._rehearse_on_nodes(step.step + 1)
         self._watch_loss(step)
 
@@ -259,7 +261,8 @@ class Attempt:
             self._suspicion = Verdict("numerics", (spike.text,), final=True)
         elif spike:
             self._context.warn(f"at step {step.step}, {spike.text}")
-            self._saves.pin_before(step.step)
+            if spike.began:
+                self._saves.pin_before(step.step)
 
     async def _halt(self) -> None:
         context, roster, fleet = self._context, self._roster, self._context.fleet

@@ -8,6 +8,7 @@ from ...run.journal import events as ev
 from ...run.loss_watch import LossWatch
 from .. import protocol as wire
 from ..judgement.incident import incident_of
+from ..judgement.limits import HangLimits
 from ..judgement.policy import Decision, Situation, decide, may_swap
 from ..judgement.verdict import Verdict
 from .attempt import Attempt, Experience
@@ -35,7 +36,9 @@ class Supervisor:
         settings = context.settings
         with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
         pacer = Pacer(settings, context.snapshots, with_buddies)
-        self._experience = Experience(pacer, LossWatch(settings.numerics))
+        self._experience = Experience(
+            pacer, LossWatch(settings.numerics), HangLimits(settings.watchdog)
+        )
         self._saves = Saves(context, pacer, milestones, saved_steps)
         self._desk = desk
         self._pauses = Pauses(

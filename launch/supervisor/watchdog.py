@@ -1,40 +1,44 @@
 """Follows the ranks' heartbeats, and asks the nodes when the run stands still or drags."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 from ...run.intervals import Pacer
-from ...run.link.messages import Beat, Phase
+from ...run.link.messages import Beat, Phase, Probed
 from ...run.units import duration
 from .. import protocol as wire
 from ..judgement.hangs import (
-    SLOW_PHASES,
-    hang_limit,
+    has_frozen_rank,
+    is_anyone_waiting,
     judge_hang,
     waits_for_network,
     waits_for_storage,
 )
+from ..judgement.limits import HangLimits
 from ..judgement.stragglers import slow_ranks
 from ..judgement.verdict import Verdict
 from .context import Context
 
 _ANSWER_SECONDS = 10.0
-_REPROBE_SECONDS = 1.0
+_REPROBE_SECONDS, _LONGEST_REPROBE_SECONDS = 1.0, 10.0
+# The limit for a rank whose process is stopped, in a phase that may take longer.
+_FROZEN_SECONDS = 120.0
 _SURVEY_SECONDS = 1.0
 
 
 class Watchdog:
     def __init__(
-        self, context: Context, active: Sequence[str], pacer: Pacer, longest: dict[Phase, float]
+        self, context: Context, active: Sequence[str], pacer: Pacer, limits: HangLimits
     ) -> None:
-        """`longest` is what each slow phase has taken, and outlives the attempt."""
-        self._context, self._active, self._pacer, self._longest = context, active, pacer, longest
+        self._context, self._active, self._pacer, self._limits = context, active, pacer, limits
         self._settings = context.settings.watchdog
         self._beats: dict[int, Beat] = {}
-        self._moved_at = self._next_probe = self._next_survey = time.monotonic()
-        self._storage_stall: float | None = None
-        self._slow_since: dict[str, float] = {}
+        self._finished: set[int] = set()
+        self._moved_at = self._probed_at = self._surveyed_at = time.monotonic()
+        self._storage_stalled_at = self._warned_of_storage_at = float("-inf")
+        self._steps = self._steps_surveyed = 0
+        self._slow_seconds: dict[str, float] = {}
 
     def node_of(self, rank: int) -> str:
         return self._active[rank // self._context.settings.cluster.ranks_per_node]
@@ -42,19 +46,21 @@ class Watchdog:
     def hear(self, beats: dict[int, Beat]) -> None:
         now = time.monotonic()
         for rank, beat in beats.items():
-            before = self._beats.get(rank)
-            # Only a phase that ended says how long it may take.
-            if before and before.phase in SLOW_PHASES and beat.phase != before.phase:
-                known = self._longest.get(before.phase, 0.0)
-                self._longest[before.phase] = max(known, before.still_seconds)
             self._beats[rank] = beat
             self._moved_at = max(self._moved_at, now - beat.still_seconds)
             self._context.journal.ranks[rank] = beat.step, beat.phase
 
-    def stepped(self) -> None:
+    def stepped(self, step: int, seconds: float) -> None:
+        """Call it before the pacer hears of the step."""
         self.moved()
-        for phase in ("starting", "restoring", "first_step"):  # too brief for a heartbeat to see
-            self._longest.setdefault(phase, 0.0)
+        if self._steps:
+            slowest = max(self._pacer.step_seconds, default=0.0)
+            self._limits.note_step(step, seconds, slowest, time.monotonic())
+        self._steps += 1
+
+    def finished(self, rank: int) -> None:
+        self.moved()
+        self._finished.add(rank)
 
     def moved(self) -> None:
         self._moved_at = time.monotonic()
@@ -62,44 +68,72 @@ class Watchdog:
     def _still_seconds(self) -> float:
         return time.monotonic() - max(self._moved_at, self._context.fleet.awake_since)
 
-    def _limit(self) -> float:
-        # A frozen rank's last heartbeat may be from long ago, in a more lenient phase.
-        front = max((beat.step for beat in self._beats.values()), default=0)
-        phases = {beat.phase for beat in self._beats.values() if beat.step == front}
-        slowest = max(self._pacer.step_seconds, default=None)
-        return hang_limit(self._settings, phases, slowest, self._longest)
+    def _step_under_way(self) -> int:
+        return max((beat.step for beat in self._beats.values()), default=0) + 1
+
+    def _limit(self, answers: Mapping[int, Probed]) -> float:
+        step = self._step_under_way()
+        # A frozen rank's last heartbeat may be from long ago, in a more lenient phase. That cannot
+        # be so of one that has just answered, nor of a pause, whose end is reported at once.
+        phases = {
+            beat.phase
+            for rank, beat in self._beats.items()
+            if beat.step == step - 1
+            or beat.phase == "paused"
+            or (rank in answers and beat.phase != "script")
+        }
+        return self._limits.seconds(phases, step, max(self._pacer.step_seconds, default=None))
+
+    def _is_time_to_probe(self) -> bool:
+        """Probes begin well before the limit, so that they see storage stall before it recovers."""
+        still, limit = self._still_seconds(), self._limit({})
+        pause = min(max(_REPROBE_SECONDS, (limit - still) / 10), _LONGEST_REPROBE_SECONDS)
+        waited = time.monotonic() - self._probed_at
+        has_just_passed = still - waited < limit <= still
+        return has_just_passed or (still >= min(limit / 2, _FROZEN_SECONDS) and waited >= pause)
 
     async def look_for_hang(self) -> Verdict | None:
-        if time.monotonic() < self._next_probe or self._still_seconds() < self._limit():
+        if not self._is_time_to_probe():
             return None
-        requests = dict.fromkeys(self._active, wire.Probe())
+        asked_at, requests = time.monotonic(), dict.fromkeys(self._active, wire.Probe())
         replies = await self._context.fleet.ask(requests, wire.Probes, _ANSWER_SECONDS)
-        self._next_probe = time.monotonic() + _REPROBE_SECONDS
+        self._probed_at = time.monotonic()
         answers = {rank: each for reply in replies.values() for rank, each in reply.answers.items()}
         silent = {rank: each for reply in replies.values() for rank, each in reply.silent.items()}
         self.hear({rank: answer.beat for rank, answer in answers.items()})
-        still = self._still_seconds()
         # A node that does not answer is about to count as lost, which is the better evidence.
-        if still < self._limit() or len(replies) < len(self._active):
+        if len(replies) < len(self._active):
             return None
-        unreachable = [node for node, reply in replies.items() if not reply.storage_answers]
-        if unreachable:
-            return self._wait_for_storage(f"the run's directory is stalled on {unreachable[0]}")
+        limit = self._limit(answers)
+        if stalled := [node for node, reply in replies.items() if not reply.storage_answers]:
+            return self._wait_for_storage(f"the run's directory is stalled on {stalled[0]}", limit)
         if readers := waits_for_storage(answers, silent):
             phase = self._beats[readers[0]].phase
-            return self._wait_for_storage(f"rank {readers[0]} is in phase {phase}", phase)
+            return self._wait_for_storage(f"rank {readers[0]} is in phase {phase}", limit, phase)
+        if self._finished and not is_anyone_waiting(answers):  # the rest are only slow to exit
+            limit = max(limit, self._settings.startup_seconds)
+        if has_frozen_rank(silent, _FROZEN_SECONDS):
+            limit = min(limit, _FROZEN_SECONDS)
+        # The answers are as old as the question, and once storage is back the limit begins anew.
+        still = self._still_seconds()
+        if min(still - (self._probed_at - asked_at), asked_at - self._storage_stalled_at) < limit:
+            return None
         device = self._context.device
         verdict = judge_hang(answers, silent, self.node_of, still, device)
-        if verdict and device == "cuda" and waits_for_network(self._settings, verdict, still):
+        if not verdict or (device == "cuda" and waits_for_network(self._settings, verdict, still)):
             return None
+        if not has_frozen_rank(silent):
+            self._limits.note_timeout(self._step_under_way(), limit, time.monotonic())
         return verdict
 
-    def _wait_for_storage(self, evidence: str, phase: Phase | None = None) -> Verdict | None:
-        still = self._still_seconds()
-        if phase == "indexing":
+    def _wait_for_storage(
+        self, evidence: str, limit: float, phase: Phase | None = None
+    ) -> Verdict | None:
+        still, self._storage_stalled_at = self._still_seconds(), time.monotonic()
+        if phase == "indexing" or still < limit:
             return None
-        if self._storage_stall is None or self._storage_stall < time.monotonic() - still - 1:
-            self._storage_stall = time.monotonic()
+        if self._warned_of_storage_at < time.monotonic() - still - 1:
+            self._warned_of_storage_at = time.monotonic()
             self._context.warn(f"waiting for storage, which blames no node: {evidence}")
         if still < self._settings.storage_seconds:
             return None
@@ -107,17 +141,23 @@ class Watchdog:
 
     def look_for_straggler(self) -> Verdict | None:
         now, steps = time.monotonic(), self._pacer.step_seconds
-        if now < self._next_survey or not steps:
+        made = self._steps - self._steps_surveyed
+        if now < self._surveyed_at + _SURVEY_SECONDS or not made or not steps:
             return None
-        self._next_survey = now + _SURVEY_SECONDS
+        # Only time in steps counts: a stall or an evaluation does not show that slowness lasts.
+        trained = min(now - self._surveyed_at, 2 * made * median(steps))
+        self._surveyed_at, self._steps_surveyed = now, self._steps
         settings = self._context.settings
         stage = len(self._active) * settings.cluster.ranks_per_node // settings.parallel.pipeline
         busy = {rank: beat.busy_seconds for rank, beat in self._beats.items()}
         slow = slow_ranks(busy, stage, median(steps), self._settings.straggler_ratio)
         worst = {self.node_of(rank): rank for rank in sorted(slow, key=busy.__getitem__)}
-        self._slow_since = {node: self._slow_since.get(node, now) for node in worst}
+        before = self._slow_seconds
+        self._slow_seconds = {
+            node: before[node] + trained if node in before else 0 for node in worst
+        }
         for node in sorted(worst, key=lambda node: -busy[worst[node]]):
-            if (lasted := now - self._slow_since[node]) >= self._settings.straggler_seconds:
+            if (lasted := self._slow_seconds[node]) >= self._settings.straggler_seconds:
                 evidence = (f"{slow[worst[node]]}; it has for {duration(lasted)}",)
                 return Verdict(
                     "straggler", evidence, worst[node], (node,), "hardware", planned=True

@@ -1,6 +1,6 @@
 import resource
 
-from outlast.launch.judgement.hangs import hang_limit
+from outlast.launch.judgement.limits import learned_limit
 from outlast.run.environment import allow_pinned_memory, training_environment, watch_environment
 from outlast.run.settings import load_settings
 
@@ -9,7 +9,7 @@ def test_a_rank_exits_on_a_network_error_before_it_counts_as_hung():
     settings = load_settings("llama3-30b")
     # ProcessGroupNCCL's watchdog sleeps four times this.
     asleep = 4 * int(watch_environment(settings)["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) / 1000
-    assert asleep < hang_limit(settings.watchdog, ["training"], 0.1, {}) / 2
+    assert asleep < learned_limit(0.1) / 2
 
 
 def test_a_login_shells_limit_on_pinned_memory_is_lifted():

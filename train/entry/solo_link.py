@@ -164,6 +164,7 @@ class SoloLink(Link):
             self._divergence, self.stop_requested = self._divergence or spike.text, True
         elif spike:
             self._write(ev.Notice("warning", f"at step {step.step}, {spike.text}"))
+        if spike and spike.began:
             with self._storing:
                 self._tidy(lambda: self._write(*self._checkpoints.pin_before(step.step)))
 

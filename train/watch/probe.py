@@ -39,6 +39,8 @@ def watch(
         on_beat()  # which also puts this thread on the rank's GPU, whose events the recorder reads
         if isinstance(question, Probe):
             counted = traffic.report() + more_traffic()
+            # Or a collective that a script has only just begun would look as old as the last one.
+            link.on_beat()
             group = user_buffer_group(settings, rank)
             link.send(Probed(link.beat(), counted, traffic.off_script, _answers(store), group))
         else:

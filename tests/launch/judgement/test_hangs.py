@@ -1,7 +1,6 @@
 import pytest
 
 from outlast.launch.judgement.hangs import (
-    hang_limit,
     judge_hang,
     waits_for_network,
     waits_for_storage,
@@ -109,16 +108,6 @@ def test_a_rank_that_reads_is_waited_for_unless_another_is_frozen():
     assert waits_for_storage(answers, {}) == [1]
     assert waits_for_storage({0: answers[0]}, {1: Silence(9, "disk-sleep", "data")}) == [1]
     assert waits_for_storage(answers, {2: Silence(9, "stopped", "data")}) == []
-
-
-@pytest.mark.parametrize("slow", ["starting", "restoring", "first_step", "evaluating"])
-def test_limits_are_per_phase_and_learned(slow):
-    watchdog = Watchdog()
-    step = hang_limit(watchdog, ["training"], 3.0, {})
-    assert step < hang_limit(watchdog, ["training"], 30.0, {})
-    unseen = hang_limit(watchdog, ["training", slow], 3.0, {})
-    assert step < hang_limit(watchdog, ["training", slow], 3.0, {slow: 40}) < unseen
-    assert hang_limit(Watchdog(hang_seconds=2), [slow], 3.0, {}) == unseen
 
 
 def test_a_restore_that_is_stuck_in_a_collective_is_no_wait_for_storage():
