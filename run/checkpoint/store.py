@@ -1,6 +1,7 @@
 """Commits, prunes and recovers a run's checkpoints, under a supervisor or plain torchrun alike."""
 
 import contextlib
+import errno
 import fnmatch
 import math
 import time
@@ -8,7 +9,7 @@ import time
 import msgspec
 
 from ..directory import RunDirectory
-from ..files import names_in
+from ..files import is_there, names_in
 from ..journal import events as ev
 from ..journal.reading import read_events
 from ..journal.state import RunState
@@ -42,7 +43,7 @@ class CheckpointStore:
         self._kept: set[int] = set()
         self._pinned: set[int] = set()
         """Both are also marked on disk, but a full disk must not cost a checkpoint its place."""
-        self._rewound = journal.state.rewound
+        self._rewound, self._device = journal.state.rewound, self._run.root.stat().st_dev
 
     def recover(self, past: RunState) -> list[ev.AnyEvent]:
         """Commits what the last start left pending. Comes before all else, and can be repeated.
@@ -80,7 +81,7 @@ class CheckpointStore:
         """
         shelf, began = self._shelf, time.monotonic()
         self._forget_rewound()
-        self._run.journal.stat()  # if the mount is lost, the shards lie in a folder beneath it
+        self._require_mounted()
         if self._journal.is_superseded():
             return []
         if self._journal.state.is_void(attempt):
@@ -117,6 +118,12 @@ class CheckpointStore:
             text = f"the checkpoint of step {step} cannot be pinned ({error.strerror})"
             return [ev.Notice("warning", f"{text}, so it is kept only until the run next starts")]
         return [ev.Notice("info", f"the checkpoint of step {step} is pinned")]
+
+    def _require_mounted(self) -> None:
+        """Where a mount is lost, writers make the run's folder anew on the disk beneath it."""
+        root = self._run.root
+        if not is_there(self._run.journal) and root.stat().st_dev != self._device:
+            raise OSError(errno.ENOTCONN, "the run's file system is not mounted", str(root))
 
     def _forget_rewound(self) -> None:
         """After a rewind, a later checkpoint is another one under the same name."""

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import time
 
 import pytest
@@ -148,11 +149,15 @@ def test_a_rewind_to_0_starts_over_with_no_checkpoints_at_all(tmp_path, supervis
     assert state.step == (5 if supervisor_died else 0)
 
 
-def test_nothing_counts_as_saved_once_the_runs_folder_has_gone(tmp_path):
-    start = Start(tmp_path / "run").commit(1)
-    start.root.rename(tmp_path / "elsewhere")
-    with pytest.raises(FileNotFoundError):
-        start.commit(2)
-    shutil.rmtree(start.root)
-    (tmp_path / "elsewhere").rename(start.root)
+def test_nothing_counts_as_saved_beneath_a_lost_mount(tmp_path):
+    (mount := tmp_path / "mount").symlink_to(tmp_path)
+    start = Start(mount / "run").commit(1)
+    start.journal.sync()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as another_file_system:
+        mount.unlink()
+        mount.symlink_to(another_file_system)
+        with pytest.raises(OSError, match="not mounted"):
+            start.commit(2)
+        mount.unlink()
+    mount.symlink_to(tmp_path)
     assert start.end().shelf.steps() == [1]
