@@ -189,8 +189,7 @@ class Ledger:
         clock_offset = self.wall_seconds - self.time.clock
         self.steps.begin_attempt(Basis.of(event, self.ranks, clock_offset))
         self._inferred = None if event.reports_suspensions else InferredSuspensions(self.time)
-        if event.source in ("disk", "start"):  # a newer checkpoint has proved to be damaged
-            self._saved_step = event.step
+        self._saved_step = min(self._saved_step, event.step)  # a newer one was damaged
         undone = self._go_to(event.step)
         self._outage.count_steps_lost()
         after = self._outage.end()

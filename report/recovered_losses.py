@@ -69,7 +69,7 @@ class RecoveredLosses:
                 self._settings = event.settings
             case ev.Launched():
                 self._attempt, self._layout = event.attempt, event.layout
-            case ev.Changed() | ev.Incident(action="skip_batch"):
+            case ev.Changed() | ev.Incident(action="skip_batch") if event.step is not None:
                 self._turns.append((event.step, self._attempt))
             case ev.Rewound():
                 self._turns.append((event.step + 1, self._attempt))

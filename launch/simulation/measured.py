@@ -52,6 +52,8 @@ class _Meter:
             case ev.Evaluated():
                 self.samples["evaluation"].append(event.seconds)
                 self._since += event.seconds
+            case ev.Suspended():
+                self._since += event.seconds
             case ev.Saved() if self._full_ranks:  # a fork's first checkpoint was only linked
                 self.samples["write"].append(event.seconds)
             case ev.FaultFired():

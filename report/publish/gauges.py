@@ -1,7 +1,5 @@
 """The run's present figures: the fold over the journal that both publishers share."""
 
-import msgspec
-
 from ...run.course import Course
 from ...run.journal import events as ev
 from ...run.journal.state import RunState
@@ -41,7 +39,6 @@ class Gauges:
                 self._course = Course.of(settings, self.run)
             case ev.Rewound():
                 self.step, self.validation = {}, {}
-                self.saved = self.saved and msgspec.structs.replace(self.saved, step=event.step)
             case ev.Evaluated():
                 self.validation = event.losses
             case ev.NodeHealth():

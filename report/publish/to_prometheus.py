@@ -77,7 +77,7 @@ class RunCollector(Collector):
             "ettr": ("Productive time as a fraction of wall time", ledger.ettr),
             "ettr_is_upper_bound": ("1 for a script that reports no steps", ledger.is_stepless),
             "last_event_timestamp_seconds": ("When the journal last grew", gauges.time or None),
-            "checkpoint_step": ("The step of the last checkpoint", saved.step if saved else None),
+            "checkpoint_step": ("The step of the last checkpoint", saved and run.saved_step),
             "checkpoint_seconds": ("How long writing it took", saved.seconds if saved else None),
             **{name: (text, gauges.step.get(name)) for name, text in _STEP_FIGURES.items()},
         }
