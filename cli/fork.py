@@ -1,10 +1,9 @@
 import shlex
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .arguments import CoolDown, DryRun, Overrides, Run
+from .arguments import CoolDown, DryRun, Overrides, Run, local_path
 
 
 def fork(
@@ -23,7 +22,7 @@ def fork(
     from ..run.steering.preview import preview
     from .asking import parse_values
 
-    source, folder = RunDirectory.existing(run), Path(output).expanduser().absolute()
+    source, folder = RunDirectory.existing(run), local_path(output)
     planned = plan_fork(source, at, folder, parse_values(overrides or []), cool_down)
     changed, record = planned.changed, planned.data.record
     changes = preview(planned.course, changed, lambda: record) if changed else []

@@ -1,14 +1,16 @@
 """Taking charge of a run's directory, new or resumed."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from .checkpoint.missing import checkpoints_are_lost, explain_lost_checkpoints
 from .course import Course, check_course
 from .course.data import RunData, check_run_data
 from .directory import RunDirectory
 from .errors import CannotList, UserError
-from .files import is_another, is_same
+from .files import is_another, is_same, is_there
 from .journal import events as ev
 from .journal.pulse import read_pulse
 from .journal.reading import SEGMENT, epoch_folder, epochs, read_state
@@ -51,7 +53,7 @@ def open_run(
         newest = _refuse_rival(run, job)
         refuse_if_foreign(run)
         cuts, past = _segment_sizes(run), read_state(run.journal)
-        refuse_shared_checkpoints(run, past)
+        refuse_to_lose_work(run, past, settings, script)
         data = None if script else check_run_data(settings, past)
         changes = check_course(past, settings, data.fingerprint if data else "", script)
         return data, newest, cuts, past, changes
@@ -110,14 +112,18 @@ def open_run(
 
 
 def refuse_if_foreign(run: RunDirectory) -> None:
-    if not epochs(run.journal) and (run.settings.exists() or run.shelf.steps()):
+    if not epochs(run.journal) and (is_there(run.settings) or run.shelf.steps()):
         raise UserError(
             f"{run.root} has settings or checkpoints but no journal. Choose another run.dir."
         )
 
 
-def refuse_shared_checkpoints(run: RunDirectory, past: RunState) -> None:
-    """A copy keeps a link as a link, and would prune the original's checkpoints through it."""
+def refuse_to_lose_work(
+    run: RunDirectory, past: RunState, settings: Settings, script: Sequence[str]
+) -> None:
+    """Refuses a run that would start over unasked, or would prune another run's checkpoints."""
+    if checkpoints_are_lost(run, past) and not is_finished(past, settings, script):
+        raise UserError(explain_lost_checkpoints(run, past.saved_step))
     original = _original_of(run, past)
     if original and is_same(original.shelf.folder, run.shelf.folder):
         raise UserError(
@@ -184,4 +190,13 @@ def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
 
 def _segment_sizes(run: RunDirectory) -> dict[int, int]:
     segments = {n: epoch_folder(run.journal, n) / SEGMENT for n in epochs(run.journal)}
-    return {n: path.stat().st_size if path.exists() else 0 for n, path in segments.items()}
+    return {n: _size(path) for n, path in segments.items()}
+
+
+def _size(segment: Path) -> int:
+    """Of the open file, since NFS may answer a stat of the name from its cache."""
+    try:
+        with segment.open("rb") as file:
+            return file.seek(0, os.SEEK_END)
+    except FileNotFoundError:
+        return 0

@@ -10,7 +10,7 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
 from ...run.journal.writing import refuse_if_live
-from ...run.opening import is_finished, refuse_if_foreign, refuse_shared_checkpoints, stop_waiting
+from ...run.opening import is_finished, refuse_if_foreign, refuse_to_lose_work, stop_waiting
 from ...run.plan.cards import CARDS, check_card
 from ...run.plan.fit import fit
 from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
@@ -94,7 +94,7 @@ def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> 
     refuse_if_live(run.journal)
     refuse_if_foreign(run)
     past = read_state(run.journal)
-    refuse_shared_checkpoints(run, past)
+    refuse_to_lose_work(run, past, settings, script)
     data = None if script else check_run_data(settings, past)
     changes = check_course(past, settings, data.fingerprint if data else "", script)
     if is_finished(past, settings, script):

@@ -25,6 +25,7 @@ from .hooks import Notifier
 from .inheritance import inherit
 from .lease import Lease
 from .milestones import Milestones
+from .moved_folder import FolderWatch
 from .muster import muster
 from .revival import revive_lost_nodes
 from .roster import Roster
@@ -55,18 +56,25 @@ def supervise(
         return None
     journal, past = opened
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    run = RunDirectory.of(settings)
+    folder = FolderWatch(run)
 
     async def main() -> Ended:
         bug: asyncio.Future[Ended] = asyncio.get_running_loop().create_future()
         changes = Changes()
         tasks = Tasks(lambda error: None if bug.done() else bug.set_exception(error))
         fleet = Fleet(scheduler, settings.watchdog.node_seconds, changes)
-        run = RunDirectory.of(settings)
         context = Context(settings, script, scheduler, run, journal, fleet, changes, tasks)
-        return await _see_through(context, past, bug)
+        watching = asyncio.create_task(folder.stop_if_moved(context))
+        try:
+            return await _see_through(context, past, bug)
+        finally:
+            watching.cancel()
 
     try:
         ended = asyncio.run(main())
+        if problem := folder.take_checkpoints_along():
+            ended = Ended("failed", problem)
         journal.write(ended)
         return ended
     except UserError as error:
@@ -78,6 +86,7 @@ def supervise(
     finally:
         journal.close()
         notifier.close()
+        folder.close()
 
 
 async def _see_through(context: Context, past: RunState, bug: asyncio.Future[Ended]) -> Ended:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import UserError, complain
-from ..files import sync_folder, write_atomically
+from ..files import is_there, look_again, sync_folder, write_atomically
 from ..processes import ProcessId, seconds_alive
 from ..software import describe_changes
 from ..units import duration
@@ -87,7 +87,8 @@ class Journal:
 
     def is_superseded(self) -> bool:
         """Whether another supervisor has taken this one for dead."""
-        return self._next_folder.exists()
+        look_again(self._folder.parent)
+        return is_there(self._next_folder)
 
     def write(self, event: AnyEvent, at: float | None = None) -> None:
         """Queues the event, and a notice after it if it shows that the software has changed."""

@@ -1,0 +1,61 @@
+"""Stops a run whose folder is moved while it trains, and takes its last checkpoint along.
+
+The agents know the folder by its path. They would make it anew, and save where no journal is.
+"""
+
+import asyncio
+import contextlib
+import os
+
+from ...run.directory import RunDirectory
+from ...run.journal.reading import epochs
+from ..waiting import in_thread
+from .context import Context
+
+_POLL_SECONDS = 1.0
+
+
+class FolderWatch:
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+        self._descriptor = os.open(run.root, os.O_RDONLY | os.O_DIRECTORY)
+        """Follows the folder wherever it is renamed to."""
+        self._device = os.fstat(self._descriptor).st_dev
+        self._moved = False
+
+    async def stop_if_moved(self, context: Context) -> None:
+        while not await in_thread(self._is_gone):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        self._moved = True
+        context.warn(f"{self._run.root} has been moved or deleted, so the run saves and stops")
+        context.ask_to_stop()
+
+    def _is_gone(self) -> bool:
+        """False while the storage is failing or not mounted, which other code waits out."""
+        root = self._run.root
+        with contextlib.suppress(OSError):
+            if not epochs(self._run.journal):
+                nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+                return nearest.stat().st_dev == self._device
+        return False
+
+    def take_checkpoints_along(self) -> str | None:
+        """Once nothing writes any more. Says so if some had to stay behind."""
+        if not self._moved:
+            return None
+        shelf = self._run.shelf
+        try:
+            for step in shelf.steps():
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(shelf.folder.name, dir_fd=self._descriptor)
+                inside = shelf.path(step).relative_to(self._run.root)
+                os.rename(shelf.path(step), inside, dst_dir_fd=self._descriptor)
+        except OSError as error:
+            return (
+                f"the last checkpoint is in {shelf.folder}, and cannot follow the run "
+                f"({error.strerror}). Move it into the run's checkpoints folder before you resume"
+            )
+        return None
+
+    def close(self) -> None:
+        os.close(self._descriptor)
