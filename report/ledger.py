@@ -221,11 +221,15 @@ class Ledger:
 
     def _suspend(self, event: ev.Suspended) -> None:
         if self._mode is None:  # the step that it fell in gets the rest
-            self._spend(min(event.t, self.time.clock + event.seconds), "suspended")
-            return
-        self._spend(event.t - event.seconds, self._mode)
-        missed = event.seconds - self._spend(event.t, "suspended")
-        if self._mode == "productive" and missed > 0:  # another event was the first after it
+            until = min(event.t, self.time.clock + event.seconds)
+        else:
+            self._spend(event.t - event.seconds, self._mode)
+            until = event.t
+        # The supervisor may have been suspended too, and then have written other events first.
+        missed = max(event.seconds - self._spend(until, "suspended"), 0.0)
+        if self._mode is None:
+            missed = self.steps.take_surplus(missed, since=event.t - event.seconds)
+        if self._mode in (None, "productive"):
             self.time.move(missed, "productive", "suspended")
 
     def _rewind(self, event: ev.Rewound) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 import msgspec
@@ -133,6 +134,15 @@ class Steps:
         if self._changed_basis.tokens != tokens:
             self._changed_basis = self._basis.with_tokens(tokens)
         return self._changed_basis
+
+    def take_surplus(self, most: float, since: float) -> float:
+        """Takes from the latest steps what they were given beyond their own time, and gives it."""
+        taken = 0.0
+        for step in takewhile(lambda step: step.ended_at >= since, reversed(self.kept)):
+            surplus = min(max(step.productive - step.seconds, 0.0), most - taken)
+            step.productive -= surplus
+            taken += surplus
+        return taken
 
     def undo_after(self, number: int) -> list[KeptStep]:
         undone = []

@@ -62,6 +62,7 @@ class Suspensions:
         self._seconds = 0.0
         """Reported, and not yet taken out of a timing."""
         self._chances = 0
+        """It may have come between the end of a step and its report, and so be in the next."""
 
     def for_journal(self, event: ev.AnyEvent, now: float) -> ev.AnyEvent | None:
         """Gives a rank's event with its timings corrected, or None if it is no news.
@@ -73,19 +74,18 @@ class Suspensions:
                 return None  # every rank of a suspended job reports it
             case ev.Suspended():
                 self._ended_at, self._seconds = now, self._seconds + event.seconds
-                # It may have come between the end of a step and that step's report.
                 self._chances = 2
             case ev.Restored() if event.source != "script":  # a script's comes after its first step
                 self._seconds = 0.0
             case ev.Step():
-                return self._out_of_step(event)
+                return self._out_of_step(event, now)
             case ev.Evaluated():
-                return replace(event, seconds=event.seconds - self._take(event.seconds))
+                return replace(event, seconds=event.seconds - self._take(event.seconds, now))
         return event
 
-    def _out_of_step(self, step: ev.Step) -> ev.Step:
+    def _out_of_step(self, step: ev.Step, now: float) -> ev.Step:
         """Gives the step without the suspension that fell in it, in whichever of its parts."""
-        if not (suspended := self._take(step_seconds(step))):
+        if not (suspended := self._take(step_seconds(step), now)):
             return step
         if step.save_seconds >= suspended:
             return replace(step, save_seconds=step.save_seconds - suspended)
@@ -94,9 +94,11 @@ class Suspensions:
         saving = step_seconds(step) - suspended - seconds
         return replace(step, seconds=seconds, data_seconds=data, save_seconds=max(saving, 0.0))
 
-    def _take(self, measured: float) -> float:
+    def _take(self, measured: float, now: float) -> float:
         """Gives the suspended seconds, if a timing this long can have held them."""
-        self._chances -= 1
+        # Steps from before it may arrive just after it, if their agent was suspended first.
+        if now - self._ended_at > _SHORTEST_SECONDS:
+            self._chances -= 1
         seconds = self._seconds if self._seconds <= measured else 0.0
         if seconds or self._chances <= 0:
             self._seconds = 0.0

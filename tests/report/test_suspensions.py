@@ -16,6 +16,19 @@ def test_a_suspension_is_neither_productive_nor_part_of_a_step():
     assert (found["ettr"], found["mfu"], found["advice"]["loss"]) == (0.2, 0.5, "suspended")
 
 
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_slurm_stops_the_supervisor_a_few_steps_before_the_ranks(is_recorded):
+    story = running()
+    story.events[-1].reports_suspensions = is_recorded
+    story.train(10).train(1, after=72).train(1, after=0)
+    if is_recorded:
+        story.add(ev.Suspended(70)).train(1)
+    else:
+        story.train(1, 71, after=1)
+    assert spent(story.train(7)) == {"startup": 10, "productive": 20, "suspended": 70}
+    assert figures(story.ledger())["mfu"] == 0.5
+
+
 def test_one_before_the_ranks_can_train_is_not_start_up():
     story = Story().start().launch(8).add(ev.Suspended(70), 71).restore(0, 1, "start").train(5)
     assert spent(story) == {"startup": 10, "productive": 5, "suspended": 70}

@@ -50,10 +50,11 @@ def test_it_is_taken_out_of_the_part_of_the_step_that_it_fell_in(measured):
     assert timings(suspensions.for_journal(step, 1080)) == measured, "only once"
 
 
-def test_it_may_fall_before_the_report_of_a_step_that_had_ended_or_in_an_evaluation():
+def test_it_may_fall_after_steps_that_are_yet_to_be_reported_or_in_an_evaluation():
     suspensions = Suspensions()
     suspensions.for_journal(ev.Suspended(70), 1000)
-    assert [suspensions.for_journal(ev.Step(1, 5, 1.0, s), 1001).seconds for s in (1, 71)] == [1, 1]
+    steps = [suspensions.for_journal(ev.Step(1, 5, 1.0, s), 1001) for s in (1, 1, 1, 71)]
+    assert [step.seconds for step in steps] == [1] * 4
     suspensions.for_journal(ev.Suspended(30), 1050)
     assert suspensions.for_journal(ev.Evaluated(6, {}, 34), 1051).seconds == 4
 
