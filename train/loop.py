@@ -9,10 +9,13 @@ import torch
 
 from ..run.checkpoint.snapshot import Counters
 from ..run.course import Course
+from ..run.directory import RunDirectory
+from ..run.errors import UserError
 from ..run.journal.events import Step
 from ..run.learning_rate import learning_rate
 from ..run.link.base import Link
 from ..run.link.messages import Done, Record
+from ..run.steering.undoing import undo_steps_after
 from .batches import Batches
 from .checkpoint.saving import Saver
 from .checkpoint.state import ShardedState
@@ -131,9 +134,17 @@ class Loop:
 
     def _check_hardware(self, step: int) -> None:
         """Before the vote, so that no rank saves a step that this device helped to compute."""
-        every = self.course.base.numerics.matmul_every_steps
+        settings = self.course.base
+        every = settings.numerics.matmul_every_steps
         if every and step % every == 0 and not matmul_is_exact(self.trainer.device):
-            raise KnownFailure("gpu_hardware", "a matmul with a known answer came out wrong")
+            text = "a matmul with a known answer came out wrong"
+            try:
+                undone = undo_steps_after(
+                    RunDirectory.of(settings), step - every, settings.checkpoint.keep
+                )
+            except UserError as error:  # the node must be excluded all the same
+                undone = f"The steps after {step - every} are in doubt, and stay: {error}"
+            raise KnownFailure("gpu_hardware", f"{text}. {undone}")
 
     def _check_numbers(self, step: int, loss: float, grad_norm: float) -> None:
         if math.isfinite(loss) and math.isfinite(grad_norm):

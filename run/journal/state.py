@@ -45,6 +45,8 @@ class RunState:
     failures: int = 0
     step_seconds: float = 0.0
     """Spent on steps, kept or not."""
+    forked_at: int = 0
+    """The step of another run after which this one began."""
     software: dict[str, str] = field(default_factory=dict)
     """The versions and hashes that were last recorded."""
 
@@ -130,7 +132,7 @@ class RunState:
             self.step = self.furthest_step = self.saved_step = self.evaluated_step = event.step
             self.norms = None
         if isinstance(event, ev.Forked):
-            self.turns = list(event.turns)
+            self.turns, self.forked_at = list(event.turns), event.step
         elif event.request:  # a kill before the answer must not have it applied twice
             self.answers[event.request] = ev.Answered(event.request, event.by, True, "done")
         if isinstance(event, ev.Rewound):
