@@ -25,7 +25,7 @@ class RunState:
     restored: ev.Restored | None = None
     ended: ev.Ended | None = None
     leaving: Cause | None = None
-    """Why the present job is ending, if it is."""
+    """Why the present job is ending, until an incident has recorded that."""
     pids: dict[str, list[int]] = field(default_factory=dict)
     """Of the ranks that are running now, by node."""
     active: list[str] = field(default_factory=list)
@@ -102,6 +102,8 @@ class RunState:
             case ev.Incident():
                 self.state, self.pids = "recovering", {}
                 self.failures += not event.planned
+                if event.action in ("requeue", "stop"):
+                    self.leaving = None
                 if event.cause == "numerics" and event.step is not None:
                     # A script's rank whose own loss was finite may have reported that step.
                     self.step = min(self.step, event.step - 1)
