@@ -1,28 +1,24 @@
 """What a supervisor that died has left: the snapshots that its agents flushed as they went."""
 
-import asyncio
-import time
-from collections.abc import Collection
 
 from ...run.causes import Cause
+from ...run.checkpoint.orphans import await_orphans
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.journal.state import RunState
-from ...run.processes import ProcessId
-from ..agent.crews import KILL_SECONDS
 from ..diagnosis import advice_for
 from ..waiting import in_thread
 from .context import Context
 from .roster import Roster
 
-_AGENTS_SECONDS = 120.0
-_POLL_SECONDS = 0.05
-
 
 async def inherit(context: Context, roster: Roster, past: RunState) -> None:
     journal = context.journal
     if past.started and past.started.trains and not past.ended:
-        await _see_off(context, past.agents.values())
+        shelf, agents = context.run.shelf, past.agents.values()
+        await context.from_storage(
+            lambda: await_orphans(shelf, agents, lambda: context.stop != "no")
+        )
         owner = past.started.supervisor
         hosts = [node for node, agent in past.agents.items() if agent.host == owner.host]
         lost = [node for node in hosts if roster.was_lost_since(node, past.started.t)]
@@ -55,13 +51,3 @@ async def inherit(context: Context, roster: Roster, past: RunState) -> None:
         journal.write(event)
     if context.stop == "no":  # a stop has not waited for the agents, which may still be writing
         await in_thread(context.store.clear_pending)
-
-
-async def _see_off(context: Context, agents: Collection[ProcessId]) -> None:
-    """They are writing their snapshots. One that is stuck would keep its GPUs for good."""
-    deadline = time.monotonic() + _AGENTS_SECONDS
-    while context.stop == "no" and any(agent.is_alive() for agent in agents):
-        if time.monotonic() > deadline:
-            await asyncio.gather(*(in_thread(agent.kill, KILL_SECONDS) for agent in agents))
-            return
-        await asyncio.sleep(_POLL_SECONDS)

@@ -195,7 +195,7 @@ class Watchdog(Section):
     node_seconds: PositiveAmount = Field(30.0, ge=1)
     """How long a node may be silent before it counts as lost."""
     storage_seconds: PositiveAmount = 3600.0
-    """How long stalled storage is waited for before the ranks are restarted."""
+    """How long storage that is stalled, or that refuses the newest step, is waited for."""
     straggler_ratio: PositiveAmount = Field(1.25, gt=1)
     """A rank is slow when its own work takes this many times that of its stage's other ranks."""
     straggler_seconds: PositiveAmount = 120.0

@@ -14,6 +14,7 @@ from torch.distributed import Store
 
 from ...run import linux
 from ...run.checkpoint.missing import checkpoints_are_lost, explain_lost_checkpoints
+from ...run.checkpoint.orphans import await_orphans
 from ...run.checkpoint.snapshot import Damaged, seal
 from ...run.checkpoint.store import CheckpointStore
 from ...run.course import Course
@@ -39,7 +40,6 @@ from ..failures import KnownFailure
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 5.0
-_AGENTS_SECONDS = 120.0
 
 
 class SoloLink(Link):
@@ -117,11 +117,8 @@ class SoloLink(Link):
     def _recover(self, journal: Journal, past: RunState) -> None:
         """Commits what the last start left, and applies the changes and rewinds that wait."""
         settings = self._settings
-        agents = [] if past.ended else past.agents.values()
-        deadline = time.monotonic() + _AGENTS_SECONDS
-        # A dead supervisor's agents are writing their snapshots.
-        while any(agent.is_alive() for agent in agents) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        if not past.ended:
+            await_orphans(self._run.shelf, past.agents.values())
         store = self._checkpoints = CheckpointStore(settings, journal, starts_jobs=False)
         patience = settings.watchdog.storage_seconds
         for event in once_storage_answers(lambda: store.recover(past), patience, say):

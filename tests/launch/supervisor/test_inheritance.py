@@ -11,6 +11,7 @@ import pytest
 from outlast.launch.supervisor import inheritance
 from outlast.launch.supervisor.context import Context
 from outlast.run import outages
+from outlast.run.checkpoint import orphans
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal
@@ -69,7 +70,22 @@ def test_the_last_save_waits_for_room(run, monkeypatch, capsys):
 
 
 def test_an_agent_that_never_leaves_is_killed(run, monkeypatch):
-    monkeypatch.setattr(inheritance, "_AGENTS_SECONDS", 0)
+    monkeypatch.setattr(orphans, "_STUCK_SECONDS", 0)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stuck:
         inherit(run, node0=ProcessId.of(stuck.pid))
         assert stuck.poll() == -9
+
+
+def test_an_agent_is_waited_for_as_long_as_it_writes(run, monkeypatch):
+    """Each look takes a minute by this clock, and finds one more shard."""
+    shelf, looks = run.directory.shelf, []
+
+    def sleep(seconds):
+        looks.append(seconds)
+        shelf.write_shard(2, len(looks), 0, snapshot_bytes(len(looks)))
+
+    clock = SimpleNamespace(monotonic=lambda: 60 * len(looks), sleep=sleep)
+    monkeypatch.setattr(orphans, "time", clock)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as agent:
+        orphans.await_orphans(shelf, [ProcessId.of(agent.pid)], give_up=lambda: len(looks) == 10)
+        assert (len(looks), agent.poll()) == (10, None)
