@@ -1,6 +1,8 @@
-"""Times an all-reduce over all ranks, and tells whether it went through the kernel's sockets."""
+"""Times an all-reduce over all ranks, and refuses to train if NCCL fell back to TCP sockets."""
 
+import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -8,12 +10,24 @@ import torch.distributed as dist
 
 from ..run.journal.events import Notice
 from ..run.units import size
+from .failures import KnownFailure
 
 _BYTES = {"cuda": 256 << 20, "cpu": 1 << 20}
 _ROUNDS = 3
+# InfiniBand, RoCE and EFA, and then Slingshot. A container sees these without the devices' files.
+_ADAPTER_CLASSES = (Path("/sys/class/infiniband"), Path("/sys/class/cxi"))
 
 
-def measure_network(device: torch.device, nodes: int) -> list[Notice]:
+@dataclass(frozen=True)
+class Network:
+    ranks: int
+    bus_rate: float
+    on_sockets: bool
+    has_rdma: bool
+    """Some node has an RDMA adapter."""
+
+
+def measure_network(device: torch.device) -> Network:
     """Every rank must call it, and all get the same answer."""
     ranks, payload = dist.get_world_size(), _BYTES[device.type]
     buffer = torch.zeros(payload // 4, device=device)
@@ -24,31 +38,57 @@ def measure_network(device: torch.device, nodes: int) -> list[Notice]:
         buffer[0].item()  # waits for the GPU
         return time.perf_counter() - began
 
+    def went_through_sockets() -> bool:
+        before = bytes_through_sockets()
+        times.append(all_reduce())
+        during = bytes_through_sockets()
+        time.sleep(times[-1])  # to see what the node sends anyway, such as a checkpoint
+        # RDMA and NVLink pass the kernel by. Over sockets, a node sends the payload at least once.
+        return (during - before) - (bytes_through_sockets() - during) > payload / 2
+
     all_reduce()  # the first one also connects
-    before = bytes_through_sockets()
-    seconds = min(all_reduce() for _ in range(_ROUNDS))
-    # RDMA and NVLink pass the kernel by. Over sockets, a node sends the payload at least once.
-    on_sockets = bytes_through_sockets() - before > _ROUNDS * payload / 2
-    worst = torch.tensor([seconds, float(on_sockets)], device=device)
+    times: list[float] = []
+    rounds = [went_through_sockets() for _ in range(_ROUNDS)]
+    has_rdma = any(any(folder.glob("*")) for folder in _ADAPTER_CLASSES)
+    worst = torch.tensor([min(times), all(rounds), has_rdma], device=device)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    bus_rate = 2 * (ranks - 1) / ranks * payload / worst[0].item()
-    return judge_network(device.type, nodes, ranks, bus_rate, bool(worst[1].item()))
+    seconds, on_sockets, has_rdma = worst.tolist()
+    bus_rate = 2 * (ranks - 1) / ranks * payload / seconds
+    return Network(ranks, bus_rate, bool(on_sockets), bool(has_rdma))
 
 
-def judge_network(
-    device: str, nodes: int, ranks: int, bus_rate: float, on_sockets: bool
-) -> list[Notice]:
-    way = ", through sockets" if on_sockets else ""
-    speed = f"all-reduce over {ranks} ranks: {size(bus_rate)}/s of bus bandwidth{way} (measured)"
-    notices = [Notice("info", speed)]
-    if on_sockets and device == "cuda" and nodes > 1:
-        warning = (
-            "NCCL HAS FALLEN BACK TO TCP SOCKETS, which makes training many times slower than "
-            "InfiniBand or RoCE would. Check that the nodes, and the container, have "
-            "/dev/infiniband and the site's NCCL plugin. NCCL_DEBUG=INFO shows what NCCL tried"
-        )
-        notices.append(Notice("warning", warning))
-    return notices
+def judge_network(network: Network, device: str, allowed: bool, is_new_run: bool) -> list[Notice]:
+    """Raises if NCCL uses sockets where it could use RDMA, unless that is `allowed`.
+
+    A new run then ends, since its set-up is wrong. One that has trained before is restarted, as
+    after any fault of the network.
+    """
+    way = ", through sockets" if network.on_sockets else ""
+    rate = f"{size(network.bus_rate)}/s of bus bandwidth{way} (measured)"
+    speed = Notice("info", f"all-reduce over {network.ranks} ranks: {rate}")
+    if not network.on_sockets or device != "cuda":
+        return [speed]
+    if allowed or not network.has_rdma:
+        why = "cluster.allow_sockets is set" if allowed else "no node shows an RDMA adapter"
+        slow = "Training may be many times slower than over InfiniBand, RoCE or EFA"
+        return [speed, Notice("warning", f"NCCL uses TCP sockets, and {why}. {slow}")]
+    text = (
+        f"NCCL has fallen back from RDMA to TCP sockets: an all-reduce had {rate}. {_cure()} "
+        "To train over sockets anyway, set cluster.allow_sockets=true"
+    )
+    raise KnownFailure("user_error" if is_new_run else "interconnect", text, final=is_new_run)
+
+
+def _cure() -> str:
+    for name, value in (("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "socket")):
+        if os.environ.get(name, "").lower() == value:
+            return f"Unset {name}={os.environ[name]}, which turns RDMA off."
+    return (
+        "Check that the ports are up, and that the nodes and the container have /dev/infiniband, "
+        "libibverbs and the site's NCCL plugin. EFA and Slingshot need the plugin aws-ofi-nccl, "
+        "which slurm/Dockerfile adds for EFA with EFA_INSTALLER. NCCL_DEBUG=INFO shows what NCCL "
+        "tried."
+    )
 
 
 def bytes_through_sockets() -> int:

@@ -26,7 +26,7 @@ from .groups import claim_device, connect_groups, join_world, split_world
 from .kernel_handover import KernelHandover
 from .loop import Loop
 from .model.kernels import choose_kernels, describe_kernels
-from .network import measure_network
+from .network import judge_network, measure_network
 from .peak import describe_device
 from .start_timer import StartTimer
 from .trainer import Trainer
@@ -55,7 +55,9 @@ def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog
     split_world(layout, settings.run.seed, timeout)
     connect_groups(layout, device)
     if orders.measure_network:
-        notices = measure_network(device, orders.ranks // settings.cluster.ranks_per_node)
+        is_new_run = orders.memory_step is None and not orders.disk_steps
+        network, allowed = measure_network(device), settings.cluster.allow_sockets
+        notices = judge_network(network, device.type, allowed, is_new_run)
         for notice in notices if link.assignment.rank == 0 else ():
             link.send(Record(notice))
     timer.end("communicators", device)

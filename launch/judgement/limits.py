@@ -59,11 +59,12 @@ class HangLimits:
 
     def note_step(self, step: int, seconds: float, slowest_step: float, now: float) -> None:
         """Call it for each step but an attempt's first, with the slowest recent one before it."""
+        is_replay = self._replayed_step is not None and step >= self._replayed_step
         if self._raised_to and seconds > learned_limit(slowest_step):
             self._needed_at = now
-            if step == self._replayed_step:
+            if is_replay:
                 self._raised_to = max(self._raised_to, 2 * seconds)
-        if self._replayed_step is not None and step >= self._replayed_step:
+        if is_replay:
             self._replayed_step = None
         if now - self._needed_at > _RAISED_FOR_SECONDS:
             self._raised_to = 0.0

@@ -63,6 +63,7 @@ async def start_attempt(
         return Verdict("hang", evidence, None, tuple(late) * alone, "strike" if alone else "none")
 
     state, ranks = context.journal.state, len(active) * per_node
+    crosses_network = len(active) > 1 and context.scheduler.real_nodes
     orders = Orders(
         settings=settings.model_dump_json(),
         attempt=attempt,
@@ -77,7 +78,8 @@ async def start_attempt(
         turns=state.turns,
         evaluated_step=state.evaluated_step,
         known=state.restored if state.active else None,
-        measure_network=not state.active and len(active) > 1 and context.scheduler.real_nodes,
+        # NCCL chooses its transport anew in each attempt.
+        measure_network=crosses_network and (context.device == "cuda" or not state.active),
     )
     pids = {node: warmed[node].pids for node in active}
     layout = "the script's own layout" if context.script else str(Layout.of(settings, ranks))

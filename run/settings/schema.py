@@ -151,6 +151,8 @@ class Cluster(Section):
     """One per GPU."""
     history: AbsolutePath | None = None
     """The folder where node history outlives runs. Simulated nodes have none unless it is set."""
+    allow_sockets: bool = False
+    """Lets GPUs train over TCP sockets although their nodes have RDMA adapters."""
 
     @property
     def fewest_nodes(self) -> int:
