@@ -61,6 +61,7 @@ XIDS: dict[int, Verdict] = {
     143: Verdict("the GPU failed to initialise", True),
     # These exclude only when the line says "Fatal".
     **dict.fromkeys(_NVLINK5, Verdict("NVLink 5 error", False, "interconnect")),
+    151: Verdict("the GPU could not rotate its encryption keys", True),
     # Excludes unless the new action is "None".
     RECOVERY_ACTION: Verdict("the GPU's recovery action changed"),
     155: Verdict("an NVLink went down", True, "interconnect"),
@@ -75,6 +76,7 @@ _ALWAYS_FATAL_SXIDS = frozenset({10003, 12020, 22003, 22011, *range(23001, 23018
 _NUMBERED = re.compile(r"\b(S?Xid) \((?:PCI:)?([0-9a-fA-F:.]+)\): (\d{1,6})\b,? ?(.*)")
 _UNNUMBERED = re.compile(r"NVRM:.*?\b([0-9a-fA-F]{4,8}:[0-9a-fA-F:.]{5,7}).*fallen off the bus")
 _FATAL = re.compile(r"(?<![Nn]on-)\bFatal\b")
+_PREVIOUS = re.compile(r"caused by previous Xid (\d{1,6})\b")
 _ACTION_NEEDED = re.compile(r"\bto 0x0*[1-9a-fA-F]")
 
 
@@ -104,6 +106,13 @@ class Xid:
         if self.code == RECOVERY_ACTION:
             return verdict._replace(excludes=bool(_ACTION_NEEDED.search(self.detail)))
         return verdict
+
+    @property
+    def previous(self) -> "Xid | None":
+        """The error that this line names as the reason why the driver ended a process's work."""
+        match = _PREVIOUS.search(self.detail)
+        # An NVLink 5 error that ended work was fatal, though only its own line has the word.
+        return Xid(int(match[1]), self.device, "Fatal") if match else None
 
     def __str__(self) -> str:
         where = f" at {self.device}" if self.device else ""

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from signal import SIGABRT
 
 from ...run.causes import Cause
 from .clues import Clue, Role
+from .endings import signal_of, was_killed, was_told_to_end
 from .places import Places, only
 from .timeline import Timeline
-
-# A process ends this way when someone else has already decided that it must.
-_TOLD_TO_END = {"-15", "-2", "-1", "143", "130", "Terminated", "Interrupt", "Hangup"}
-_ABORTED = {"-6", "134", "Aborted"}
-KILLED = {"-9", "137", "Killed"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,9 @@ class Case:
         self.places = Places(timeline)
         self.waits = timeline.having(Role.WAITING)
         self.collateral = timeline.having(Role.COLLATERAL)
-        self.exits = [c for c in timeline.having(Role.DEATH) if ending(c) not in _TOLD_TO_END]
+        self.exits = [c for c in timeline.having(Role.DEATH) if not was_told_to_end(c)]
+        self.unreachable = timeline.having(Role.UNREACHABLE)
+        self.unexplained = [c for c in timeline.having(Role.FAILURE) if self._is_failure(c)]
         # Transfers also fail when their other end has given up or died.
         ended = self.waits[:1] + self.exits[:1]
         links = timeline.having(Role.LINK)
@@ -38,7 +37,8 @@ class Case:
         self.collateral += [
             c for c in links if c.rule.name != "port down" and self._after(c, ended)
         ]
-        self.victims = {c.rank for c in self.waits + self.collateral if "culprit" not in c.facts}
+        complaints = [c for c in self.waits + self.collateral if "culprit" not in c.facts]
+        self.victims = {self.places.rank(clue) for clue in complaints}
         self.victims.discard(None)
 
         # Slurm reports these when it reaps the step, which may be after it has cancelled it.
@@ -59,7 +59,7 @@ class Case:
     @property
     def failures(self) -> list[Clue]:
         found = self.hardware + self.explained + self.exits + self.waits + self.collateral
-        return sorted(found + self.links, key=self.timeline.order)
+        return sorted(found + self.links + self.unreachable, key=self.timeline.order)
 
     def initiator(self, clues: Sequence[Clue]) -> int | None:
         """The one rank behind these clues, or the one whose own timestamp is clearly first."""
@@ -68,6 +68,42 @@ class Case:
         if ranked and len(stamps) == len(ranked):
             ranked = [clue for clue in ranked if self.timeline.when(clue) <= min(stamps) + 1]
         return only(map(self.places.rank, ranked))
+
+    def death_after(self, error: Clue) -> Clue | None:
+        """torchrun's report, with the host, of the process that printed an unlabelled error.
+
+        It is the first death reported below the error, unless a victim's could be meant.
+        """
+        local = error.facts.get("local")
+        reports = [
+            death
+            for death in self.exits
+            if (death.file, death.task) == (error.file, error.task)
+            and death.line > error.line
+            and "local" in death.facts
+            and local in (None, death.facts["local"])
+        ]
+        if not reports:
+            return None
+        first = min(reports, key=lambda death: death.line)
+        named = [d for d in reports if d.host and d.facts["pid"] == first.facts["pid"]]
+        rivals = (
+            clue
+            for clue in self.waits + self.collateral + self.links + self.exceptions
+            if clue.file == error.file
+            and clue.line < first.line
+            and clue.facts.get("local", first.facts["local"]) == first.facts["local"]
+        )
+        if not named or any(clue.rank in (None, named[0].rank) for clue in rivals):
+            return None
+        return named[0]
+
+    def _is_failure(self, clue: Clue) -> bool:
+        """A file of errors alone may end on one from the start, which the job survived."""
+        last_step = self.timeline.last_step
+        if clue.rule.name != "last words" or last_step is None:
+            return True
+        return clue.file == last_step.file or self.timeline.precedes(last_step, clue)
 
     def _not_after_own_timeout(self, clues: list[Clue]) -> list[Clue]:
         """A rank whose collective was aborted goes on with garbage, and fails in any way."""
@@ -80,22 +116,32 @@ class Case:
         return kept
 
     def _is_crash(self, death: Clue) -> bool:
-        code = death.number("code")
-        if code is not None and not (code < 0 or 128 < code < 160):
+        """Whether the process died of a signal or vanished, and no other's failure explains it."""
+        signal = signal_of(death)
+        if signal is None and death.rule.name != "worker died":
             return False
         if self.places.rank(death) in self.victims or self._after(death, self.waits[:1]):
             return False
-        if ending(death) in _ABORTED and self.places.rank(death) is None:
-            return not (self.waits or self.collateral or self.links)  # the watchdog aborts
+        if signal in (SIGABRT, None) and self._aborted_by_library(death):
+            return False
         # A launcher kills the workers that are slow to follow the first.
-        if ending(death) in KILLED and ending(self.exits[0]) not in KILLED:
+        if was_killed(death) and death.rule.name == "hydra":  # it lists them in the order of ranks
+            return all(was_killed(other) for other in self.exits if other.rule is death.rule)
+        if was_killed(death) and not was_killed(self.exits[0]):
             return not self._after(death, self.exits[:1])
         return True
+
+    def _aborted_by_library(self, death: Clue) -> bool:
+        """NCCL's watchdog and UCX abort a process when a transfer fails."""
+        if (rank := self.places.rank(death)) is None:
+            lost_peer = self.collateral and death.rule.name != "worker died"
+            return bool(self.waits or self.links or lost_peer)
+        return any(self.places.rank(clue) in (None, rank) for clue in self.links)
 
     def _own_exceptions(self) -> list[Clue]:
         """Leaves out those that only wrap another error, or came of another rank's end."""
         others = self.waits + self.collateral + self.symptoms + self.links
-        wrapped = {c.speaker: c.line for c in reversed(others) if c.rank is not None}
+        wrapped = {c.speaker: c.line for c in reversed(others) if self.places.rank(c) is not None}
         first = self.waits[:1] + self.crashes[:1]
         return [
             clue
@@ -105,8 +151,3 @@ class Case:
 
     def _after(self, clue: Clue, others: Sequence[Clue]) -> bool:
         return any(self.timeline.precedes(other, clue) for other in others)
-
-
-def ending(death: Clue) -> str:
-    """A process's exit code or the first word of its signal's name, as printed."""
-    return death.facts.get("code") or death.facts.get("signal", "")

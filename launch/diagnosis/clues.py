@@ -1,12 +1,13 @@
 """A clue is a log line that a rule recognised, with who said it and when."""
 
 import re
-from dataclasses import dataclass
-from datetime import date
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
 from pathlib import PurePath
 
 from ...run.causes import Cause
+from .prefixes import read_prefixes, short_name
 
 
 class Role(Enum):
@@ -16,15 +17,18 @@ class Role(Enum):
     FAULT = auto()  # a definite cause, which is not the node's fault
     GPU_SYMPTOM = auto()  # a GPU error that either software or hardware can cause
     EXCEPTION = auto()  # a Python exception that no other rule explains
-    DEATH = auto()  # a process ended, with an exit `code` or a signal
+    DEATH = auto()  # a process ended, with an exit `code` or a `signal`
+    UNREACHABLE = auto()  # a launcher lost touch with a node; the cause if nothing failed first
     LINK = auto()  # a network port or transfer failed; the cause if no process died first
     WAITING = auto()  # the speaker gave up waiting for others
     COLLATERAL = auto()  # the speaker noticed that another process had gone
     HINT = auto()  # the cause only when nothing better is found
+    FAILURE = auto()  # something failed, and the line does not say why
     STOP = auto()  # the job was told to end, so what follows is teardown
     SYSTEM = auto()  # from the kernel or Slurm's controller, so it may concern another job
     PROGRESS = auto()  # a step finished
     LAYOUT = auto()  # where ranks run
+    DETAIL = auto()  # a later line of a message, which adds its facts to the first line's clue
     CONTEXT = auto()  # explains nothing alone; looked up by the rule's name
 
 
@@ -35,20 +39,26 @@ class Rule:
     cause: Cause | None
     pattern: str  # in the syntax that `re` and RE2 share; named groups become the clue's facts
     advice: str = ""
+    continues: str = ""  # for a DETAIL, the name of the rule for the message's first line
 
 
 @dataclass(slots=True, eq=False)
 class Clue:
+    """`Prefixes` describes the fields from `time` on."""
+
     rule: Rule
     file: str
     line: int
     text: str
     facts: dict[str, str]
-    time: float | None = None  # seconds into the year, which most log lines omit
+    time: float | None = None
+    zone: int | None = None
     rank: int | None = None
-    task: int | None = None  # from `srun --label`
+    task: int | None = None
     host: str | None = None
-    uncaught: bool = False  # printed by PyTorch's exception hook, so the process died of it
+    uncaught: bool = False
+    parts: list["Clue"] = field(default_factory=list)
+    """The other lines of its message that gave it a fact."""
 
     @property
     def role(self) -> Role:
@@ -61,68 +71,49 @@ class Clue:
     def number(self, fact: str) -> int | None:
         return int(self.facts[fact]) if fact in self.facts else None
 
+    def learn(self, facts: dict[str, str]) -> None:
+        """Takes facts that a rule captured, which outrank what the prefixes say."""
+        self.facts |= facts
+        if "rank" in facts:
+            self.rank = int(facts["rank"])
+        if "task" in facts:
+            self.task = int(facts["task"])
+        if "host" in facts:
+            self.host = short_name(facts["host"])
 
-YEAR = 366 * 86400
-_MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
-_STAMP = re.compile(
-    r"(?:\d{4}[-/](\d\d)[-/](\d\d)[ T_]"  # ISO
-    r"|\b[IWEF](\d\d?)(\d\d) "  # glog, and c10 with no leading zero
-    rf"|\b({'|'.join(_MONTHS)}) +(\d\d?) )"  # syslog, dmesg -T
-    r"(\d\d):(\d\d):(\d\d)"
-)
-_UPTIME = re.compile(r"(?:<\d>)?\[ *(\d{1,10})\.\d{6}\]")
-_TASK = re.compile(r" *(\d{1,6}): ")
-_RANK = re.compile(r"\[rank(\d{1,7})\]:( ?)|\[Rank (\d{1,7})\]|\[PG [^\]]{0,200} Rank (\d{1,7})\]")
-_HOST = re.compile(
-    r"(?<![\w.-])([A-Za-z][\w.-]*):(\d{1,8}):\d+ \[\d+\] "  # NCCL
-    r"|:\d\d\S{0,40} ([A-Za-z][\w.-]*) kernel: "  # syslog
-    r"|slurmstepd-([\w.-]+): "
-)
+
 _RANK_FILE = re.compile(r"(?<![a-z])(?<!local.)rank[-_.]?(\d{1,7})", re.IGNORECASE)
 _KEPT_CHARACTERS = 400
 
 
-def make_clue(rule: Rule, match: re.Match[str], file: str, line: int) -> Clue:
-    """Reads the speaker and the time from the line's prefixes, unless the rule captured them."""
-    text = match.string
-    facts = {name: value for name, value in match.groupdict().items() if value is not None}
-    start = max(0, match.start() - _KEPT_CHARACTERS // 2)
-    clue = Clue(rule, file, line, text[start : start + _KEPT_CHARACTERS].strip(), facts)
-    clue.time = time_of(text)
-    if uptime := _UPTIME.match(text):
-        facts["uptime"] = uptime[1]
-    if task := _TASK.match(text):
-        clue.task = int(task[1])
-    if rank := _RANK.search(text):
-        clue.rank = int(rank[1] or rank[3] or rank[4])
-        clue.uncaught = bool(rank[2]) and clue.time is None
-    elif rank := _RANK_FILE.search(PurePath(file).name):
-        clue.rank = int(rank[1])
-    if host := _HOST.search(text):
-        clue.host = short_name(host[1] or host[3] or host[4])
-        if host[2]:
-            facts["pid"] = host[2]
-    if "rank" in facts:
-        clue.rank = int(facts["rank"])
-    if "task" in facts:
-        clue.task = int(facts["task"])
-    if "host" in facts:
-        clue.host = short_name(facts["host"])
+def make_clue(rule: Rule, match: re.Match[str], text: str, file: str, line: int) -> Clue:
+    """`text` is the whole line, and `match` is the rule's, in that line or in its end."""
+    said = read_prefixes(text)
+    start = max(0, match.start() + len(text) - len(match.string) - _KEPT_CHARACTERS // 2)
+    clue = Clue(
+        rule,
+        file,
+        line,
+        text[start : start + _KEPT_CHARACTERS].strip(),
+        said.facts,
+        time=said.time,
+        zone=said.zone,
+        rank=_rank_in_name(file) if said.rank is None else said.rank,
+        task=said.task,
+        host=said.host,
+        uncaught=said.uncaught,
+    )
+    clue.learn(captured(match))
     return clue
 
 
-def time_of(text: str) -> float | None:
-    match = _STAMP.search(text)
-    if not match:
-        return None
-    month = int(match[1] or match[3] or _MONTHS.index(match[5]) + 1)
-    try:
-        day = date(2000, month, int(match[2] or match[4] or match[6])) - date(2000, 1, 1)
-    except ValueError:
-        return None
-    return day.total_seconds() + int(match[7]) * 3600 + int(match[8]) * 60 + int(match[9])
+def captured(match: re.Match[str]) -> dict[str, str]:
+    """A pattern cannot use a group's name twice, so `host_2` also gives the fact `host`."""
+    groups = match.groupdict().items()
+    return {name.partition("_")[0]: value for name, value in groups if value is not None}
 
 
-def short_name(host: str) -> str:
-    """The name as Slurm knows it, without the domain. An address stays whole."""
-    return host if host[:1].isdigit() else host.partition(".")[0]
+@lru_cache(maxsize=1)
+def _rank_in_name(file: str) -> int | None:
+    match = _RANK_FILE.search(PurePath(file).name)
+    return int(match[1]) if match else None

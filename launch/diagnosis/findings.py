@@ -3,15 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from signal import SIGBUS
 
-from .case import KILLED, Case, Finding, ending
+from .case import Case, Finding
 from .clues import Clue, Role
+from .endings import signal_of, was_killed
 from .places import only
-from .system import SystemLogs
+from .prefixes import is_address
+from .system import APPLICATION_XIDS, CONTAINED_ECC, SystemLogs
 from .waits import find_hang
 
-_CONTAINED_ECC = {94}
-_APPLICATION_XIDS = {13, 31, 43}
 _SLOW = 0.8  # of the fastest rank's throughput
 _LATELY = 600
 
@@ -24,9 +25,11 @@ def explain(case: Case) -> Finding:
         or _broken_hardware(case, system)
         or _fault(case, case.faults)
         or _lost_node(case, system)
+        or _unreachable_node(case, system)
         or _error(case, system)
         or _oom_kill(case, system)
         or _stalled_storage(case, system)
+        or _in_another_zone(case, system)
         or _crash(case)
         or _broken_link(case, system)
         or find_hang(case)
@@ -34,21 +37,26 @@ def explain(case: Case) -> Finding:
         or _hint(case)
         or _straggler(case)
         or _stopped(case)
-        or _unexplained(case)
+        or _unexplained(case, system)
     )
 
 
 def _finished(case: Case) -> Finding | None:
-    """Processes that leave in disorder after the last step are noise; a failed last save is not."""
-    last = case.timeline.last_step
-    clues = case.timeline.named("finished")
+    """Complaints after the last step are noise, unless a process then failed, as in a last save."""
+    timeline, last = case.timeline, case.timeline.last_step
+    clues = timeline.named("finished")
+    evicted = any(stop.rule.cause for stop in timeline.stops) and not clues
     if last and "steps" in last.facts and last.facts["step"] == last.facts["steps"]:
         clues.insert(0, last)
-    failed = case.hardware or case.faults or case.waits or (case.explained and case.exits)
-    evicted = any(stop.rule.cause for stop in case.timeline.stops) and not case.timeline.named(
-        "finished"
-    )
-    if not clues or failed or evicted or _diverged(case):
+    if not clues or evicted or _diverged(case):
+        return None
+    raised = [
+        clue
+        for clue in case.exceptions + case.symptoms
+        if clue.rule.name != "transient" and not timeline.precedes(clue, clues[-1])
+    ]
+    failed = case.hardware or case.faults or case.waits or case.exits
+    if failed or (raised and not timeline.named("in a thread")):
         return None
     return Finding("none", clues, note="The job ran to its end.")
 
@@ -65,15 +73,19 @@ def _broken_hardware(case: Case, system: SystemLogs) -> Finding | None:
         before = [clue for clue in before if (clue.rank, clue.facts["step"]) == same]
         return replace(finding, clues=clues + before, nodes=[c.host for c in before[:1] if c.host])
     hosts = sorted({host for clue in clues if (host := case.places.host(clue))})
+    if not hosts and clues[0].rank is None and (death := case.death_after(clues[0])):
+        finding = replace(finding, clues=[*clues, death], rank=death.rank)
+        hosts = [death.host] if death.host else []
     if not hosts and not case.victims - {finding.rank}:
         # With no victims, the one host that ended by itself is the one that failed.
         hosts = [host] if (host := only(death.host for death in case.exits)) else []
-    if finding.cause == "interconnect" and len(hosts) > 1:
+    nodes = case.places.singled_out(hosts)
+    if len(hosts) > 1 and (finding.cause == "interconnect" or not nodes):
         return replace(finding, note="Several nodes report it, so none is singled out.")
-    if clues[0].rule.name == "ecc" and (xids := system.xids(_CONTAINED_ECC, only(hosts))):
+    if clues[0].rule.name == "ecc" and (xids := system.xids(CONTAINED_ECC, only(hosts))):
         note = "The error was contained (Xid 94): restart, and exclude only if remapping failed."
         return replace(finding, clues=clues + xids, note=note)
-    return replace(finding, nodes=hosts)
+    return replace(finding, nodes=nodes)
 
 
 def _lost_node(case: Case, system: SystemLogs) -> Finding | None:
@@ -81,7 +93,41 @@ def _lost_node(case: Case, system: SystemLogs) -> Finding | None:
     reported = [clue for clue in case.hardware if clue.rule.cause == "node_lost"]
     nodes += [host for clue in reported for host in case.places.hosts(clue)]
     clues = reported + clues + case.timeline.named("cancelled with node")
-    return Finding("node_lost", clues, nodes=nodes) if clues else None
+    if not clues:
+        return None
+    if not nodes:
+        return _without(case, clues + case.unreachable, _unreachable_hosts(case))
+    return _without(case, clues, nodes, others_spared=True)
+
+
+def _unreachable_node(case: Case, system: SystemLogs) -> Finding | None:
+    """A launcher also loses a node whose processes ended first, or whose memory ran out."""
+    if not case.unreachable or system.oom_kills():
+        return None
+    signalled = [death for death in case.crashes if signal_of(death) is not None]
+    own = [clue for clue in case.explained + signalled if clue.rule.name != "transient"]
+    if any(case.timeline.precedes(clue, case.unreachable[0]) for clue in own):
+        return None
+    return _without(case, case.unreachable, _unreachable_hosts(case))
+
+
+def _unreachable_hosts(case: Case) -> list[str]:
+    named = [clue for clue in case.unreachable if "hosts" in clue.facts]
+    return [host for clue in named for host in case.places.hosts(clue)]
+
+
+def _without(
+    case: Case, clues: list[Clue], hosts: list[str], *, others_spared: bool = False
+) -> Finding:
+    """The finding for a job that lost these hosts."""
+    nodes = case.places.singled_out(hosts, others_spared=others_spared)
+    lost = sorted(set(hosts))
+    note = ""
+    if len(lost) > 1 and not nodes:
+        note = f"{len(lost)} nodes were lost at once: check their network, power and controller."
+    elif lost and not nodes:
+        note = f"The logs give only its address, {lost[0]}."
+    return Finding("node_lost", clues, nodes=nodes, note=note)
 
 
 def _fault(case: Case, clues: Sequence[Clue]) -> Finding | None:
@@ -98,7 +144,7 @@ def _fault(case: Case, clues: Sequence[Clue]) -> Finding | None:
     # The lines name no rank, but the launcher may have seen just one die.
     deaths = [d for d in case.exits if case.places.rank(d) not in {None, *case.victims}]
     if cause == "host_oom":
-        deaths = [death for death in deaths if ending(death) in KILLED] or deaths
+        deaths = list(filter(was_killed, deaths)) or deaths
     elif len({(clue.file, clue.task, clue.host) for clue in clues}) > 1:
         return Finding(cause, clues, case.initiator(clues))
     rank = case.initiator(clues)
@@ -116,7 +162,7 @@ def _error(case: Case, system: SystemLogs) -> Finding | None:
     finding = _fault(case, clues)
     if not finding or finding.cause != "crash" or clues[0].role is not Role.GPU_SYMPTOM:
         return finding
-    if xids := system.xids(_APPLICATION_XIDS, case.places.host(clues[0])):
+    if xids := system.xids(APPLICATION_XIDS, case.places.host(clues[0])):
         note = "The driver logged an application's fault, which is no evidence against the GPU."
         return replace(finding, cause="user_error", clues=[*finding.clues, *xids], note=note)
     if len({case.places.host(clue) for clue in finding.clues} - {None}) > 1:
@@ -128,27 +174,34 @@ def _oom_kill(case: Case, system: SystemLogs) -> Finding | None:
     kills = system.oom_kills()
     if not kills or _ended_in_good_health(case):
         return None
-    deaths = [death for death in case.crashes if ending(death) in KILLED]
+    deaths = list(filter(was_killed, case.crashes))
     return Finding("host_oom", kills + deaths, only(map(case.places.rank, deaths)))
 
 
 def _stalled_storage(case: Case, system: SystemLogs) -> Finding | None:
     """It explains a hang, or the bus error of a process that had mapped a file."""
-    clues = system.recent("file system stalled")
-    other_crashes = [death for death in case.crashes if ending(death) not in ("-7", "135", "Bus")]
+    clues = system.stalled_storage()
+    other_crashes = [death for death in case.crashes if signal_of(death) != SIGBUS]
     if not clues or other_crashes or case.links or _ended_in_good_health(case):
         return None
     rank = only(map(case.places.rank, case.crashes))
     return Finding("storage", clues + case.crashes + case.waits, rank)
 
 
+def _in_another_zone(case: Case, system: SystemLogs) -> Finding | None:
+    stalled = any(map(case.timeline.stalled_before, case.timeline.stops[:1]))
+    if _ended_in_good_health(case) or not (case.failures or stalled):
+        return None
+    return system.in_another_zone()
+
+
 def _crash(case: Case) -> Finding | None:
     if not case.crashes:
         return None
-    clues = [death for death in case.crashes if ending(death) == ending(case.crashes[0])]
+    clues = [death for death in case.crashes if signal_of(death) == signal_of(case.crashes[0])]
     ranked = [death for death in case.crashes if case.places.rank(death) is not None]
-    note = "A process died of a signal, and the logs do not say why."
-    if ending(clues[0]) in KILLED:
+    note = "A process died, and the logs do not say why."
+    if was_killed(clues[0]):
         note = "A process was killed. The node's kernel log would show an out-of-memory kill."
     return Finding("crash", clues + ranked, case.initiator(ranked), note=note)
 
@@ -169,7 +222,7 @@ def _broken_link(case: Case, system: SystemLogs) -> Finding | None:
     ends = ((case.places.host(clue), case.places.peer(clue)) for clue in case.links)
     pairs = {frozenset((host, peer)) for host, peer in ends if host and peer}
     common = frozenset.intersection(*pairs) if len(pairs) > 1 else frozenset()
-    names = [host for host in common if not host[0].isdigit() and ":" not in host]
+    names = [host for host in common if not is_address(host)]
     # A host that left first, with no network error of its own, may simply have crashed.
     left_first = {next((death.host for death in case.exits if death.host), None)}
     left_first -= {case.places.host(clue) for clue in case.links}
@@ -191,6 +244,10 @@ def _hint(case: Case) -> Finding | None:
     hints = case.timeline.having(Role.HINT)
     if case.timeline.last_step:
         hints = [clue for clue in hints if clue.rule.name != "no store"]
+    if not (case.exits or case.unexplained):
+        hints = [clue for clue in hints if clue.rule.name != "logged"]
+    # The launcher's own complaint outranks an exception that a logger only mentioned.
+    hints.sort(key=lambda clue: clue.rule.name == "logged")
     return None if _ended_in_good_health(case) else _fault(case, hints)
 
 
@@ -218,11 +275,18 @@ def _stopped(case: Case) -> Finding | None:
     if timeline.last_step and timeline.stalled_before(stops[0]):
         note = "Steps had ceased long before the job was ended, and no rank said why."
         return None if case.exits else Finding("hang", [timeline.last_step, stops[0]], note=note)
-    return Finding(stops[0].rule.cause or "none", stops)
+    cause = stops[0].rule.cause or "none"
+    if cause == "none" and (case.failures or case.unexplained):
+        return None
+    return Finding(cause, stops)
 
 
-def _unexplained(case: Case) -> Finding:
-    if clues := (case.exits or case.timeline.having(Role.DEATH)) + case.collateral:
+def _unexplained(case: Case, system: SystemLogs) -> Finding:
+    if finding := system.lesser_trouble():
+        return finding
+    deaths = case.exits or case.timeline.having(Role.DEATH)
+    others = case.collateral + case.unexplained + case.timeline.named("step ended")
+    if clues := deaths + others or case.failures:
         deaths = [death for death in case.exits if case.places.rank(death) not in case.victims]
         note = "The job failed, but these logs do not show why."
         if peer := only(map(case.places.peer, case.collateral)):
@@ -236,4 +300,7 @@ def _unexplained(case: Case) -> Finding:
 def _ended_in_good_health(case: Case) -> bool:
     """Whether the job was still training when it was told to end."""
     stops = [stop for stop in case.timeline.stops if stop.rule.cause]
-    return bool(stops) and not (case.exits or case.waits or case.timeline.stalled_before(stops[0]))
+    if not stops or case.exits or case.waits or case.timeline.stalled_before(stops[0]):
+        return False
+    # Slurm also cancels a step that has failed, in the same words as when a user does.
+    return stops[0].rule.cause != "none" or not (case.unexplained or case.links)

@@ -1,6 +1,5 @@
 """The diagnoser's two entry points. Neither does any I/O."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +14,6 @@ from .scanner import Scanner
 _MOST_EVIDENCE = 10
 _MOST_OF_A_KIND = 3
 _WHEN_UNKNOWN = "Add the other ranks' output, the nodes' kernel logs and slurmctld.log."
-_LAST_TRACEBACK = re.compile(
-    r"^(?P<prefix>(?:\[\w+\]: ?)*)  File \".*\n(?:(?P=prefix) .*\n)*"
-    r"(?P=prefix)(?P<line>[\w.]+(?:: .*)?)$",
-    re.MULTILINE,
-)
 
 
 @dataclass(frozen=True)
@@ -97,11 +91,6 @@ def classify(text: str) -> Reading | None:
         collateral = clue in victim and not hardware
         advice = f"{clue.rule.advice} {advice_for(cause)}".strip()
         return Reading(cause, collateral, hardware, clue.text, advice)
-    # An exception's class can have any name, so no rule knows them all.
-    if raised := [match["line"] for match in _LAST_TRACEBACK.finditer(text[-20_000:])]:
-        if re.search("SignalException|KeyboardInterrupt|ChildFailedError", raised[-1]):
-            return None
-        return Reading("user_error", False, False, raised[-1], advice_for("user_error"))
     return None
 
 
@@ -110,7 +99,8 @@ def _evidence(clues: Sequence[Clue]) -> Iterator[str]:
     for clue in dict.fromkeys(clues):
         shown[clue.rule.name] += 1
         if shown[clue.rule.name] <= _MOST_OF_A_KIND or clue.role is Role.SYSTEM:
-            yield f"{clue.file}:{clue.line}: {clue.text}"
+            for part in sorted([clue, *clue.parts], key=lambda part: part.line):
+                yield f"{part.file}:{part.line}: {part.text}"
 
 
 def _advice(finding: Finding) -> str:

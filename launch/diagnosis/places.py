@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from ..topology.hostlist import MOST_NAMES, HostlistError, expand
-from .clues import Clue, Role, short_name
+from .clues import Clue, Role
+from .prefixes import is_address, short_name
 from .timeline import Timeline
 
 # Over all the host and task lists in a job's logs, since a line can stand for 100,000.
 MAX_LISTED_NAMES = 1_000_000
+_MOST_COINCIDENT_NODES = 2
+_BEHIND_PDSH = ("deepspeed exit",)
+_TORCHRUN = ("summary", "worker exit", "rendezvous")
 
 _FILE_WORDS = re.compile(
     r"(?:^|[-_.])(?:dmesg|syslog|journal(?:ctl)?|kern(?:el)?|kmsg|messages|job|slurm|train|nccl"
@@ -25,7 +29,14 @@ class Places:
         clues = [c for c in timeline.everything if c in current or c.role is Role.LAYOUT]
         self.world = max((clue.number("world") or 0 for clue in clues), default=0)
         self.job_hosts = {c.host for c in clues if c.host and c.role is not Role.SYSTEM}
-        self._named = {clue.host for clue in timeline.everything if clue.host}
+        self._names_left = MAX_LISTED_NAMES
+        workers = [self._names(c.facts["workers"]) for c in clues if "workers" in c.facts]
+        self.job_hosts |= {short_name(host) for hosts in workers for host in hosts}
+        # Any word can precede a colon, but only pdsh labels the lines of DeepSpeed's launcher.
+        self.job_hosts |= {
+            c.facts["label"] for c in clues if "label" in c.facts and c.rule.name in _BEHIND_PDSH
+        }
+        self._named = {clue.host for clue in timeline.everything if clue.host} | self.job_hosts
         self._addresses = {
             c.facts["address"]: c.host for c in clues if c.host and "address" in c.facts
         }
@@ -37,17 +48,12 @@ class Places:
             for c in clues
             if c.role not in (Role.SYSTEM, Role.CONTEXT) and (host := self._file_hosts[c.file])
         }
-        labelled = {(c.task, c.rank) for c in clues if c.task is not None and c.rank is not None}
-        self._one_task_per_rank = any(task for task, _ in labelled) and all(
-            task == rank for task, rank in labelled
-        )
-
-        self._names_left = MAX_LISTED_NAMES
         self._rank_hosts: dict[int, dict[str, str]] = defaultdict(dict)
         self._task_hosts: dict[int, dict[str, str]] = defaultdict(dict)
         self._pid_ranks: dict[str, dict[str | None, int]] = defaultdict(dict)
         for clue in clues:
             self._learn(clue)
+        self._one_task_per_rank = self._tasks_are_ranks(clues)
 
     def rank(self, clue: Clue) -> int | None:
         if "culprit" in clue.facts:
@@ -65,6 +71,8 @@ class Places:
     def host(self, clue: Clue) -> str | None:
         if clue.host:
             return clue.host
+        if (label := clue.facts.get("label")) in self.job_hosts:
+            return label
         for key, table in ((clue.task, self._task_hosts), (self.rank(clue), self._rank_hosts)):
             if key is not None and (by_file := table.get(key)):
                 return by_file.get(clue.file) or only(by_file.values())
@@ -72,13 +80,41 @@ class Places:
 
     def hosts(self, clue: Clue) -> list[str]:
         if "hosts" in clue.facts:
-            return [short_name(host) for host in self._names(clue.facts["hosts"].rstrip(".,"))]
+            hosts = self._names(clue.facts["hosts"].rstrip(".,"))
+            return [self._addresses.get(host, short_name(host)) for host in hosts]
         return [host] if (host := self.host(clue)) else []
+
+    def singled_out(self, hosts: Iterable[str], *, others_spared: bool = False) -> list[str]:
+        """Those to exclude, of hosts that failed alike.
+
+        Two can break together, if the job has others that did not. More are an outage or a
+        setting. An address is no name that a scheduler could exclude.
+        """
+        failed = set(hosts)
+        spared = others_spared or self.job_hosts - failed
+        if len(failed) > (_MOST_COINCIDENT_NODES if spared else 1):
+            return []
+        return sorted(host for host in failed if not is_address(host))
 
     def peer(self, clue: Clue) -> str | None:
         """The other end of a connection: its name if known, or else its address."""
         peer = clue.facts.get("peer")
         return peer and self._addresses.get(peer, short_name(peer))
+
+    def _tasks_are_ranks(self, clues: list[Clue]) -> bool:
+        """Whether srun or mpirun started the ranks themselves, and not a launcher on each node."""
+        labelled = {(c.task, c.rank) for c in clues if c.task is not None and c.rank is not None}
+        if any(task != rank for task, rank in labelled):
+            return False
+        if any(task for task, _ in labelled):
+            return True
+        if any(clue.rule.name in _TORCHRUN or "local" in clue.facts for clue in clues):
+            return False
+        tasks = {*self._task_hosts, *(clue.task for clue in clues if clue.task is not None)}
+        if self.world and max(tasks, default=-1) + 1 == self.world:
+            return True
+        hosts = [host for by_file in self._task_hosts.values() for host in set(by_file.values())]
+        return len(hosts) > len(set(hosts)) or any("mpi" in clue.facts for clue in clues)
 
     def _names(self, hostlist: str) -> list[str]:
         """A log may cut a list short, or garble it. Such a list proves no host."""
@@ -101,6 +137,10 @@ class Places:
             rank = clue.number("member")
         if rank is not None:
             self._rank_hosts[rank][clue.file] = clue.host
+            # torchrun numbers a node's ranks in a row.
+            local = clue.number("local") if clue.rule.name == "summary" else None
+            for neighbour in range(max(0, rank - (local or 0)), rank):
+                self._rank_hosts[neighbour].setdefault(clue.file, clue.host)
             if "pid" in clue.facts:
                 self._pid_ranks[clue.facts["pid"]][clue.host] = rank
 

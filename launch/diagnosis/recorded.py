@@ -4,20 +4,27 @@ from collections.abc import Iterable
 
 from ...run.journal.events import AnyEvent, Ended, Incident, Started
 from .advice import verify_command
-from .judge import Diagnosis
+from .judge import Diagnosis, classify
 
 
 def last_incident(events: Iterable[AnyEvent]) -> Diagnosis:
+    """The last incident, or why the run failed if its last start had no incident."""
     incident: Incident | None = None
-    failure = ""
+    failure: Ended | None = None
+    incident_in_this_start = False
     for event in events:
         if isinstance(event, Incident) and event.cause != "none":  # a request, or growth
-            incident = event
-        elif isinstance(event, Started | Ended):
-            failure = event.reason if isinstance(event, Ended) and event.state == "failed" else ""
+            incident, incident_in_this_start = event, True
+        elif isinstance(event, Started):
+            failure, incident_in_this_start = None, False
+        elif isinstance(event, Ended):
+            failure = event if event.state == "failed" else None
+    if failure and not incident_in_this_start:
+        return _failure(failure)
     if incident is None:
-        advice = "The run has had no incident." + (f" It stopped: {failure}" if failure else "")
-        return Diagnosis("none", [], None, [], [], advice, verify_command("none"), not failure)
+        return Diagnosis(
+            "none", [], None, [], [], "The run has had no incident.", verify_command("none")
+        )
     suspects = incident.nodes or ([incident.suspect] if incident.suspect else [])
     return Diagnosis(
         cause=incident.cause,
@@ -25,6 +32,14 @@ def last_incident(events: Iterable[AnyEvent]) -> Diagnosis:
         rank=incident.rank,
         collateral=incident.collateral,
         evidence=incident.evidence,
-        advice=incident.advice,
+        advice=incident.advice + (f" The run then stopped: {failure.reason}" if failure else ""),
         verify=verify_command(incident.cause, suspects),
     )
+
+
+def _failure(ended: Ended) -> Diagnosis:
+    reading = classify(ended.reason)
+    cause = "user_error" if ended.bad_input else reading.cause if reading else "crash"
+    known = ended.bad_input or reading is not None
+    advice = f"The run stopped: {ended.reason}"
+    return Diagnosis(cause, [], None, [], [ended.reason], advice, verify_command(cause), known)

@@ -5,29 +5,32 @@ RE2 searches a block for all rules at once, so Python sees only the lines that m
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
-from functools import cache, lru_cache
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
 import re2
 
-from .clues import Clue, Role, Rule, make_clue
-from .rules import PROGRESS, RULES
+from .clues import Clue, Role, Rule, captured, make_clue
+from .messages import Messages
+from .prefixes import is_system_log
+from .rules import LAST_LINE, LAST_WORDS, LOGGED, PROGRESS, RAISED, ROUTINE, RULES
+from .tracebacks import Raised, Tracebacks
 
 MAX_CLUES = 100_000
-# After this many repeats of known clues, a rule that keeps repeating rests until the next block.
+# After this many repeats of known clues, a line that keeps repeating is skipped unread.
 FLOOD_REPEATS = 50_000
-_REPEATS_BEFORE_REST = 100
+_REPEATS_BEFORE_SKIPPING = 100
+# What such a line means can turn on a number in it: an Xid, a signal, a host, a peer.
+_NUMBERS_MATTER = (Role.SYSTEM, Role.HARDWARE, Role.DEATH, Role.UNREACHABLE, Role.LINK, Role.DETAIL)
+_HEX_DIGITS = b"0123456789abcdef"
 _LINE_BYTES = 2000
+_LAST_LINES = 3
 _PROGRESS_WINDOW = 1 << 16
 
-# The last line of a file: it tells how old a kernel message is, where the log has only uptimes.
-LAST_LINE = Rule("last line", Role.CONTEXT, None, r"^(?:<\d>)?\[ *\d+\.\d{6}\]")
-_SYSTEM_LOG = re.compile(
-    r"\[ *\d+\.\d{6}\] |\[\w{3} \w{3} +\d+ [\d:]{8} \d{4}\] |kern +:"  # dmesg
-    r"|(?:\w{3} +\d+ [\d:]{8}|[\d-]{10}T\S+) \S+ (?!slurm)(?:kernel|[\w.-]+\[\d+\]): "  # syslog
-)
+_CONTINUED = {rule.continues for rule in RULES}
+_NOT_BLANK = re.compile(rb"\S[^\n]*")
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROLS = bytes([*range(9), 11, 12, *range(14, 32), 127])
 _TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
@@ -42,16 +45,18 @@ class Scanner:
         self._numbered = b""
         """The block that is being searched, with only those line ends that count."""
         self._progress_line = 0
-        self._heading: Clue | None = None
-        self._summaries: dict[int | None, list[Clue]] = {}
+        self._messages = Messages()
+        self._tracebacks = Tracebacks()
 
     def clues(self) -> list[Clue]:
         found = (clue for kept in self._kept.values() for clue in kept.values())
         return sorted(found, key=lambda clue: (clue.file, clue.line))
 
     def scan(self, file: str, blocks: Iterable[bytes]) -> None:
-        self._file, self._progress_line, self._summaries, self._heading = file, 0, {}, None
-        line, tail, has_lf = 1, b"", False
+        self._file, self._progress_line = file, 0
+        self._messages, self._tracebacks = Messages(), Tracebacks()
+        line, has_lf = 1, False
+        last_lines: list[tuple[int, bytes]] = []
         for raw in blocks:
             plain = _plain(raw)
             # A progress bar's CR ends what one rank said, but editors start no new line there.
@@ -65,49 +70,110 @@ class Scanner:
                 self._add(PROGRESS, block[begin:end][: 2 * _LINE_BYTES], line)
                 self._progress_line, start = line, end
             line = self._search(block, start, len(block), line)
-            tail = block[-_LINE_BYTES:].rstrip() or tail
-        self._add(LAST_LINE, tail.rpartition(b"\n")[2], line)
+            last_lines = [*last_lines, *self._last_lines(block, line)][-_LAST_LINES:]
+        self._add_last_lines(last_lines)
 
     def _search(self, block: bytes, start: int, stop: int, line: int) -> int:
         """Keeps the clues in block[start:stop], which starts at `line`. Returns its last line."""
-        resting: frozenset[int] = frozenset()
-        repeats: Counter[int] = Counter()
-        while start < stop and (match := _any_rule(resting).search(block, start, stop)):
-            begin, end = _line_around(block, *match.span())
+        self._match_rules(block, start, stop, line)
+        for raised in self._tracebacks.exceptions(block, start, stop):
+            line += self._numbered.count(b"\n", start, raised.begin)
+            start = raised.begin
+            self._add_exception(block, raised, line)
+        return line + self._numbered.count(b"\n", start, stop)
+
+    def _match_rules(self, block: bytes, start: int, stop: int, line: int) -> None:
+        repeats = 0
+        for begin, end in _matching_lines(block, start, stop):
             line += self._numbered.count(b"\n", start, begin)
             start = end
             text = block[begin : min(end, begin + 2 * _LINE_BYTES)]
-            if not (matching := _which_rules().Match(text)):
-                continue
-            first = min(matching)
-            if self._add(RULES[first], text, line):
-                repeats[first] = 0
+            rule = _first_rule(text)
+            if rule is None or self._add(rule, text, line):
                 continue
             self._repeats += 1
-            repeats[first] += 1
-            if self._repeats > FLOOD_REPEATS and repeats[first] > _REPEATS_BEFORE_REST:
-                resting |= set(matching)
-        return line + self._numbered.count(b"\n", start, stop)
+            repeats += 1
+            if self._repeats > FLOOD_REPEATS and repeats > _REPEATS_BEFORE_SKIPPING:
+                self._match_rules_in_flood(block, start, stop, line)
+                return
 
-    def _add(self, rule: Rule, text: bytes, line: int) -> bool:
+    def _match_rules_in_flood(self, block: bytes, start: int, stop: int, line: int) -> None:
+        """Skips lines that differ only in their numbers from one that keeps telling nothing new."""
+        part = block[start:stop]
+        wordings = part.translate(None, _HEX_DIGITS).split(b"\n")
+        repeats: Counter[bytes] = Counter()
+        stale_lines: set[bytes] = set()
+        stale_wordings: set[bytes] = set()
+        end = start - 1
+        for text, wording in zip(part.split(b"\n"), wordings, strict=True):
+            begin, end = end + 1, end + 1 + len(text)
+            if wording in stale_wordings or text in stale_lines:
+                continue
+            line += self._numbered.count(b"\n", start, begin)
+            start = begin
+            if len(text) > 2 * _LINE_BYTES:
+                self._match_long_line(text, line)
+            elif (rule := _first_rule(text)) is None:
+                continue
+            elif self._add(rule, text, line):
+                repeats[wording] = 0
+            elif rule.role not in _NUMBERS_MATTER:
+                repeats[wording] += 1
+                if repeats[wording] > _REPEATS_BEFORE_SKIPPING:
+                    stale_wordings.add(wording)
+            elif rule.role is not Role.DETAIL:
+                stale_lines.add(text)
+
+    def _match_long_line(self, text: bytes, line: int) -> None:
+        for begin, end in _matching_lines(text, 0, len(text)):
+            piece = text[begin : min(end, begin + 2 * _LINE_BYTES)]
+            if rule := _first_rule(piece):
+                self._add(rule, piece, line)
+
+    def _add_exception(self, block: bytes, raised: Raised, line: int) -> None:
+        """Where no rule matched the whole line, they are tried on what follows its prefix."""
+        text = block[raised.begin : min(raised.end, raised.begin + 2 * _LINE_BYTES)]
+        if _first_rule(text):
+            return
+        skip = raised.name - raised.begin
+        rule = LOGGED if raised.logged else _first_rule(text[skip:]) or RAISED
+        self._add(rule, text, line, skip)
+
+    def _last_lines(self, block: bytes, line: int) -> list[tuple[int, bytes]]:
+        """The block's last lines that are not blank, with their numbers. It ends at `line`."""
+        start = max(0, len(block) - _LAST_LINES * _LINE_BYTES)
+        found = list(_NOT_BLANK.finditer(block, start))[-_LAST_LINES:]
+        return [(line - self._numbered.count(b"\n", m.start()), m[0]) for m in found]
+
+    def _add_last_lines(self, last_lines: list[tuple[int, bytes]]) -> None:
+        for line, text in last_lines:
+            if not _first_rule(text) and not ROUTINE.search(text):
+                self._add(LAST_WORDS, text, line)
+        for line, text in last_lines[-1:]:
+            self._add(LAST_LINE, text, line)
+
+    def _add(self, rule: Rule, raw: bytes, line: int, skip: int = 0) -> bool:
         """Whether the line told anything new, and its rule has not yet said too much."""
-        match = _compiled(rule).search(text.decode(errors="replace"))
+        text = raw.decode(errors="replace")
+        match = _compiled(rule).search(raw[skip:].decode(errors="replace") if skip else text)
         if not match:
             return False
-        if rule.role not in (Role.SYSTEM, Role.CONTEXT) and _SYSTEM_LOG.match(match.string):
+        if rule.role not in (Role.SYSTEM, Role.CONTEXT, Role.DETAIL) and is_system_log(text):
             return False  # some daemon's own trouble
-        clue = make_clue(rule, match, self._file, line)
-        if rule.name.startswith("summary") and not self._join_summary(clue):
-            return True
-        if rule.name == "heading":
-            self._heading = clue
-        elif self._heading and clue.time is None and 0 < line - self._heading.line <= 2:
-            clue.time, clue.host = self._heading.time, self._heading.host
-            clue.facts = self._heading.facts | clue.facts
+        clue = make_clue(rule, match, text, self._file, line)
+        if rule.role is Role.DETAIL:
+            return self._messages.add_detail(clue, captured(match))
+        if rule.name in _CONTINUED:
+            self._messages.begin(clue)
+        return not self._messages.join(clue) or self._keep(clue)
+
+    def _keep(self, clue: Clue) -> bool:
+        rule = clue.rule
         minute = clue.time and clue.time // 60
         # Lines that one rule claims without capturing what tells them apart.
         detail = clue.text if rule.role in (Role.SYSTEM, Role.EXCEPTION, Role.PROGRESS) else ""
-        key = (clue.speaker, minute, detail, *clue.facts.values())
+        place = clue.line if rule.name in _CONTINUED else 0
+        key = (clue.speaker, minute, detail, place, *clue.facts.values())
         kept = self._kept[rule]
         if key in kept and kept[key].line >= self._progress_line:
             return False
@@ -116,25 +182,6 @@ class Scanner:
         if self._count > MAX_CLUES:
             self._forget_oldest_of_commonest()
         return len(kept) < MAX_CLUES // 2
-
-    def _join_summary(self, clue: Clue) -> bool:
-        """Gathers the lines of one entry in torchrun's summary. True once it is complete."""
-        if clue.rule.name == "summary time":
-            self._summaries[clue.task] = []
-        parts = self._summaries.setdefault(clue.task, [])
-        if clue.role is Role.CONTEXT:
-            parts[:] = [*parts[-2:], clue]
-            return False
-        # Without labels, only adjacent lines surely come from the same launcher.
-        for distance, part in enumerate(reversed(self._summaries.pop(clue.task)), 1):
-            if clue.task is None and clue.line - part.line != distance:
-                break
-            clue.time = clue.time or part.time
-            clue.host = clue.host or part.host
-            clue.rank = part.rank if clue.rank is None else clue.rank
-        if clue.host and clue.rank is not None:
-            clue.text += f" [rank {clue.rank} on {clue.host}]"
-        return True
 
     def _forget_oldest_of_commonest(self) -> None:
         kept = max(self._kept.values(), key=len)
@@ -154,6 +201,17 @@ def _plain(raw: bytes) -> bytes:
     return raw.translate(_TO_SPACES)
 
 
+def _matching_lines(block: bytes, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    while start < stop and (match := _any_rule().search(block, start, stop)):
+        begin, start = _line_around(block, *match.span())
+        yield begin, start
+
+
+def _first_rule(text: bytes) -> Rule | None:
+    matching = _which_rules().Match(text)
+    return RULES[min(matching)] if matching else None
+
+
 def _last_progress(block: bytes, numbered: bytes) -> list[tuple[int, int]]:
     """Where the block's last two progress lines lie. A bar counts once, however often redrawn."""
     lines: list[tuple[int, int]] = []
@@ -162,7 +220,7 @@ def _last_progress(block: bytes, numbered: bytes) -> list[tuple[int, int]]:
         start = block.rfind(b"\n", 0, max(0, stop - _PROGRESS_WINDOW)) + 1
         spans = {_line_around(block, *m.span()) for m in _progress().finditer(block, start, stop)}
         for begin, end in sorted(spans, reverse=True):
-            if begin < stop and len(lines) < 2 and not _which_rules().Match(block[begin:end]):
+            if begin < stop and len(lines) < 2 and not _first_rule(block[begin:end]):
                 lines.append((begin, end))
                 stop = numbered.rfind(b"\n", 0, begin) + 1
         stop = min(stop, start)
@@ -189,10 +247,9 @@ def _for_re2(pattern: str) -> bytes:
     return b"(?m:%s)" % re.sub(r"\(\?P<\w+>", "(?:", pattern).encode()
 
 
-@lru_cache(maxsize=16)
-def _any_rule(resting: frozenset[int]) -> Any:
-    patterns = (_for_re2(rule.pattern) for i, rule in enumerate(RULES) if i not in resting)
-    return re2.compile(b"|".join(patterns), _options())
+@cache
+def _any_rule() -> Any:
+    return re2.compile(b"|".join(_for_re2(rule.pattern) for rule in RULES), _options())
 
 
 @cache

@@ -4,19 +4,28 @@ Those logs span months and many jobs, so a line counts only if something ties it
 """
 
 import math
+import re
+from collections import defaultdict
 from dataclasses import replace
 
 from ...run.causes import Cause
 from ..xid import RECOVERY_ACTION, Xid, parse_xid
-from .case import KILLED, Case, Finding, ending
+from .case import Case, Finding
 from .clues import Clue, Role
+from .endings import was_killed
+from .window import AFTER, Window
 
-# A health event is taken as the cause from ten minutes before a failure to five minutes after.
-_BEFORE, _AFTER = 600, 300
-_LONGEST_TIMEOUT = 1800
-_NEAR = 60
 _CONTROLLER_DELAY = 900  # Slurm takes minutes to declare a node dead
+_STALL_DELAY = 240  # the kernel takes up to two periods of 120 s to report a blocked task
 _STALE_UPTIME = 3600
+_DAY = 86400
+APPLICATION_XIDS = {13, 31, 43}
+CONTAINED_ECC = {94}
+_XID_CAUSES: dict[int, Cause] = {
+    **dict.fromkeys(APPLICATION_XIDS, "user_error"),
+    **dict.fromkeys(CONTAINED_ECC, "gpu_hardware"),
+}
+_PID = re.compile(r"\bpid=(\d+)")
 
 
 class SystemLogs:
@@ -30,14 +39,55 @@ class SystemLogs:
         }
         self._no_job_log = not (case.failures or self._timeline.last_step or self._timeline.stops)
         self._no_job_log &= not self._timeline.named("finished")
-        self._start, self._end = self._window()
+        self._window = Window(case)
         self._symptoms = case.symptoms + [c for c in case.hardware if c.rule.cause != "node_lost"]
         self._symptom_hosts = {self._places.host(clue) for clue in self._symptoms}
+        self._processes = {(c.host, c.facts["pid"]) for c in case.failures if "pid" in c.facts}
+        self._jobs = {c.facts["job"] for c in self._timeline.current if "job" in c.facts}
 
     def broken_gpus(self) -> Finding | None:
+        return self._judge_gpus([c for c in self._fatal() if self._caused_failure(c)])
+
+    def in_another_zone(self) -> Finding | None:
+        """An event that would explain the failure, if its log is in another time zone.
+
+        Only its minutes and seconds tie it to the job, which is too little to exclude a node.
+        """
+        if not self._window.is_known:
+            return None
+        fatal = [clue for clue in self._fatal() if self._hours_ahead(clue)]
+        kills = [clue for clue in self._named("oom killer") if self._hours_ahead(clue)]
+        stalls = [clue for clue in self._stalls() if self._hours_ahead(clue, _STALL_DELAY)]
+        finding = self._judge_gpus(fatal)
+        if not finding and kills and any(map(was_killed, self._case.exits)):
+            finding = Finding("host_oom", kills, self._case.initiator(self._case.crashes))
+        if not finding and stalls and not (self._case.crashes or self._case.links):
+            finding = Finding("storage", stalls + self._case.waits)
+        if not finding:
+            return None
+        hours = self._hours_ahead(finding.clues[0], _STALL_DELAY) or 0
+        note = (
+            f"{finding.note} It fits only if the clock of {finding.clues[0].file} is "
+            f"{abs(hours):g} h {'ahead of' if hours > 0 else 'behind'} the job's: check its zone."
+        )
+        return replace(finding, nodes=[], note=note.strip())
+
+    def stalled_storage(self) -> list[Clue]:
+        return [clue for clue in self._stalls() if self._is_recent(clue)]
+
+    def lesser_trouble(self) -> Finding | None:
+        """What the kernel saw go wrong, for when the job's own logs are missing or say nothing."""
+        for clue in self._clues:
+            if (xid := _xid(clue)) and xid.code in _XID_CAUSES and self._is_recent(clue):
+                return Finding(_XID_CAUSES[xid.code], [clue], note=f"{xid}.")
+        for name in ("kernel segfault", "blocked task", "lockup"):
+            if clues := self.recent(name):
+                return Finding(clues[0].rule.cause or "crash", clues)
+        return None
+
+    def _judge_gpus(self, fatal: list[Clue]) -> Finding | None:
         """On each host the first fatal error is the cause, and the later ones its effects."""
         first: dict[str | None, Clue] = {}
-        fatal = [clue for clue in self._clues if _is_fatal(clue) and self._caused_failure(clue)]
         for clue in sorted(fatal, key=_is_recovery_action):
             first.setdefault(self._places.host(clue), clue)
         if not first:
@@ -46,65 +96,108 @@ class SystemLogs:
         certain = {h: c for h, c in gpus.items() if not _is_recovery_action(c)}
         links = {h: c for h, c in first.items() if h not in gpus}
         chosen = certain or links or gpus
-        clues = list(chosen.values())
+        alike = defaultdict(list)
+        for host, clue in chosen.items():
+            if host:
+                alike[xid.code if (xid := _xid(clue)) else None].append(host)
+        nodes = [host for hosts in alike.values() for host in self._places.singled_out(hosts)]
+        clues = sorted(chosen.values(), key=lambda clue: self._places.host(clue) not in nodes)
         symptoms = [c for c in self._symptoms if self._places.host(c) in (*chosen, None)]
-        nodes = [host for host in chosen if host]
-        note = f"{xid}." if (xid := parse_xid(clues[0].text)) else ""
-        finding = Finding(
-            _cause(clues[0]), clues + symptoms, self._case.initiator(symptoms), nodes, note
-        )
+        note = f"{xid}." if (xid := _xid(clues[0])) else ""
         if chosen is links and len(links) > 1:
-            return replace(
-                finding, nodes=[], note="Several nodes lost NVLink at once: check their switch."
-            )
-        return finding
+            nodes, note = [], "Several nodes lost NVLink at once: check their switch."
+        elif alike and not nodes:
+            note += " Several nodes show it at once: suspect the driver, the job or their power."
+        rank = self._case.initiator(symptoms)
+        return Finding(_cause(clues[0]), clues + symptoms, rank, nodes, note.strip())
+
+    def _fatal(self) -> list[Clue]:
+        """A line that only names an earlier Xid stands in for it, where the log has lost that."""
+        xids = {clue: parse_xid(clue.text) for clue in self._named("xid")}
+        logged = {(c.file, xid.code) for c, xid in xids.items() if xid and self._is_recent(c)}
+        echoes = {
+            clue
+            for clue, xid in xids.items()
+            if xid and xid.previous and (clue.file, xid.previous.code) in logged
+        }
+        return [clue for clue in self._clues if clue not in echoes and _is_fatal(clue)]
+
+    def _stalls(self) -> list[Clue]:
+        """A GPU's device file is opened through the same calls as any file."""
+        blocked = [c for c in self._named("blocked task") if "filesystem" in c.facts]
+        return self._named("file system stalled") + [c for c in blocked if "driver" not in c.facts]
 
     def xids(self, codes: set[int], host: str | None) -> list[Clue]:
         """This host's recent Xids with these codes."""
         return [
             clue
             for clue in self._clues
-            if (xid := parse_xid(clue.text))
+            if (xid := _xid(clue))
             and xid.code in codes
             and host in (None, self._places.host(clue))
             and self._is_recent(clue)
         ]
 
     def recent(self, name: str) -> list[Clue]:
-        return [c for c in self._clues if c.rule.name == name and self._is_recent(c)]
+        return [clue for clue in self._named(name) if self._is_recent(clue)]
 
     def oom_kills(self) -> list[Clue]:
-        killed = any(ending(death) in KILLED for death in self._case.exits)
-        return [c for c in self.recent("oom killer") if killed or c.time or self._no_job_log]
+        killed = any(map(was_killed, self._case.exits))
+        return [
+            clue
+            for clue in self._named("oom killer")
+            if self._ended_our_process(clue)
+            or (self._is_recent(clue) and (killed or clue.time or self._no_job_log))
+        ]
 
     def lost_nodes(self) -> tuple[list[Clue], list[str]]:
         """The controller speaks of the whole cluster: keep what concerns this job or its hosts."""
-        jobs = {c.facts["job"] for c in self._timeline.current if "job" in c.facts}
         clues = self.recent("host failed")
         nodes = [host for clue in clues for host in self._places.hosts(clue)]
         for clue in self._clues:
-            if "hosts" not in clue.facts or not self._is_recent(clue, _CONTROLLER_DELAY):
+            if "hosts" not in clue.facts:
+                continue
+            this_job = clue.facts.get("job") in self._jobs
+            shifted = this_job and self._hours_ahead(clue, _CONTROLLER_DELAY)
+            if not (shifted or self._is_recent(clue, _CONTROLLER_DELAY)):
                 continue
             hosts = self._places.hosts(clue)
-            if clue.facts.get("job") not in jobs:
+            if not (this_job or self._no_job_log):
                 # A mere "not responding" passes, as often as not.
-                ours = (
-                    self._places.job_hosts
-                    if "job" in clue.facts or not self._case.explained
-                    else ()
-                )
-                hosts = [host for host in hosts if host in ours]
+                certain = "job" in clue.facts or not self._case.explained
+                hosts = [host for host in hosts if certain and host in self._places.job_hosts]
             if hosts:
                 clues.append(clue)
-                nodes += hosts
+                nodes += hosts if "job" in clue.facts or not self._no_job_log else []
         return clues, nodes
 
+    def _named(self, name: str) -> list[Clue]:
+        return [clue for clue in self._clues if clue.rule.name == name]
+
+    def _hours_ahead(self, clue: Clue, delay: float = 0) -> float | None:
+        stamp = self._timeline.stamp(clue)
+        if stamp is None or self._timeline.has_known_zone(clue):
+            return None
+        return self._window.hours_ahead(stamp, delay)
+
+    def _ended_our_process(self, clue: Clue) -> bool:
+        """Whether a deadly event names a process of the failed job, which proves it in any zone."""
+        stamp, host = self._timeline.stamp(clue), self._places.host(clue)
+        if stamp is None or host is None or abs(stamp - self._window.end) > _DAY:
+            return False
+        pid = match[1] if (match := _PID.search(clue.text)) else clue.facts.get("pid")
+        return (host, pid) in self._processes
+
     def _caused_failure(self, clue: Clue) -> bool:
+        if not self._is_recent(clue) and self._ended_our_process(clue):
+            return True
         if self._places.host(clue) in self._symptom_hosts - {None} and not self._is_repaired(clue):
             # A broken GPU stays broken, but one that has since finished steps was not broken.
             stamp = self._timeline.stamp(clue)
             unused_since = self._timeline.last_step is None
-            return self._is_recent(clue) or (unused_since and (stamp is None or stamp < self._end))
+            if unused_since and (stamp is None or stamp < self._window.end):
+                return True
+            return self._is_recent(clue) or bool(self._hours_ahead(clue))
         if not self._is_recent(clue):
             return False
         rivals = self._case.faults + self._case.exceptions
@@ -119,10 +212,10 @@ class SystemLogs:
             stamp is not None and last_step is not None and last_step <= stamp <= rival < math.inf
         )
 
-    def _is_recent(self, clue: Clue, after: float = _AFTER) -> bool:
+    def _is_recent(self, clue: Clue, after: float = AFTER) -> bool:
         stamp = self._timeline.stamp(clue)
-        if stamp is not None and math.isfinite(self._end):
-            return self._start <= stamp <= self._end + after
+        if stamp is not None and self._window.is_known:
+            return self._window.holds(stamp, after)
         if self._is_repaired(clue) or not (
             self._case.failures or self._timeline.stops or self._no_job_log
         ):
@@ -134,20 +227,11 @@ class SystemLogs:
         """Whether the host has since rebooted, or reloaded its driver."""
         return clue.line < self._reloads.get(clue.file, 0)
 
-    def _window(self) -> tuple[float, float]:
-        """From the last step to the first sign of failure."""
-        timeline = self._timeline
-        signs = self._case.failures + timeline.stops
-        first = min(map(timeline.when, signs), default=math.inf)
-        if timeline.last_step_time is not None:
-            # A log that just breaks off has no sign of failure.
-            end = first if math.isfinite(first) else timeline.last_step_time + _LONGEST_TIMEOUT
-            return timeline.last_step_time - _NEAR, end
-        return first - _BEFORE - (_LONGEST_TIMEOUT if self._case.waits else 0), first
-
 
 def _xid(clue: Clue) -> Xid | None:
-    return parse_xid(clue.text) if clue.rule.name == "xid" else None
+    """The line's error, or the earlier one that it blames."""
+    xid = parse_xid(clue.text) if clue.rule.name in ("xid", "off the bus") else None
+    return xid and (xid.previous or xid)
 
 
 def _is_fatal(clue: Clue) -> bool:

@@ -5,7 +5,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import groupby
 
-from .clues import YEAR, Clue, Role
+from .clues import Clue, Role
+from .prefixes import YEAR
 
 _CLOCK_SLACK = 5  # seconds by which hosts' clocks may differ
 _SHORTEST_STALL = 900
@@ -18,6 +19,10 @@ class Timeline:
     def __init__(self, clues: Sequence[Clue]) -> None:
         self.everything = clues
         job = [clue for clue in clues if clue.role is not Role.SYSTEM]
+        # A line's own zone helps only if the job's zone is known too.
+        dated = [c for c in job if c.time is not None and c.role is not Role.CONTEXT]
+        self._zones_known = bool(dated) and all(clue.zone is not None for clue in dated)
+        self._job_zone = (dated[-1].zone or 0) if self._zones_known else 0
         self._origin = next((clue.time for clue in job if clue.time is not None), 0.0)
         self._when: dict[Clue, float] = {}
         for _, group in groupby(clues, lambda clue: clue.file):
@@ -30,6 +35,8 @@ class Timeline:
         }
         self.last_step = max(self._steps, key=self._step_order, default=None)
         self.last_step_time = self.stamp(self.last_step) if self.last_step else None
+        times = sorted({time for c in self._steps if (time := self.stamp(c)) is not None})
+        self.seconds_between_steps = times[-1] - times[-2] if len(times) > 1 else 0
         ignored = _ignored_exceptions(job)
         current = (c for c in job if c not in ignored and not self._survived(c))
         self.current = sorted(current, key=self.order)
@@ -44,7 +51,12 @@ class Timeline:
         """The line's own time, on a scale that runs on across New Year."""
         if clue.time is None:
             return None
-        return (clue.time - self._origin + YEAR / 2) % YEAR - YEAR / 2
+        zone = self._job_zone if clue.zone is None or not self._zones_known else clue.zone
+        return (clue.time - zone - self._origin + YEAR / 2) % YEAR - YEAR / 2
+
+    def has_known_zone(self, clue: Clue) -> bool:
+        """Whether the line's time can surely be compared with the job's."""
+        return self._zones_known and clue.zone is not None
 
     def when(self, clue: Clue) -> float:
         """The line's own time, or else its neighbour's; infinite in a file with no times."""
@@ -70,9 +82,8 @@ class Timeline:
         """Whether steps had long ceased when the job was told to end."""
         if self.last_step_time is None or math.isinf(self.when(stop)):
             return False
-        times = sorted({time for c in self._steps if (time := self.stamp(c)) is not None})
-        usual = times[-1] - times[-2] if len(times) > 1 else 0
-        return self.when(stop) - self.last_step_time > max(_SHORTEST_STALL, 5 * usual)
+        longest_pause = max(_SHORTEST_STALL, 5 * self.seconds_between_steps)
+        return self.when(stop) - self.last_step_time > longest_pause
 
     def _is_teardown(self, clue: Clue) -> bool:
         if (stop := self._stop_in.get(clue.file)) and self.order(stop) <= self.order(clue):

@@ -127,7 +127,7 @@ def test_a_decompression_bomb(write, monkeypatch, module):
 def test_the_lists_in_a_log(write, monkeypatch):
     monkeypatch.setattr(places, "MAX_LISTED_NAMES", 25)
     log = write("".join(f"srun: error: Node failure on {rack}[0-9]\n" for rack in "abc"))
-    assert {node[0] for node in diagnose(read_logs([log])[0]).nodes} == {"a", "b"}
+    assert diagnose(read_logs([log])[0]).advice.startswith("20 nodes were lost")
 
 
 def test_a_line_of_the_journal(tmp_path, monkeypatch, capsys):

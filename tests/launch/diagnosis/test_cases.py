@@ -17,7 +17,7 @@ def expected(case):
 
 
 def test_the_cases_are_there():
-    assert len(CASES) >= 26
+    assert len(CASES) >= 42
 
 
 @each_case

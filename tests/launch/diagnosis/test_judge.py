@@ -102,8 +102,8 @@ SITUATIONS = {
     "a fatal Xid behind a bad access": (
         STEP + ILLEGAL + EXIT, {"n2/dmesg.txt": xid("10:00:03", 95)}, "gpu_hardware", ["n2"], 9),
     "an old Xid on the same host": (
-        STEP + ILLEGAL + EXIT, {"dmesg-n2.log": xid("03:00:00", 79)}, "crash", [], 9),
-    "an old Xid and a hang": (HUNG, {"dmesg-n2.log": xid("03:00:00", 79)}, "hang", [], None),
+        STEP + ILLEGAL + EXIT, {"dmesg-n2.log": xid("03:21:47", 79)}, "crash", [], 9),
+    "an old Xid and a hang": (HUNG, {"dmesg-n2.log": xid("03:21:47", 79)}, "hang", [], None),
     "an old Xid by uptime": (
         HUNG, {"dmesg-n2.log": "[100.000001] NVRM: Xid (PCI:0:1): 79, x\n[900000.000001] audit\n"},
         "hang", [], None),

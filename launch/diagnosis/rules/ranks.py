@@ -1,83 +1,40 @@
-"""What log lines mean. The first rule that matches a line claims it: specific before general.
-
-These named groups have a meaning of their own: `rank`, `host` and `task` say whom the line is
-about; `peer` is the other end of a connection; `culprit` is a rank that the line accuses.
-"""
+"""What the training processes and their libraries say."""
 # ruff: noqa: E501
 # fmt: off
 
-from .clues import Role, Rule
+import re
 
-HOST = r"[A-Za-z0-9][\w.-]*"
-HOSTS = r"[A-Za-z0-9][\w.,\[\]-]*"
-N = r"\d\d?\d?\d?\d?\d?\d?\d?\d?\d?"  # bounded, so that any match is a sane integer
-# What launchers put before a line: a host, a task label, [rank3]: and the like.
-START = r"^\s*(?:[\w.-]*\d: +)?(?:\[[^\]]*\](?:<std\w+>)?:? ?)*[ |]*"
+from ..clues import Role, Rule
+from .patterns import HOST, START, N
+
 RERUN = rf"Rank (?P<rank>{N}), node (?P<host>{HOST}), device \d+, iteration #?(?P<step>{N}): "
+_COUNT = r"(?:\b|_)(?:[Ss]tep|[Ii]ter|[Ii]teration|[Ee]poch|[Bb]atch|num_updates)['\"]?[:= ]+[\['\"]* *\d+"
+_LOSS = r"[Ll]oss['\"]?[:= ]+['\"]?(?:\d|nan|inf)"
 
 # Tried only on lines that no other rule claims.
 PROGRESS = Rule("progress", Role.PROGRESS, None,
-    rf"iteration +(?P<step>{N})/ *(?P<steps>{N}) \|"
-    r"|\b(?:[Ss]tep|[Ii]ter|iteration)[:= ]+\d+.*[Ll]oss[:= ]+(?:\d|nan|inf)|'loss': (?:\d|nan|inf).*'epoch'")
+    rf"iteration +(?P<step>{N})/ *(?P<steps>{N}) \||{_COUNT}.*{_LOSS}|{_LOSS}.*(?:{_COUNT}|'epoch')|\d/\d+ \[[\d:]+<.*{_LOSS}")
 
-KERNEL = [
-    Rule("xid", Role.SYSTEM, "gpu_hardware", r"Xid \((?:PCI:)?[0-9a-fA-F:.]+\): \d"),
-    Rule("off the bus", Role.SYSTEM, "gpu_hardware", r"NVRM: .*fallen off the bus"),
-    # Only the first line of that message has a time, and the scanner lends it to the rest.
-    Rule("heading", Role.CONTEXT, None, r"NVRM: The NVIDIA GPU [0-9a-fA-F:.]+\s*$"),
-    Rule("adapter failed", Role.SYSTEM, "gpu_hardware", r"NVRM: .*(?:RmInitAdapter failed|rm_init_adapter failed)"),
-    Rule("driver loaded", Role.CONTEXT, None, r"NVRM: loading NVIDIA|\] Linux version \d|kernel: Linux version \d|^-- (?:Boot|Reboot) "),
-    Rule("kernel link down", Role.SYSTEM, "interconnect",
-        r"mlx\d_core .*(?:Link (?:down|DOWN)|health compromised|[Ff]atal error \d+ detected|firmware internal error)"),
-    Rule("host failed", Role.SYSTEM, "node_lost", r"Kernel panic - not syncing|Uncorrected hardware memory error|MCE: Killing .* hardware memory corruption"),
-    Rule("oom killer", Role.SYSTEM, "host_oom", rf"[Oo]ut of memory: Kill(?:ed)? process (?P<pid>{N})"),
-    Rule("file system stalled", Role.SYSTEM, "storage",
-        r"nfs: server \S+ not responding|Lustre(?:Error)?: .*(?:was evicted|was lost|has timed out|Request sent has)"
-        r"|mmfs: .*(?:unmounted|expelled)|I/O error, dev (?:nvme|sd|md)|EXT4-fs error|XFS \(\w+\): .*(?:I/O error|[Ss]hutting down)"),
-]
+# For the line that ends a traceback, where no other rule claims it.
+RAISED = Rule("raised", Role.EXCEPTION, "user_error", r"\S")
+LOGGED = Rule("logged", Role.HINT, "user_error", r"\S")
 
-SLURM = [
-    Rule("job killed with node", Role.SYSTEM, "node_lost",
-        rf"(?:Killing|[Rr]equeue(?: job)?) (?:JobId=|job_id |job )(?P<job>{N})\S* (?:on failed node|due to failure of node) (?P<hosts>{HOSTS})"),
-    Rule("node silent", Role.SYSTEM, "node_lost", rf"Nodes? (?P<hosts>{HOSTS}) (?:not responding|unexpectedly rebooted)"),
-    Rule("node failure", Role.HARDWARE, "node_lost", rf"srun: error: Node failure on (?P<hosts>{HOSTS})"),
-    # The host in these lines is the survivor that printed them.
-    Rule("cancelled with node", Role.STOP, "node_lost", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* ON .* DUE TO NODE FAIL"),
-    Rule("time limit", Role.STOP, "time_limit", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* .*DUE TO TIME LIMIT"),
-    Rule("preemption", Role.STOP, "preempted", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* .*DUE TO (?:PREEMPTION|JOB REQUEUE)|srun: .*\bPREEMPTED\b"),
-    Rule("cancelled", Role.STOP, "none", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* (?:ON \S+ )?CANCELLED AT",
-        "The job was cancelled, and nothing had failed before that. sacct shows by whom."),
-    Rule("step ended", Role.STOP, None, rf"srun: Terminating (?:StepId=|job step )(?P<job>{N})"),
-    Rule("cgroup oom", Role.FAULT, "host_oom", r"Detected \d+ oom[-_]kill event|Exceeded (?:job|step) memory limit|\bOOMKilled\b"),
-    Rule("task oom", Role.FAULT, "host_oom", rf"srun: error: (?P<host>{HOST}): tasks? (?P<tasks>[\d,-]+): Out Of Memory"),
-    Rule("task exit", Role.DEATH, "crash", rf"srun: error: (?P<host>{HOST}): tasks? (?P<tasks>[\d,-]+): (?:Exited with exit code (?P<code>{N})|(?P<signal>[A-Z][a-z]+))"),
-    Rule("container", Role.HINT, "user_error", r"pyxis: (?:failed to import|couldn't start container|container start failed)|enroot-mount: failed",
-        "The container did not start: check the image's name, the credentials and the mounts."),
-    Rule("no program", Role.HINT, "user_error",
-        r"execve\(\): .*: (?:No such file|Permission denied)|: command not found|can't open file '|error while loading shared libraries"
-        r"|\.py: error: |torchrun: error: |sbatch: error: |srun: error: Unable to (?:create step|allocate resources)"),
-]
+# For a file's last lines, where no other rule claims them and they are not routine.
+LAST_WORDS = Rule("last words", Role.FAILURE, "crash",
+    r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|(?:\b[Ee]rror|\w(?:Error|Exception)|\b[Ff]atal)(?:: *[^\d\s]| in | while )|\b[Ff]ailed (?:to|with)\b|\bNCCL WARN .*[Ff]ail"
+    r"|Traceback \(most recent call last\)|File \".*\", line \d|\bexit(?:ed)?(?: with)? (?:exit )?(?:code|status):? -?[1-9]")
+ROUTINE = re.compile(rb"(?i:warning)|(?<!NCCL )\bWARN\b|\b(?:INFO|DEBUG)\b|\b[WI]\d{3,4} |slurmstepd|wandb: |ld\.so: |^\[[\d-]{10}T[\d:.]+\] ")
 
-LAUNCHER = [
-    # The scanner joins these three to the `exitcode` line that follows them in torchrun's summary.
-    Rule("summary time", Role.CONTEXT, None, r"  time      : \d"),
-    Rule("summary host", Role.CONTEXT, None, rf"  host      : (?P<host>{HOST})"),
-    Rule("summary rank", Role.CONTEXT, None, rf"  rank      : (?P<rank>{N}) \(local_rank"),
-    Rule("summary", Role.DEATH, "crash", rf"  exitcode  : (?P<code>-?{N}) \(pid: (?P<pid>{N})"),
-    Rule("worker exit", Role.DEATH, "crash", rf"failed \(exitcode: (?P<code>-?{N})\) local_rank: \d+ \(pid: (?P<pid>{N})"),
-    Rule("fatal signal", Role.DEATH, "crash",
-        r"(?:Fatal Python error: |Caught signal \d+ \(|line \d+: +\d+ )(?P<signal>Segmentation|Bus|Illegal|Floating|Aborted|Killed)"),
-    Rule("interrupted", Role.STOP, "none", START + r"KeyboardInterrupt|Received (?:2|Signals.SIGINT) death signal|got signal: 2\b", "The job was interrupted from a terminal."),
-    Rule("signalled", Role.STOP, "preempted", r"Received \S+ death signal|SignalException: Process \d+ got signal|exiting program after receiving SIG",
-        "A signal from outside ended the job; the logs do not say who sent it."),
-    Rule("finished", Role.CONTEXT, None, r"\[after training is done\]|\[exiting program (?:at iteration|after [\d.]+ minutes)|Training completed"),
-    Rule("ignored", Role.CONTEXT, None, r"Exception ignored (?:in|on|while)|--- Logging error ---"),
+COURSE = [
+    Rule("finished", Role.CONTEXT, None,
+        r"\[after training is done\]|\[exiting program (?:at iteration|after [\d.]+ minutes)|\{'train_runtime': |`Trainer\.fit` stopped: `max_|Process \d+ exits successfully"
+        r"|Training (?:completed?|finished)\b|Finished [Tt]raining\b"),
+    Rule("ignored", Role.CONTEXT, None, r"Exception ignored (?:in|on|while)|--- Logging error ---|Error in atexit\._run_exitfuncs"),
+    Rule("in a thread", Role.CONTEXT, None, r"Exception in thread "),
     Rule("relayed", Role.CONTEXT, None, r"CheckpointException ranks:\s*(?:dict_keys\()?\[(?P<ranks>[\d, ]*)"),
-    Rule("wrapper", Role.CONTEXT, None, r"ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError.*(?:torchrun|srun)"),
-    Rule("rendezvous", Role.COLLATERAL, "crash", rf"The node '(?P<host>{HOST})_\d+_\d+' has failed to .* the rendezvous '(?P<job>[^']+)'"),
     Rule("communicator", Role.LAYOUT, None, rf"NCCL INFO .*comm \S+ rank (?P<member>{N}) n[rR]anks (?P<world>{N}) .*Init COMPLETE"),
     Rule("address", Role.LAYOUT, None, r"NCCL INFO (?:Bootstrap ?: Using|NET/\w+ : Using .*OOB) [\w.-]+:(?P<address>[\da-f.:]+)<"),
-    Rule("world", Role.LAYOUT, None, rf"using world size: (?P<world>{N})"),
+    Rule("world", Role.LAYOUT, None, rf"(?:using world size: |GLOBAL_RANK: \d+, MEMBER: \d+/|dist_world_size=)(?P<world>{N})"),
 ]
 
 NUMERICS = [
@@ -100,10 +57,14 @@ GPU = [
     Rule("gpu lost", Role.HARDWARE, "gpu_hardware", r"GPU is lost|GpuIsLost|GPU requires reset|Unable to determine the device handle for GPU"),
     Rule("nvlink", Role.HARDWARE, "interconnect", r"uncorrectable NVLink error|cudaErrorNvlinkUncorrectable|CUDA_ERROR_NVLINK_UNCORRECTABLE"),
     Rule("fabric manager", Role.HARDWARE, "interconnect", r"system not yet initialized|cudaErrorSystemNotReady", "Check that nvidia-fabricmanager runs and matches the driver."),
+    Rule("multicast", Role.HARDWARE, "interconnect",
+        rf"(?:NCCL WARN |{START})Failed to bind NVLink SHARP .*CUDA error (?:1|\d\d\d?) |nvls\.cc:\d+ NCCL WARN Cuda failure (?:1|401|802) ",
+        "NVSwitch multicast does not work: restart nvidia-fabricmanager and reset the GPUs. NCCL_NVLS_ENABLE=0 avoids it meanwhile."),
+    Rule("imex", Role.LINK, "interconnect", r"MNNVL .*is available but not (?:working|supported)", "Check that nvidia-imex runs, and that the job has an IMEX channel."),
     # An aborted broadcast leaves garbage where a size should be.
     Rule("absurd allocation", Role.COLLATERAL, "crash", r"Tried to allocate more than 1EB"),
     Rule("gpu oom", Role.FAULT, "gpu_oom",
-        r"CUDA out of memory|CUDA [Ee]rror:? out of memory|Cuda failure (?:2 )?'out of memory'|Failed to CUDA (?:calloc|malloc)|\[CUDA\]: out of memory"
+        r"(?:CUDA|HIP) out of memory|CUDA [Ee]rror:? (?:2 ')?out of memory|Cuda failure (?:2 )?'out of memory'|Failed to CUDA (?:calloc|malloc)|\[CUDA\]: out of memory"
         r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|torch\.(?:cuda\.)?OutOfMemoryError"),
     Rule("device assert", Role.FAULT, "user_error", r"device-side assert triggered|thread: \[[\d,]+\] Assertion `",
         "A kernel's assertion failed, most often for a token id beyond the vocabulary."),
@@ -121,6 +82,17 @@ GPU = [
     Rule("slow rank", Role.CONTEXT, None, rf"STRAGGLER DETECTION WARNING.*?rank=(?P<rank>{N})|[Ss]traggler(?: detected)?:? (?:on )?rank[ =](?P<culprit>{N})"),
 ]
 
+FABRIC = [
+    Rule("port down", Role.LINK, "interconnect", r"NET/IB\w* ?: ?.*async (?:fatal )?event.*(?:port error|(?:local|device) (?:catastrophic|fatal) error)"),
+    Rule("transfer failed", Role.LINK, "interconnect",
+        r"NET/[\w/]+ ?: ?Got completion from peer (?:::ffff:)?(?P<peer>[\w.:-]+)<.*(?:(?:status=|error )12\b|RETRY_EXC_ERR)"),
+    Rule("fabric error", Role.LINK, "interconnect",
+        r"NET/[\w/]+ ?: ?Got completion|NET/IB\w* ?: .*async fatal event|ibv_modify_qp failed|NET/OFI .*completed with error|NCCL WARN .*No route to host"
+        r"|Transport retry count exceeded|RETRY EXCEEDED ERROR|IBV_WC_RETRY_EXC_ERR|mlx5: \S+: got completion with error|UCX +ERROR .*(?:Endpoint timeout|Destination is unreachable)"
+        r"|OFI \w+ failed \(|Unresponsive receiver"
+        r"|(?:NET/\w+|libfabric:|UCX +ERROR|Call to ibv_|\bfi_\w+|MPIDI_OFI|\bcxil_|NCCL WARN socket).*(?:Input/output error|Remote I/O error|No space left on device|transport endpoint shutdown)"),
+]
+
 HOST_AND_STORAGE = [
     Rule("shared memory", Role.FAULT, "user_error",
         r"/dev/shm.*No space left|Error while creating shared memory segment|(?:insufficient|out of) shared memory|unable to (?:write to file </torch_|allocate shared memory)",
@@ -136,10 +108,6 @@ HOST_AND_STORAGE = [
 ]
 
 NETWORK = [
-    Rule("port down", Role.LINK, "interconnect", r"NET/IB ?: .*async (?:fatal )?event.*(?:port error|(?:local|device) (?:catastrophic|fatal) error)"),
-    Rule("transfer failed", Role.LINK, "interconnect",
-        r"NET/IB ?: Got completion from peer (?:::ffff:)?(?P<peer>[\w.:-]+)<.*(?:(?:status=|error )12\b|RETRY_EXC_ERR)"),
-    Rule("fabric error", Role.LINK, "interconnect", r"NET/IB ?: Got completion|ibv_modify_qp failed|NET/OFI .*completed with error|NCCL WARN .*No route to host"),
     Rule("port in use", Role.FAULT, "user_error", r"(?:Error|Exception)\b.*(?:EADDRINUSE|[Aa]ddress already in use)", "Start one launcher per node, on a port that is free."),
     Rule("no interface", Role.FAULT, "user_error", r"Bootstrap : no socket interface found|Unable to find (?:address|interface) for", "Check NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."),
     Rule("mismatch", Role.FAULT, "user_error", r"Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes", "Ranks called different collectives."),
@@ -157,15 +125,13 @@ NETWORK = [
     Rule("connection lost", Role.COLLATERAL, "crash",
         r"ncclRemoteError|remote process exited|NCCL communicator was aborted|Some NCCL operations have failed|failed to recv, got 0 bytes|Failed to recv, got 0 bytes|Broken pipe"
         r"|Rendezvous(?:Connection|Closed|State)Error|DistNetworkError|Connection was likely closed|connectFullMesh failed|gloo/transport/.*(?:[Ee]rror|closed)|socketStartConnect.*failed"),
-    Rule("nccl error", Role.COLLATERAL, "crash", r"nccl(?:System|Internal)Error|NCCL error|DistBackendError"),
+    Rule("nccl error", Role.COLLATERAL, "crash", r"nccl(?:System|Internal)Error|NCCL [Ee]rror|DistBackendError|HorovodInternalError"),
 ]
 
 PYTHON = [
     # Faults of the surroundings, which a second try may not meet.
     Rule("transient", Role.EXCEPTION, "crash",
         r"DataLoader worker .* (?:killed by signal|exited unexpectedly)|INTERNAL ASSERT FAILED|BrokenProcessPool|"
-        + START + r"(?:\w+\.)*(?:Connection\w*Error|TimeoutError|ReadTimeout\w*|SystemError)(?:: |\s*$)"),
+        + START + r"(?:\w+\.)*(?:Connection\w*Error|TimeoutError|ReadTimeout\w*|SystemError|queue\.Empty|_queue\.Empty|socket\.timeout)(?:: |\s*$)"),
     Rule("exception", Role.EXCEPTION, "user_error", START + r"(?:\w+\.)*(?:(?:[A-Z]\w*)?(?:Error|Exception)|StopIteration|[A-Z]\w*(?:NotFound|Unsupported))(?:: |\s*$)"),
 ]
-
-RULES = [*KERNEL, *SLURM, *LAUNCHER, *NUMERICS, *GPU, *HOST_AND_STORAGE, *NETWORK, *PYTHON]

@@ -1,0 +1,29 @@
+"""What log lines mean. The first rule that matches a line claims it: specific before general.
+
+These named groups have a meaning of their own: `rank`, `host` and `task` say whom the line is
+about; `peer` is the other end of a connection; `culprit` is a rank that the line accuses.
+"""
+
+from .launchers import MPI, OTHER_LAUNCHERS, RAY, SLURM, TORCHRUN, UNEXPLAINED
+from .ranks import (
+    COURSE,
+    FABRIC,
+    GPU,
+    HOST_AND_STORAGE,
+    LAST_WORDS,
+    LOGGED,
+    NETWORK,
+    NUMERICS,
+    PROGRESS,
+    PYTHON,
+    RAISED,
+    ROUTINE,
+)
+from .system import CONTROLLER, KERNEL, LAST_LINE
+
+__all__ = ["LAST_LINE", "LAST_WORDS", "LOGGED", "PROGRESS", "RAISED", "ROUTINE", "RULES"]
+
+_LAUNCHERS = [*SLURM, *TORCHRUN, *MPI, *RAY, *OTHER_LAUNCHERS]
+# The fabric precedes storage, because its libraries borrow the wording of file errors.
+_RANKS = [*COURSE, *NUMERICS, *GPU, *FABRIC, *HOST_AND_STORAGE, *NETWORK, *PYTHON]
+RULES = [*KERNEL, *CONTROLLER, *_LAUNCHERS, *_RANKS, *UNEXPLAINED]
