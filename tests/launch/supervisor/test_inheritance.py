@@ -20,10 +20,11 @@ from outlast.run.settings import load_settings
 from support.snapshots import snapshot_bytes
 
 
-def inherit(run, overrides=(), **agents):
+def inherit(run, overrides=(), leaving=None, **agents):
     """After a supervisor that had journalled one step. Gives the events that this one writes."""
     started = ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", [])
     past, written = RunState(started=started, step=1, attempt=2, agents=agents), []
+    past.leaving = leaving
     journal = Journal(run.directory.journal, 1, past.copy(), written.append)
     journal.write(started)
     settings = load_settings("toy", [f"run.dir={run.path}", *overrides])
@@ -45,6 +46,13 @@ def test_the_steps_up_to_the_last_save_are_journalled(run, already_committed):
         shelf.commit(2, 3)
     steps = [(each.step, each.attempt) for each in inherit(run) if isinstance(each, ev.Step)]
     assert (steps, shelf.steps(), shelf.pending()) == ([(2, 1), (3, 2)], [3], [])
+
+
+@pytest.mark.parametrize(("leaving", "cause"), [(None, "crash"), ("preempted", "preempted")])
+def test_a_job_that_slurm_killed_while_it_saved_has_not_crashed(run, leaving, cause):
+    (incident,) = (each for each in inherit(run, leaving=leaving) if isinstance(each, ev.Incident))
+    assert (incident.cause, incident.planned) == (cause, bool(leaving))
+    assert ("was killed before it had saved" in incident.evidence[0]) == bool(leaving)
 
 
 def test_the_last_save_is_pinned_in_place_of_a_milestone_that_was_lost(run):
