@@ -91,8 +91,11 @@ def test_each_start_is_split_into_phases_that_sum_to_the_ledgers_seconds(drill):
 def test_mfu_is_against_a_measured_peak_and_says_so(drill):
     report = drill.report()
     achieved = report["tokens_per_second"] * report["flops_per_token"]
-    spent = sum(report["seconds"][name] for name in ("productive", "data", "saving"))
-    assert report["tokens_per_second"] == pytest.approx(report["tokens"] / spent, rel=0.25)
+    warm_up = sum(step["seconds"] for step in drill.steps()) - 160 * report["step_seconds"]
+    assert warm_up >= -1e-6
+    assert report["tokens_per_second"] == pytest.approx(
+        report["tokens"] / 160 / report["step_seconds"]
+    )
     assert report["mfu"] == pytest.approx(achieved / (2 * report["peak_flops"]))
     assert "measured" in report["peak_source"]
 
