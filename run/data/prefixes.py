@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import UserError
+from ..globbing import matching
 from ..settings.data import SAMPLE
 from .shard import part_prefix
 
@@ -50,7 +51,7 @@ def _patterns(path: str) -> tuple[str, ...]:
 
 
 def _matches(pattern: str, suffix: str) -> list[str]:
-    found = glob.glob(pattern + suffix, recursive=True)  # noqa: PTH207 (it is absolute)
+    found = map(str, matching(pattern + suffix))
     return sorted(name.removesuffix(suffix) for name in found)
 
 

@@ -8,6 +8,7 @@ import yaml
 
 from ..commands import commands_in, without_commands
 from ..files import is_same, write_atomically
+from ..globbing import matching_in
 from .schema import Settings
 
 Tree = dict[str, Any]
@@ -62,7 +63,7 @@ def run_holding(path: Path) -> Path | None:
     if folder.parent.name == "jobs" and (folder / "train.sbatch").exists():
         return folder.parent.parent
     signs = ("journal/0001", "checkpoints/step-*/manifest.json")
-    return folder if any(any(folder.glob(sign)) for sign in signs) else None
+    return folder if any(matching_in(folder, sign) for sign in signs) else None
 
 
 def relocated(tree: Tree, root: Path) -> Tree:

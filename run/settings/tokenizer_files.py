@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
+from ..globbing import matching_in
 from ..hub import download
 from .data import BYTES, tokenizer_name
 from .llama_config import CONFIG
@@ -58,7 +59,7 @@ def needs_no_network(name: str) -> bool:
 
 def files_in(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
     """The files that match, by their paths from the folder."""
-    found = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+    found = (path for pattern in patterns for path in matching_in(folder, pattern))
     return {str(path.relative_to(folder)): path for path in found if path.is_file()}
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...run.data.shard import NOTE
 from ...run.errors import UserError
+from ...run.globbing import matching
 from .readers import format_by_name
 
 
@@ -35,8 +36,7 @@ def _expand(path: Path) -> list[Path]:
 
 
 def _matches(pattern: str) -> list[Path]:
-    paths = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207 (may be absolute)
-    return [path for path in paths if path.is_file()]
+    return [path for path in matching(pattern) if path.is_file()]
 
 
 def _is_data(path: Path) -> bool:
