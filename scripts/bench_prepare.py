@@ -29,8 +29,9 @@ DOCUMENT_CHARACTERS = 6000
 # encode_batch_fast is the quickest call in 0.2x: it uses every core and computes no offsets.
 BASELINE_SCRIPT = """
 import array, itertools, json, sys, time, tokenizers
-tokenizer_file, corpus, output, typecode, end = sys.argv[1:]
+tokenizer_file, corpus, output, typecode, end, *begin = sys.argv[1:]
 tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file)
+tokenizer.encode_special_tokens = True
 wall = cpu = 0
 with open(corpus, "rb") as lines, open(output, "wb") as tokens:
     for batch in itertools.batched(lines, 1024):
@@ -39,7 +40,7 @@ with open(corpus, "rb") as lines, open(output, "wb") as tokens:
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         wall, cpu = wall + time.monotonic(), cpu + time.process_time()
         for encoding in encodings:
-            array.array(typecode, [*encoding.ids, int(end)]).tofile(tokens)
+            array.array(typecode, [*map(int, begin), *encoding.ids, int(end)]).tofile(tokens)
 print(json.dumps([tokenizers.__version__, wall, cpu]))
 """
 
@@ -99,6 +100,7 @@ def main(options, folder):
     shard = read_shard(prefix)
     typecode = "H" if shard.dtype == "<u2" else "i"
     arguments = [tokenizer_file, whole, folder / "theirs.bin", typecode, str(shard.closing_token)]
+    arguments += map(str, shard.tokenizer.begin_of_text)
     version, their_wall, their_cpu = json.loads(
         subprocess.check_output([python, "-c", BASELINE_SCRIPT, *arguments])
     )

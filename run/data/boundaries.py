@@ -12,7 +12,7 @@ from ..settings.pretrained_files import find_source
 from ..settings.tokenizer_files import TOKENIZER, needs_no_network
 from .shard import Shard
 from .tokenizer import Tokenizer, load_any
-from .tokenizer_json import added_around, read_outline, shares_ids
+from .tokenizer_json import shares_ids
 
 Begin = tuple[int, ...]
 
@@ -72,9 +72,9 @@ def boundary_warnings(shards: Sequence[Shard], settings: Settings) -> list[str]:
     if source is None or not needs_no_network(name):
         return warnings
     # A source that is gone, or has no tokenizer that can be read, gives nothing to compare.
-    with contextlib.suppress(UserError, OSError, ValueError):
+    with contextlib.suppress(UserError):
         theirs = find_source(source) / TOKENIZER
-        their_begin = added_around(read_outline(theirs).post_processor)[0]
+        their_begin = load_any(str(theirs)).vocabulary.begin_of_text
         if name != source and not shares_ids(theirs, load_any(name).ids):
             warnings.append(
                 f"data.tokenizer={name} gives tokens other ids than model.init_from={source} was "

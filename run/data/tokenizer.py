@@ -139,7 +139,7 @@ class _HuggingFace(Tokenizer):
         configs = [read_object(files[file]) for file in _CONFIGS if file in files]
         end = _end_of_text(name, configs, ids, end_of_text)
         self.ids, self.named_bos = ids, _named_bos(configs, ids)
-        begin = () if bos is False else added_around(outline.post_processor)[0]
+        begin = () if bos is False else _added_bos(outline, configs, self.named_bos)
         if isinstance(bos, tuple):
             begin = bos
         elif bos and not (begin := begin or self.named_bos):
@@ -254,6 +254,20 @@ def _end_of_text(name: str, configs: list[Json], ids: dict[str, int], asked: str
         f"the tokenizer {name} names no end-of-text token. Set eos_token in its "
         "tokenizer_config.json, or give `outlast prepare` one with --end-of-text."
     )
+
+
+def _added_bos(outline: Outline, configs: list[Json], named: tuple[int, ...]) -> tuple[int, ...]:
+    """What the tokenizer puts before a text.
+
+    The post-processor says so, except with Llama's classes. Up to transformers 4 those followed
+    `add_bos_token`, and so did the training of models such as DeepSeek's.
+    """
+    added = added_around(outline.post_processor)[0]
+    for config in configs:
+        is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+        if is_llamas and isinstance(flag := config.get("add_bos_token"), bool):
+            return (added or named) if flag else ()
+    return added
 
 
 def _named_bos(configs: list[Json], ids: dict[str, int]) -> tuple[int, ...]:

@@ -24,19 +24,17 @@ def generation_config(special: SpecialTokens, tokenizer_config: Json) -> Json | 
 
 
 def _with_token_ids(config: Json, special: SpecialTokens, tokenizer_config: Json) -> Json:
-    ids = {
-        f"{name}_id": special.tokenizer.ids.get(token_text(tokenizer_config.get(name)) or "")
-        for name in ("bos_token", "pad_token")
-    }
     if special.follows_source:
         own = stop_tokens(config)
         learned = [token for token in special.stops if token not in special.source.stop_tokens]
         stops = list(dict.fromkeys([*own, *learned])) if own else special.stops
-        if special.tokenizer.vocabulary.begin_of_text and config.get("bos_token_id") is None:
-            config = config | {"bos_token_id": ids["bos_token_id"]}
         if stops == own:
             return config
     else:  # any ids of the source's would mean other tokens now
+        ids = {
+            f"{name}_id": special.tokenizer.ids.get(token_text(tokenizer_config.get(name)) or "")
+            for name in ("bos_token", "pad_token")
+        }
         config = {key: value for key, value in config.items() if not _holds_ids(key)} | ids
         stops = special.stops
     return config | {"eos_token_id": stops[0] if len(stops) == 1 else stops}

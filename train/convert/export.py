@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,11 +14,12 @@ from ...run.errors import UserError, complain
 from ...run.files import sync_folder
 from ...run.settings import Settings
 from ...run.settings.data import BYTES
-from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG
+from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, llama_config
+from ...run.settings.tokenizer_files import TOKENIZER
 from ...run.weights import WeightSource
 from .configs import generation_config, model_config
 from .hugging_face import write_safetensors
-from .special_tokens import SpecialTokens
+from .special_tokens import Source, SpecialTokens, UnknownTokenizer
 from .tokenizer import write_json, write_tokenizer
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -34,10 +35,7 @@ def write_model(
 ) -> None:
     name = _DTYPES[precision or ("fp32" if settings.train.precision == "fp32" else "bf16")]
     dtype, model = getattr(torch, name), settings.model
-    special = SpecialTokens.of(settings, complain)
-    tokenizer_config = write_tokenizer(special, settings.train.seq_len, folder)
-    if (generation := generation_config(special, tokenizer_config)) is not None:
-        write_json(folder / GENERATION_CONFIG, generation)
+    config = _write_description(settings, folder)
     if form == "hf":
         write_safetensors(weights, model, dtype, folder)
     else:
@@ -45,12 +43,28 @@ def write_model(
 
         write_torch_dist(weights, model, dtype, step, folder)
     origin: dict[str, object] = {"version": 1, "step": step}
-    if settings.data.tokenizer == BYTES:
+    if settings.data.tokenizer == BYTES and (folder / TOKENIZER).exists():
         origin["tokenizer"] = BYTES
-    config = model_config(settings, special, tokenizer_config)
     config |= {"torch_dtype": name, "dtype": name, "outlast": origin}
     # Last, so that what a kill leaves behind is not taken for a model.
     write_json(folder / CONFIG, config)
+
+
+def _write_description(settings: Settings, folder: Path) -> dict[str, Any]:
+    """Writes the tokenizer and generation_config.json, and gives the content of config.json."""
+    try:
+        special = SpecialTokens.of(settings, complain)
+    except UnknownTokenizer as error:
+        complain(f"the export has no tokenizer: {error}")
+        source = Source.of(settings, complain)
+        if GENERATION_CONFIG in source.files:
+            write_json(folder / GENERATION_CONFIG, source.read(GENERATION_CONFIG))
+        unknown = {"bos_token_id": None, "eos_token_id": None}
+        return unknown | llama_config(settings.model, settings.train.seq_len, source.read(CONFIG))
+    tokenizer_config = write_tokenizer(special, settings.train.seq_len, folder)
+    if (generation := generation_config(special, tokenizer_config)) is not None:
+        write_json(folder / GENERATION_CONFIG, generation)
+    return model_config(settings, special, tokenizer_config)
 
 
 @contextmanager

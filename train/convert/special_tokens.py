@@ -10,10 +10,11 @@ from ...run.course.data import find_data
 from ...run.data.boundaries import Boundaries
 from ...run.data.record import DataRecord, earlier_catalogues
 from ...run.data.shard import Shard, read_shard
-from ...run.data.tokenizer import Tokenizer, load_any, load_tokenizer
+from ...run.data.tokenizer import Tokenizer, Vocabulary, load_any, load_tokenizer
 from ...run.data.tokenizer_json import shares_ids
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.events import Changed
 from ...run.journal.reading import read_state
 from ...run.settings import Settings
 from ...run.settings.copies import Copy
@@ -23,6 +24,10 @@ from ...run.settings.pretrained_files import description_files, description_in
 from ...run.settings.tokenizer_files import TOKENIZER
 
 Warn = Callable[[str], None]
+
+
+class UnknownTokenizer(UserError):
+    """`data.tokenizer` has changed, or was left at its default for data from another tool."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,9 @@ class SpecialTokens:
         name, copy = settings.data.tokenizer, Copy.of_tokenizer(Path(settings.run.dir))
         if name != BYTES and copy.origin == name:
             name = str(copy.folder)
-        found = Boundaries.of(_shards(settings, warn), load_any(name))
+        shards, loaded = _shards(settings, warn), load_any(name)
+        _check_tokenizer(shards, loaded.vocabulary, settings)
+        found = Boundaries.of(shards, loaded)
         end = str(found.ends[0]) if found.ends else None
         tokenizer = load_tokenizer(name, end, bos=found.begin, parse_special_tokens=True)
         source = Source.of(settings, warn)
@@ -87,15 +94,28 @@ class SpecialTokens:
         return cls(tokenizer, list(dict.fromkeys([*stops, *found.ends])), source, follows)
 
 
+def _check_tokenizer(shards: list[Shard], vocabulary: Vocabulary, settings: Settings) -> None:
+    for shard in shards:
+        has_changed = shard.tokenizer and shard.tokenizer.digest != vocabulary.digest
+        if has_changed or shard.largest_token_seen >= vocabulary.size:
+            raise UnknownTokenizer(
+                f"{shard.prefix}.bin was not made with data.tokenizer={settings.data.tokenizer}, "
+                f"as that is now. Name its tokenizer in {RunDirectory.of(settings).settings}."
+            )
+
+
 def _shards(settings: Settings, warn: Warn) -> list[Shard]:
     """From the run's record. A run of version 0.1.0 has only its cache, and the data itself."""
     run = RunDirectory.of(settings)
     if record := DataRecord.read(run):
         return record.shards
-    if cached := [shard for each in earlier_catalogues(run) for shard in each.shards]:
-        return list(map(_with_opening_token, cached))
+    state = read_state(run.journal)
+    blends = {turn.data for turn in state.turns if isinstance(turn, Changed)}
+    blends |= {state.started.data} if state.started else set()
+    if cached := [each for each in earlier_catalogues(run) if each.fingerprint in blends]:
+        return [_with_opening_token(shard) for each in cached for shard in each.shards]
     try:
-        return find_data(settings, read_state(run.journal)).shards
+        return find_data(settings, state).shards
     except UserError as error:
         if settings.data.tokenizer != BYTES:
             warn(f"{error}\nWithout the data, its documents are taken to have had no BOS.")

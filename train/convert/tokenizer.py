@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,12 @@ from ...run.settings.tokenizer_files import (
 )
 from .special_tokens import SpecialTokens
 
-_PLAIN_CLASS = "PreTrainedTokenizerFast"
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# What these classes assume where the files are silent.
+_CLASS_DEFAULTS = {
+    "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"},
+    "LlamaTokenizer": {"bos_token": "<s>", "unk_token": "<unk>", "padding_side": "left"},
+}
 
 
 def write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> dict[str, Any]:
@@ -34,10 +40,8 @@ def write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> dict[
         read_object(folder / name) if (folder / name).exists() else {}
         for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP)
     )
-    config.setdefault("tokenizer_class", _PLAIN_CLASS)
+    config = _with_plain_class(config, older, special.tokenizer.ids)
     config.setdefault("clean_up_tokenization_spaces", False)
-    if config.pop("auto_map", None):  # Python files, which training did not use
-        config["tokenizer_class"] = _PLAIN_CLASS
     if isinstance(length := config.get("model_max_length"), int) and length < context:
         config["model_max_length"] = context
     config |= _add_as_the_data_did(special, folder / TOKENIZER, config)
@@ -69,23 +73,40 @@ def _files(special: SpecialTokens) -> dict[str, Path]:
     } | own
 
 
+def _with_plain_class(
+    config: dict[str, Any], older: dict[str, Any], ids: Mapping[str, int]
+) -> dict[str, Any]:
+    """Names the class that follows tokenizer.json to the letter, as `prepare` does.
+
+    A model's own class splits text by rules of its own: GPT2Tokenizer, which SmolLM2 names, gives
+    other tokens for spaces before a digit.
+    """
+    stated = str(config.get("tokenizer_class"))
+    if stated in _PLAIN_CLASSES and "auto_map" not in config:
+        return config
+    defaults = {
+        key: value
+        for key, value in _CLASS_DEFAULTS.get(stated.removesuffix("Fast"), {}).items()
+        if key not in older and (value in ids or not key.endswith("_token"))
+    }
+    inputs = {"model_input_names": ["input_ids", "attention_mask"]}
+    kept = {key: value for key, value in config.items() if key != "auto_map"}
+    return defaults | inputs | kept | {"tokenizer_class": _PLAIN_CLASSES[0]}
+
+
 def _add_as_the_data_did(
     special: SpecialTokens, main: Path, config: dict[str, Any]
 ) -> dict[str, bool]:
-    """Mends the post-processor, which transformers 5 follows. Gives the flags that 4 follows."""
+    """Mends the post-processor. Gives the config's flags that must say the same."""
     vocabulary, content = special.tokenizer.vocabulary, read_object(main)
-    before, after = present = added_around(content.get("post_processor"))
+    present = added_around(content.get("post_processor"))
     before = vocabulary.begin_of_text
-    after = after if after == (vocabulary.end_of_text,) else ()
+    after = present[1] if present[1] == (vocabulary.end_of_text,) else ()
     if (before, after) != present:
         write_json(main, adding(content, before, after))
     flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
-    stated = {key: value for key, value in flags.items() if key in config}
-    # Llama's class adds BOS unless it is told not to.
-    needs_telling = not before and str(config["tokenizer_class"]).startswith("Llama")
-    if needs_telling or before != present[0]:
-        stated["add_bos_token"] = bool(before)
-    return stated
+    was_mended = (before, after) != present
+    return {key: value for key, value in flags.items() if key in config or was_mended}
 
 
 def _named_tokens(special: SpecialTokens, config: dict[str, Any]) -> dict[str, str]:

@@ -36,6 +36,13 @@ def tokenize(source, text):
     return {"tokens": tokens, "text": tokenizer.decode(tokens), "end": tokenizer.eos_token_id}
 
 
+def loss(source, text):
+    """On the text as a whole document, tokenised with no flag."""
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokens = torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]])
+    return load(source)(tokens, labels=tokens).loss.item()
+
+
 def generate(source, prompt, count):
     tokenizer = AutoTokenizer.from_pretrained(source)
     inputs = tokenizer(prompt, return_tensors="pt")

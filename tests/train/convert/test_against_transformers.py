@@ -12,9 +12,12 @@ import pytest
 from outlast.run.directory import RunDirectory
 from outlast.run.settings.llama_config import SHAPE
 from outlast.train.convert import bands, hugging_face
-from outlast.train.convert.export import write_model
+from outlast.train.convert.export import new_folder, write_model
 from outlast.train.convert.sources import checkpoint_weights
 from support.in_turn import train_in_turn
+from support.pretrained import prepare, prepare_as_released, stopped_at_step_1, write_tokenizer
+from support.runs import Run
+from support.shards import data_settings, documents
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +44,11 @@ SOURCES = {
     "untied": (TINY | {"rope_parameters": SCALED}, "float16", "100KB"),
     "tied": (TINY | {"tie_word_embeddings": True}, "bfloat16", "1GB"),
 }
+# With its special tokens, each is exactly one sample, and so all that its run trains on.
+DOCUMENTS = {
+    "with-bos": (prepare, bytes(TOKENS[:-1]).decode()),
+    "released": (prepare_as_released, bytes(TOKENS).decode()),
+}
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +60,11 @@ def runs(transformers, tmp_path_factory):
         places = [f"run.dir={root / kind / 'run'}", f"model.init_from={root / kind / 'source'}"]
         layout = ["parallel.tensor=2", "parallel.pipeline=2"]
         commands.append((4, [*places, *layout, "train.steps=3", "optimizer.warmup_steps=0"]))
+    tokenizer = write_tokenizer(root / "tokenizer")
+    for kind, (make, text) in DOCUMENTS.items():
+        data = [f"data.paths={make(root / kind, [text], tokenizer)}", f"data.tokenizer={tokenizer}"]
+        steps = ["train.steps=4", "checkpoint.every_steps=3", "optimizer.warmup_steps=0"]
+        commands.append((1, [f"run.dir={root / kind / 'run'}", *data, *steps]))
     train_in_turn(commands, root, [Path(__file__).with_name("in_layout.py"), json.dumps(TOKENS)])
     for kind in SOURCES:
         shutil.move(root / kind / "source", root / kind / "moved")
@@ -154,6 +167,32 @@ def test_settings_must_fit_megatrons_checkpoint(runs, megatron, mistake, named):
     folder = runs / "untied"
     overrides = [f"model.init_from={folder / 'saved'}", shape_of(folder / "run"), mistake]
     assert named in megatron("refusal", overrides)
+
+
+@pytest.mark.parametrize("kind", DOCUMENTS)
+def test_the_exports_loss_with_no_flag_is_the_trainers(runs, kind, transformers, tmp_path):
+    run = Run(runs / kind / "run")
+    with checkpoint_weights(run.directory, 3, pytest.fail) as (step, weights):
+        write_model(run.directory.read_settings(), weights, step, tmp_path)
+    theirs, ours = transformers("loss", tmp_path, DOCUMENTS[kind][1]), run.losses()[3]
+    print(f"loss difference: {abs(theirs - ours):.1e}")
+    assert theirs == pytest.approx(ours, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2", "FacebookAI/roberta-base"])
+def test_the_exports_tokenizer_gives_the_tokens_of_prepare(name, transformers, tmp_path):
+    text = "a  12345 x\n\n  1. é"
+    web = prepare(tmp_path / "web", [text] * 20, name)
+    overrides = [f"data.tokenizer={name}", "model={vocab: 50304, hidden: 8, layers: 1}"]
+    run = stopped_at_step_1(data_settings(tmp_path, [web], *overrides))
+    with (
+        checkpoint_weights(run, 1, pytest.fail) as (step, weights),
+        new_folder(tmp_path / "hf") as folder,
+    ):
+        write_model(run.read_settings(), weights, step, folder)
+    theirs, (*tokens, end) = transformers("tokenize", tmp_path / "hf", text), documents(web)[0]
+    # RoBERTa's tokenizer also ends a text.
+    assert theirs["tokens"] == tokens + [end] * ("roberta" in name) and theirs["end"] == end
 
 
 def test_export_and_sample_commands_agree_with_transformers(runs, transformers, tmp_path):

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from outlast.run.errors import UserError
 from outlast.run.settings import dump_settings, load_settings
-from outlast.run.settings.llama_config import read_shape
+from outlast.run.settings.llama_config import SHAPE, read_shape
 from outlast.run.settings.pretrained import fetch_weights
 from outlast.run.settings.pretrained_tensors import stored_shapes
 from outlast.run.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region
@@ -110,6 +110,35 @@ def test_a_run_outlives_its_source(source, tmp_path):
         fetch_weights(again)
     (run / "checkpoints" / "step-000000001").mkdir(parents=True)
     fetch_weights(again)
+
+
+@pytest.mark.parametrize(
+    "files", [["tokenizer.model"], ["vocab.json", "merges.txt"], ["tokenizer_config.json"]]
+)
+def test_a_tokenizer_that_cannot_be_read_is_not_replaced_by_bytes(source, files):
+    shape = load().model.model_dump_json(include=set(SHAPE))
+    for name in files:
+        (source / name).write_text("{}")
+    for overrides in ([], [f"model={shape}"]):
+        with pytest.raises(UserError, match=rf"{files[0]}.*Set data\.tokenizer"):
+            load(*overrides)
+    assert load("data.tokenizer=bytes").data.tokenizer == "bytes"
+
+
+def test_bytes_is_assumed_only_for_a_model_of_its_size(source, tmp_path):
+    assert load().data.tokenizer == "bytes"
+    configure(source, vocab_size=32_000)
+    with pytest.raises(UserError, match="no tokenizer, and its 32,000 tokens"):
+        load()
+    run = tmp_path / "runs" / "toy"
+    (run / "checkpoints" / "step-000000001").mkdir(parents=True)
+    (run / "settings.yaml").write_text(dump_settings(load("data.tokenizer=bytes")))
+    assert load().data.tokenizer == "bytes"  # a run that has trained resumes as it began
+
+
+def test_the_sources_tokenizer_replaces_the_recipes(source):
+    (source / "tokenizer.json").write_text("{}")
+    assert load_settings("llama3-1b", ["model.init_from=source"]).data.tokenizer == str(source)
 
 
 @pytest.mark.parametrize(
