@@ -12,6 +12,9 @@ def publish(
     run: Run,
     project: Project = None,
     entity: Entity = None,
+    id_suffix: Annotated[
+        str | None, typer.Option(help="Makes a new W&B run, as after the last was deleted there.")
+    ] = None,
     once: Annotated[bool, typer.Option("--once", help="Do not follow a live run.")] = False,
     offline: Annotated[
         bool, typer.Option("--offline", help="Write W&B's offline files, and upload nothing.")
@@ -23,7 +26,7 @@ def publish(
     from ..run.progress import say
 
     directory = RunDirectory.existing(run)
-    chosen = destination(directory, project, entity)
+    chosen = destination(directory, project, entity, id_suffix)
     with talking_to_wandb():
         from ..report.publish.to_wandb import publish_by_hand
 

@@ -65,6 +65,8 @@ def figures(ledger: Ledger, price: float | None = None) -> Figures:
         "device": setup.device if setup else None,
         "devices": list(dict.fromkeys(step.basis.device for step in steps if step.basis.device)),
         "kernels": setup.kernels if setup else None,
+        "software": (ledger.started.software if ledger.started else {})
+        | (setup.software if setup else {}),
         **costs(ledger, price),
         **_reliability(ledger),
         "incidents": [_incident_fields(each) for each in ledger.interruptions],

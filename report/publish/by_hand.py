@@ -15,20 +15,23 @@ from .keeper import kill_descendants
 from .redaction import without_secrets
 
 
-def destination(run: RunDirectory | None, project: str | None, entity: str | None) -> Wandb:
+def destination(
+    run: RunDirectory | None, project: str | None, entity: str | None, id_suffix: str | None = None
+) -> Wandb:
     """The run's own, but for what the command line says."""
     values = {}
     if run:
         if not (starts := Follower(run.journal).starts()):
             raise UserError(f"{run.root} has nothing to publish: its journal is empty")
         values = starts[-1].settings.get("wandb", {})
-    given = {"project": project, "entity": entity}
+    given = {"project": project, "entity": entity, "id_suffix": id_suffix}
     try:
         return Wandb.model_validate(values | {k: v for k, v in given.items() if v is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")
-        raise UserError(f"--{problem['loc'][0]} {problem['input']!r}: {reason}") from None
+        option = str(problem["loc"][0]).replace("_", "-")
+        raise UserError(f"--{option} {problem['input']!r}: {reason}") from None
 
 
 @contextlib.contextmanager

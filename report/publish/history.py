@@ -83,7 +83,7 @@ class History:
     def config(self) -> dict[str, Any]:
         """What the settings alone do not say of the run's course, and of what its speed is of."""
         ledger = self.gauges.ledger
-        known = steering(ledger)
+        known = steering(ledger) | {"software": self.gauges.run.software.copy()}
         if setup := ledger.setup:
             known |= {name: getattr(setup, name) for name in ("device", "kernels", "peak_source")}
         return {name: value for name, value in known.items() if value}

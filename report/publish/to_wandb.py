@@ -109,7 +109,8 @@ class _Upload:
     def _open(
         self, run: RunDirectory, chosen: Wandb, mode: Mode, starts: list[ev.Started]
     ) -> wandb.Run:
-        identity, folder = run_id(starts), run.root / "wandb"
+        identity = "-".join(filter(None, [run_id(starts), chosen.id_suffix]))
+        folder = run.root / "wandb"
         if mode == "online":
             require_login()
         else:

@@ -30,6 +30,8 @@ class Wandb(Section):
     """The W&B team. Unless set, WANDB_ENTITY, or else your default one."""
     name: str | None = None
     """The run's name in W&B. Unless set, the name of its directory."""
+    id_suffix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,32}$")] | None = None
+    """Added to the run's id in W&B, which never takes the id of a deleted run again."""
     drain_seconds: PositiveAmount = Field(30.0, le=3600)
     """How long the end of a run waits for W&B to catch up."""
 

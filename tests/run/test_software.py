@@ -1,3 +1,4 @@
+import json
 import os
 import platform
 import subprocess
@@ -8,6 +9,7 @@ from outlast.launch.slurm.submission import copy_code
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
 from outlast.run.software import rank_software, supervisor_software
+from support.in_process import outlast
 from support.scripted_run import ScriptedRun, settings_for
 
 START = """
@@ -58,5 +60,6 @@ def test_the_libraries_of_an_image_are_those_that_its_ranks_report(tmp_path):
     for _ in range(2):
         run.write(ev.Restored(1, 0, "start", "CPU", "torch", 1.0, "stated", 1.0, 1, upgraded))
     run.end()
+    assert json.loads(outlast("report", run.root, "--json").stdout)["software"] == upgraded
     (change,) = changes(run.root)
     assert f"torch was {metadata.version('torch')} and is now 9.0" in change

@@ -48,6 +48,11 @@ def test_publish_follows_a_live_run_through_a_requeue_and_repeats_nothing(
     assert outlast("publish", run.root).wait() == 0
     assert (server.history, server.alerts) == before and len(server.runs) == 1
 
+    (identity,) = server.runs
+    assert outlast("publish", run.root, "--id-suffix", "again").wait() == 0
+    assert list(server.runs) == [identity, f"{identity}-again"]
+    assert steps(server.history) == 2 * list(range(1, 13))
+
 
 def test_offline_it_opens_no_network_connection_even_when_logged_in(settings, api_key, tmp_path):
     isolated = ["unshare", "--map-root-user", "--net"]
