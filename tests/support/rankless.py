@@ -38,9 +38,9 @@ PAUSE = Verdict("none", ("a pause",), planned=True)
 
 
 @pytest.fixture
-def storage(monkeypatch):
+def storage(monkeypatch, tmp_path):
     monkeypatch.setattr(saves, "_RETRY_SECONDS", 0)
-    return Storage(monkeypatch)
+    return Storage(monkeypatch, tmp_path)
 
 
 class Keepers:

@@ -9,9 +9,10 @@ CALLS = ("open", "stat", "listdir", "scandir", "rename", "replace")
 
 
 class Storage:
-    """Fails chosen calls on paths that have a chosen part, until it is mended."""
+    """Fails chosen calls on paths below `root` that have a chosen part, until it is mended."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, root):
+        self._root = root
         self.mend()
         for name in CALLS:
             module = io if name == "open" else os
@@ -31,12 +32,16 @@ class Storage:
     def is_broken(self):
         return bool(self._calls)
 
+    def _is_affected(self, path):
+        is_ours = isinstance(path, str | Path) and Path(path).is_relative_to(self._root)
+        return is_ours and self._part in Path(path).relative_to(self._root).parts
+
     def _guard(self, name, call):
         def guarded(*arguments, **options):
             path = arguments[0] if arguments else None
             writes = name == "open" and "w" in (*arguments, options.get("mode", "r"))[1]
             is_chosen = name in self._calls or (writes and "write" in self._calls)
-            if is_chosen and isinstance(path, str | Path) and self._part in Path(path).parts:
+            if is_chosen and self._is_affected(path):
                 raise OSError(self._number, os.strerror(self._number), str(path))
             return call(*arguments, **options)
 
