@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+from ...run.errors import UserError
 from ...run.intervals import Pacer
 from ...run.journal import events as ev
 from ...run.loss_watch import LossWatch
@@ -115,11 +116,15 @@ class Supervisor:
                 f"{self._saves.problem}, and a rewind would drop it for good. "
                 "Ask again once the run can save."
             )
-        if self._desk.can_rewind:
-            async with self._saves.at_rest():
-                await self._desk.steer()
-        elif self._desk.has_turns:  # a change need not wait for the disk
-            await self._desk.steer(rewinds=False)
+        try:
+            if self._desk.can_rewind:
+                async with self._saves.at_rest():
+                    await self._desk.steer()
+            elif self._desk.has_turns:  # a change need not wait for the disk
+                await self._desk.steer(rewinds=False)
+        except UserError:  # it ends the run, and the agents with it
+            await self._secure()
+            raise
         if self._state.rewound is not rewound:
             experience.in_memory = ()
             experience.losses = LossWatch(self._context.settings.numerics)

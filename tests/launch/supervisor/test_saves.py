@@ -10,6 +10,7 @@ from outlast.launch import protocol as wire
 from outlast.launch.judgement.policy import Decision
 from outlast.launch.supervisor import pauses
 from outlast.run.checkpoint.snapshot import is_intact
+from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.link.messages import Wanted
 from outlast.run.steering import requests
@@ -175,6 +176,19 @@ async def test_a_rewind_that_would_drop_the_newest_step_is_refused(tmp_path, sto
     assert not live.state.answers[name].granted
     assert "step 5 could not be saved" in live.state.answers[name].text
     assert resumed(live) == ("memory", 5, 2)
+    await live.close()
+
+
+@in_a_loop
+async def test_a_stop_during_a_change_that_waits_for_the_journal_saves(tmp_path, storage):
+    live = await at_step_five(tmp_path, storage)
+    requests.leave(live.run, requests.Change({"optimizer.lr": 1}))
+    live.context.ask_to_stop()
+    live.journal.sync = lambda seconds=None: False
+    with pytest.raises(UserError, match="cannot be written"):
+        await live.restart()
+    assert live.run.shelf.steps() == [2, 5]
+    del live.journal.sync
     await live.close()
 
 
