@@ -29,7 +29,7 @@ class Case:
         self.collateral = timeline.having(Role.COLLATERAL)
         self.exits = [c for c in timeline.having(Role.DEATH) if not was_told_to_end(c)]
         self.unreachable = timeline.having(Role.UNREACHABLE)
-        self.unexplained = [c for c in timeline.having(Role.FAILURE) if self._is_failure(c)]
+        self.unexplained = list(filter(self._is_failure, timeline.having(Role.FAILURE)))
         # Transfers also fail when their other end has given up or died.
         ended = self.waits[:1] + self.exits[:1]
         links = timeline.having(Role.LINK)
@@ -59,7 +59,8 @@ class Case:
     @property
     def failures(self) -> list[Clue]:
         found = self.hardware + self.explained + self.exits + self.waits + self.collateral
-        return sorted(found + self.links + self.unreachable, key=self.timeline.order)
+        found += self.links + self.unreachable + self.unexplained
+        return sorted(found, key=self.timeline.order)
 
     def initiator(self, clues: Sequence[Clue]) -> int | None:
         """The one rank behind these clues, or the one whose own timestamp is clearly first."""
@@ -91,6 +92,7 @@ class Case:
             clue
             for clue in self.waits + self.collateral + self.links + self.exceptions
             if clue.file == error.file
+            and clue.role is not error.role
             and clue.line < first.line
             and clue.facts.get("local", first.facts["local"]) == first.facts["local"]
         )
@@ -99,10 +101,14 @@ class Case:
         return named[0]
 
     def _is_failure(self, clue: Clue) -> bool:
-        """A file of errors alone may end on one from the start, which the job survived."""
         last_step = self.timeline.last_step
+        if clue.rule.name == "winding up":
+            return not any(stop.rule.cause for stop in self.timeline.stops)
         if clue.rule.name != "last words" or last_step is None:
             return True
+        if "slurmstepd" in clue.text:  # it also complains as it cleans up after a good job
+            return False
+        # A file of errors alone may end on one from the start, which the job survived.
         return clue.file == last_step.file or self.timeline.precedes(last_step, clue)
 
     def _not_after_own_timeout(self, clues: list[Clue]) -> list[Clue]:

@@ -46,6 +46,7 @@ def _finished(case: Case) -> Finding | None:
     timeline, last = case.timeline, case.timeline.last_step
     clues = timeline.named("finished")
     evicted = any(stop.rule.cause for stop in timeline.stops) and not clues
+    clues += timeline.named("steps done")
     if last and "steps" in last.facts and last.facts["step"] == last.facts["steps"]:
         clues.insert(0, last)
     if not clues or evicted or _diverged(case):
@@ -150,6 +151,11 @@ def _fault(case: Case, clues: Sequence[Clue]) -> Finding | None:
     rank = case.initiator(clues)
     if rank is None and (rank := only(map(case.places.rank, deaths))) is not None:
         clues += deaths[-1:]
+    # torchrun's --tee gives only local ranks. Where others were victims, its report tells whose.
+    local_ranks = {clue.facts.get("local") for clue in clues}
+    alone = case.collateral and len(local_ranks) == 1 and None not in local_ranks
+    if rank is None and alone and (death := case.death_after(clues[0])):
+        return Finding(cause, [*clues, death], death.rank)
     return Finding(cause, clues, rank)
 
 
@@ -276,14 +282,12 @@ def _stopped(case: Case) -> Finding | None:
         note = "Steps had ceased long before the job was ended, and no rank said why."
         return None if case.exits else Finding("hang", [timeline.last_step, stops[0]], note=note)
     cause = stops[0].rule.cause or "none"
-    if cause == "none" and (case.failures or case.unexplained):
+    if cause == "none" and case.failures:
         return None
     return Finding(cause, stops)
 
 
 def _unexplained(case: Case, system: SystemLogs) -> Finding:
-    if finding := system.lesser_trouble():
-        return finding
     deaths = case.exits or case.timeline.having(Role.DEATH)
     others = case.collateral + case.unexplained + case.timeline.named("step ended")
     if clues := deaths + others or case.failures:
@@ -292,6 +296,8 @@ def _unexplained(case: Case, system: SystemLogs) -> Finding:
         if peer := only(map(case.places.peer, case.collateral)):
             note += f" Ranks lost their connection to {peer}: read that node's logs."
         return Finding("crash", clues, only(map(case.places.rank, deaths)), note=note, known=False)
+    if finding := system.lesser_trouble():
+        return finding
     note = "These logs show neither a failure nor a finished job."
     last = case.timeline.last_step
     return Finding("none", [last] if last else [], note=note, known=False)

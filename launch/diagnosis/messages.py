@@ -16,7 +16,11 @@ class Messages:
 
     def begin(self, clue: Clue) -> None:
         """Notes a first line, to which the rules that continue its rule may add."""
-        self._begun[clue.rule.name] = clue
+        earlier = self._begun.get(clue.rule.name)
+        # The kernel names a blocked task a second time, before its stack.
+        again = earlier and "pid" in clue.facts and earlier.facts.get("pid") == clue.facts["pid"]
+        if not (earlier and again and _is_same_message(earlier, clue) and not earlier.parts):
+            self._begun[clue.rule.name] = clue
 
     def add_detail(self, detail: Clue, facts: dict[str, str]) -> bool:
         """Gives the facts to the message that this line continues. True if any was new."""

@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import PurePath
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
 
 from ..topology.hostlist import MOST_NAMES, HostlistError, expand
 from .clues import Clue, Role
+from .endings import signal_of
 from .prefixes import is_address, short_name
 from .timeline import Timeline
 
@@ -14,6 +16,7 @@ from .timeline import Timeline
 MAX_LISTED_NAMES = 1_000_000
 _MOST_COINCIDENT_NODES = 2
 _BEHIND_PDSH = ("deepspeed exit",)
+_OWN_FAULTS = (SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV)
 _TORCHRUN = ("summary", "worker exit", "rendezvous")
 
 _FILE_WORDS = re.compile(
@@ -112,6 +115,15 @@ class Places:
             return False
         tasks = {*self._task_hosts, *(clue.task for clue in clues if clue.task is not None)}
         if self.world and max(tasks, default=-1) + 1 == self.world:
+            return True
+        if (
+            self._task_hosts
+            and max(tasks) + 1 == len(self._task_hosts) < self.world
+            and len(tasks) > 1
+        ):
+            return False  # srun has accounted for its tasks, and they are fewer than the ranks
+        # A launcher does not die of a bad access or an assertion, as its ranks do.
+        if any(c.rule.name == "task exit" and signal_of(c) in _OWN_FAULTS for c in clues):
             return True
         hosts = [host for by_file in self._task_hosts.values() for host in set(by_file.values())]
         return len(hosts) > len(set(hosts)) or any("mpi" in clue.facts for clue in clues)

@@ -1,5 +1,6 @@
 """Who said a line and when, from what launchers, containers and loggers put before it."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from datetime import date
@@ -14,7 +15,7 @@ _STAMP = re.compile(
 )
 _UPTIME = re.compile(r"(?:<\d>)?\[ *(\d{1,10})\.\d{6}\]")
 # Docker, containerd and kubectl add theirs before the launcher's.
-_CONTAINER = r"(?:\[pod/\S+\] )?(?:[\d-]{10}T\S+ (?:std(?:out|err) [FP] )?)?"
+_CONTAINER = r"(?:\[pod/\S+\] |[\w.-]+ +\| )?(?:[\d-]{10}T\S+ (?:std(?:out|err) [FP] )?)?"
 _SRUN_LABEL = re.compile(_CONTAINER + r" *(\d{1,6}): ")
 _HYDRA_LABEL = re.compile(_CONTAINER + r"\[(\d{1,6})\] (?! *\d+ )")
 _OPEN_MPI_LABEL = re.compile(r"[\[@]\d+,(\d{1,6})\](?:\[[\w.:-]+\])?<std")
@@ -74,6 +75,16 @@ def read_prefixes(text: str) -> Prefixes:
         if host[2]:
             found.facts["pid"] = host[2]
     return found
+
+
+def unwrap_docker_json(line: bytes) -> bytes:
+    """A line of Docker's own log file as `docker logs --timestamps` prints it. Others stay."""
+    try:
+        record = json.loads(line)
+        text = f"{record['time']} {record['log']}"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return line
+    return text.rstrip("\r\n").encode(errors="replace")
 
 
 def is_system_log(text: str) -> bool:

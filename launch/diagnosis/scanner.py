@@ -4,7 +4,7 @@ RE2 searches a block for all rules at once, so Python sees only the lines that m
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 from itertools import islice
@@ -13,18 +13,15 @@ from typing import Any
 import re2
 
 from .clues import Clue, Role, Rule, captured, make_clue
+from .floods import PATIENCE, Flood, wording
 from .messages import Messages
-from .prefixes import is_system_log
+from .prefixes import is_system_log, unwrap_docker_json
 from .rules import LAST_LINE, LAST_WORDS, LOGGED, PROGRESS, RAISED, ROUTINE, RULES
-from .tracebacks import Raised, Tracebacks
+from .tracebacks import Raised, Tracebacks, after_prefix
 
 MAX_CLUES = 100_000
 # After this many repeats of known clues, a line that keeps repeating is skipped unread.
 FLOOD_REPEATS = 50_000
-_REPEATS_BEFORE_SKIPPING = 100
-# What such a line means can turn on a number in it: an Xid, a signal, a host, a peer.
-_NUMBERS_MATTER = (Role.SYSTEM, Role.HARDWARE, Role.DEATH, Role.UNREACHABLE, Role.LINK, Role.DETAIL)
-_HEX_DIGITS = b"0123456789abcdef"
 _LINE_BYTES = 2000
 _LAST_LINES = 3
 _PROGRESS_WINDOW = 1 << 16
@@ -45,6 +42,7 @@ class Scanner:
         self._numbered = b""
         """The block that is being searched, with only those line ends that count."""
         self._progress_line = 0
+        self._exception_line = 0
         self._messages = Messages()
         self._tracebacks = Tracebacks()
 
@@ -53,7 +51,7 @@ class Scanner:
         return sorted(found, key=lambda clue: (clue.file, clue.line))
 
     def scan(self, file: str, blocks: Iterable[bytes]) -> None:
-        self._file, self._progress_line = file, 0
+        self._file, self._progress_line, self._exception_line = file, 0, 0
         self._messages, self._tracebacks = Messages(), Tracebacks()
         line, has_lf = 1, False
         last_lines: list[tuple[int, bytes]] = []
@@ -76,10 +74,16 @@ class Scanner:
     def _search(self, block: bytes, start: int, stop: int, line: int) -> int:
         """Keeps the clues in block[start:stop], which starts at `line`. Returns its last line."""
         self._match_rules(block, start, stop, line)
+        flood = Flood()
         for raised in self._tracebacks.exceptions(block, start, stop):
             line += self._numbered.count(b"\n", start, raised.begin)
-            start = raised.begin
-            self._add_exception(block, raised, line)
+            start, self._exception_line = raised.begin, line
+            text = block[raised.begin : min(raised.end, raised.begin + 2 * _LINE_BYTES)]
+            if wording(text) not in flood.stale_wordings:
+                was_new = self._add_exception(text, raised, line)
+                self._repeats += not was_new
+                if self._repeats > FLOOD_REPEATS:
+                    flood.note(RAISED, text, was_new=was_new)
         return line + self._numbered.count(b"\n", start, stop)
 
     def _match_rules(self, block: bytes, start: int, stop: int, line: int) -> None:
@@ -93,36 +97,25 @@ class Scanner:
                 continue
             self._repeats += 1
             repeats += 1
-            if self._repeats > FLOOD_REPEATS and repeats > _REPEATS_BEFORE_SKIPPING:
+            if self._repeats > FLOOD_REPEATS and repeats > PATIENCE:
                 self._match_rules_in_flood(block, start, stop, line)
                 return
 
     def _match_rules_in_flood(self, block: bytes, start: int, stop: int, line: int) -> None:
-        """Skips lines that differ only in their numbers from one that keeps telling nothing new."""
-        part = block[start:stop]
-        wordings = part.translate(None, _HEX_DIGITS).split(b"\n")
-        repeats: Counter[bytes] = Counter()
-        stale_lines: set[bytes] = set()
-        stale_wordings: set[bytes] = set()
-        end = start - 1
-        for text, wording in zip(part.split(b"\n"), wordings, strict=True):
+        """Goes line by line, because then a stale line costs only a look-up."""
+        part, flood, end = block[start:stop], Flood(), start - 1
+        for text, words in zip(part.split(b"\n"), wording(part).split(b"\n"), strict=True):
             begin, end = end + 1, end + 1 + len(text)
-            if wording in stale_wordings or text in stale_lines:
+            if words in flood.stale_wordings or text in flood.stale_lines:
                 continue
             line += self._numbered.count(b"\n", start, begin)
             start = begin
             if len(text) > 2 * _LINE_BYTES:
                 self._match_long_line(text, line)
-            elif (rule := _first_rule(text)) is None:
-                continue
-            elif self._add(rule, text, line):
-                repeats[wording] = 0
-            elif rule.role not in _NUMBERS_MATTER:
-                repeats[wording] += 1
-                if repeats[wording] > _REPEATS_BEFORE_SKIPPING:
-                    stale_wordings.add(wording)
-            elif rule.role is not Role.DETAIL:
-                stale_lines.add(text)
+            elif rule := _first_rule(text):
+                flood.note(rule, text, was_new=self._add(rule, text, line))
+            else:
+                flood.stale_lines.add(text)
 
     def _match_long_line(self, text: bytes, line: int) -> None:
         for begin, end in _matching_lines(text, 0, len(text)):
@@ -130,14 +123,13 @@ class Scanner:
             if rule := _first_rule(piece):
                 self._add(rule, piece, line)
 
-    def _add_exception(self, block: bytes, raised: Raised, line: int) -> None:
+    def _add_exception(self, text: bytes, raised: Raised, line: int) -> bool:
         """Where no rule matched the whole line, they are tried on what follows its prefix."""
-        text = block[raised.begin : min(raised.end, raised.begin + 2 * _LINE_BYTES)]
         if _first_rule(text):
-            return
-        skip = raised.name - raised.begin
-        rule = LOGGED if raised.logged else _first_rule(text[skip:]) or RAISED
-        self._add(rule, text, line, skip)
+            return False
+        skip = len(text) - len(after_prefix(text, raised.prefix))
+        rule = LOGGED if raised.was_logged else _first_rule(text[skip:]) or RAISED
+        return self._add(rule, text, line, skip)
 
     def _last_lines(self, block: bytes, line: int) -> list[tuple[int, bytes]]:
         """The block's last lines that are not blank, with their numbers. It ends at `line`."""
@@ -147,7 +139,7 @@ class Scanner:
 
     def _add_last_lines(self, last_lines: list[tuple[int, bytes]]) -> None:
         for line, text in last_lines:
-            if not _first_rule(text) and not ROUTINE.search(text):
+            if line > self._exception_line and not _first_rule(text) and not ROUTINE.search(text):
                 self._add(LAST_WORDS, text, line)
         for line, text in last_lines[-1:]:
             self._add(LAST_LINE, text, line)
@@ -191,7 +183,9 @@ class Scanner:
 
 
 def _plain(raw: bytes) -> bytes:
-    """Without colours, control characters, no-break spaces and the CR of a CRLF."""
+    """Without Docker's JSON, colours, control characters, no-break spaces and the CR of a CRLF."""
+    if raw.startswith(b'{"log":'):
+        raw = b"\n".join(map(unwrap_docker_json, raw.split(b"\n")))
     if b"\x1b" in raw:
         raw = _COLOUR.sub(b"", raw)
     if b"\r" in raw:

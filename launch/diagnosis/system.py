@@ -38,7 +38,7 @@ class SystemLogs:
             c.file: c.number("uptime") for c in everything if c.rule.name == "last line"
         }
         self._no_job_log = not (case.failures or self._timeline.last_step or self._timeline.stops)
-        self._no_job_log &= not self._timeline.named("finished")
+        self._no_job_log &= not self._timeline.named("finished", "steps done")
         self._window = Window(case)
         self._symptoms = case.symptoms + [c for c in case.hardware if c.rule.cause != "node_lost"]
         self._symptom_hosts = {self._places.host(clue) for clue in self._symptoms}
@@ -77,12 +77,14 @@ class SystemLogs:
 
     def lesser_trouble(self) -> Finding | None:
         """What the kernel saw go wrong, for when the job's own logs are missing or say nothing."""
-        for clue in self._clues:
-            if (xid := _xid(clue)) and xid.code in _XID_CAUSES and self._is_recent(clue):
+        last_step = self._timeline.last_step
+        for clue in filter(self._is_recent, self._clues):
+            if last_step and self._timeline.precedes(clue, last_step):
+                continue
+            if (xid := _xid(clue)) and xid.code in _XID_CAUSES:
                 return Finding(_XID_CAUSES[xid.code], [clue], note=f"{xid}.")
-        for name in ("kernel segfault", "blocked task", "lockup"):
-            if clues := self.recent(name):
-                return Finding(clues[0].rule.cause or "crash", clues)
+            if clue.rule.name in ("kernel segfault", "blocked task", "lockup"):
+                return Finding(clue.rule.cause or "crash", [clue])
         return None
 
     def _judge_gpus(self, fatal: list[Clue]) -> Finding | None:
@@ -109,6 +111,9 @@ class SystemLogs:
         elif alike and not nodes:
             note += " Several nodes show it at once: suspect the driver, the job or their power."
         rank = self._case.initiator(symptoms)
+        if symptoms and all(clue.rank is None for clue in symptoms):
+            death = self._case.death_after(symptoms[0])
+            rank = death.rank if death and death.host in nodes else rank
         return Finding(_cause(clues[0]), clues + symptoms, rank, nodes, note.strip())
 
     def _fatal(self) -> list[Clue]:
@@ -241,7 +246,8 @@ def _is_fatal(clue: Clue) -> bool:
 
 
 def _is_recovery_action(clue: Clue) -> bool:
-    return bool((xid := _xid(clue)) and xid.code == RECOVERY_ACTION)
+    xid = _xid(clue)
+    return xid.code == RECOVERY_ACTION if xid else clue.rule.name == "reset required"
 
 
 def _cause(clue: Clue) -> Cause:

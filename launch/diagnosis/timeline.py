@@ -1,6 +1,7 @@
 """Orders clues in time, and sets aside what the job survived and what its teardown caused."""
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import groupby
@@ -11,6 +12,7 @@ from .prefixes import YEAR
 _CLOCK_SLACK = 5  # seconds by which hosts' clocks may differ
 _SHORTEST_STALL = 900
 _LINES_IN_A_TRACEBACK = 200
+_PROGRESS_BAR = re.compile(r"\d/\d+ \[[\d:]+<")
 
 
 class Timeline:
@@ -33,6 +35,7 @@ class Timeline:
             file: [clue.line for clue in steps]
             for file, steps in groupby(self._steps, lambda clue: clue.file)
         }
+        self._last_in = {clue.file: clue for clue in self._steps}
         self.last_step = max(self._steps, key=self._step_order, default=None)
         self.last_step_time = self.stamp(self.last_step) if self.last_step else None
         times = sorted({time for c in self._steps if (time := self.stamp(c)) is not None})
@@ -125,7 +128,9 @@ class Timeline:
         steps_after = len(lines) - bisect_right(lines, clue.line)
         # Another rank may still log a step after one has died.
         fatal = clue.uncaught or clue.role in (Role.DEATH, Role.STOP)
-        followed = steps_after > (1 if fatal else 0)
+        # A progress bar is drawn once more as a failed process leaves.
+        redrawn = steps_after == 1 and _PROGRESS_BAR.search(self._last_in[clue.file].text)
+        followed = steps_after > (1 if fatal or redrawn else 0)
         if self.last_step_time is None or self.when(clue) == math.inf:
             return followed
         if followed and clue.time is None and not fatal:

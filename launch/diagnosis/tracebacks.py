@@ -7,6 +7,7 @@ times and ranks differ from line to line.
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 _HEADER = b"Traceback (most recent call last)"
@@ -18,24 +19,31 @@ _DIGITS = b"0123456789"
 _PATIENCE = 100  # lines without a frame, after which a traceback was cut short
 _LONGEST_PREFIX = 300
 _MOST_PREFIXES = 16
+_BYTES_AT_ONCE = 4096
 
 
 class Raised(NamedTuple):
+    """A line that ends a traceback, and where it lies in its block."""
+
     begin: int
-    """Where the line starts in the block."""
-    name: int
-    """Where the exception's name starts."""
     end: int
-    logged: bool
-    """A logger printed it as a warning or a notice, so it was probably handled."""
+    prefix: bytes
+    """Without its digits."""
+
+    @property
+    def was_logged(self) -> bool:
+        """A logger printed it as a warning or a notice, so it was probably handled."""
+        return bool(_MINOR_LEVEL.search(self.prefix))
 
 
 class Tracebacks:
     """Follows the tracebacks of one file from block to block."""
 
     def __init__(self) -> None:
-        self._open = 0
-        self._patience = 0
+        # The end of a log may start in the middle of a traceback.
+        self._open = 1
+        self._header_seen = False
+        self._patience = _PATIENCE
         self._indented: dict[bytes, bool] = {}
         """For each prefix, whether its latest line was a frame or a frame's source."""
         self._names: set[bytes] = set()
@@ -47,41 +55,71 @@ class Tracebacks:
                 if (header := block.find(_HEADER, start, stop)) < 0:
                     return
                 start = block.rfind(b"\n", start, header) + 1 or start
-                self._indented, self._names = {}, set()
-            end = block.find(b"\n", start, stop)
-            end = stop if end < 0 else end
-            line = block[start : min(end, start + 4 * _LONGEST_PREFIX)]
-            if (prefix := self._read(line.translate(None, _DIGITS))) is not None:
-                logged = bool(_MINOR_LEVEL.search(prefix))
-                yield Raised(start, start + _width(prefix, line), end, logged)
-            start = end + 1
+            end = block.find(b"\n", start + _BYTES_AT_ONCE, stop)
+            part = block[start : stop if end < 0 else end]
+            bare_lines = part.translate(None, _DIGITS).split(b"\n")
+            for line, bare in zip(part.split(b"\n"), bare_lines, strict=True):
+                if (prefix := self._read(bare[: 4 * _LONGEST_PREFIX])) is not None:
+                    yield Raised(start, start + len(line), prefix)
+                start += len(line) + 1
 
     def _read(self, line: bytes) -> bytes | None:
         """Takes a line without its digits. Gives its prefix if it ends a traceback."""
-        if _HEADER in line:
-            self._open, self._patience = self._open + 1, _PATIENCE
-            return None
-        if (prefix := _prefix_of_frame(line)) is not None:
-            if prefix in self._indented or len(self._indented) < _MOST_PREFIXES:
-                self._indented[prefix] = True
+        is_header, frame_prefix = _kind_of(line)
+        if is_header:
+            if not self._open:
+                self._indented, self._names = {}, set()
+            self._open = self._open + 1 if self._header_seen else 1
+            self._header_seen, self._patience = True, _PATIENCE
+        elif frame_prefix is not None:
+            if frame_prefix in self._indented or len(self._indented) < _MOST_PREFIXES:
+                self._indented[frame_prefix] = True
             self._patience = _PATIENCE
+        elif self._patience <= 0:
+            self._open, self._header_seen = 0, True
+        else:
+            self._patience -= 1
+            if self._open:
+                return self._close(line)
+        return None
+
+    def _close(self, line: bytes) -> bytes | None:
+        if not (found := _exception_in(line, tuple(self._indented))):
             return None
-        self._patience -= 1
-        if self._patience < 0:
-            self._open = 0
-            return None
-        prefix = max(filter(line.startswith, self._indented), key=len, default=None)
-        if prefix is None:
-            return None
-        if not (exception := _EXCEPTION.match(line, len(prefix))):
-            return None
+        prefix, name = found
         # When ranks raise together, their last lines come one after another.
-        if not (self._indented[prefix] or exception[1] in self._names):
+        if not (self._indented[prefix] or name in self._names):
             return None
         self._indented[prefix] = False
-        self._names.add(exception[1])
+        self._names.add(name)
         self._open, self._patience = self._open - 1, _PATIENCE
         return prefix
+
+
+def after_prefix(line: bytes, prefix: bytes) -> bytes:
+    """What follows the prefix, which was found without the line's digits."""
+    left = len(prefix)
+    for at, byte in enumerate(line):
+        if byte not in _DIGITS:
+            if not left:
+                return line[at:]
+            left -= 1
+    return b""
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(line: bytes) -> tuple[bool, bytes | None]:
+    """Whether it is a header, and its prefix if it is a frame."""
+    return _HEADER in line, _prefix_of_frame(line)
+
+
+@lru_cache(maxsize=4096)
+def _exception_in(line: bytes, prefixes: tuple[bytes, ...]) -> tuple[bytes, bytes] | None:
+    """The line's prefix and the name that directly follows it."""
+    prefix = max(filter(line.startswith, prefixes), key=len, default=None)
+    if prefix is None or not (exception := _EXCEPTION.match(line, len(prefix))):
+        return None
+    return prefix, exception[1]
 
 
 def _prefix_of_frame(line: bytes) -> bytes | None:
@@ -90,14 +128,3 @@ def _prefix_of_frame(line: bytes) -> bytes | None:
         return line[:at].rstrip()
     at = line.find(_END_OF_BOX, 0, _LONGEST_PREFIX)
     return line[:at].rstrip() if at >= 0 else None
-
-
-def _width(prefix: bytes, line: bytes) -> int:
-    """How much of the line the prefix takes, with its digits put back."""
-    left = len(prefix)
-    for at, byte in enumerate(line):
-        if byte not in _DIGITS:
-            if not left:
-                return at
-            left -= 1
-    return len(line)

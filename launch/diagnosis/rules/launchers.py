@@ -9,7 +9,7 @@ _NO_ANSWER = (
     r"Communication connection failure|Socket timed out|Connection (?:timed out|refused|reset)|No route to host|Zero Bytes were transmitted"
     r"|Transport endpoint is not connected|Network is unreachable|Host is down|Message (?:send|receive) failure|Unable to contact"
 )
-_STATE = r"(?:JobState=|^State: |^\d[\w.+]*[ |].*[ |])"  # in scontrol, seff and sacct
+_STATE = r"(?:JobState=|^State: |^\d+(?:_\d+)?[ |].*[ |])"  # in scontrol, seff and sacct
 _FATAL_SIGNAL = r"Segmentation|Bus|Illegal|Floating|Aborted|Killed"
 
 SLURM = [
@@ -23,12 +23,12 @@ SLURM = [
     # The host in these lines is the survivor that printed them.
     Rule("cancelled with node", Role.STOP, "node_lost", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* ON .* DUE TO NODE FAIL"),
     Rule("time limit", Role.STOP, "time_limit", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* .*DUE TO TIME LIMIT"
-        r"|Job \d+ has exceeded its time limit|PBS: job killed: walltime|TERM_RUNLIMIT: |" + _STATE + r"TIMEOUT\b"),
+        r"|Job \d+ has exceeded its time limit|PBS: job killed: walltime|TERM_RUNLIMIT: |user-provided time limit for job execution has been reached|APPLICATION TIMED OUT|" + _STATE + r"TIMEOUT\b"),
     Rule("preemption", Role.STOP, "preempted", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* .*DUE TO (?:PREEMPTION|JOB REQUEUE)|srun: .*\bPREEMPTED\b"),
     Rule("task failure", Role.FAILURE, "crash", r"\*\*\* (?:JOB|STEP) .*(?:DUE TO TASK FAILURE|FAILED \(non-zero|STEPD TERMINATED)"),
     Rule("cancelled", Role.STOP, "none", rf"\*\*\* (?:JOB|STEP) (?P<job>{N})\S* (?:ON \S+ )?CANCELLED AT",
         "The job was cancelled, and nothing had failed before that. sacct shows by whom."),
-    Rule("step ended", Role.STOP, None, rf"srun: Terminating (?:StepId=|job step )(?P<job>{N})"),
+    Rule("step ended", Role.STOP, None, rf"srun: (?:launch/slurm: _step_signal: )?Terminating (?:StepId=|job step )(?P<job>{N})"),
     Rule("cgroup oom", Role.FAULT, "host_oom", r"Detected \d+ oom[-_]kill event|Exceeded (?:job|step) memory limit|\bOOMKilled\b"
         r"|exceeded memory limit \(|TERM_MEMLIMIT: |PBS: job killed: v?mem|node was low on resource: memory|" + _STATE + r"OUT_OF_ME"),
     Rule("task oom", Role.FAULT, "host_oom", rf"srun: error: (?P<host>{HOST}): tasks? (?P<tasks>[\d,-]+): Out Of Memory"),
@@ -36,11 +36,11 @@ SLURM = [
     Rule("container", Role.HINT, "user_error", r"pyxis: (?:failed to import|couldn't start container|container start failed)|enroot-mount: failed",
         "The container did not start: check the image's name, the credentials and the mounts."),
     Rule("no program", Role.HINT, "user_error",
-        r"execve\(\): .*: (?:No such file|Permission denied)|: command not found|can't open file '|error while loading shared libraries"
+        r"execve\(\): .*: (?:No such file|Permission denied)|: command not found|can't open file '|error while loading shared libraries|: symbol lookup error: |: version `GLIBC\S+ not found"
         r"|\.py: error: |torchrun: error: |sbatch: error: |srun: error: Unable to (?:create step|allocate resources)"),
     Rule("bad launch", Role.HINT, "user_error",
         r"(?:srun|salloc|sbatch): (?:fatal: |unrecognized option|invalid option)|(?:srun|salloc): error: .*(?:plugin|[Dd]lopen|Invalid (?:MPI|generic|node|partition|account)"
-        r"|Unable to (?:layout tasks|satisfy cpu bind|confirm allocation|resolve)|CPU binding outside|Job submit/allocate failed|[Cc]ould not establish a configuration source|Only allocated \d+ nodes)",
+        r"|Unable to (?:layout tasks|satisfy cpu bind|confirm allocation|resolve)|CPU binding outside|Job submit/allocate failed|[Cc]ould not establish a configuration source|Only allocated \d+ nodes|check slurm\.conf|s_p_parse_file|Munge encode failed)",
         "Slurm could not start the step: check srun's options, and its libraries and settings where it was called."),
 ]
 
@@ -70,7 +70,6 @@ MPI = [
         rf"has exited due to (?P<mpi>process) rank (?P<task>{N}) with PID|(?P<mpi_2>MPI_ABORT) was invoked on rank (?P<task_2>{N})|called (?P<mpi_3>MPI_Abort)\(.*- process (?P<task_3>{N})"),
     Rule("daemon lost", Role.UNREACHABLE, "node_lost", r"[OP]RTE has lost communication with (?:a remote|its) daemon|A critical communication path was lost"),
     Rule("daemon's node", Role.DETAIL, None, rf"(?:Remote daemon: .* on node|  hostname: |  Node: ) *(?P<hosts>{HOST})\s*$", continues="daemon lost"),
-    Rule("mpirun timeout", Role.STOP, "time_limit", r"user-provided time limit for job execution has been reached|APPLICATION TIMED OUT"),
     # MPICH's and Intel's Hydra. Its exit code can be the raw wait status, in which a signal is a small number.
     Rule("hydra", Role.DEATH, "crash", r"BAD TERMINATION OF ONE OF YOUR (?P<mpi>APPLICATION) PROCESSES"),
     Rule("hydra process", Role.DETAIL, None, rf"= +(?:RANK (?P<task>{N}) )?PID (?P<pid>{N}) RUNNING AT (?P<host>{HOST})", continues="hydra"),
@@ -110,10 +109,10 @@ OTHER_LAUNCHERS = [
     Rule("command exit", Role.DEATH, "crash",
         r"CalledProcessError: Command '(?:\[')?(?:[^ ,']*/)?(?:python[\d.]*|torchrun|srun|mpirun|mpiexec|deepspeed|accelerate)[' ]"
         rf"(?:.*(?:died with <Signals\.(?P<signal>SIG[A-Z]+)|returned non-zero exit status (?P<code>{N})))?"),
-    Rule("container exit", Role.DEATH, "crash", r"(?:command terminated with exit code|[\w-]\d exited with code|  Exit Code: +|^ERROR: failed to run .*exit status) ?(?P<code>[1-9]\d?\d?)\b"),
+    Rule("container exit", Role.DEATH, "crash", r"(?:command terminated with exit code|[\w-]\d exited with code|  Exit Code: +) ?(?P<code>[1-9]\d?\d?)\b"),
     Rule("fatal signal", Role.DEATH, "crash",
         rf"(?:Fatal Python error: |Caught signal \d+ \(|line \d+: +\d+ |\] Signal: )(?P<signal>{_FATAL_SIGNAL})|\*\*\* (?P<signal_2>SIG(?:SEGV|BUS|ILL|FPE|ABRT)) received at"
-        rf"|{START}(?P<signal_3>{_FATAL_SIGNAL})(?: fault| error| instruction| point exception)?(?: +\(core dumped\)|\s*$)"),
+        rf"|(?:{START}|\])(?:(?P<signal_3>Segmentation|Bus|Illegal|Floating) (?:fault|error|instruction|point exception)|(?P<signal_4>Aborted|Killed))(?: +\(core dumped\)|\s*$)"),
     # These stand for an error that is printed elsewhere.
     Rule("wrapper", Role.FAILURE, "crash",
         r"(?:ChildFailedError|ProcessRaisedException|RayTaskError(?:\(\w+\))?|TrainingFailedError|WorkerGroupError|TuneError)(?::|\s*$)"),
@@ -122,8 +121,10 @@ OTHER_LAUNCHERS = [
 # Tried last, so that they claim only what no other rule explains.
 UNEXPLAINED = [
     Rule("stray connection", Role.CONTEXT, None, r"srun: error: (?:eio_message_socket_accept|slurm_receive_msg|slurm_unpack_received_msg|ioctl)"),
+    # Launchers also say this when a user stops the job.
+    Rule("winding up", Role.FAILURE, "crash", r"srun: Job step aborted|sigkill_handler\] Killing subprocess"),
     Rule("launcher error", Role.FAILURE, "crash",
-        r"(?:srun|salloc): (?:error: |Job step aborted)|Primary job +terminated normally, but|sigkill_handler\] Killing subprocess|\[(?:mpiexec|proxy:\S+)@\S+\] .*(?:error|failed)"
+        r"(?:srun|salloc): error: |Primary job +terminated normally, but|\[(?:mpiexec|proxy:\S+)@\S+\] .*(?:error|failed)"
         r"|An? [OP]RTE daemon has unexpectedly failed|\*\*\* An error occurred in MPI_|Fatal error in P?MPI_|BackoffLimitExceeded|" + _STATE + r"FAILED[ |]+(?:\(exit|\d+:\d)"),
     Rule("runtime abort", Role.FAILURE, "crash",
         r"terminate called |Fatal Python error: |\(core dumped\)|double free or corruption|(?:free|malloc|munmap_chunk)\(\): (?:invalid|corrupted)|Check failed: |LLVM ERROR: |Assertion `.*' failed"

@@ -23,12 +23,14 @@ LOGGED = Rule("logged", Role.HINT, "user_error", r"\S")
 LAST_WORDS = Rule("last words", Role.FAILURE, "crash",
     r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|(?:\b[Ee]rror|\w(?:Error|Exception)|\b[Ff]atal)(?:: *[^\d\s]| in | while )|\b[Ff]ailed (?:to|with)\b|\bNCCL WARN .*[Ff]ail"
     r"|Traceback \(most recent call last\)|File \".*\", line \d|\bexit(?:ed)?(?: with)? (?:exit )?(?:code|status):? -?[1-9]")
-ROUTINE = re.compile(rb"(?i:warning)|(?<!NCCL )\bWARN\b|\b(?:INFO|DEBUG)\b|\b[WI]\d{3,4} |slurmstepd|wandb: |ld\.so: |^\[[\d-]{10}T[\d:.]+\] ")
+ROUTINE = re.compile(rb"(?i:warning)|(?<!NCCL )\bWARN\b|\b(?:INFO|DEBUG)\b|\b[WI]\d{3,4} |slurmstepd.*(?:chdir|TMPDIR|_is_a_lwp|cgroup|energy|joules)|wandb: |ld\.so: |^\[[\d-]{10}T[\d:.]+\] ")
 
 COURSE = [
     Rule("finished", Role.CONTEXT, None,
-        r"\[after training is done\]|\[exiting program (?:at iteration|after [\d.]+ minutes)|\{'train_runtime': |`Trainer\.fit` stopped: `max_|Process \d+ exits successfully"
-        r"|Training (?:completed?|finished)\b|Finished [Tt]raining\b"),
+        r"\[after training is done\]|\[exiting program (?:at iteration|after [\d.]+ minutes)|Training completed"),
+    # A last save may still follow these.
+    Rule("steps done", Role.CONTEXT, None,
+        r"\{'train_runtime': |`Trainer\.fit` stopped: `max_|Process \d+ exits successfully|(?:Training (?:complete|finished)|Finished [Tt]raining)(?:[.!]|\s*$| in \d| successfully)"),
     Rule("ignored", Role.CONTEXT, None, r"Exception ignored (?:in|on|while)|--- Logging error ---|Error in atexit\._run_exitfuncs"),
     Rule("in a thread", Role.CONTEXT, None, r"Exception in thread "),
     Rule("relayed", Role.CONTEXT, None, r"CheckpointException ranks:\s*(?:dict_keys\()?\[(?P<ranks>[\d, ]*)"),
@@ -58,7 +60,7 @@ GPU = [
     Rule("nvlink", Role.HARDWARE, "interconnect", r"uncorrectable NVLink error|cudaErrorNvlinkUncorrectable|CUDA_ERROR_NVLINK_UNCORRECTABLE"),
     Rule("fabric manager", Role.HARDWARE, "interconnect", r"system not yet initialized|cudaErrorSystemNotReady", "Check that nvidia-fabricmanager runs and matches the driver."),
     Rule("multicast", Role.HARDWARE, "interconnect",
-        rf"(?:NCCL WARN |{START})Failed to bind NVLink SHARP .*CUDA error (?:1|\d\d\d?) |nvls\.cc:\d+ NCCL WARN Cuda failure (?:1|401|802) ",
+        rf"(?:NCCL WARN |{START})Failed to bind NVLink SHARP .*CUDA error (?:1|\d\d\d) |nvls\.cc:\d+ NCCL WARN Cuda failure (?:(?:1|\d\d\d) |'(?:invalid argument|the operation cannot|unknown error))",
         "NVSwitch multicast does not work: restart nvidia-fabricmanager and reset the GPUs. NCCL_NVLS_ENABLE=0 avoids it meanwhile."),
     Rule("imex", Role.LINK, "interconnect", r"MNNVL .*is available but not (?:working|supported)", "Check that nvidia-imex runs, and that the job has an IMEX channel."),
     # An aborted broadcast leaves garbage where a size should be.
@@ -85,11 +87,11 @@ GPU = [
 FABRIC = [
     Rule("port down", Role.LINK, "interconnect", r"NET/IB\w* ?: ?.*async (?:fatal )?event.*(?:port error|(?:local|device) (?:catastrophic|fatal) error)"),
     Rule("transfer failed", Role.LINK, "interconnect",
-        r"NET/[\w/]+ ?: ?Got completion from peer (?:::ffff:)?(?P<peer>[\w.:-]+)<.*(?:(?:status=|error )12\b|RETRY_EXC_ERR)"),
+        r"NET/[\w/-]+ ?: ?Got completion from peer (?:::ffff:)?(?P<peer>[\w.:-]+)<.*(?:(?:status=|error )12\b|RETRY_EXC_ERR)"),
     Rule("fabric error", Role.LINK, "interconnect",
-        r"NET/[\w/]+ ?: ?Got completion|NET/IB\w* ?: .*async fatal event|ibv_modify_qp failed|NET/OFI .*completed with error|NCCL WARN .*No route to host"
+        r"NET/[\w/-]+ ?: ?Got completion|NET/IB\w* ?: .*async fatal event|ibv_modify_qp failed|NET/OFI .*completed with error|NCCL WARN .*No route to host"
         r"|Transport retry count exceeded|RETRY EXCEEDED ERROR|IBV_WC_RETRY_EXC_ERR|mlx5: \S+: got completion with error|UCX +ERROR .*(?:Endpoint timeout|Destination is unreachable)"
-        r"|OFI \w+ failed \(|Unresponsive receiver"
+        r"|OFI \w+ failed \(|Unresponsive receiver|NCCL WARN NET/.*(?:timed out|rx timeout)"
         r"|(?:NET/\w+|libfabric:|UCX +ERROR|Call to ibv_|\bfi_\w+|MPIDI_OFI|\bcxil_|NCCL WARN socket).*(?:Input/output error|Remote I/O error|No space left on device|transport endpoint shutdown)"),
 ]
 

@@ -22,6 +22,7 @@ KERNEL = [
     # Only the first line of that message has a time, and `Messages` lends it to the rest.
     Rule("heading", Role.CONTEXT, None, r"NVRM: The NVIDIA GPU [0-9a-fA-F:.]+\s*$"),
     Rule("adapter failed", Role.SYSTEM, "gpu_hardware", r"NVRM: .*(?:RmInitAdapter failed|rm_init_adapter failed)"),
+    Rule("reset required", Role.SYSTEM, "gpu_hardware", r"NVRM: .*NV_ERR_RESET_REQUIRED"),
     Rule("driver loaded", Role.CONTEXT, None, r"NVRM: loading NVIDIA|\] Linux version \d|kernel: Linux version \d|^-- (?:Boot|Reboot) "),
     Rule("kernel link down", Role.SYSTEM, "interconnect",
         r"mlx\d_core .*(?:Link (?:down|DOWN)|health compromised|[Ff]atal error \d+ detected|firmware internal error)"),
@@ -31,7 +32,7 @@ KERNEL = [
         r"nfs: server \S+ not responding|Lustre(?:Error)?: .*(?:was evicted|was lost|has timed out|Request sent has)"
         r"|mmfs: .*(?:unmounted|expelled)|I/O error, dev (?:nvme|sd|md)|EXT4-fs error|XFS \(\w+\): .*(?:I/O error|[Ss]hutting down)"
         r"|ceph: mds\d+ (?:hung|caps stale)|libceph: (?:osd|mon)\d+ .*(?:down|connect error)|beegfs: .*Communication error|CIFS:? VFS: .*has not responded|nvme\d+: .*timeout, (?:reset|abort)"),
-    Rule("blocked task", Role.SYSTEM, "hang", rf"INFO: task .*:(?P<pid>{N}) blocked (?:in I/O wait )?for more than {N} seconds"),
+    Rule("blocked task", Role.SYSTEM, "hang", rf"INFO: task .*:(?P<pid>{N}) blocked (?:in I/O wait )?for more than {N} seconds|task:.* state:D .* pid: *(?P<pid_2>{N})"),
     # The kernel marks with "?" the frames that are only left-overs on the stack.
     Rule("frame in a driver", Role.DETAIL, None, _FRAME + r"[\w.]+\+0x\w+/0x\w+ \[(?P<driver>nvidia\w*|amdgpu)[\] ]", continues="blocked task"),
     Rule("frame in a file system", Role.DETAIL, None,

@@ -30,6 +30,18 @@ def test_gives_the_expected_answer_and_quotes_real_lines(case):
         assert text[:30] in Path(file).read_text().splitlines()[int(line) - 1]
 
 
+@pytest.mark.parametrize("prefix", [b"[pod/train-0/main] ", b"trainer-1  | "])
+@each_case
+def test_a_containers_prefix_changes_no_answer(case, prefix):
+    scanner = Scanner()
+    for log in sorted(case.glob("*.log")):
+        start = prefix if log.name.startswith("job") else b""
+        lines = (start + line for line in log.read_bytes().splitlines(True))
+        scanner.scan(log.name, [b"".join(lines)])
+    verdict = diagnose(scanner.clues())
+    assert (verdict.cause, verdict.nodes, verdict.rank) == expected(case)
+
+
 @pytest.mark.slow
 @each_case
 def test_losing_any_one_line_never_excludes_an_innocent_node(case):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import msgspec
 
-from outlast.run.journal.events import VERSION, Incident, Started
+from outlast.run.journal.events import VERSION, Ended, Incident, Started
 from outlast.run.journal.reading import SEGMENT, epoch_folder
 from outlast.run.processes import ProcessId
 from support.in_process import outlast
@@ -39,3 +39,8 @@ def test_a_run_is_explained_by_its_last_incident(tmp_path):
     last = answer()
     assert (last["cause"], last["rank"], last["nodes"]) == ("hang", 3, ["node1"])
     assert last["evidence"] == ["second"] and "node1" in last["verify"]
+
+    events += [events[0], Ended("failed", "step 9 was not saved")]
+    assert (answer()["cause"], answer()["evidence"]) == ("crash", ["step 9 was not saved"])
+    events += [events[0], Ended("failed", "data.train does not exist", bad_input=True)]
+    assert answer()["cause"] == "user_error"

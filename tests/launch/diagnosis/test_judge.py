@@ -5,27 +5,8 @@ import shlex
 
 import pytest
 
-from outlast.launch.diagnosis import diagnose, read_logs, verify_command
-
-
-def step(time, number=70, loss="2.4E+00"):
-    return f" [2026-03-14 {time}] iteration {number:8}/     500 | lm loss: {loss} |\n"
-
-
-def died(time, rank, host, code):
-    return (
-        f"E0314 {time}.1 9 api.py:874] failed (exitcode: {code}) local_rank: 1 (pid: 7{rank})\n"
-        f"  time      : 2026-03-14_{time}\n  host      : {host}\n"
-        f"  rank      : {rank} (local_rank: 1)\n  exitcode  : {code} (pid: 7{rank})\n"
-        f"srun: error: {host}: task 1: Exited with exit code 1\n"
-    )
-
-
-def timeout(time, rank, operation="ALLREDUCE"):
-    return (
-        f"[rank{rank}]:[E314 {time}.1 ProcessGroupNCCL.cpp:632] [Rank 0] Watchdog caught collective"
-        f" operation timeout: WorkNCCL(SeqNum=9, OpType={operation}, NumelIn=1) ran for 600015\n"
-    )
+from outlast.launch.diagnosis import verify_command
+from support.failure_logs import STEP, cancelled, died, judge, raised, step, timeout, xid
 
 
 def counters(rank, group, enqueued, completed):
@@ -33,18 +14,6 @@ def counters(rank, group, enqueued, completed):
         f"[rank{rank}]:[E314 10:10:01.1 x.cpp:1] [PG ID 1 PG GUID {group}(g) Rank 0] Received a dump"
         f" signal. Last enqueued NCCL work: {enqueued}, last completed NCCL work: {completed}.\n"
     )
-
-
-def raised(rank, error):
-    return f"[rank{rank}]: Traceback (most recent call last):\n[rank{rank}]: {error}\n"
-
-
-def xid(time, code, detail="pid=1"):
-    return f"[Sat Mar 14 {time} 2026] NVRM: Xid (PCI:0000:9b:00): {code}, {detail}\n"
-
-
-def cancelled(time, reason=""):
-    return f"slurmstepd: error: *** JOB 41 ON n1 CANCELLED AT 2026-03-14T{time}{reason} ***\n"
 
 
 def nccl(host, text):
@@ -55,7 +24,6 @@ def retries(host, peer):
     return nccl(host, f"Got completion from peer {peer}<1> with status=12 opcode=0 vendor err 129")
 
 
-STEP = step("10:00:00")
 CLOSED = raised(
     1, "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [n2]:1"
 )
@@ -183,13 +151,6 @@ SITUATIONS = {
         + EXIT.replace("0314 10", "0101 00").replace("2026-03-14_10", "2027-01-01_00"),
         {}, "gpu_hardware", ["n2"], 9),
 }  # fmt: skip
-
-
-def judge(folder, job, others):
-    for name, text in {"job.log": job, **others}.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
-    return diagnose(read_logs([folder])[0])
 
 
 @pytest.mark.parametrize("name", SITUATIONS)

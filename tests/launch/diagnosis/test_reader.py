@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import json
 import lzma
 from pathlib import Path
 
@@ -21,6 +22,10 @@ DISGUISES = {
     "cr": lambda log: log.replace(b"\n", b"\r"),
     "progress bars": lambda log: log.replace(b"\n", b"\n0: [rank0]: 7%|#  |\r"),
     "no-break spaces": lambda log: log.decode().replace(" ", "\xa0").encode(),
+    "docker": lambda log: b"".join(
+        json.dumps({"log": line, "time": "2026-03-14T00:00:00.1Z"}).encode() + b"\n"
+        for line in log.decode().splitlines(True)
+    ),
     "crlf": lambda log: log.replace(b"\n", b"\r\n"),
     "bom": lambda log: log.decode().encode("utf-8-sig"),
     "utf-16": lambda log: log.decode().encode("utf-16"),
@@ -68,6 +73,25 @@ def test_a_flood_keeps_memory_bounded_and_does_not_hide_the_culprit(tmp_path, mo
     (log := tmp_path / "job").write_bytes(b"ncclRemoteError: x\n" * 1000 + LOG + distinct)
     assert len(read_logs([log])[0]) <= 100
     assert answer(log) == ("gpu_oom", 30, f"{log}:{1000 + OOM_LINE}")
+
+
+@pytest.mark.parametrize(
+    ("repeated", "different", "cause"),
+    [
+        ("Error: Stale file handle", "OSError: Read-only file system", "storage"),
+        ("NVRM: Xid (PCI:0:1): 63, x", "NVRM: Xid (PCI:0:1): 79, x", "gpu_hardware"),
+        ("worker-0 exited with code 1", "worker-0 exited with code 139", "crash"),
+    ],
+)
+def test_a_flood_hides_no_other_error_of_its_rule(
+    repeated, different, cause, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(scanner, "FLOOD_REPEATS", 10)
+    flood = f"[rank1]: {repeated}\n" * 500
+    (log := tmp_path / "job").write_text(f"{flood}[rank2]: {different}\n{flood}")
+    clues = read_logs([log])[0]
+    assert (501, f"[rank2]: {different}") in [(clue.line, clue.text) for clue in clues]
+    assert diagnose(clues).cause == cause
 
 
 def test_a_gzip_file_cut_short_is_used_with_a_warning(tmp_path):

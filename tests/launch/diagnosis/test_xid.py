@@ -16,6 +16,8 @@ SWITCH = "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): "
         (GPU + "145, RLW Fatal XC0 i0 Link 00", 145, True),
         (GPU + "154, GPU recovery action changed from 0x0 (None) to 0x1 (Reset)", 154, True),
         (GPU + "154, GPU recovery action changed from 0x1 (Reset) to 0x0 (None)", 154, False),
+        (GPU + "151, Key rotation error", 151, True),
+        (GPU + "45, Ch 00000008 caused by previous Xid 149", 45, False),
         (GPU + "999, new", 999, False),
         (SWITCH + "20034, Fatal, Link 30 LTSSM Fault Up", 20034, True),
         (SWITCH + "12028, Non-fatal, Link 32 egress non-posted PRIV error", 12028, False),
