@@ -44,18 +44,19 @@ def status(
 
 def _follow(directory: "RunDirectory") -> Iterator[dict[str, Any]]:
     """The status now, and then every second until the run ends. Slurm is asked more rarely."""
+    from ..launch.slurm.pending import pending_reason
     from ..launch.slurm.queue import has_job
     from ..report.status import RUNNING, read_status
 
-    found, asked = read_status(directory, has_job), time.monotonic()
+    found, asked = read_status(directory, has_job, pending_reason), time.monotonic()
     yield found
     while found["state"] in ("queued", *RUNNING) or found["in_queue"]:
         time.sleep(_WATCH_SECONDS)
         before, found = found, read_status(directory)
         if found["state"] != before["state"] or time.monotonic() - asked > _SLURM_SECONDS:
-            found, asked = read_status(directory, has_job), time.monotonic()
+            found, asked = read_status(directory, has_job, pending_reason), time.monotonic()
         else:
-            found["in_queue"] = before["in_queue"]
+            found |= {key: before[key] for key in ("in_queue", "pending_reason")}
         yield found
 
 

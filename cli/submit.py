@@ -21,6 +21,7 @@ def submit(
     import shlex
 
     from ..launch.slurm import node_history, submitting
+    from ..launch.slurm.pending import first_pending_reason
     from ..launch.slurm.queue import jobs_folder
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
@@ -56,4 +57,6 @@ def submit(
     if not dry_run:
         job = submitting.submit(settings, script, excluded)
         print(f"Submitted job {job}. Its output goes to {jobs_folder(run) / f'{job}.log'}")
+        if reason := first_pending_reason(job):
+            print(f"It waits: {reason}")
         print(f"Follow it with: outlast status {shlex.quote(str(run.root))} --watch")

@@ -12,6 +12,7 @@ from ..run.settings import Settings
 from .channel import Address
 from .health.gpus import visible_gpus
 from .protocol import SECRET
+from .scheduler import StartReport
 
 _EXIT_SECONDS = 10.0
 
@@ -69,6 +70,9 @@ class LocalScheduler:
 
     def mustered(self) -> None:
         """No agent here depends on another."""
+
+    def start_report(self) -> StartReport:
+        return StartReport()
 
     def fence(self, node: str) -> None:
         """The agent's torchrun and ranks die with it."""

@@ -46,6 +46,15 @@ class Exclusions:
         return self.unfit | self.lost
 
 
+@dataclass(frozen=True)
+class StartReport:
+    """What the program that started the first agents has said."""
+
+    cut_short: bool = False
+    """It ended them all because one node failed, so another try may well work."""
+    complaint: str = ""
+
+
 class Job(Allocation, Protocol):
     """Nodes that are lent for a time. Every call may block, and raises UserError if it fails."""
 
@@ -87,6 +96,9 @@ class Scheduler(Protocol):
 
     def mustered(self) -> None:
         """Each of the first agents has joined, or counts as lost."""
+
+    def start_report(self) -> StartReport:
+        """Asked when no agent has become ready. It may read from storage."""
 
     def fence(self, node: str) -> None:
         """Ends whatever still runs on a node that counts as lost."""

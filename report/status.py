@@ -31,7 +31,11 @@ class _Submitted(msgspec.Struct):
     """The folder that the job trains in. A copy of that folder has no job."""
 
 
-def read_status(run: RunDirectory, has_job: HasJob | None = None) -> dict[str, Any]:
+def read_status(
+    run: RunDirectory,
+    has_job: HasJob | None = None,
+    why_pending: Callable[[str], str | None] | None = None,
+) -> dict[str, Any]:
     status = _from_files(run)
     if has_job is None or status["state"] not in ("queued", "lost"):
         return status
@@ -44,6 +48,8 @@ def read_status(run: RunDirectory, has_job: HasJob | None = None) -> dict[str, A
     if status["state"] == "queued" and in_queue is False:
         status["state"] = "stopped"
         status["reason"] = _why_it_left(run, status["job"])
+    elif status["state"] == "queued" and in_queue and why_pending and status["job"]:
+        status["pending_reason"] = why_pending(status["job"])
     return status
 
 
@@ -92,6 +98,7 @@ def _from_files(run: RunDirectory) -> dict[str, Any]:
         "since": since,
         "job": job,
         "in_queue": None,
+        "pending_reason": None,
         "step": known_step,
         "attempt": state.attempt,
         "supervisor_pid": pulse.supervisor.pid if pulse else None,
@@ -135,6 +142,8 @@ def status_text(status: dict[str, Any]) -> str:
     lines = [f"{status['state']} {at_step(status['step'])}, attempt {status['attempt']}{reason}"]
     if status["job"] and not explained:
         lines[0] += f" (job {status['job']})"
+    if status["pending_reason"]:
+        lines.append(f"  the job waits: {status['pending_reason']}")
     places: dict[str, list[str]] = {}
     for rank in status["ranks"]:
         places.setdefault(rank["node"], []).append(f"rank {rank['rank']} {rank['phase']}")

@@ -1,23 +1,28 @@
 """The folders that a run's containers can see."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import UserError
 from .settings import Settings
+from .settings.data import BYTES
+
+FORWARDED = re.compile("(NCCL|TORCH|PYTORCH|NVTE|GLOO|UCX|FI)_")
+"""The job's variables that win over the image's."""
+
+# The host's folders in these would hide the image's own programs and libraries.
+_SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr")
 
 
 def mounts(settings: Settings, script: Sequence[str]) -> list[str]:
     """Each folder that the settings name appears at its own path."""
-    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME")
-    named = [settings.data.tokenizer, settings.model.init_from, settings.health.script]
-    named += [settings.data.cache, *script[:1]]
+    named = [settings.data.tokenizer, settings.model.init_from, settings.data.cache, *script[:1]]
     paths = [Path(text) for text in named if text and Path(text).is_absolute()]
     paths += [Path(path) for path in settings.data.all_paths if path[0] == "/"]
     folders = {Path(settings.run.dir), Path.cwd(), *map(_folder_of, paths)}
-    if settings.model.init_from and not Path(settings.model.init_from).is_absolute():
-        folders.add(Path(hub or "~/.cache/huggingface").expanduser())
+    folders |= {*filter(None, [hub_cache(settings)]), *_site_files(settings)}
     folders |= {folder.resolve() for folder in folders}
     folders.discard(Path("/"))
     outermost = sorted(str(each) for each in folders if not folders.intersection(each.parents))
@@ -27,6 +32,27 @@ def mounts(settings: Settings, script: Sequence[str]) -> list[str]:
     return [
         each if ":" in each else f"{each}:{each}" for each in (*outermost, *settings.slurm.mounts)
     ]
+
+
+def hub_cache(settings: Settings) -> Path | None:
+    """Hugging Face's cache, if there is one and the settings name something on its hub."""
+    from huggingface_hub import constants
+
+    names = settings.data.tokenizer, settings.model.init_from
+    named = any(name and name != BYTES and not Path(name).is_absolute() for name in names)
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    return cache if named and cache.is_dir() else None
+
+
+def _site_files(settings: Settings) -> set[Path]:
+    """What the health checks and the forwarded variables name. Pyxis refuses what is missing."""
+    values = (Path(value) for name, value in os.environ.items() if FORWARDED.match(name))
+    found = {path for path in values if path.is_absolute() and os.path.isfile(path)}  # noqa: PTH113
+    for path in map(Path, filter(None, (settings.health.script, settings.health.kernel_log))):
+        if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises where it may not look)
+            # A script may call others beside it, and a log is replaced when it is rotated.
+            found.add(path if any(map(path.is_relative_to, _SYSTEM)) else path.parent)
+    return found
 
 
 def require_mounted(settings: Settings, paths: Sequence[str]) -> None:

@@ -20,6 +20,7 @@ import msgspec
 from outlast.launch import protocol as wire
 from outlast.launch.agent.agent import HEARTBEAT_SECONDS
 from outlast.launch.channel import Address, Channel, allow_many_connections
+from outlast.launch.scheduler import StartReport
 from outlast.launch.supervisor.main import supervise
 from outlast.launch.supervisor.watchdog import Watchdog
 from outlast.run.journal import events as ev
@@ -143,6 +144,9 @@ class SimulatedScheduler:
 
     def mustered(self) -> None:
         """No agent here depends on another."""
+
+    def start_report(self) -> StartReport:
+        return StartReport()
 
     def fence(self, node: str) -> None:
         raise RuntimeError(f"{node} counts as lost: the machine is too busy for this benchmark")

@@ -9,6 +9,17 @@ FROM ${BASE}
 # The image pins its own packages through this, and Megatron cannot be installed under those pins.
 ENV PIP_CONSTRAINT=
 
+# For AWS's EFA: --build-arg EFA_INSTALLER=URL, of the archive of AWS's installer, 1.48 or later.
+# It adds the NCCL plugin, which the image chooses only on hosts that have EFA.
+ARG EFA_INSTALLER=
+RUN if [ -n "$EFA_INSTALLER" ]; then \
+    cd /tmp && curl --fail --location --output efa.tar.gz "$EFA_INSTALLER" && tar -xf efa.tar.gz \
+    && apt-get update \
+    && (cd aws-efa-installer && ./efa_installer.sh -y --skip-kmod --skip-limit-conf --no-verify) \
+    && ldconfig && find /opt/amazon -name 'libnccl-net*.so' | grep . \
+    && rm -r efa.tar.gz aws-efa-installer /var/lib/apt/lists/*; \
+    fi
+
 # torch, Triton, CUDA and NCCL stay NVIDIA's. A Transformer Engine of an untested version is
 # replaced, and its extension compiled against that torch.
 COPY pyproject.toml /tmp/outlast/

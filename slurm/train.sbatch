@@ -24,8 +24,9 @@ status=$?
 # The supervisor died. Its agents are saving, and a sentinel then queues the next job.
 if ((status > 2)); then
     for _ in {1..90}; do
-        steps=$(timeout 60 squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format=%j) &&
-            [[ $steps != *sentinel* ]] && break
+        # Not squeue, which lists no step that a stepmgr holds.
+        steps=$(timeout 60 scontrol show step "$SLURM_JOB_ID") &&
+            [[ $steps != *Name=sentinel* ]] && break
         sleep 10 || sleep 1 # cut short by the scancel of a sentinel that is about to exit
     done
 fi

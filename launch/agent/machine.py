@@ -50,15 +50,17 @@ def is_in_a_job() -> bool:
 
 
 def address_of(interface: str) -> str:
+    """Its IPv4 address if it has one. An IPv6 address with a % is good only on its own link."""
     usable = {
         name: address.address
+        for family in (socket.AF_INET6, socket.AF_INET)
         for name, addresses in psutil.net_if_addrs().items()
         for address in addresses
-        if address.family == socket.AF_INET
+        if address.family == family and "%" not in address.address
     }
     if interface not in usable:
         raise UserError(
-            f"checkpoint.interface={interface}: no such interface with an IPv4 address. "
+            f"checkpoint.interface={interface}: no such interface with an IP address. "
             f"Try one of {', '.join(usable)}."
         )
     return usable[interface]

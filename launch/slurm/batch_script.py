@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...run.errors import UserError
 from ...run.settings import Settings
+from .node_range import NodeRange
 
 SUBMISSION = "OUTLAST_SUBMISSION"
 
@@ -36,14 +37,10 @@ def log_pattern(folder: Path, name: str) -> str:
 
 def sbatch_options(settings: Settings, logs: Path) -> list[str]:
     slurm, cluster = settings.slurm, settings.cluster
-    most = cluster.nodes + cluster.spares
-    # A job that lacks the spare for a rehearsed loss of a node would only queue again.
-    lost = {fault.node for fault in settings.faults if fault.kind in ("kill_node", "freeze_node")}
-    least = min(cluster.fewest_nodes + len(lost), most)
     values = {
         "job-name": re.sub(r"[^\w.-]", "_", Path(settings.run.dir).name),
         # A range, or a cluster with no node to spare would never run the job.
-        "nodes": most if least == most else f"{least}-{most}",
+        "nodes": NodeRange.of(settings),
         # No count of tasks, with which a range of nodes gets only its least.
         "gpus-per-node": None if settings.train.device == "cpu" else cluster.ranks_per_node,
         "account": slurm.account,
@@ -62,7 +59,7 @@ def sbatch_options(settings: Settings, logs: Path) -> list[str]:
     options += ["--no-kill", "--requeue", *(["--exclusive", "--mem=0"] if slurm.exclusive else [])]
     # sbatch refuses two ways to ask for one thing, so the user's way replaces ours.
     names = {option.partition("=")[0] for option in slurm.options}
-    if names & {"--gres", "--gpus"}:
+    if names & {"--gres", "--gpus", "--gpus-per-task", "--gpus-per-socket", "--ntasks-per-gpu"}:
         names.add("--gpus-per-node")
     if names & {"--mem-per-cpu", "--mem-per-gpu"}:
         names.add("--mem")
@@ -76,7 +73,7 @@ def batch_script(
     code = folder / "code"
     command = [code / "outlast/slurm/train.sbatch", folder / "settings.yaml"]
     setup = settings.slurm.setup
-    named = {"folder": folder, "code": code, "jobs": folder.parent, "python": sys.executable}
+    named = {"folder": folder, "code": code, "jobs": folder.parent, "python": _python(settings)}
     quoted = {name: shlex.quote(str(path)) for name, path in named.items()}
     lines = [
         "#!/bin/bash",
@@ -89,11 +86,34 @@ def batch_script(
         "trap 'outlast_exit outlast' EXIT",
         "trap : TERM",
         f"export {SUBMISSION}={shlex.quote(str(folder))}",
-        f"export OUTLAST_HOST_PYTHON={shlex.quote(sys.executable)}",
+        f"export OUTLAST_HOST_PYTHON={quoted['python']}",
         f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
         f"bash {shlex.join([*map(str, command), *(['--', *script] if script else [])])}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def resize_script(settings: Settings, folder: Path) -> str:
+    """For the job that lowers the size of a waiting one. See resizing.py."""
+    command = [_python(settings), "-P", "-m", "outlast.launch.slurm.resizing", str(folder)]
+    lines = [
+        "#!/bin/bash",
+        'outlast_arguments=("$@")',
+        "set --",
+        # Even after a failure here, the waiting job must be let start, since it reports that.
+        "outlast_resize() {",
+        f"    export PYTHONPATH={shlex.quote(str(folder / 'code'))}${{PYTHONPATH:+:$PYTHONPATH}}",
+        f'    exec {shlex.join(command)} "${{outlast_arguments[@]}}"',
+        "}",
+        "trap outlast_resize EXIT",
+        "set -e",
+        *settings.slurm.setup,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _python(settings: Settings) -> str:
+    return settings.slurm.python or sys.executable
 
 
 def _directive(option: str) -> str:

@@ -16,12 +16,11 @@ from .. import history
 from ..health.burn_in import STARTUP_SECONDS
 from ..health.findings import Finding
 from ..health.monitor import longest_check_seconds
-from .batch_script import log_pattern
 from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
 from .node_history import history_folder
 from .queue import find_job
-from .steps import Step, gpu_options, gpus_of_a_node
+from .steps import NODE, Step, gpu_options, gpus_of_a_node, logged_by_node
 from .submission import copy_code
 
 _OUTLAST = "from outlast.cli.main import main; main()"
@@ -52,9 +51,9 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
         copy_code(folder)
         here = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": name})})
         options, python = python_command(fetch_image(here, folder), (), folder)
-        options += [f"--output={log_pattern(folder, '%N.json')}", *gpu_options(settings, job)]
-        options += [f"--error={log_pattern(folder, '%N.log')}", "--job-name=burn-in"]
-        command = [*python, "-P", "-c", _OUTLAST, *_health_arguments(settings, seconds)]
+        options += ["--job-name=burn-in", *gpu_options(settings, job)]
+        command = logged_by_node(folder / f"{NODE}.json", folder / f"{NODE}.log")
+        command += [*python, "-P", "-c", _OUTLAST, *_health_arguments(settings, seconds)]
         log = folder / "srun.log"
         step = Step(job["JobID"], job.nodes, [*options, *command], clean_environment(), log)
         starting = settings.watchdog.startup_seconds + STARTUP_SECONDS

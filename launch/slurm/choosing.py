@@ -13,11 +13,14 @@ from ...run.units import plural
 from ..local import LocalScheduler
 from ..scheduler import Scheduler
 from . import submitting
+from .batch_script import SUBMISSION
 from .commands import persistently
 from .ending import EndingJob, end_chain
 from .job import SlurmJob, like_job
 from .node_history import excluded_by_history
+from .resizing import cancel_resizers
 from .scheduler import SlurmScheduler
+from .setup import run_setup
 
 _MAY_RESIZE = "OUTLAST_MAY_RESIZE"
 
@@ -26,11 +29,15 @@ def choose_scheduler(settings: Settings, script: Sequence[str]) -> Scheduler | N
     """None if this job has nothing to do."""
     if "SLURM_JOB_ID" not in os.environ or not settings.slurm.enabled:
         return LocalScheduler(settings)
+    if SUBMISSION not in os.environ:
+        run_setup(settings.slurm.setup)
     return persistently(lambda: _choose_in_job(settings, script))
 
 
 def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | None:
     job, cluster = SlurmJob(settings), settings.cluster
+    if job.was_submitted:
+        cancel_resizers([job.id])
     if job.is_unwanted():
         say(f"job {job.id} has nothing to do: the run was stopped or cancelled before it began")
         if read_state(RunDirectory.of(settings).journal).state == "queued":
@@ -41,8 +48,6 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
     if count >= least or job.was_submitted:
         if count < (wanted := cluster.nodes + cluster.spares):
             say(f"warning: job {job.id} has {count} of the {wanted} nodes that the run can use")
-        if settings.slurm.setup and not job.was_submitted:
-            say(f"warning: job {job.id} has not run slurm.setup, which needs `outlast submit`")
         return SlurmScheduler(settings, script, job)
     shortage = f"job {job.id} has {plural(count, 'node')}, and the run needs {least}"
     if count > 1:

@@ -20,7 +20,7 @@ _BUSY = re.compile(
 )
 # What one job's environment says about its own nodes would mislead the next step or job.
 _OF_THIS_JOB = re.compile(
-    r"SLURM(?!_CONF|_JWT)|SRUN_|SQUEUE_|SINFO_|SCANCEL_|SCONTROL_"
+    r"SLURM(?!_CONF|_JWT|_NETWORK$)|SRUN_|SQUEUE_|SINFO_|SCANCEL_|SCONTROL_"
     r"|(CUDA|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$"
 )
 

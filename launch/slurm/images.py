@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,12 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...run.errors import UserError
-from ...run.mounts import mounts
+from ...run.mounts import FORWARDED, hub_cache, mounts
 from ...run.progress import say
 from ...run.settings import Settings
 
-# The image's own variables win over the job's, so these are set again inside.
-_TUNING = re.compile("(NCCL|TORCH|PYTORCH|NVTE|GLOO|UCX|FI)_")
+# NVIDIA's images choose NCCL's network plugin and CUDA's libraries in a file that only bash reads.
+_THROUGH_BASH = ("bash", "-c", 'exec "$@"', "bash")
+_DOCKER_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _ONLY_APPTAINER = ("library://", "oras://", "shub://")
 
 
@@ -35,9 +35,12 @@ def fetch_image(settings: Settings, folder: Path) -> Settings:
     if image is None or not _is_remote(image):
         return settings
     apptainer = _uses_apptainer(settings)
-    name = hashlib.sha256(image.encode()).hexdigest()[:16]
+    architecture = settings.slurm.architecture
+    name = hashlib.sha256(f"{image}{architecture or ''}".encode()).hexdigest()[:16]
     file = folder / f"image-{name}.{'sif' if apptainer else 'sqsh'}"
     fetch = ["apptainer", "pull"] if apptainer else ["enroot", "import", "--output"]
+    if architecture:
+        fetch[2:2] = ["--arch", _DOCKER_ARCHITECTURES[architecture] if apptainer else architecture]
     if not file.exists():
         if not shutil.which(fetch[0]):
             say(f"warning: {fetch[0]} is not here, so every node of every job will pull {image}")
@@ -60,8 +63,12 @@ def python_command(
     image = settings.slurm.image
     if image is None:
         return [], [sys.executable]
-    tuning = [f"{name}={value}" for name, value in os.environ.items() if _TUNING.match(name)]
-    python = ["env", *tuning, f"PYTHONPATH={code}", "PYTHONNOUSERSITE=1", "python3"]
+    # The image's own variables win over the job's, so these are set again inside.
+    variables = [f"{name}={value}" for name, value in os.environ.items() if FORWARDED.match(name)]
+    variables += [f"PYTHONPATH={code}", "PYTHONNOUSERSITE=1"]
+    if cache := hub_cache(settings):
+        variables.append(f"HF_HUB_CACHE={cache}")  # the container may have another home folder
+    python = [*_THROUGH_BASH, "env", *variables, "python3"]
     bound, remote = ",".join(mounts(settings, script)), _is_remote(image)
     # Pyxis takes a path that does not begin with a slash or a dot for a registry's image.
     image = image if remote else str(Path(image).absolute())

@@ -94,7 +94,8 @@ def like_job(settings: Settings, record: JobRecord) -> Settings:
     columns = {"account": "Account", "partition": "Partition", "qos": "QOS", "time": "TimeLimit"}
     found = {key: record[name] for key, name in columns.items() if record[name]}
     given = {key: getattr(slurm, key) for key in columns if getattr(slurm, key)}
-    further = {"constraint": record["Feature"], "reservation": record["Reservation"]}
+    others = {"constraint": "Feature", "reservation": "Reservation", "network": "Network"}
+    further = {option: record[name] for option, name in others.items()}
     options = (*(f"--{name}={value}" for name, value in further.items() if value), *slurm.options)
     merged = slurm.model_copy(update=found | given | {"options": options})
     return settings.model_copy(update={"slurm": merged})

@@ -26,7 +26,8 @@ _REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task"
 _COLUMNS = (
     *("JobID", "State", "Reason", "NodeList", "BatchFlag", "BatchHost", "TimeLeft", "TimeLimit"),
     *("EligibleTime", "PreemptTime", "RestartCnt", "Partition", "Account", "QOS", "Feature"),
-    *("Reservation", "TimeUsed", "EndTime", *_REQUESTS, "Command"),
+    *("Reservation", "TimeUsed", "EndTime", *_REQUESTS, "MaxNodes", "Network"),
+    "Command",
 )
 
 
@@ -45,6 +46,10 @@ class JobRecord:
     @property
     def asks_for_gpus(self) -> bool:
         return any("gpu" in self[name] for name in _REQUESTS)
+
+    @property
+    def asks_for_gpus_by_node(self) -> bool:
+        return [name for name in _REQUESTS if "gpu" in self[name]] == ["tres-per-node"]
 
     def seconds(self, name: str) -> float:
         if self[name] == "INVALID":  # the time left, once it has run out
@@ -91,6 +96,18 @@ def find_job(job: str) -> JobRecord | None:
     return next(iter(_tasks(job)), None)
 
 
+def glance_at(job: str) -> JobRecord | None:
+    """As `find_job`, but asks only once, and raises for a job that is forgotten."""
+    command = _squeue("--states=all", f"--jobs={job}")
+    return next(iter(_records(call_once(*command, seconds=_GLANCE_SECONDS))), None)
+
+
+def excluded_from(job: str) -> str:
+    """The nodes that it may not have, for which squeue has no named column."""
+    command = "squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format={_SEPARATOR}%x"
+    return call(*command).partition(_SEPARATOR)[2].partition("\n")[0].strip()
+
+
 def job_states(job: str) -> list[str]:
     """One for each task of an array. Empty once the controller has forgotten the job."""
     return [task["State"] for task in _tasks(job)]
@@ -127,14 +144,24 @@ def has_job(run: RunDirectory, last_job: str | None) -> bool | None:
     return False if owner == os.getuid() else None  # a site may hide other people's jobs
 
 
-def node_column(column: str, *filters: str) -> dict[str, str]:
-    lines = call("sinfo", "--noheader", "--Node", "--all", f"--format=%N %{column}", *filters)
-    return {node: value for node, _, value in (line.partition(" ") for line in lines.splitlines())}
+def node_lines(column: str, *filters: str, partitions: str = "") -> list[tuple[str, str]] | None:
+    """Each node with one of sinfo's columns, once for each partition that it is in.
+
+    None where the site hides its nodes or partitions, as PrivateData can.
+    """
+    where = f"--partition={partitions}" if partitions else "--all"
+    try:
+        lines = call("sinfo", "--noheader", "--Node", where, f"--format=%N %{column}", *filters)
+    except Refused as error:
+        if "permission denied" in str(error).lower():
+            return None
+        raise
+    return [line.partition(" ")[::2] for line in lines.splitlines()]
 
 
 def drained(nodes: Iterable[str]) -> dict[str, str]:
     """With the site's reason."""
-    return node_column("E", "--states=drain,fail", f"--nodes={compress(nodes)}")
+    return dict(node_lines("E", "--states=drain,fail", f"--nodes={compress(nodes)}") or ())
 
 
 def _tasks(job: str) -> list[JobRecord]:

@@ -7,20 +7,24 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.progress import say
 from ...run.settings import Settings
 from ..channel import Address
 from ..protocol import OWN_NAME, SECRET
+from ..scheduler import StartReport
 from ..waiting import in_thread
-from .batch_script import SUBMISSION, log_pattern
+from .batch_script import SUBMISSION
 from .commands import clean_environment
 from .images import check_image, python_command
 from .job import SlurmJob
 from .posts import Posts
-from .queue import node_column
-from .steps import Step, gpu_options
+from .queue import node_lines
+from .site import Site
+from .steps import NO_GPUS, NODE, Step, gpu_options, logged_by_node
 
 _ROUND_SECONDS = 1.0
 
@@ -32,7 +36,7 @@ class SlurmScheduler:
     def __init__(self, settings: Settings, script: Sequence[str], job: SlurmJob) -> None:
         check_image(settings)
         self.job, self.nodes = job, job.record.nodes
-        self.host = _own_address(self.nodes)
+        self.host, self._site = _own_address(self.nodes), Site.ask()
         self._settings, self._script, self._run = settings, script, RunDirectory.of(settings)
         self._agents: dict[str, Step] = {}
         self._agent_steps: list[Step] = []
@@ -67,11 +71,16 @@ class SlurmScheduler:
         if self.job.is_batch:
             self._agent_steps[0].detach()
 
+    def start_report(self) -> StartReport:
+        return self._agent_steps[0].report()
+
     def fence(self, node: str) -> None:
         """Slurm cannot end one task of a step. The agent's replacement does, or the job's end."""
         self._posts.give_up(node)
 
     def revive(self, node: str) -> None:
+        if self._site.has_slingshot:
+            raise OSError("on Slingshot, a new step cannot reach the others' network")
         self._start_agents([node])
 
     async def close(self) -> None:
@@ -85,17 +94,16 @@ class SlurmScheduler:
 
     def _start_agents(self, nodes: Sequence[str]) -> None:
         options, python = python_command(self._settings, self._script, self.job.submission.code)
-        log = log_pattern(self._run.node_log("").parent, "%N.log")
-        options += ["--job-name=agent", f"--output={log}"]
-        options += gpu_options(self._settings, self.job.record)
+        options += ["--job-name=agent", *gpu_options(self._settings, self.job.record)]
         agent = [*python, "-m", "outlast.launch.agent", OWN_NAME, *self._supervisor]
+        agent = [*logged_by_node(self._run.node_log(NODE)), *agent]
         self._agent_steps.append(step := self._step(nodes, *options, *agent))
         self._agents |= dict.fromkeys(nodes, step)
 
     def _start_sentinel(self, node: str) -> Step:
-        log = log_pattern(self.job.submission.folder.parent, f"{self.job.id}-sentinel-%N.log")
+        log = self.job.submission.folder.parent / f"{self.job.id}-sentinel-{NODE}.log"
         sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *self._supervisor]
-        return self._step([node], "--job-name=sentinel", f"--output={log}", *sentinel)
+        return self._step([node], "--job-name=sentinel", NO_GPUS, *logged_by_node(log), *sentinel)
 
     async def _make_rounds(self) -> None:
         while True:
@@ -111,16 +119,24 @@ class SlurmScheduler:
 
 def _own_address(nodes: Sequence[str]) -> str:
     """The one that leads to the nodes. A host's own name often gives a loopback address."""
-    for address in node_column("o", f"--nodes={nodes[-1]},{nodes[0]}").values():
-        with contextlib.suppress(OSError):
-            family, _, _, _, target = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+    ends, here = [nodes[-1], nodes[0]], socket.gethostname()
+    listed = node_lines("o", f"--nodes={','.join(ends)}")
+    if listed is None:
+        say("warning: the site hides its nodes from sinfo, so the run cannot see one being drained")
+    names = dict(listed).values() if listed else ends
+    routes = [own for name in (*names, here) for own in _routes_to(name)]
+    if not routes:
+        raise UserError(f"neither {nodes[0]} nor this host, {here}, has an address here")
+    # IPv4 where there is a choice, as Slurm and NCCL have it by default.
+    return min(routes, key=lambda own: (own.is_loopback, own.version)).compressed
+
+
+def _routes_to(host: str) -> list[IPv4Address | IPv6Address]:
+    """This host's own address on the way to each of another's."""
+    routes = []
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(target)  # picks a route, and sends nothing
-                own: str = probe.getsockname()[0]
-            if len(nodes) == 1 or not own.startswith(("127.", "::1")):
-                return own
-    here = socket.gethostname()
-    try:
-        return socket.gethostbyname(here)
-    except OSError:
-        raise UserError(f"neither {nodes[0]} nor this host, {here}, has an address here") from None
+                routes.append(ip_address(probe.getsockname()[0]))
+    return [own for own in routes if own.version == 4 or not own.is_link_local]

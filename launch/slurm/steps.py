@@ -1,6 +1,7 @@
 """A job step with one task on each of some nodes, which can outlive any of them."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -10,12 +11,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...run.settings import Settings
+from ..scheduler import StartReport
 from ..topology.hostlist import HostlistError, compress, expand
 from . import commands
 from .queue import JobRecord
 
+NODE = "{node}"
+NO_GPUS = "--gres=none"
+
 _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: ")
 _NOT_BEGUN = re.compile(r"srun: error: Unable to (?:confirm allocation|create step).*")
+_ABORTED = re.compile(
+    r"srun: error: .*(?:[Aa]borting, .* node|Cannot communicate with node|Task launch .* failed"
+    r" on node .*(?:[Cc]ommunication|[Cc]onnection|timed out|[Zz]ero [Bb]ytes))"
+)
 _FOLLOW_SECONDS = 1.0
 _END_SECONDS = 5.0
 
@@ -26,9 +35,27 @@ def gpus_of_a_node(settings: Settings) -> int:
 
 
 def gpu_options(settings: Settings, job: JobRecord) -> list[str]:
-    """A step inherits the GPUs that its job asked for, but not those that --exclusive brought."""
-    count = gpus_of_a_node(settings)
-    return [f"--gres=gpu:{count}"] if count and not job.asks_for_gpus else []
+    """For a step that needs each node's GPUs.
+
+    A step inherits its job's request, which is right only if that was for each node. A total would
+    be spread over the step's own nodes or tasks, and what --exclusive brought is not inherited.
+    """
+    if job.asks_for_gpus_by_node:
+        return []
+    count, ranks = gpus_of_a_node(settings), settings.cluster.ranks_per_node
+    if job.asks_for_gpus and settings.train.device != "cpu":
+        count = min(count or ranks, ranks)  # other nodes may have been given fewer than this one
+    return [f"--gres=gpu:{count}"] if count else [NO_GPUS] if job.asks_for_gpus else []
+
+
+def logged_by_node(output: Path, errors: Path | None = None) -> list[str]:
+    """Goes before a task's command, to append what it prints to files with NODE in their names.
+
+    srun's own %N is the host's name up to Slurm 25.05, which may not be the node's.
+    """
+    script = 'exec >>"$1$SLURMD_NODENAME$2" 2>>"$3$SLURMD_NODENAME$4"; shift 4; exec "$@"'
+    halves = (str(path).rpartition(NODE)[::2] for path in (output, errors or output))
+    return ["/bin/sh", "-c", script, "sh", *itertools.chain(*halves)]
 
 
 class Step:
@@ -48,7 +75,8 @@ class Step:
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=none"),
             *("--open-mode=append", *arguments),
         ]
-        self._environment, self._log = environment, log
+        # Or, where a site sets OOMKillStep, one rank out of memory would end every node's task.
+        self._environment, self._log = {**environment, "SLURM_OOM_KILL_STEP": "0"}, log
         self._exited: set[str] = set()
         self._unwanted = threading.Event()
         self._srun = self._start()
@@ -61,6 +89,11 @@ class Step:
 
     def has_exited(self, node: str) -> bool:
         return node in self._exited or not self.running
+
+    def report(self) -> StartReport:
+        text = self._log.read_text(errors="replace")
+        said = [line for line in text.splitlines() if line.strip() and not _TASK_ENDED.match(line)]
+        return StartReport(bool(_ABORTED.search(text)), said[0] if said else "")
 
     def wait(self, seconds: float) -> None:
         self._follower.join(seconds)

@@ -20,11 +20,15 @@ from ...run.settings.stored import SETTINGS
 from ...run.software import CODE, PACKAGES
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
-from .batch_script import batch_script, sbatch_options
+from . import resizing
+from .batch_script import batch_script, resize_script, sbatch_options
 from .commands import Refused, call, call_once, patiently
-from .queue import jobs_folder, jobs_from, node_column
+from .node_range import NodeRange, is_adjustable
+from .queue import jobs_folder, jobs_from, node_lines
+from .site import Site
 
 _TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
+_UNKNOWN_NODE = re.compile("invalid node name", re.I)
 
 
 class TooFewNodes(Refused):
@@ -86,11 +90,13 @@ class Submission:
             self.folder.mkdir(parents=True)
             copy_code(self.code)
             store_settings(self.folder, settings)
-            # Both may hold tokens: in slurm.setup, slurm.options or a script's arguments.
+            # These may hold tokens: in slurm.setup, slurm.options or a script's arguments.
             write_atomically(
                 self.folder / "options.json", msgspec.json.encode(options), private=True
             )
             write_atomically(self.script, text.encode(), private=True)
+            resizer = resize_script(settings, self.folder).encode()
+            write_atomically(self.folder / resizing.SCRIPT, resizer, private=True)
         except OSError as error:
             raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
 
@@ -111,6 +117,10 @@ class Submission:
         command = ["sbatch", "--parsable", *self._options(), *options]
         if excluded := self.exclusion(exclude):
             command.append(f"--exclude={excluded}")
+        settings = self.read_settings()
+        site = Site.ask(settings.slurm.chosen_partition) if is_adjustable(settings) else None
+        if site and site.has_blocks:
+            command.append(f"--nodes={self._largest_size(settings, excluded)}")
 
         def others() -> list[str]:
             return [j["JobID"] for j in jobs_from(self.folder.parent) if j["JobID"] != besides]
@@ -130,7 +140,28 @@ class Submission:
         first, *duplicates = others() or [job]
         if duplicates:
             call("scancel", *duplicates)
+        if site and (site.has_blocks or site.has_quotas):
+            resizing.Resizer(settings, self.folder, first, site).queue(*options)
         return first
+
+    def updates(self, exclude: Exclusions, resized: bool) -> list[str]:
+        """What scontrol must change in a waiting job, for it to start without these nodes.
+
+        `resized` says whether a job follows it that can lower its size.
+        """
+        excluded, settings = self.exclusion(exclude), self.read_settings()
+        changes = [f"ExcNodeList={excluded}"]
+        if is_adjustable(settings) and Site.ask(settings.slurm.chosen_partition).has_blocks:
+            nodes = NodeRange.of(settings)
+            most = self._largest_size(settings, excluded) if resized else nodes.most
+            changes.append(f"NumNodes={most if resized else nodes.least}-{most}")
+        return changes
+
+    def _largest_size(self, settings: Settings, excluded: str) -> int:
+        def fits(count: int) -> bool:
+            return self._refusal(excluded, f"--nodes={count}") is None
+
+        return NodeRange.of(settings).largest(fits)
 
     def _with_the_users_own(self, nodes: Collection[str]) -> str:
         """History may name nodes that are gone, which sbatch would refuse."""
@@ -140,17 +171,25 @@ class Submission:
             if option.startswith("--exclude=")
             for node in expand(option.partition("=")[2])
         ]
-        known = node_column("T").keys() & set(nodes) if nodes else set()
-        return compress(sorted(known.union(chosen), key=natural_order))
+        return compress(sorted(self._known(sorted(nodes)).union(chosen), key=natural_order))
+
+    def _known(self, nodes: Sequence[str]) -> set[str]:
+        listed = node_lines("T") if nodes else []
+        if listed is None:  # then only sbatch can tell, and only of one name at a time
+            return {node for node in nodes if not _UNKNOWN_NODE.search(self._refusal(node) or "")}
+        return dict(listed).keys() & set(nodes)
 
     def _leaves_too_few(self, excluded: str) -> bool:
+        return bool(_TOO_FEW.search(self._refusal(excluded) or ""))
+
+    def _refusal(self, excluded: str, *options: str) -> str | None:
         """Only Slurm can tell, with its constraints, reservations and nodes that are down."""
+        without = [f"--exclude={excluded}"] if excluded else []
         try:
-            options = *self._options(), f"--exclude={excluded}"
-            call("sbatch", "--test-only", *options, str(self.script))
+            call("sbatch", "--test-only", *self._options(), *without, *options, str(self.script))
         except Refused as error:
-            return bool(_TOO_FEW.search(str(error)))
-        return False
+            return str(error)
+        return None
 
     def _options(self) -> list[str]:
         content = (self.folder / "options.json").read_bytes()

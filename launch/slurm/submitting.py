@@ -22,6 +22,8 @@ from ..scheduler import Exclusions
 from .commands import Refused, call
 from .images import check_image, fetch_image
 from .queue import jobs_folder, jobs_from
+from .resizing import cancel_resizers
+from .site import with_architecture
 from .submission import Submission, note_queued
 from .succession import forget_successions
 
@@ -58,6 +60,7 @@ def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> st
             f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
             "Stop it with `outlast stop`, or choose another run.dir."
         )
+    settings = with_architecture(settings)
     if not script:  # compute nodes often have no network
         fetch_weights(settings)
     submission = Submission.next_of(run)
@@ -82,6 +85,7 @@ def withdraw(run: RunDirectory, state: str) -> bool:
         jobs = [job for job in jobs if job["State"] == "PENDING"]
     if jobs:
         call("scancel", *(job["JobID"] for job in jobs))
+        cancel_resizers([job["JobID"] for job in jobs])
     if queued:
         stop_waiting(run, Submission.all_of(run)[-1].read_settings())
         (run.root / "submitted.json").unlink(missing_ok=True)

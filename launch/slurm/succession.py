@@ -17,11 +17,16 @@ from ...run.progress import say
 from ...run.settings import Settings
 from ..scheduler import Cancelled, Ending, Exclusions
 from .commands import CALL_SECONDS, Busy, Refused, call, call_once
+from .node_range import is_adjustable
 from .queue import JobRecord, find_job, jobs_folder
+from .resizing import cancel_resizers
+from .site import Site
 from .submission import Submission, TooFewNodes, note_queued
 
 # The next job waits this long at most: with a dead node, this one takes SlurmdTimeout to complete.
 _COMPLETING_MINUTES = 2
+# Or this long, where an epilog may still hold sound nodes that it would then start without.
+_EPILOG_MINUTES = 30
 # Not in the record, which a slower sentinel may write again.
 _ENDED_BY_US = "ended-by-outlast"
 
@@ -74,7 +79,7 @@ class Succession:
             if waiting is None or waiting["State"] == "CANCELLED":
                 raise Cancelled(f"its next job, {successor}, was cancelled")
             if exclude.nodes:
-                _update(successor, f"ExcNodeList={self._submission.exclusion(exclude)}")
+                _update(successor, *self._submission.updates(exclude, resized=True))
             return successor
         try:
             successor = self._submission.submit(
@@ -115,7 +120,7 @@ class Succession:
         if requeued:
             self.end_job()
         else:
-            minutes = int(job.seconds("TimeUsed") // 60) + _COMPLETING_MINUTES
+            minutes = int(job.seconds("TimeUsed") // 60) + self._minutes_to_complete()
             _update(successor, f"Dependency=afterany:{self._job}?after:{self._job}+{minutes}")
             if job["PreemptTime"]:  # or Slurm would requeue it as the grace time ends
                 _update(self._job, "Requeue=0")
@@ -137,6 +142,10 @@ class Succession:
                 (self._claim / _ENDED_BY_US).touch()
             call("scancel", self._job)
 
+    def _minutes_to_complete(self) -> int:
+        may_shrink = is_adjustable(self._settings) or self._settings.slurm.option("--nodes")
+        return _EPILOG_MINUTES if may_shrink and Site.ask().has_epilog else _COMPLETING_MINUTES
+
     def _was_cancelled(self, job: JobRecord) -> bool:
         if self.ending(job) == "cancelled":
             return True
@@ -153,7 +162,7 @@ class Succession:
         self._write(Record(None, "handed_over", stalled_at))
         if not already:
             call("scontrol", "requeue", self._job)
-        _update(self._job, f"ExcNodeList={self._submission.exclusion(exclude)}")
+        _update(self._job, *self._submission.updates(exclude, resized=False))
         note_queued(self._run, self._job)
         return self._job
 
@@ -165,6 +174,7 @@ class Succession:
         if (record := _read(self._claim)) and record.successor:
             self._write(Record(record.successor, "called_off"))
             call("scancel", record.successor)
+            cancel_resizers([record.successor])
 
     def _refuse_to_go_round(self, stalled_at: int | None) -> None:
         most = self._settings.recovery.max_restarts

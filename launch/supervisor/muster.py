@@ -16,6 +16,7 @@ from ...run.units import plural
 from .. import protocol as wire
 from ..health.monitor import longest_check_seconds
 from ..judgement.policy import arrange
+from ..scheduler import StartReport
 from .context import Context
 from .roster import Roster
 from .seating import learn_topology, seat
@@ -58,10 +59,15 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
             f"{plural(len(roster.spares), 'node')} fit to train, and the run needs {least}. "
             f"The agents' logs are in {context.run.node_log('').parent}"
         )
-        if not context.facts:
-            reason += await context.from_storage(lambda: _why_no_agent_started(context))
         # If no agent has ever started, other nodes would not help.
-        hopeful = context.facts or context.journal.state.attempt
+        hopeful = bool(context.facts or context.journal.state.attempt)
+        if not context.facts:
+            start = await context.from_storage(context.scheduler.start_report)
+            if start.cut_short:
+                hopeful = True
+                reason += ". A node failed as the agents started, which ended them all"
+            else:
+                reason += await context.from_storage(lambda: _why_no_agent_started(context, start))
         return Ended("queued" if context.can_requeue and hopeful else "failed", reason)
     sound = roster.sound_spares
     roster.begin(await seat(context, sound if len(sound) > len(active) else active, len(active)))
@@ -95,15 +101,15 @@ def _a_file_of_each_source(context: Context) -> list[str]:
     return [f"{shard.prefix}.idx" for shard in firsts if not shard.packaged]
 
 
-def _why_no_agent_started(context: Context) -> str:
-    """The image's runtime, or Python, has said why in each node's log."""
+def _why_no_agent_started(context: Context, start: StartReport) -> str:
+    """The image's runtime, or Python, has said why in each node's log. Pyxis tells srun."""
     image, node = context.settings.slurm.image, context.scheduler.nodes[0]
     why = ". No agent started" + (f" in slurm.image={image}" if image else "")
     with contextlib.suppress(OSError), context.run.node_log(node).open("rb") as log:
         log.seek(max(log.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
         if lines := log.read().decode(errors="replace").strip().splitlines():
-            why += f", and the log of {node} ends with: {lines[-1]}"
-    return why
+            return f"{why}, and the log of {node} ends with: {lines[-1]}"
+    return f"{why}: {start.complaint}" if start.complaint else why
 
 
 def _choose_device(context: Context) -> None:

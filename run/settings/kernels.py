@@ -24,8 +24,8 @@ _DETERMINISTIC_PACKING_LIMIT = 2**30
 
 
 def ranks_have(settings: Settings, package: str) -> bool:
-    """Whether a job's ranks will find it. An image is taken to have all that NVIDIA's have."""
-    return settings.slurm.image is not None or _is_installed(package)
+    """Whether a job's ranks will find it. An image or another Python is taken to have all."""
+    return bool(settings.slurm.image or settings.slurm.python) or _is_installed(package)
 
 
 @cache

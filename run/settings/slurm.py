@@ -56,6 +56,10 @@ class Slurm(Section):
     """Further options for sbatch, such as `--constraint=h100`."""
     setup: tuple[str, ...] = ()
     """Shell commands that each job runs first, such as `module load cuda`."""
+    python: Line | None = None
+    """The Python that jobs start, where the nodes cannot run the one that submits them."""
+    architecture: Literal["x86_64", "aarch64"] | None = None
+    """The nodes' processor, for which the image is fetched. Unless set, Slurm is asked."""
     image: Line | None = None
     """A container image for the agents and ranks."""
     runtime: Literal["auto", "pyxis", "apptainer"] = "auto"
@@ -66,7 +70,18 @@ class Slurm(Section):
     """The card that `submit` checks the memory against, as in `outlast plan`; or `unknown`."""
     save_seconds: PositiveAmount = 300.0
     """How long before the time limit the run saves and moves on. At most half the limit."""
+    full_size_seconds: PositiveAmount = 120.0
+    """With block topology or quotas, how long a job waits for its nodes before asking for fewer."""
     queue_ahead: bool = False
     """Keeps the next job in the queue from the start of each job."""
     poll_seconds: PositiveAmount = 60.0
     """How often Slurm is asked about the time limit, preemption and drained nodes."""
+
+    def option(self, name: str) -> str | None:
+        """The value that `options` gives one of sbatch's, such as `--segment`."""
+        given = dict(each.partition("=")[::2] for each in self.options)
+        return given.get(name)
+
+    @property
+    def chosen_partition(self) -> str | None:
+        return self.option("--partition") or self.partition

@@ -35,14 +35,21 @@ def why_there_is_no_cluster():
     return "namespaces are not allowed here" if subprocess.run(trial).returncode else None
 
 
+@functools.cache
+def why_there_is_no_production_profile():
+    done = subprocess.run([SCRIPT, "installed"], capture_output=True, text=True)
+    return done.stderr.strip() if done.returncode else None
+
+
 @contextlib.contextmanager
-def start_cluster(nodes=4, conf=""):
-    if reason := why_there_is_no_cluster():
+def start_cluster(nodes=4, conf="", production=False):
+    """With `production`, commands run as the ordinary user, except through `admin`."""
+    if reason := why_there_is_no_cluster() or (production and why_there_is_no_production_profile()):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
     # Not under pytest's folder, which is closed to other users and too long for a socket.
     with tempfile.TemporaryDirectory(prefix="outlast-", dir="/tmp") as name:
         Path(name).chmod(0o755)
-        cluster = Cluster(Path(name), nodes, conf)
+        cluster = Cluster(Path(name), nodes, conf, production)
         cluster.do("start")
         try:
             yield cluster
@@ -55,7 +62,8 @@ def start_cluster(nodes=4, conf=""):
 
 
 class Cluster:
-    def __init__(self, folder, nodes, conf):
+    def __init__(self, folder, nodes, conf, production=False):
+        self.user = "trainer" if production else "root"
         self.work, self.history = folder / "work", folder / "work/history"
         self.work.mkdir()
         self.work.chmod(0o777)
@@ -63,6 +71,7 @@ class Cluster:
             "CLUSTER_DIR": str(folder / "cluster"),
             "CLUSTER_NODES": str(nodes),
             "CLUSTER_CONF": conf,
+            "CLUSTER_PROFILE": "production" if production else "basic",
             "OUTLAST_HISTORY": str(self.history),
             "PATH": f"{Path(OUTLAST).parent}:{os.environ['PATH']}",
         }
@@ -80,7 +89,10 @@ class Cluster:
         return (done.stderr if status else done.stdout).strip()
 
     def login(self, *command, status=0):
-        return self.do("root", *command, status=status)
+        return self.do("root" if self.user == "root" else "user", *command, status=status)
+
+    def admin(self, *command):
+        return self.do("root", *command)
 
     def sbatch(self, *arguments):
         return self.login("sbatch", "--parsable", *arguments)
@@ -89,7 +101,9 @@ class Cluster:
         return self.login("squeue", "-h", "--states=all", f"--jobs={job}", f"--Format={column}:")
 
     def jobs(self, states="all"):
-        return sorted(self.login("squeue", "-h", f"--states={states}", "-o%i").split(), key=int)
+        """Without those that only adjust another's size."""
+        rows = self.login("squeue", "-h", f"--states={states}", "-o%i %j").splitlines()
+        return sorted((row.split()[0] for row in rows if "outlast-resize" not in row), key=int)
 
     def excluded_from(self, job):
         return self.login("squeue", "-h", "--states=all", f"--jobs={job}", "--format=%x")
@@ -106,7 +120,7 @@ class Cluster:
         self.until(lambda: not self.login("squeue", "-h"))
 
     def clear(self):
-        self.login("scancel", "--user=root")
+        self.login("scancel", f"--user={self.user}")
         self.until_empty()
 
 

@@ -72,7 +72,8 @@ def _host_store() -> int:
     from torch.distributed import TCPStore
 
     address = os.environ[msg.LISTEN_ADDRESS]
-    listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
     port: int = listener.getsockname()[1]
     descriptor = listener.detach()
     _hosted_stores.append(

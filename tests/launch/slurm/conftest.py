@@ -16,8 +16,12 @@ from outlast.run.directory import RunDirectory
 from outlast.run.settings import load_settings
 from support.cluster import SCRIPT, start_cluster
 
+# A job that resizes another goes on to its work, with Slurm's own commands. Any other sleeps.
 # It ends on SIGTERM, but not while a file says to stay, as a job that saves does.
-IDLE = "trap warned=1 TERM; while test -z $warned || test -e saving; do sleep .1 || :; done; exit"
+IDLE = (
+    "case $SLURM_JOB_NAME in outlast-resize*) PATH=/usr/bin; exit; esac; "
+    "trap warned=1 TERM; while test -z $warned || test -e saving; do sleep .1 || :; done; exit"
+)
 
 
 class Site:
@@ -35,14 +39,18 @@ class Site:
         self.saving = self.folder / "saving"
 
     def start(self, *overrides):
+        self.running(self.submit(*overrides))
+        self._monkeypatch.setenv("SLURM_JOB_ID", self.job)
+        self._monkeypatch.setenv(SUBMISSION, str(self.submission.folder))
+        return self
+
+    def submit(self, *overrides):
         own = [f"slurm.setup=['{IDLE}']", "recovery.max_restarts=1", "slurm.options=[--exclude=n4]"]
         self.settings = load_settings("toy", [*own, *overrides])
         self.submission = Submission.next_of(RunDirectory.of(self.settings))
         self.submission.freeze(self.settings, [])
-        self.job = self.running(self.submission.submit(Exclusions()))
-        self._monkeypatch.setenv("SLURM_JOB_ID", self.job)
-        self._monkeypatch.setenv(SUBMISSION, str(self.submission.folder))
-        return self
+        self.job = self.submission.submit(Exclusions())
+        return self.job
 
     def wrap(self, name, line="REAL"):
         real = shlex.join([str(SCRIPT), "root", shutil.which(name, path=self._path)]) + ' "$@"'

@@ -8,7 +8,6 @@ import pytest
 
 from outlast.launch.scheduler import Exclusions
 from outlast.launch.slurm import succession
-from outlast.launch.slurm.batch_script import SUBMISSION
 from outlast.launch.slurm.choosing import choose_scheduler
 from outlast.launch.slurm.commands import clean_environment
 from outlast.launch.slurm.job import SlurmJob
@@ -107,15 +106,6 @@ def test_a_job_takes_over_at_once_only_from_one_that_has_ended(site):
     for state in ("BOOT_FAIL", "DEADLINE"):
         site.wrap("squeue", f"REAL | sed s/CANCELLED/{state}/")
         assert find_job(other)["State"] == state and job.outlives(other)
-
-
-def test_a_job_from_plain_sbatch_says_that_it_skipped_the_set_up(site, capsys, monkeypatch):
-    site.wrap("sinfo", "echo n1 127.0.0.1")
-    choose_scheduler(site.settings, ())
-    assert "slurm.setup" not in capsys.readouterr().out
-    monkeypatch.delenv(SUBMISSION)
-    choose_scheduler(site.settings, ())
-    assert "has not run slurm.setup" in capsys.readouterr().out
 
 
 def test_with_time_min_a_job_fits_in_before_maintenance_and_knows_its_shorter_limit(empty_site):

@@ -81,6 +81,68 @@ def test_pyxis_gets_the_image_and_every_folder_that_the_run_names(tmp_path, monk
     assert {"PYTHONPATH=/code", "NCCL_DEBUG=INFO"} <= set(python)
 
 
+def test_a_container_gets_the_hubs_cache_and_the_files_that_the_site_names(tmp_path):
+    hub, logs = tmp_path / "scratch/huggingface/hub", tmp_path / "logs"
+    for folder in (hub, logs, tmp_path / "here"):
+        folder.mkdir(parents=True)
+    for file in (logs / "kern.log", tmp_path / "topology.xml"):
+        file.touch()
+    variables = {
+        "XDG_CACHE_HOME": tmp_path / "scratch",
+        "NCCL_TOPO_FILE": tmp_path / "topology.xml",
+        "NCCL_DEBUG_FILE": tmp_path / "nccl.%h.log",
+        "NCCL_HOME": "/usr",
+    }
+    overrides = ["slurm.image=lab/x:1", "data.tokenizer=lab/words", "health.script=/usr/bin/true"]
+    overrides.append(f"health.kernel_log={logs}/kern.log")
+    # In a new process, since the hub's client reads its variables once.
+    code = (
+        "import json, sys; from outlast.launch.slurm.images import python_command;"
+        "from outlast.run.settings import load_settings;"
+        "print(json.dumps(python_command(load_settings('toy', sys.argv[1:]), [], '/code')))"
+    )
+    command = [sys.executable, "-c", code, *overrides]
+    options, python = json.loads(
+        subprocess.check_output(command, env=variables, cwd=tmp_path / "here")
+    )
+    mounted = {each.partition(":")[0] for each in options[1].partition("=")[2].split(",")}
+    expected = hub, logs, tmp_path / "here", tmp_path / "topology.xml", "/usr/bin/true"
+    assert mounted == set(map(str, expected))
+    assert f"HF_HUB_CACHE={hub}" in python
+
+
+def test_python_in_an_image_has_what_its_bash_sets_unless_the_job_sets_it(tmp_path, monkeypatch):
+    (start_up := tmp_path / "shinit").write_text("export NCCL_NET_PLUGIN=ofi NCCL_DEBUG=WARN")
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    _, python = python_command(load_settings("toy", ["slurm.image=lab/x:1"]), [], tmp_path)
+    code = "import os; print(os.environ['NCCL_NET_PLUGIN'], os.environ['NCCL_DEBUG'])"
+    image = {"BASH_ENV": start_up, "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    said = subprocess.check_output([*python, "-c", code], env=image, stdin=subprocess.DEVNULL)
+    assert said == b"ofi INFO\n"
+
+
+def test_the_images_build_is_given_every_file_that_it_copies():
+    folder = Path(__file__).parents[3] / "slurm"
+    copied = re.findall(r"^COPY (.*) \S+$", (folder / "Dockerfile").read_text(), re.MULTILINE)
+    given = re.findall(r"^!(.*)", (folder / "Dockerfile.dockerignore").read_text(), re.MULTILINE)
+    assert " ".join(copied).split() == given != []
+
+
+@pytest.mark.parametrize(
+    ("image", "arguments"),
+    [("lab/x:1", "import --arch aarch64 --output"), ("oras://lab/x:1", "pull --arch arm64")],
+)
+def test_an_image_is_fetched_for_the_nodes_processor(tmp_path, monkeypatch, image, arguments):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("enroot", "apptainer"):
+        script = 'for each; do file=$last last=$each; done; echo "$@" >"$file"'
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    for chosen in ([], ["slurm.architecture=aarch64"]):  # the first must not do for the second
+        fetched = fetch_image(load_settings("toy", [f"slurm.image='{image}'", *chosen]), tmp_path)
+    assert Path(fetched.slurm.image).read_text().startswith(arguments)
+
+
 @pytest.mark.parametrize(
     ("image", "command", "suffix"),
     [
