@@ -38,6 +38,8 @@ def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None 
     record = find_data(settings, past, run)
     fingerprints = [check_data(blend, record) for blend in _blends(settings, past)]
     warnings = [] if past.furthest_step else boundary_warnings(record.shards, settings)
+    if past.furthest_step and (before := DataRecord.read(run or RunDirectory.of(settings))):
+        warnings += _partly_compared(before, record)
     return RunData(record, fingerprints[0], warnings + unused_files(record))
 
 
@@ -95,7 +97,7 @@ def recorded_data(settings: Settings, state: RunState) -> DataRecord:
 
 
 def record_change(settings: Settings, state: RunState) -> None:
-    """Adds the sources that the last turn brings in. For the journal's holder, before any rank."""
+    """Records the sources as the last turn leaves them. The journal's holder calls it."""
     run, before = RunDirectory.of(settings), replace(state, turns=state.turns[:-1])
     if _paths(settings, state) == _paths(settings, before):
         return
@@ -103,7 +105,7 @@ def record_change(settings: Settings, state: RunState) -> None:
     found = record.by_paths
     for leg in Course.of(settings, state).blends:
         found |= _later_blend(run, leg.settings, leg.first_step, state, found)
-    sources = DataRecord.of(settings, found)
+    sources = DataRecord.of(settings, found).only(_blends(settings, state))
     try:
         sources.with_checksums(settings).write(run)
     except OSError as error:
@@ -116,12 +118,28 @@ def unused_files(record: DataRecord) -> list[str]:
     matched = {p for source in record.sources for path in source.paths for p in list_prefixes(path)}
     if not (unused := sorted(matched - used)):
         return []
-    names = ", ".join(unused[:_SHOWN_FILES]) + ", …" * (len(unused) > _SHOWN_FILES)
     return [
         f"data.paths matches {plural(len(unused), 'shard')} that the run did not begin with, and "
-        f"leaves unused: {names}. To train on new files, add them as a source of their own with "
-        "`outlast change RUN data.paths=…`"
+        f"leaves unused: {_listed(unused)}. To train on new files, add them as a source of their "
+        "own with `outlast change RUN data.paths=…`"
     ]
+
+
+def _partly_compared(before: DataRecord, now: DataRecord) -> list[str]:
+    def mtimes(record: DataRecord) -> set[tuple[str, int]]:
+        sums = ((shard.prefix, shard.checksums[0]) for shard in record.shards if shard.checksums)
+        return {(prefix, each.times[0]) for prefix, each in sums if not each.is_whole}
+
+    if not (touched := sorted(prefix for prefix, _ in mtimes(now) - mtimes(before))):
+        return []
+    return [
+        f"{plural(len(touched), 'shard')} with a new path or mtime seemed unchanged, but the data "
+        f"is too large to compare whole: {_listed(touched)}"
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN_FILES]) + ", …" * (len(names) > _SHOWN_FILES)
 
 
 def _find_first_blend(settings: Settings, record: DataRecord) -> Sources:

@@ -34,8 +34,11 @@ class Checksum(msgspec.Struct, frozen=True):
     size: int
     times: Times
     windows: int
-    """How many were read. If they cover the size, the file was read whole."""
     digest: str
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size <= self.windows * WINDOW_BYTES
 
 
 class CheckedFile:
@@ -71,6 +74,10 @@ class CheckedFile:
 def take_checksum(path: Path, windows: int) -> Checksum:
     with path.open("rb") as file:
         return _measure(file.fileno(), windows)
+
+
+def whole_digest(path: Path) -> str:
+    return take_checksum(path, path.stat().st_size // WINDOW_BYTES + 1).digest
 
 
 def windows_within(budget_bytes: int, sizes: Sequence[int]) -> int:

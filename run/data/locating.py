@@ -14,7 +14,7 @@ from .catalogue import Catalogue, Paths, in_order, in_parallel, shard_at
 from .checksums import DataChanged
 from .prefixes import list_prefixes
 from .sample import first_sample_shard, sample_again
-from .shard import Shard
+from .shard import NOTE, Shard, read_note
 
 Sources = dict[Paths, list[Shard]]
 
@@ -29,7 +29,12 @@ def verified(shard: Shard) -> Shard:
         tokens, index = shard.open()
     except OSError as error:
         raise UserError(f"cannot read {error.filename or shard.prefix}: {error.strerror}") from None
-    return replace(shard, checksums=(tokens.checksum, index.checksum))
+    checked = replace(shard, checksums=(tokens.checksum, index.checksum))
+    if shard.noted_checksum and not tokens.checksum.is_whole and checked != shard:
+        note = read_note(shard.prefix)
+        if note and note.checksum not in (None, shard.noted_checksum):
+            raise DataChanged(tokens.path, f"has changed, as its {NOTE} shows,")
+    return checked
 
 
 def find_in_place(shards: Sequence[Shard], paths: Paths, settings: Settings) -> list[Shard]:
@@ -147,8 +152,9 @@ class _Candidates:
         for candidate in sorted(alike, key=lambda each: each.prefix != shard.prefix):
             copy = candidate
             if shard.checksums and not candidate.packaged:
+                copy = replace(copy, checksums=shard.checksums, noted_checksum=shard.noted_checksum)
                 try:
-                    copy = verified(replace(candidate, checksums=shard.checksums))
+                    copy = verified(copy)
                 except DataChanged:
                     continue
             alike.remove(candidate)

@@ -47,6 +47,8 @@ class Note(msgspec.Struct, frozen=True):
     """Identifies the inputs and options, so that the same command finds its work done."""
     made: Provenance | None = None
     """None in a note of version 0.1.0."""
+    checksum: str | None = None
+    """Of the whole of PREFIX.bin, as it was written."""
     version: Literal[1] = 1
 
 
@@ -69,6 +71,7 @@ class Shard(msgspec.Struct, frozen=True):
     """It is the packaged text, whose files are made again when they are missing."""
     checksums: tuple[Checksum, Checksum] | None = None
     """Of `files`, once a run has taken it up."""
+    noted_checksum: str | None = None
 
     def sequences(self, seq_len: int) -> int:
         """Per epoch. A sequence's last token is the next one's first."""
@@ -157,6 +160,7 @@ def _inspect(prefix: str, index: BinaryIO, data: BinaryIO, validation_fraction: 
         largest_token_seen=int(seen.max(initial=0)),
         closing_token=endings.pop() if len(endings) == 1 else None,
         tokenizer=note.tokenizer if note else None,
+        noted_checksum=note.checksum if note else None,
         opening_token=openings.pop() if len(openings) == 1 else None,
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..files import sync_folder, write_atomically
+from .checksums import whole_digest
 from .shard import DTYPES, HEADER, MAGIC, NOTE, Note
 from .tokenizer import Tokens
 
@@ -74,6 +75,7 @@ class ShardWriter:
                 index.write(np.arange(start, stop, dtype="<i8").data)
             index.flush()
             os.fsync(index.fileno())
+        note = msgspec.structs.replace(note, checksum=whole_digest(self._work / "tokens"))
         write_atomically(self._work / "note", msgspec.json.format(msgspec.json.encode(note)))
 
     def _length_chunks(self) -> Iterator[NDArray[np.int32]]:

@@ -96,6 +96,13 @@ def test_added_files_can_be_taken_up_as_the_warning_says_and_are_then_recorded_t
         resume(begun, f"data.paths={pool}")
 
 
+def test_the_files_of_a_withdrawn_change_are_no_longer_the_runs(begun, pool):
+    other = prepared(pool.with_name("other"), numbered("o", 200))
+    for paths in (other, pool):
+        in_process("change", begun.root, "--from", 50, f"data.paths={paths}")
+    assert {shard.prefix for shard in DataRecord.read(begun).shards} == {f"{pool}/a", f"{pool}/b"}
+
+
 @pytest.mark.parametrize(
     ("change", "how"),
     [
@@ -190,6 +197,21 @@ def test_a_run_with_only_a_fingerprint_gets_a_record_if_that_proves_its_files(
     edit_one_token(pool / "b")
     with pytest.raises(UserError, match=f"{pool}/b.bin has changed"):
         resume(begun, f"data.paths={pool}")
+
+
+def test_a_shard_that_is_too_large_to_read_whole_is_known_by_its_note(tmp_path, monkeypatch):
+    monkeypatch.setattr("outlast.run.data.record.CHECKSUM_BYTES", 0)
+    monkeypatch.setattr(checksums, "FEWEST_WINDOWS", 2)
+    texts, run = numbered("b", 30_000), RunDirectory(tmp_path / "run")
+    paths = f"data.paths={prepared(tmp_path / 'big', texts)}"
+    ScriptedRun(settings_for(run.root, paths)).launch().train(3).end("stopped")
+    (tmp_path / "big.bin").touch()
+    assert "too large to compare whole" in resume(run, paths)[1][0]
+    assert resume(run, paths)[1] == []
+    texts[5000] = texts[5000].upper()
+    prepared(tmp_path / "big", texts)
+    with pytest.raises(UserError, match=r"big\.bin has changed, as its \.meta\.json shows"):
+        resume(run, paths)
 
 
 def test_a_damaged_record_is_named(begun, pool):
