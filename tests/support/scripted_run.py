@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.opening import open_run
 from outlast.run.settings import load_settings
+from support.snapshots import snapshot_bytes
 
 
 def settings_for(folder, *overrides):
@@ -40,7 +42,11 @@ class ScriptedRun:
         return self
 
     def save(self, step=None):
-        return self.write(ev.Saved(step or self.head, 4096, 1.5))
+        step, shelf = step or self.head, RunDirectory(self.root).shelf
+        if step not in shelf.steps():
+            shelf.write_shard(self.attempt, step, 0, snapshot_bytes(step, attempt=self.attempt))
+            shelf.commit(self.attempt, step)
+        return self.write(ev.Saved(step, 4096, 1.5))
 
     def crash(self, node="node1", exclude=False):
         excluded, now = [node] * exclude, self.journal.now()
