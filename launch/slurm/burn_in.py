@@ -20,6 +20,7 @@ from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
 from .node_history import history_folder
 from .queue import find_job
+from .setup import run_setup
 from .steps import NODE, Step, gpu_options, gpus_of_a_node, logged_by_node
 from .submission import copy_code
 
@@ -44,6 +45,7 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
             "this is not in a running job. Try sbatch $(outlast path slurm/burn-in.sbatch), or for "
             "this one node `outlast health --burn-in 600`."
         )
+    run_setup(settings.slurm.setup)
     check_image(settings)
     # In the working folder, which the nodes share and a container mounts.
     with tempfile.TemporaryDirectory(prefix="burn-in-", dir=Path.cwd()) as name:

@@ -77,6 +77,7 @@ class Step:
         ]
         # Or, where a site sets OOMKillStep, one rank out of memory would end every node's task.
         self._environment, self._log = {**environment, "SLURM_OOM_KILL_STEP": "0"}, log
+        self._nodes = nodes
         self._exited: set[str] = set()
         self._unwanted = threading.Event()
         self._srun = self._start()
@@ -144,8 +145,11 @@ class Step:
     def _follow(self) -> None:
         with self._log.open(errors="replace") as file:
             while self._srun.poll() is None:
+                said = file.read()
+                if _ABORTED.search(said):  # all at once, so that none seems to fail by itself
+                    self._exited.update(self._nodes)
                 with contextlib.suppress(HostlistError):
-                    for nodes in _TASK_ENDED.findall(file.read()):
+                    for nodes in _TASK_ENDED.findall(said):
                         self._exited.update(expand(nodes))
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._srun.wait(_FOLLOW_SECONDS)

@@ -3,15 +3,12 @@
 import json
 import re
 import shutil
-import site
-import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from outlast.launch.slurm.submission import Submission
 from outlast.run.journal import events as ev
-from outlast.run.settings import load_settings
 from support.cluster import ClusterRun, start_cluster
 from support.runs import SCRIPTS, faults
 
@@ -37,42 +34,26 @@ def sentinel_logs(run, job):
     return "".join(log.read_text() for log in run.path.glob(f"jobs/{job}-sentinel-*.log"))
 
 
-def install_for_everyone(folder):
-    """This Python may lie in root's home folder, which other users cannot enter."""
-    base, version = Path(sys.base_prefix), f"python3.{sys.version_info.minor}"
-    python = folder / "bin" / version
-    python.parent.mkdir(parents=True)
-    shutil.copy(sys.executable, python)
-    unneeded = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
-    shutil.copytree(base / "lib" / version, folder / "lib" / version, ignore=unneeded)
-    for library in base.glob("lib/libpython*.so*"):
-        shutil.copy(library, folder / "lib")
-    (copy := Submission(folder / "outlast")).freeze(load_settings("toy"), [])
-    (folder / "packages").mkdir()
-    variables = {
-        "OUTLAST_HOST_PYTHON": python,
-        "LD_LIBRARY_PATH": folder / "lib",
-        "PYTHONPATH": f"{copy.code}:{folder / 'packages'}",
-    }
-    return copy.code / "outlast", [f"{name}={value}" for name, value in variables.items()]
-
-
 def test_an_ordinary_users_plain_sbatch_goes_on_without_a_dead_node_and_ends_with_scancel():
-    with start_cluster(nodes=3, conf="SlurmdTimeout=10") as cluster:
-        source, variables = install_for_everyone(cluster.work / "python")
-        for place in [("root",), *(("on", f"n{number}") for number in (1, 2, 3))]:
-            packages = site.getsitepackages()[0], cluster.work / "python/packages"
-            cluster.do(*place, "mount", "--bind", "--read-only", *packages)
+    with start_cluster(nodes=3, conf="SlurmdTimeout=10", production=True) as cluster:
         run, drained, told = ClusterRun(cluster), cluster.work / "drained", cluster.work / "told"
         arguments = run.arguments(
             *("cluster.nodes=2", "slurm.queue_ahead=true"),
+            "slurm.setup=[export FROM_SETUP=yes, ulimit -S -s 7000]",
             f"recovery.drain_command={appending_to(drained)}",
             f"recovery.notify_command={appending_to(told)}",
             script=steps_script(cluster),
         )
-        sbatch = ["sbatch", "--nodes=2", "--partition=gentle", "--time=90"]
-        cluster.do("user", "env", *variables, *sbatch, source / "slurm/train.sbatch", *arguments)
+        sbatch = ["sbatch", "--nodes=2", "--partition=gentle", "--time=90", "--gpus=4"]
+        cluster.login(*sbatch, BATCH_SCRIPTS / "train.sbatch", *arguments)
         first, active = run.until_training()
+        for node in active:
+            agent = f"/proc/{run.agent_pid(node)}"
+            seen = cluster.do("on", node, "cat", f"{agent}/environ", f"{agent}/limits")
+            assert "FROM_SETUP=yes" in seen.split("\0")
+            assert re.search(f"Max stack size +{7000 * 1024} ", seen)
+            run.until(partial(sentinel_on, cluster, node))
+        assert {log.stem for log in run.path.glob("logs/*.log")} == set(active)
         assert cluster.job(first, "UserName") == "trainer"
         (ahead,) = run.until(lambda: cluster.jobs("pending"))
 
@@ -99,7 +80,7 @@ def test_an_ordinary_users_plain_sbatch_goes_on_without_a_dead_node_and_ends_wit
 
 
 def test_a_run_outlives_its_supervisor_an_eviction_and_a_warned_preemption_and_stops_while_queued():
-    with start_cluster(nodes=2) as cluster:
+    with start_cluster(nodes=2, production=True) as cluster:
         run, doomed = ClusterRun(cluster), cluster.work / "die in the hand-over"
         (scontrol := cluster.work / "scontrol").write_text(
             f'#!/bin/sh\ncase $3 in Dependency=*) rm "{doomed}" && kill -KILL $PPID; esac\n'
@@ -188,6 +169,59 @@ def test_a_reboot_costs_one_agent_and_no_one_waits_for_agents_that_died_with_the
         assert run.directory.shelf.last_words("n4").exists()
 
 
+def test_a_first_job_whose_agents_a_reboot_ends_before_they_have_joined_has_a_next():
+    with start_cluster(nodes=2, conf="SlurmdTimeout=3000") as cluster:
+        # Stands in for Apptainer, with an image that takes for ever to load in the first job.
+        (apptainer := cluster.work / "apptainer").write_text(
+            '#!/bin/sh\ntouch "loading-$SLURMD_NODENAME"\n'
+            'test $SLURM_JOB_ID != 1 || sleep infinity\nshift 5\nexec "$@"\n'
+        )
+        apptainer.chmod(0o755)
+        for name in ("image.sif", "finish"):
+            (cluster.work / name).touch()
+        cluster.environment["PATH"] += f":{cluster.work}"
+        run = ClusterRun(cluster)
+        run.submit("cluster.spares=1", "slurm.image=image.sif", script=steps_script(cluster))
+        run.until(lambda: len(list(cluster.work.glob("loading-*"))) == 2)
+        cluster.do("kill", "n2")
+        cluster.do("boot", "n2")
+        cluster.until_empty()
+        first, last = run.events(ev.Ended)
+        assert (first.state, last.state) == ("queued", "finished")
+        assert "A node failed as the agents started" in first.reason
+        assert cluster.login("outlast", "nodes", "exclude-list") == ""
+
+
+def test_under_a_quota_with_hidden_nodes_a_run_takes_what_it_may_and_outlives_its_time_limit():
+    # Slurm lets a job overrun, so that a slow machine has time to save.
+    conf = "PrivateData=accounts,jobs,nodes,partitions,usage,users\nOverTimeLimit=UNLIMITED"
+    with start_cluster(nodes=4, conf=conf, production=True) as cluster:
+        cluster.admin("sacctmgr", "-i", "modify", "account", "lab", "set", "GrpTRES=gres/gpu=2")
+        cluster.until(lambda: "gres/gpu=2(" in cluster.admin("scontrol", "show", "assoc_mgr"))
+        cluster.login("outlast", "nodes", "exclude", "n4", "elsewhere")
+        run, gate = ClusterRun(cluster), cluster.work / "gate"
+        first = run.submit(
+            *("cluster.nodes=1", "cluster.spares=1", "slurm.time=2:00:00"),
+            "slurm.full_size_seconds=1",
+            f"slurm.setup=['until test -e {gate}; do sleep .1; done']",
+            script=steps_script(cluster),
+        )
+        why = "the job waits: it would exceed a quota (AssocGrpGRES)"
+        cluster.until(lambda: why in cluster.login("outlast", "status", run.path))
+        gate.touch()
+        assert run.until_training()[0] == first
+        assert (cluster.job(first, "NumNodes"), cluster.excluded_from(first)) == ("1", "n4")
+        assert "cannot see one being drained" in (run.path / f"jobs/{first}.log").read_text()
+
+        cluster.login("scontrol", "update", f"JobId={first}", "TimeLimit=1")
+        second, _ = run.until_training()
+        assert (second != first, cluster.job(second, "NumNodes")) == (True, "1")
+        assert run.story() == [("time_limit", "requeue")]
+        (cluster.work / "finish").touch()
+        cluster.until_empty()
+        assert run.status()["state"] == "finished"
+
+
 def test_one_node_becomes_a_job_of_the_right_size_whose_agents_run_in_the_image():
     with start_cluster(nodes=2) as cluster:
         # Stands in for Apptainer: `exec --nv --bind=… --pwd=… IMAGE COMMAND…`.
@@ -252,13 +286,14 @@ def test_the_prepare_script_shares_files_out_over_an_array():
 
 
 def test_the_burn_in_script_excludes_a_node_for_its_own_failure_and_none_for_a_common_one():
-    with start_cluster(nodes=2) as cluster:
+    with start_cluster(nodes=2, production=True) as cluster:
         check = cluster.work / "my check"
-        check.write_text('#!/bin/sh\ntest "$(hostname)" != n2\n')
+        check.write_text('#!/bin/sh\ntest "$(hostname)" != "${BAD:?}"\n')
         check.chmod(0o755)
 
         def burn_in(script):
             overrides = "train.device=cpu", f"health.script={script}"
+            overrides += ("slurm.setup=[export BAD=ip-n2]",)
             arguments = BATCH_SCRIPTS / "burn-in.sbatch", "toy", "--seconds=0.1", *overrides
             job = cluster.sbatch("--nodes=2", *arguments)
             cluster.until_empty()
