@@ -28,10 +28,10 @@ def burn_in(
         if outcome.problem:
             say(f"{node}: not checked: {outcome.problem}")
         elif node in faulty:
-            exclude(settings, node, faulty[node])
+            exclude(settings, node, faulty[node], outcome.gpu_uuids)
             say(f"{node}: excluded: {found}")
         elif found:
-            say(f"{node}: not excluded, since most nodes fail alike: {found}")
+            say(f"{node}: not excluded, since nothing singles it out: {found}")
         else:
             say(f"{node}: healthy")
     raise typer.Exit(int(any(each.problem or each.failures for each in outcomes.values())))

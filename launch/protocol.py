@@ -68,6 +68,7 @@ class Prepared(Message):
     peer_address: Address = ("", 0)
     topology_address: str | None = None
     error: str | None = None
+    gpu_uuids: list[str] = []
 
 
 class Equip(Message):
@@ -77,6 +78,8 @@ class Equip(Message):
 
 class Check(Message):
     thorough: bool
+    data_files: list[str] = []
+    """The node must be able to open these."""
 
 
 class Findings(Message):
@@ -84,6 +87,8 @@ class Findings(Message):
 
     findings: list[Finding]
     reading: Reading | None = None
+    port_rates: list[float] | None = None
+    """Of the active compute ports, in Gb/s."""
 
 
 class WarmUp(Message):

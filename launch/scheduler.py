@@ -1,12 +1,12 @@
 """What the supervisor needs from whatever gives it nodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ..run.opening import Allocation
 from .channel import Address
-from .history import Record, standings
+from .history import Exclusions as Exclusions
 
 Ending = Literal["time_limit", "preempted", "node_lost", "cancelled"]
 
@@ -25,25 +25,6 @@ class Outlook:
     """Those that the job still has."""
     drained: Mapping[str, str]
     """Those that the site wants back, with its reason."""
-
-
-@dataclass(frozen=True)
-class Exclusions:
-    """The nodes that a job should do without."""
-
-    unfit: frozenset[str] = frozenset()
-    lost: frozenset[str] = frozenset()
-    """Those that only went silent, as all under a failed switch do. They are better than none."""
-
-    @classmethod
-    def of(cls, records: Iterable[Record], now: float) -> "Exclusions":
-        out = {node: s for node, s in standings(records, now).items() if s.state == "excluded"}
-        lost = {node for node, s in out.items() if all(r.cause == "node_lost" for r in s.records)}
-        return cls(frozenset(out.keys() - lost), frozenset(lost))
-
-    @property
-    def nodes(self) -> frozenset[str]:
-        return self.unfit | self.lost
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ...run.settings import Settings
 from .. import protocol as wire
 from ..channel import Address, Channel
 from ..health.burn_in import free_port, pair_test
-from ..health.findings import Finding
+from ..health.findings import DATA, Finding
 from ..health.gpus import visible_gpus
 from ..health.monitor import Monitor
 from ..waiting import Changes, Tasks, in_thread
@@ -99,7 +99,7 @@ class Agent:
             case wire.Equip():
                 await self._equip(request)
             case wire.Check():
-                return wire.Findings(await in_thread(self._check, request.thorough))
+                return await in_thread(self._check, request)
             case wire.WarmUp():
                 return await self._foreman.warm_up(request, self._host)
             case wire.Fetch():
@@ -151,7 +151,10 @@ class Agent:
         except UserError as error:
             return wire.Prepared(error=str(error))
         address, gpus = await self._keeper.peers.listen(host), await in_thread(visible_gpus)
-        return wire.Prepared(len(gpus), machine.free_memory(), address, machine.topology_address())
+        # A job that shares the node sees some of its GPUs, and the next job would see others.
+        uuids = [gpu.uuid for gpu in gpus] if self._settings.slurm.exclusive else []
+        memory, switches = machine.free_memory(), machine.topology_address()
+        return wire.Prepared(len(gpus), memory, address, switches, gpu_uuids=uuids)
 
     def _replace(self, former: ProcessId) -> None:
         """Its torchrun and ranks die with it."""
@@ -168,9 +171,14 @@ class Agent:
         self._foreman.crews = crews
         self._tasks.start(self._watch_health())
 
-    def _check(self, thorough: bool) -> list[Finding]:
+    def _check(self, check: wire.Check) -> wire.Findings:
         ours = [process.pid for process in psutil.Process().children(recursive=True)]
-        return self._monitor.check(ours, diagnostics=thorough)
+        findings = self._monitor.check(ours, diagnostics=check.thorough)
+        try:
+            machine.require_readable(check.data_files)
+        except UserError as error:
+            findings.append(Finding(DATA, "exclude", "storage", None, str(error)))
+        return wire.Findings(findings, port_rates=self._monitor.port_rates)
 
     async def _halt(self, drop_unready: bool) -> wire.Halted:
         halted = await self._foreman.halt(drop_unready)
@@ -213,7 +221,8 @@ class Agent:
             await asyncio.sleep(self._settings.health.poll_seconds)
             findings = await in_thread(self._monitor.poll)
             if findings or self._monitor.reading:
-                self._channel.send(wire.Findings(findings, self._monitor.reading))
+                rates = self._monitor.port_rates
+                self._channel.send(wire.Findings(findings, self._monitor.reading, rates))
 
     def _tell_rank(self, number: int, message: rank.ToRank) -> None:
         self._foreman.tell(number, message)

@@ -30,7 +30,8 @@ def sample_ports(root: Path, known: Iterable[str]) -> list[PortSample]:
                 if (count := _text(folder / "counters" / name)).isdecimal()
             }
             gigabits = float(rate) if rate.replace(".", "", 1).isdecimal() else None
-            ports.append(PortSample(f"{folder.parts[-3]}:{folder.name}", state, gigabits, counters))
+            name, layer = f"{folder.parts[-3]}:{folder.name}", _text(folder / "link_layer")
+            ports.append(PortSample(name, state, gigabits, counters, layer))
     return ports
 
 

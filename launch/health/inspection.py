@@ -23,6 +23,9 @@ class Inspection(msgspec.Struct, frozen=True):
     findings: list[Finding]
     reading: Reading | None = None
     burn_in: list[BurnInResult] = []
+    gpu_uuids: list[str] = []
+    port_rates: list[float] | None = None
+    """Of the active compute ports, in Gb/s."""
 
 
 def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None) -> Inspection:
@@ -43,9 +46,11 @@ def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None)
             raise UserError("cannot burn in the GPUs: NVML lists none. Try it without --burn-in.")
         results, verdicts = burn_in(burn_seconds, devices)
         # Load brings out Xids, ECC errors and heat.
-        findings += verdicts + monitor.poll()
+        findings += verdicts + [each for each in monitor.poll() if each.severity != "cleared"]
     found = plural(monitor.reading.gpus if monitor.reading else 0, "GPU")
-    return Inspection(f"{socket.gethostname()}, with {found}", findings, monitor.reading, results)
+    uuids = [gpu.uuid for gpu in visible_gpus()] if monitor.reading else []
+    checked = f"{socket.gethostname()}, with {found}"
+    return Inspection(checked, findings, monitor.reading, results, uuids, monitor.port_rates)
 
 
 def inspect_dcgm_file(path: Path) -> Inspection:

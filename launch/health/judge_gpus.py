@@ -26,7 +26,11 @@ _RECOVERY_ACTIONS = {
     2: "a reboot",
     3: "peer-to-peer traffic to be drained",
     4: "a drain and a reset",
+    6: "a reset of its bus",
+    7: "a reboot of the whole system",
 }
+# Every GPU of an NVLink rack asks for this when one of its nodes has dropped out.
+_RECOVER_IMEX_DOMAIN = 5
 
 type _Verdicts = Iterator[tuple[str, Severity, str]]
 
@@ -40,6 +44,10 @@ def judge_count(found: int, expected: int) -> Iterator[Finding]:
 def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterator[Finding]:
     latest = [series[-1][1] for series in node]
     usual_links = median_low([len(gpu.nvlinks_up) for gpu in latest if not gpu.lost] or [0])
+    cliques = {gpu.fabric.clique for gpu in latest if gpu.fabric and gpu.fabric.registered}
+    if len(cliques) > 1:
+        message = f"its GPUs are split between NVLink cliques {sorted(cliques)}"
+        yield Finding("nvlink_clique", "swap", "interconnect", None, message)
     for series in node:
         gpu = series[-1][1]
         groups: list[tuple[Cause, _Verdicts]] = [
@@ -48,6 +56,7 @@ def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterato
             ("gpu_hardware", _heat(series, max_celsius)),
             ("gpu_hardware", _pcie(series)),
             ("interconnect", _nvlink(series, usual_links)),
+            ("interconnect", _fabric(gpu)),
         ]
         # Whatever else a lost GPU reports is noise.
         for cause, verdicts in groups[:1] if gpu.lost else groups:
@@ -58,10 +67,18 @@ def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterato
 def _state(gpu: GpuSample) -> _Verdicts:
     if gpu.lost:
         yield "gpu_lost", "exclude", "is lost: the driver can no longer reach it"
-    elif gpu.needs_reset or gpu.recovery_action:
+    elif gpu.needs_reset or gpu.recovery_action not in (None, 0, _RECOVER_IMEX_DOMAIN):
         action = gpu.recovery_action or 1
         needed = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
         yield "gpu_reset", "exclude", f"needs {needed}, says the driver"
+
+
+def _fabric(gpu: GpuSample) -> _Verdicts:
+    if gpu.recovery_action == _RECOVER_IMEX_DOMAIN:
+        yield "nvlink_fabric", "exclude", "needs its IMEX domain to recover, says the driver"
+    elif gpu.fabric and not gpu.fabric.registered:
+        why = f" (NVML error {gpu.fabric.status})" if gpu.fabric.status else " yet"
+        yield "nvlink_fabric", "exclude", f"has not registered with the NVLink fabric{why}"
 
 
 def _memory(series: Series[GpuSample]) -> _Verdicts:

@@ -17,13 +17,15 @@ from .commands import GRACE_SECONDS
 from .findings import Finding, Reading, unchecked
 from .gpus import NVML_SECONDS
 from .judge_gpus import judge_count, judge_gpus, judge_processes, summarise
-from .judge_host import judge_disk, judge_kernel_lines, judge_ports, judge_xid
+from .judge_host import judge_disk, judge_kernel_lines, judge_xid
 from .nvml import Nvml
+from .ports import compute_ports, judge_ceilings, judge_port, judge_port_count
 from .samples import GpuSample, PortSample, Series
 from .site_check import run_site_check
 from .trends import WINDOW_SECONDS, extended
 
 SHARED_MEMORY = Path("/dev/shm")
+_ONLY_BEFORE_A_LAUNCH = ("leftover_processes", "script")
 
 
 def longest_check_seconds(settings: Health, folders: int = 1) -> float:
@@ -52,12 +54,16 @@ class Monitor:
     ) -> None:
         self.reading: Reading | None = None
         """From the last check or poll; None if that could read no GPU."""
+        self.port_rates: list[float] | None = None
+        """Of the active compute ports, in Gb/s. None unless they are known to be this job's."""
         self._settings, self._expected_gpus, self._folders = settings, gpus, folders
         self._call_seconds, self._infiniband, self._clock = call_seconds, infiniband, clock
         self._nvml = Nvml()
         self._log = host.KernelLog(Path(settings.kernel_log))
         self._gpus: dict[int, Series[GpuSample]] = {}
         self._ports: dict[str, Series[PortSample]] = {}
+        self._fastest: dict[str, PortSample] = {}
+        self._clearable: dict[object, Finding] = {}
         self._fatal_events: dict[object, Finding] = {}
         self._last_seen: dict[object, float] = {}
         self._sources: dict[str, Bounded] = {}
@@ -80,12 +86,14 @@ class Monitor:
             found += dcgm.run_dcgm(settings.dcgm_level, only)
         if settings.script:
             found += run_site_check(settings.script, settings.script_seconds)
-        return self._report(found, repeat_standing=True)
+        return self._report(found, repeat_standing=True) + self._cleared(found, unpolled=())
 
     def poll(self) -> list[Finding]:
-        """While training: only what has not been reported yet."""
+        """While training: only what has not been reported yet, and what has cleared."""
         found = self._sample_hardware() if self._expected_gpus else []
-        return self._report(found + self._sample_disks(), repeat_standing=False)
+        found += self._sample_disks()
+        news = self._report(found, repeat_standing=False)
+        return news + self._cleared(found, unpolled=_ONLY_BEFORE_A_LAUNCH)
 
     def earlier_errors(self) -> list[Finding]:
         """After a check: fatal Xids from before it, as warnings, for a reset may have followed."""
@@ -131,9 +139,20 @@ class Monitor:
         now = self._clock()
         for port in host.sample_ports(self._infiniband, known=list(self._ports)):
             self._ports[port.name] = extended(self._ports.get(port.name, []), now, port)
-        found = judge_ports(list(self._ports.values()), self._settings.infiniband_ports)
+            fastest = self._fastest.get(port.name, port)
+            if port.state == "ACTIVE" and (port.gigabits or 0) >= (fastest.gigabits or 0):
+                self._fastest[port.name] = port
+        names = compute_ports(self._fastest.values(), os.environ.get("NCCL_IB_HCA", ""))
+        latest = [self._ports[name][-1][1] for name in names]
+        rates = [port.gigabits or 0 for port in latest if port.state == "ACTIVE"]
+        expected = self._settings.infiniband_ports
+        found = list(judge_port_count(len(rates), expected, has_ports=bool(self._ports)))
+        for name in names:
+            found += judge_port(self._ports[name], self._fastest[name])
+        found += judge_ceilings(latest)
         # With only some of the GPUs, there is no telling which ports are ours.
         ours = self._whole_machine()
+        self.port_rates = rates if ours else None
         return [f if ours or not f.subject else replace(f, severity="warning") for f in found]
 
     def _sample_disks(self) -> list[Finding]:
@@ -183,6 +202,36 @@ class Monitor:
                 if new or (repeat_standing and finding.severity != "warning"):
                     reported.setdefault(key, finding)
         return list(reported.values())
+
+    def _cleared(self, found: list[Finding], unpolled: Collection[str]) -> list[Finding]:
+        """Says which reasons to swap, and which faults that may pass, no longer show."""
+        showing = {
+            finding.topic: finding
+            for finding in found
+            if finding.severity == "swap" or (finding.severity == "exclude" and finding.may_pass)
+            if finding.check not in ("dcgm", *self._settings.ignore)
+        }
+        worse = {finding.topic for finding in found if finding.severity == "exclude"}
+        unread = {finding.check for finding in found if finding.cause == "none"}
+        with self._lock:
+            gone = [
+                finding
+                for topic, finding in self._clearable.items()
+                if topic not in showing and topic not in worse
+                if finding.check not in unpolled and _source(finding) not in unread
+            ]
+            for finding in gone:
+                del self._clearable[finding.topic]
+                self._last_seen.pop(_key(finding), None)
+            self._clearable.update(showing.items())
+        return [replace(finding, severity="cleared") for finding in gone]
+
+
+def _source(finding: Finding) -> str:
+    """The name under which it is reported that the finding's source cannot be read."""
+    if finding.check.startswith("infiniband"):
+        return "infiniband"
+    return finding.check if finding.check in ("disk", "shared_memory", "script") else "nvml"
 
 
 def _key(finding: Finding) -> object:

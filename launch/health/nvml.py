@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from .gpus import visible_indexes
-from .samples import GpuProcess, GpuSample
+from .samples import FabricSample, GpuProcess, GpuSample
 
 # "Unknown Error" is how a GPU that has already left the bus refuses a handle.
 _NO_HANDLE_FOR_A_BROKEN_GPU = (
@@ -142,6 +142,7 @@ def _sample(index: int, ask: _Asker) -> GpuSample:
         nvlinks_up=links_up,
         nvlinks_down=frozenset(link for link, state in links.items() if state == 0),
         nvlink_errors=_nvlink_errors(ask, links_up),
+        fabric=_fabric(ask),
         pcie_width=ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth),
         pcie_max_width=ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth),
         pcie_replays=ask(pynvml.nvmlDeviceGetPcieReplayCounter),
@@ -159,6 +160,18 @@ def _nvlink_errors(ask: _Asker, links: frozenset[int]) -> int | None:
     ]
     counts = [count for each in by_counter if set(each) != {None} for count in each]
     return None if not counts or None in counts else sum(counts)
+
+
+def _fabric(ask: _Asker) -> FabricSample | None:
+    """None where the GPU needs no fabric manager, or the driver does not say."""
+    info = pynvml.c_nvmlGpuFabricInfoV_t()
+    ask(pynvml.nvmlDeviceGetGpuFabricInfoV, ctypes.byref(info))
+    state = info.state & 0xFF  # one byte in C, which the binding reads with its padding
+    if state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+        return None
+    if state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        return FabricSample(False, 0, 0)
+    return FabricSample(info.status == pynvml.NVML_SUCCESS, info.status, info.cliqueId)
 
 
 def _ecc(ask: _Asker, kind: int) -> int | None:

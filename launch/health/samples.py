@@ -10,6 +10,26 @@ ERROR_COUNTERS = (
     "local_link_integrity_errors",
     "excessive_buffer_overrun_errors",
 )
+# InfiniBand's port counters have 4, 8 or 16 bits, and stop at their largest value.
+COUNTER_CEILINGS = {
+    "link_downed": 255,
+    "link_error_recovery": 255,
+    "symbol_error": 65_535,
+    "port_rcv_errors": 65_535,
+    "local_link_integrity_errors": 15,
+    "excessive_buffer_overrun_errors": 15,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FabricSample:
+    """A GPU's registration with the NVLink fabric."""
+
+    registered: bool
+    status: int
+    """NVML's error code for a registration that has failed, or 0."""
+    clique: int
+    """Only GPUs of one clique reach each other over NVLink."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +51,7 @@ class GpuSample:
     nvlinks_up: frozenset[int] = frozenset()
     nvlinks_down: frozenset[int] = frozenset()
     nvlink_errors: int | None = None
+    fabric: FabricSample | None = None
     pcie_width: int | None = None
     pcie_max_width: int | None = None
     pcie_replays: int | None = None
@@ -43,6 +64,7 @@ class PortSample:
     """As sysfs words it: ACTIVE, INIT or DOWN."""
     gigabits: float | None = None
     counters: Mapping[str, int] = field(default_factory=dict)
+    link_layer: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,12 @@
 """What is known of each node, across runs: immutable records, and a pure fold over them."""
 
+from .exclusions import Exclusions
 from .folder import default_history_folder, read_records, write_record
 from .records import Record
 from .standing import Standing, excluded_nodes, standings
 
 __all__ = [
+    "Exclusions",
     "Record",
     "Standing",
     "default_history_folder",

@@ -14,11 +14,14 @@ MOST_SECONDS = 10**10
 type Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 
 # strike:  an unexplained crash or hang that began on the node
-# exclude: hardware evidence, or a person's decision
+# suspect: evidence that is worth two strikes: slowness, or a NaN that stayed with the node
+# exclude: hardware evidence, a suspect without which the work ran well, or a person's decision
 # clear:   the run's strikes against the node proved to be software's fault
+# return:  the node, which the run had lost, came back
+# seen:    these are the node's GPUs now
 # pass:    the node passed a health check
 # forgive: everything before is forgotten
-Kind = Literal["strike", "exclude", "clear", "pass", "forgive"]
+Kind = Literal["strike", "suspect", "exclude", "clear", "return", "seen", "pass", "forgive"]
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -31,7 +34,15 @@ class Record(msgspec.Struct, frozen=True):
     source: str = ""
     """The run's directory, or the user who made the record."""
     seconds: Seconds | Literal["auto", "forever"] = "auto"
-    """How long an exclusion lasts. `auto` is longer with each offence."""
+    """How long a strike or exclusion lasts. An exclusion's `auto` is longer with each offence."""
     since: Seconds = 0.0
-    """A clear voids the strikes from this time on."""
+    """A clear voids the strikes from this time on, and a return voids the loss."""
+    gpus: tuple[str, ...] = ()
+    """The UUIDs of the node's GPUs, by which a replaced machine is told from its namesake."""
+    check: str = ""
+    """For an exclusion, the health check that found the fault, and that would find it again."""
+    work: str = ""
+    """For a strike and what rests on it, a digest of the code and settings that were running."""
+    rank: int | None = None
+    step: int | None = None
     version: Literal[1] = 1

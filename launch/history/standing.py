@@ -15,8 +15,9 @@ LONGEST_EXCLUSION_SECONDS = 32 * DAY
 PROBATION_SECONDS = 7 * DAY
 OFFENCE_SECONDS = 90 * DAY
 
+# suspect: it has two strikes, which exclude it once the same work has run well on other nodes.
 # expired: its exclusion has run out, and it should pass a check before it trains again.
-State = Literal["good", "struck", "excluded", "expired", "probation"]
+State = Literal["good", "struck", "suspect", "excluded", "expired", "probation"]
 
 
 @dataclass(frozen=True)
@@ -32,30 +33,64 @@ class Standing:
 
 def standings(records: Iterable[Record], now: float) -> dict[str, Standing]:
     """Of every node with a record, sorted by name. The records may come in any order."""
-    by_node: dict[str, list[Record]] = defaultdict(list)
-    # A set, so that a run may list a record that it has also read back from the folder.
-    for record in sorted(set(records), key=lambda record: (record.time, repr(record))):
-        by_node[record.node].append(record)
-    return {node: _fold(by_node[node], now) for node in sorted(by_node)}
+    return {node: _fold(_valid(own), now) for node, own in _by_node(records).items()}
 
 
 def excluded_nodes(records: Iterable[Record], now: float) -> list[str]:
     return [node for node, found in standings(records, now).items() if found.state == "excluded"]
 
 
+def valid_records(records: Iterable[Record]) -> list[Record]:
+    """Those that no later record has voided, by node and then by time."""
+    return [record for own in _by_node(records).values() for record in _valid(own)]
+
+
+def strike_ends(strike: Record) -> float:
+    return strike.time + (STRIKE_SECONDS if isinstance(strike.seconds, str) else strike.seconds)
+
+
+def _by_node(records: Iterable[Record]) -> dict[str, list[Record]]:
+    by_node: dict[str, list[Record]] = defaultdict(list)
+    # A set, so that a run may list a record that it has also read back from the folder.
+    for record in sorted(set(records), key=lambda record: (record.time, repr(record))):
+        by_node[record.node].append(record)
+    return dict(sorted(by_node.items()))
+
+
+def _valid(records: Sequence[Record]) -> list[Record]:
+    gpus = next((record.gpus for record in reversed(records) if record.gpus), ())
+    voiding = [record for record in records if record.kind in ("clear", "return", "forgive")]
+    return [
+        record
+        for record in records
+        if not _were_replaced(record.gpus, gpus)
+        if not any(_voids(later, record) for later in voiding)
+    ]
+
+
+def _were_replaced(before: Sequence[str], now: Sequence[str]) -> bool:
+    """One GPU must have gone and another come, since a broken GPU may simply not be listed."""
+    return bool(set(before) - set(now)) and bool(set(now) - set(before))
+
+
+def _voids(later: Record, record: Record) -> bool:
+    """A voided record never happened, and neither did an exclusion that rested on strikes."""
+    if later.kind == "forgive":
+        return record.time < later.time
+    if record.source != later.source or not later.since <= record.time <= later.time:
+        return False
+    if later.kind == "return":
+        return record.kind == "exclude" and record.cause == "node_lost"
+    if record.kind == "exclude":
+        return bool(record.work) and record.cause == later.cause
+    return record.kind in ("strike", "suspect")
+
+
 def _fold(records: Sequence[Record], now: float) -> Standing:
-    clears = [record for record in records if record.kind == "clear"]
     standing = Standing()
     for record in records:
-        if not any(_voids(clear, record) for clear in clears):
-            standing = _after(_aged(standing, record.time), record)
+        standing = _after(_aged(standing, record.time), record)
     return _aged(standing, now)
-
-
-def _voids(clear: Record, record: Record) -> bool:
-    """A voided strike never happened, and so neither did an exclusion that rested on it."""
-    in_time = clear.since <= record.time <= clear.time
-    return record.kind == "strike" and record.source == clear.source and in_time
 
 
 def _aged(standing: Standing, now: float) -> Standing:
@@ -66,22 +101,27 @@ def _aged(standing: Standing, now: float) -> Standing:
 
 
 def _after(standing: Standing, record: Record) -> Standing:
+    strikes = standing.records if standing.state in ("struck", "suspect") else ()
     match record.kind, standing.state:
         case "forgive", _:
             return Standing()
         case "pass", "expired":
             return replace(standing, state="probation", until=record.time + PROBATION_SECONDS)
         case "strike", "good":
-            return Standing("struck", record.time + STRIKE_SECONDS, (record,), standing.offences)
+            return Standing("struck", strike_ends(record), (record,), standing.offences)
         case "exclude", "excluded":
             # Runs that share a node all report its one fault, which is one offence.
             until = max(standing.until, record.time + _sentence(record, len(standing.offences)))
             return replace(standing, until=until, records=(*standing.records, record))
-        case ("exclude", _) | ("strike", "struck" | "expired" | "probation"):
+        case "strike" | "suspect", "good" | "struck" | "suspect" | "expired" | "probation":
+            # A brief strike makes a suspect only while it lasts.
+            brief = [each for each in strikes[-1:] if each.seconds != "auto"]
+            until = min(map(strike_ends, [record, *brief]))
+            return Standing("suspect", until, (*strikes, record), standing.offences)
+        case "exclude", _:
             offences = (*standing.offences, record.time)
-            earlier = standing.records if standing.state == "struck" else ()
             until = record.time + _sentence(record, len(offences))
-            return Standing("excluded", until, (*earlier, record), offences)
+            return Standing("excluded", until, (*strikes, record), offences)
     # Notably, passing a check does not shorten an exclusion: flaky nodes pass checks.
     return standing
 

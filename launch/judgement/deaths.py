@@ -2,12 +2,13 @@
 
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...run.causes import Cause
 from ..diagnosis import classify
 from ..health.findings import UNKILLABLE, Finding
 from ..protocol import Fate
+from .blame import is_shared
 from .verdict import Verdict
 
 _TRACEBACK_LINES = 30
@@ -23,6 +24,11 @@ class Death:
     hardware: bool = False
     collateral: bool = False
     final: bool = False
+
+    @property
+    def is_decisive(self) -> bool:
+        """Whether to halt at once. Bad numbers count against a node only if others have none."""
+        return not self.collateral and self.cause not in ("numerics", "gpu_hardware")
 
 
 def read_fate(node: str, fate: Fate) -> Death:
@@ -71,24 +77,25 @@ def judge_ending(
     if lost:
         evidence = tuple(f"{node}: {reason}" for node, reason in lost.items())
         return Verdict("node_lost", evidence, None, tuple(lost), "hardware", everyone)
-    fatal = {
+    primary = [death for death in deaths if not death.collateral]
+    stuck = {
         node: finding
         for node, found in findings.items()
-        for finding in reversed(found)
-        if finding.severity == "exclude"
+        for finding in found
+        if finding.check == UNKILLABLE
     }
-    stuck = [node for node, finding in fatal.items() if finding.check == UNKILLABLE]
-    if len(stuck) > 1 or (stuck and suspicion and suspicion.cause == "storage"):
+    waited_for_storage = stuck and suspicion and suspicion.cause == "storage"
+    if is_shared("hang", len(stuck)) or waited_for_storage:
         # Processes in uninterruptible I/O outlive SIGKILL, and then the nodes are not at fault.
-        evidence = tuple(f"{node}: {fatal[node].message}" for node in stuck[:_MOST_EVIDENCE])
-        return Verdict("storage", (*(suspicion.evidence if suspicion else ()), *evidence))
-    primary = [death for death in deaths if not death.collateral]
-    if fatal:
-        evidence = tuple(f"{node}: {finding.message}" for node, finding in fatal.items())
-        rank = next((death.rank for death in primary if death.node in fatal), None)
-        others = tuple(other for other in everyone if other != rank)
-        cause = next(iter(fatal.values())).cause
-        return Verdict(cause, evidence, rank, tuple(fatal), "hardware", others)
+        return Verdict("storage", (*(suspicion.evidence if suspicion else ()), *_listed(stuck)))
+    # A finding that may pass explains a failure, but is none by itself.
+    telling = {
+        node: [each for each in found if deaths or suspicion or not each.may_pass]
+        for node, found in findings.items()
+    }
+    if unfit := judge_findings(telling):
+        rank = next((death.rank for death in primary if death.node in unfit.nodes), None)
+        return replace(unfit, rank=rank, collateral=tuple(n for n in everyone if n != rank))
     if primary:
         return _judge_deaths(primary, everyone)
     if suspicion or not deaths:
@@ -98,28 +105,45 @@ def judge_ending(
     return Verdict(cause, first.evidence, collateral=everyone, test_fabric=cause == "interconnect")
 
 
+def judge_findings(findings: Mapping[str, Sequence[Finding]]) -> Verdict | None:
+    """Names the nodes that their findings keep from training, if there are any."""
+    fatal = {
+        node: finding
+        for node, found in findings.items()
+        for finding in reversed(found)
+        if finding.severity == "exclude"
+    }
+    if not fatal:
+        return None
+    cause = next(iter(fatal.values())).cause
+    return Verdict(cause, _listed(fatal), None, tuple(fatal), "hardware", by_health_check=True)
+
+
+def _listed(findings: Mapping[str, Finding]) -> tuple[str, ...]:
+    lines = [f"{node}: {finding.message}" for node, finding in findings.items()]
+    more = [f"and {len(lines) - _MOST_EVIDENCE} more"] if lines[_MOST_EVIDENCE:] else []
+    return (*lines[:_MOST_EVIDENCE], *more)
+
+
 def _judge_deaths(primary: Sequence[Death], everyone: Sequence[int]) -> Verdict:
     first = max(primary, key=lambda death: (death.hardware, death.final, death.cause != "crash"))
     alike = [d for d in primary if (d.cause, d.hardware) == (first.cause, first.hardware)]
     nodes = tuple(dict.fromkeys(death.node for death in alike))
     culprits = {death.rank for death in alike}
     others = [death.evidence[0] for death in alike[1:_MOST_EVIDENCE] if len(death.evidence) == 1]
-    # When several nodes fail alike at once, what they share is likelier than each of them.
-    alone = len(nodes) == 1
-    strike = first.cause in ("crash", "hang", "numerics", "gpu_hardware")
-    return Verdict(
+    verdict = Verdict(
         cause=first.cause,
         evidence=(*first.evidence, *([] if first.final else others)),
-        rank=first.rank if alone else None,
-        nodes=nodes if alone else (),
-        blame="none"
-        if not alone
-        else "hardware"
-        if first.hardware
-        else "strike"
-        if strike
-        else "none",
         collateral=tuple(rank for rank in everyone if rank not in culprits),
         final=first.final,
-        test_fabric=first.cause == "interconnect" and not (alone and first.hardware),
+        test_fabric=first.cause == "interconnect",
     )
+    if is_shared(first.cause, len(nodes)):
+        return verdict
+    verdict = replace(verdict, rank=first.rank, nodes=nodes)
+    # A link's error may have passed, or have been the switch's. The pair tests will tell.
+    if first.hardware and first.cause != "interconnect":
+        return replace(verdict, blame="hardware")
+    if first.hardware or first.cause in ("crash", "hang", "numerics", "gpu_hardware"):
+        return replace(verdict, blame="strike")
+    return verdict

@@ -1,11 +1,14 @@
 """What to do about a verdict: which nodes to blame, which to train on, and when to give up."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ...run.journal.events import Action, Incident
 from ...run.settings import Settings
 from ...run.units import duration, plural
+from ..history import Record
+from .blame import left_behind
 from .verdict import Verdict
 
 _NEEDS_A_PERSON = ("user_error", "gpu_oom", "host_oom")
@@ -29,6 +32,10 @@ class Situation:
     stalls: int
     """Attempts in a row, this one included, that reached no new step."""
     is_script: bool = False
+    strikes: Sequence[Record] = ()
+    """Those that this work has given and that still count, in earlier jobs too."""
+    clears: Sequence[Record] = ()
+    """Of the faults that have followed this work from one node to another."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,10 @@ class Decision:
     """For the next attempt, in rank order."""
     exclude: Sequence[str] = ()
     strike: Sequence[str] = ()
+    suspect: Sequence[str] = ()
+    """Nodes against which the evidence is worth two strikes."""
     clear: Sequence[str] = ()
-    """Nodes whose strikes in this run proved to be software's fault."""
+    """Nodes whose strikes from this work proved to be software's fault."""
     reason: str = ""
     short_of_nodes: bool = False
     """It stops only for that, so another job could go on."""
@@ -50,7 +59,8 @@ class Decision:
 def decide(settings: Settings, verdict: Verdict, situation: Situation) -> Decision:
     decision = _blame(settings, verdict, situation)
     if reason := _reason_to_stop(settings, verdict, situation, decision):
-        return replace(decision, action="stop", reason=reason)
+        worth_moving = _may_be_the_nodes(verdict, situation, decision)
+        return replace(decision, action="stop", reason=reason, short_of_nodes=worth_moving)
     active = arrange(settings, situation.active, decision.exclude, situation.spares)
     if active is None:
         left = len(situation.active) - len(decision.exclude) + len(situation.spares)
@@ -98,7 +108,7 @@ def may_swap(settings: Settings, verdict: Verdict, situation: Situation) -> bool
     return (
         room
         and len(situation.spares) >= len(verdict.nodes)
-        and not _left_behind(verdict, situation)
+        and not _has_followed(verdict, situation)
     )
 
 
@@ -107,33 +117,27 @@ def may_grow(settings: Settings, active: Sequence[str], spares: Sequence[str]) -
 
 
 def _blame(settings: Settings, verdict: Verdict, situation: Situation) -> Decision:
-    last = situation.incidents[-1] if situation.incidents else None
     action: Action = "restart"
     if verdict.cause == "numerics" and not verdict.final:
-        # A script may have saved the weights that the NaN spoiled, and then fails one step later.
-        is_stuck = situation.is_script and situation.stalls > 0
-        if not (last and last.action == "replay" and (last.step == situation.step or is_stuck)):
-            action = "replay"
-        elif situation.is_script:  # only the script itself could skip a batch
-            return Decision(
-                "stop", reason=f"step {situation.step} is not finite in a replay either"
-            )
-        elif verdict.nodes == (last.suspect,) and verdict.rank != last.rank:
-            reason = "it recurred on the same node, which had other ranks' work this time"
-            return Decision("restart", exclude=verdict.nodes, reason=reason)
-        else:
-            action = "skip_batch" if settings.numerics.on_nan == "skip" else "stop"
-            reason = f"step {situation.step} is not finite in a replay either"
-            if action == "stop":
-                reason += ". Set numerics.on_nan=skip to go on without its batch"
-            return Decision(action, clear=[last.suspect] if last.suspect else [], reason=reason)
+        if replayed := _replayed(situation):
+            return _after_replay(settings, verdict, situation, replayed)
+        action = "replay"
+    if verdict.blame == "outage":
+        reason = "left out while this lasts, and not blamed"
+        return Decision(action, exclude=verdict.nodes, reason=reason)
     if verdict.blame == "hardware":
-        return Decision(action, exclude=verdict.nodes)
+        # Slowness may be the rank's own, which shows only when another node has it.
+        is_slow = verdict.cause == "straggler" and not verdict.by_health_check
+        return Decision(action, exclude=verdict.nodes, suspect=verdict.nodes if is_slow else ())
+    stuck_at = situation.step if situation.stalls else None
+    earlier = {each.node for each in left_behind(verdict, stuck_at, situation.strikes)}
+    if verdict.blame == "none":  # it may then have begun on any node that trains
+        earlier.difference_update(situation.active)
+    if earlier:
+        reason = "the fault followed the work to another node, so it is software's"
+        return Decision(action, clear=sorted(earlier), reason=reason)
     if verdict.blame == "none":
         return Decision(action)
-    if verdict.cause != "numerics" and (earlier := _left_behind(verdict, situation)):
-        reason = f"the fault followed rank {verdict.rank} to another node, so it is software's"
-        return Decision(action, clear=earlier, reason=reason)
     again = [node for node in verdict.nodes if node in situation.struck]
     if not again:
         return Decision(action, strike=verdict.nodes)
@@ -144,17 +148,43 @@ def _blame(settings: Settings, verdict: Verdict, situation: Situation) -> Decisi
     return Decision(action, strike=again, reason="a second strike, but the node cannot be spared")
 
 
-def _left_behind(verdict: Verdict, situation: Situation) -> list[str]:
-    """Other nodes that this rank has had the same trouble on."""
-    return sorted(
-        {
-            incident.suspect
-            for incident in situation.incidents
-            if verdict.rank is not None
-            and (incident.cause, incident.rank) == (verdict.cause, verdict.rank)
-            and incident.suspect
-            and incident.suspect not in verdict.nodes
-        }
+def _replayed(situation: Situation) -> Incident | None:
+    """The last incident, if it was a NaN that this attempt has met again."""
+    last = situation.incidents[-1] if situation.incidents else None
+    if not last or last.cause != "numerics" or last.action in ("skip_batch", "stop"):
+        return None
+    # A script may have saved the weights that the NaN spoiled, and then fails one step later.
+    is_stuck = situation.is_script and situation.stalls > 0
+    return last if last.step == situation.step or is_stuck else None
+
+
+def _after_replay(
+    settings: Settings, verdict: Verdict, situation: Situation, replayed: Incident
+) -> Decision:
+    reason = f"step {situation.step} is not finite in a replay either"
+    if situation.is_script:  # only the script itself could skip a batch
+        return Decision("stop", reason=reason)
+    per_node = settings.cluster.ranks_per_node
+    has_moved = (verdict.rank or 0) // per_node != (replayed.rank or 0) // per_node
+    if verdict.nodes == (replayed.suspect,) and has_moved:
+        reason = "it recurred on the same node, which had other ranks' work this time"
+        return Decision("restart", exclude=verdict.nodes, suspect=verdict.nodes, reason=reason)
+    struck = {
+        s.node for s in situation.strikes if (s.cause, s.step) == ("numerics", situation.step)
+    }
+    if settings.numerics.on_nan == "skip":
+        return Decision("skip_batch", clear=sorted(struck), reason=reason)
+    reason += ". Set numerics.on_nan=skip to go on without its batch"
+    return Decision("stop", clear=sorted(struck), reason=reason)
+
+
+def _has_followed(verdict: Verdict, situation: Situation) -> bool:
+    """Whether this rank had the same trouble on another node, even if that has been cleared."""
+    return bool(left_behind(verdict, None, situation.strikes)) or any(
+        verdict.rank is not None
+        and (incident.cause, incident.rank) == (verdict.cause, verdict.rank)
+        and incident.suspect not in verdict.nodes
+        for incident in situation.incidents
     )
 
 
@@ -170,24 +200,54 @@ def _reason_to_stop(
         return decision.reason
     if verdict.final:
         return verdict.evidence[0]
-    if verdict.cause in _NEEDS_A_PERSON and situation.incidents:
-        last = situation.incidents[-1]
-        soon = situation.now - last.t < _SAME_TROUBLE_SECONDS or situation.step == last.step
-        if last.cause == verdict.cause and soon:
-            return f"{verdict.cause} twice in a row, which another restart would not mend"
+    if verdict.cause in _NEEDS_A_PERSON and (often := _keeps_recurring(verdict, situation)):
+        return f"{verdict.cause} {often}, which another restart would not mend"
     stalled = situation.incidents[-situation.stalls :] if situation.stalls else ()
     waited = situation.now - stalled[0].t if stalled else 0.0
-    patient = verdict.cause == "storage" and waited < settings.watchdog.storage_seconds
+    # A network that has never carried a step is more likely set up wrongly than down.
+    was_working = verdict.cause == "storage" or situation.step > 1
+    is_outage = verdict.cause in _OUTAGES and was_working and not decision.exclude
+    patient = is_outage and waited < settings.watchdog.storage_seconds
     if situation.stalls > settings.recovery.max_restarts and not patient:
         return (
             f"{plural(situation.stalls, 'attempt')} in a row reached no new step "
             f"(recovery.max_restarts={settings.recovery.max_restarts})"
         )
-    if verdict.cause != "node_lost" and not _within_cap(settings, situation, len(decision.exclude)):
+    is_capped = verdict.cause != "node_lost" and verdict.blame != "outage"
+    if is_capped and not _within_cap(settings, situation, len(decision.exclude)):
         return (
             f"more nodes are unfit than recovery.max_exclusions={settings.recovery.max_exclusions}"
         )
     return ""
+
+
+def _may_be_the_nodes(verdict: Verdict, situation: Situation, decision: Decision) -> bool:
+    """Whether a fault that stops the run has kept to one node, which another job would avoid."""
+    has_followed = any(
+        (c.cause, c.step) == (verdict.cause, situation.step) for c in situation.clears
+    )
+    is_suspect = any(node in situation.struck for node in decision.strike)
+    return is_suspect and not has_followed and not verdict.final
+
+
+def _keeps_recurring(verdict: Verdict, situation: Situation) -> str:
+    """Says how often the same error has come, if another restart would only meet it again."""
+
+    def is_same(incident: Incident) -> bool:
+        lines = map(_without_numbers, incident.evidence)
+        return incident.cause == verdict.cause and _without_numbers(verdict.evidence[-1]) in lines
+
+    before = situation.incidents[-2:]
+    if not before or before[-1].cause != verdict.cause:
+        return ""
+    if situation.stalls and (before[-1].step == situation.step or is_same(before[-1])):
+        return "twice in a row"
+    soon = situation.now - before[0].t < _SAME_TROUBLE_SECONDS
+    return "three times in an hour" if soon and sum(map(is_same, before)) == 2 else ""
+
+
+def _without_numbers(line: str) -> str:
+    return re.sub(r"\d+", "", line)
 
 
 def _moved(nodes: Sequence[str], suspects: Collection[str], count: int) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...run.journal import events as ev
 from ...run.settings import Settings
+from ..history import Record
 from ..judgement.policy import Decision, Situation, arrange
 from ..judgement.verdict import Verdict
 from .faults import Fault
@@ -22,7 +23,7 @@ class Allocation:
         self.spares = list(nodes[settings.cluster.nodes :])
         self.stalls = 0
         self._incidents: list[ev.Incident] = []
-        self._struck: set[str] = set()
+        self._strikes: list[Record] = []
         self._exclusions = 0
         self._news: list[ev.AnyEvent] = []
 
@@ -64,10 +65,11 @@ class Allocation:
             step,
             self.active,
             self.spares,
-            self._struck,
+            {strike.node for strike in self._strikes},
             self._exclusions,
             self._incidents,
             self.stalls,
+            strikes=self._strikes,
         )
 
     def is_short(self, decision: Decision) -> bool:
@@ -75,7 +77,13 @@ class Allocation:
 
     def apply(self, decision: Decision, incident: ev.Incident) -> None:
         self._incidents.append(incident)
-        self._struck = self._struck.union(decision.strike).difference(decision.clear)
+        self._strikes = [strike for strike in self._strikes if strike.node not in decision.clear]
+        self._strikes += [
+            Record(
+                "strike", node, incident.t, incident.cause, rank=incident.rank, step=incident.step
+            )
+            for node in decision.strike
+        ]
         self._exclusions += len(decision.exclude) * (incident.cause != "node_lost")
         for node in decision.exclude:
             self._exclude(node, decision.reason or incident.cause, incident.t)
@@ -100,5 +108,5 @@ class Allocation:
     def _readmit(self, now: float) -> None:
         while self._repairs and self._repairs[0][0] <= now:
             self.spares.append(node := self._repairs.popleft()[1])
-            self._struck.discard(node)
+            self._strikes = [strike for strike in self._strikes if strike.node != node]
             self._news.append(ev.NodeReadmitted(node, "repaired"))

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,8 @@ from .. import history
 from ..health.burn_in import STARTUP_SECONDS
 from ..health.findings import Finding
 from ..health.monitor import longest_check_seconds
+from ..health.ports import judge_against_peers
+from ..judgement.blame import singles_out
 from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
 from .node_history import history_folder
@@ -29,6 +31,8 @@ _OUTLAST = "from outlast.cli.main import main; main()"
 
 class _Report(msgspec.Struct):
     findings: list[Finding]
+    gpu_uuids: tuple[str, ...] = ()
+    port_rates: list[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Outcome:
     failures: Sequence[Finding] = ()
     problem: str | None = None
     """Why the node could not be checked, which says nothing about it."""
+    gpu_uuids: tuple[str, ...] = ()
+    port_rates: list[float] | None = None
 
 
 def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
@@ -61,26 +67,35 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
         starting = settings.watchdog.startup_seconds + STARTUP_SECONDS
         step.wait(seconds + starting + longest_check_seconds(settings.health))
         step.end()
-        return {node: _read_outcome(folder, node) for node in job.nodes}
+        outcomes = {node: _read_outcome(folder, node) for node in job.nodes}
+    rates = {n: each.port_rates for n, each in outcomes.items() if each.port_rates is not None}
+    for node, finding in judge_against_peers(rates).items():
+        if finding.check not in settings.health.ignore:
+            outcomes[node] = replace(outcomes[node], failures=[*outcomes[node].failures, finding])
+    return outcomes
 
 
 def at_fault(outcomes: Mapping[str, Outcome]) -> dict[str, list[Finding]]:
-    """A check that most nodes fail points at the settings, the image or the site."""
+    """A check that several nodes fail alike points at the settings, the image or the site."""
     checked = sum(outcome.problem is None for outcome in outcomes.values())
     counts = Counter(c for each in outcomes.values() for c in {f.check for f in each.failures})
     own = {
-        node: [each for each in outcome.failures if counts[each.check] <= max(checked / 2, 1)]
+        node: [each for each in outcome.failures if singles_out(each, counts[each.check], checked)]
         for node, outcome in outcomes.items()
     }
     return {node: findings for node, findings in own.items() if findings}
 
 
-def exclude(settings: Settings, node: str, findings: Sequence[Finding]) -> None:
-    """Until a person forgives it."""
+def exclude(
+    settings: Settings, node: str, findings: Sequence[Finding], gpus: tuple[str, ...]
+) -> None:
+    """Until a person forgives it, or its GPUs are replaced."""
     evidence = tuple(finding.message for finding in findings)
     source = f"the burn-in in job {os.environ['SLURM_JOB_ID']}"
     cause = findings[0].cause
-    record = history.Record("exclude", node, time.time(), cause, evidence, source, "forever")
+    record = history.Record(
+        "exclude", node, time.time(), cause, evidence, source, "forever", gpus=gpus
+    )
     try:
         history.write_record(history_folder(settings), record)
     except OSError as error:
@@ -103,7 +118,8 @@ def _read_outcome(folder: Path, node: str) -> Outcome:
     except msgspec.MsgspecError:
         said = _last_line(folder / f"{node}.log") or _last_line(folder / "srun.log")
         return Outcome(problem=said or "it gave no answer")
-    return Outcome([finding for finding in report.findings if finding.severity != "warning"])
+    failures = [finding for finding in report.findings if finding.severity != "warning"]
+    return Outcome(failures, None, report.gpu_uuids, report.port_rates)
 
 
 def _last_line(path: Path) -> str:

@@ -1,5 +1,6 @@
 """The nodes' history, for what runs outside a supervisor: submitting, sentinels and burn-ins."""
 
+import re
 import time
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from ...run.errors import UserError
 from ...run.settings import Settings
 from .. import history
 from ..scheduler import Exclusions
+from .commands import Refused, call
 
 
 def history_folder(settings: Settings) -> Path:
@@ -19,3 +21,13 @@ def excluded_by_history(settings: Settings) -> Exclusions:
         return Exclusions.of(history.read_records(folder)[0], time.time())
     except OSError as error:
         raise UserError(f"node history cannot be read from {folder}: {error.strerror}") from None
+
+
+def boot_times() -> dict[str, float]:
+    """When each node last booted, in Unix time. Empty where the site hides its nodes."""
+    try:
+        described = call("scontrol", "--oneliner", "show", "nodes")
+    except Refused:
+        return {}
+    found = re.findall(r"^NodeName=(\S+) .*?\bBootTime=(\d+) ", described, re.MULTILINE)
+    return {node: float(seconds) for node, seconds in found}

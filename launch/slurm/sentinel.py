@@ -25,6 +25,7 @@ from ...run.progress import say
 from ...run.settings import Settings
 from .. import history
 from ..channel import Address, Channel
+from ..judgement.blame import is_own_loss
 from ..protocol import SECRET
 from ..scheduler import Cancelled, Exclusions
 from .batch_script import SUBMISSION
@@ -105,12 +106,13 @@ class Sentinel:
         if self._job.look().ending == "cancelled":
             self._job.call_off()
             return True
-        exclude = Exclusions(lost=frozenset([self._home] if home_is_dead else []))
+        agents = {node: address for node, address in state.addresses.items() if address}
+        exclude = Exclusions()
         with contextlib.suppress(UserError, OSError):
-            if home_is_dead:
+            if home_is_dead and self._home_died_alone(agents, state):
                 self._record_death()
             exclude = excluded_by_history(self._settings)
-        agents = {node: address for node, address in state.addresses.items() if address}
+        exclude = exclude.avoiding([self._home] if home_is_dead else [])
         self._await_flushes(agents, agents.keys() - state.excluded - exclude.nodes)
         if asyncio.run(self._answers()):  # it was only stalled, and still has its agents
             return False
@@ -157,6 +159,12 @@ class Sentinel:
 
     def _home_is_dead(self) -> bool:
         return asyncio.run(knock_at(self._supervisor)) == "silent"
+
+    def _home_died_alone(self, agents: dict[str, Address], state: RunState) -> bool:
+        """Slurm's controller has just answered, which shows that this node's own link works."""
+        others = {node: agents[node] for node in agents.keys() - state.excluded - {self._home}}
+        answers = Flushes(others, os.environ["SLURMD_NODENAME"], 0).knock()
+        return is_own_loss(1 + list(answers.values()).count("silent"), witnesses=1)
 
     def _record_death(self) -> None:
         evidence = (f"it ran the supervisor of job {self._job.id}, and stopped answering",)

@@ -23,6 +23,7 @@ from ..topology.hostlist import compress, expand
 from . import resizing
 from .batch_script import batch_script, resize_script, sbatch_options
 from .commands import Refused, call, call_once, patiently
+from .node_history import boot_times
 from .node_range import NodeRange, is_adjustable
 from .queue import jobs_folder, jobs_from, node_lines
 from .site import Site
@@ -102,12 +103,14 @@ class Submission:
 
     def exclusion(self, exclude: Exclusions) -> str:
         """A value for sbatch's --exclude, with which the job can still start."""
+        if exclude.identified_at:
+            exclude = exclude.without_rebooted(boot_times())
         strict = self._with_the_users_own(exclude.nodes)
-        if not exclude.lost or not self._leaves_too_few(strict):
+        if not exclude.avoided or not self._leaves_too_few(strict):
             return strict
         say(
-            f"warning: too few nodes would be left without {compress(sorted(exclude.lost))}, "
-            "which only went silent. The next job may use those that pass their checks"
+            f"warning: too few nodes would be left without {compress(sorted(exclude.avoided))}, "
+            "whose faults may be over. The next job may use those that pass their checks"
         )
         return self._with_the_users_own(exclude.unfit)
 

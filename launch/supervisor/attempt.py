@@ -120,7 +120,7 @@ class Attempt:
             self.complete
             or self._suspicion
             or self._roster.has_unfit_active_node()
-            or any(not death.collateral for death in self._deaths.values())
+            or any(death.is_decisive for death in self._deaths.values())
             or (self._deaths and now - self._first_death_at > _GRACE_SECONDS)
             or context.stop == "now"
             or (context.stop == "asked" and not can_save)
@@ -295,7 +295,7 @@ class Attempt:
         if context.job_is_ending:
             return None
         lost = {node: fleet.lost[node] for node in roster.active if node in fleet.lost}
-        findings = {node: roster.findings.get(node, []) for node in roster.active}
+        findings = {node: roster.findings.of(node) for node in roster.active}
         # A script that is asked to stop dies of the signal, unless it handles it.
         deaths = [] if context.script and self._stop_sent_at else list(self._deaths.values())
         return (

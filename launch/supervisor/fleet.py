@@ -12,6 +12,7 @@ import msgspec
 from ...run.processes import ProcessId
 from .. import protocol as wire
 from ..channel import HANDSHAKE_SECONDS, Channel, allow_many_connections
+from ..judgement.blame import is_own_loss
 from ..scheduler import Scheduler
 from ..waiting import Changes, in_thread
 
@@ -105,13 +106,16 @@ class Fleet:
                 call.set_result(None)
         self._changes.announce()
 
-    def has_lost_touch(self, node: str | None = None) -> bool:
-        """When most nodes go at once, the fault is likelier here, or in how they were started."""
-        now = time.monotonic()
-        then = self._lost_at.get(node, now) if node else now  # it may be asked minutes later
-        quiet = sum(now - each.heard_at > self._node_seconds / 2 for each in self.nodes.values())
-        gone = sum(abs(then - when) < 2 * self._node_seconds for when in self._lost_at.values())
-        return quiet + gone > max(len(self.nodes) - quiet, 1)
+    def is_lost_alone(self, node: str) -> bool:
+        """Whether its loss singles the node out, rather than a switch or the supervisor's link."""
+        now, near = time.monotonic(), self._node_seconds / 2
+        then = self._lost_at.get(node, now)  # it may be asked minutes later
+        heard = [each for each in self.nodes.values() if now - each.heard_at <= near]
+        gone = sum(abs(then - when) <= near for when in self._lost_at.values())
+        # Simulated nodes all share this host, and have no link to lose.
+        here = ProcessId.current().host if self._scheduler.real_nodes else None
+        witnesses = sum(each.agent.host != here for each in heard)
+        return is_own_loss(gone + len(self.nodes) - len(heard), witnesses)
 
     async def revive(self, name: str) -> None:
         """It counts as lost until it is admitted. Raises OSError if no agent could be started."""

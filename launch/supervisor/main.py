@@ -6,6 +6,8 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ...run.devices import choose_device
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
@@ -97,6 +99,7 @@ async def _see_through(context: Context, past: RunState, bug: asyncio.Future[End
     _listen_for_stops(context)
     await context.fleet.start()
     await roster.recall()
+    roster.findings.inherit_outages(past.ended)
     desk = Desk(context, roster)
     duties = [_work(context, roster, desk, past), _keep_time(context)]
     duties += [desk.await_stops(), desk.serve()]
@@ -108,10 +111,10 @@ async def _see_through(context: Context, past: RunState, bug: asyncio.Future[End
     if (error := (first := done.pop()).exception()) and not isinstance(error, UserError):
         raise error
     await context.fleet.dismiss()
-    if lease is None or await in_thread(context.journal.is_superseded):
-        return first.result()
-    ended = await lease.conclude(Ended("failed", str(error)) if error else first.result())
-    return first.result() if error else ended
+    ended = Ended("failed", str(error)) if error else first.result()
+    if lease and not await in_thread(context.journal.is_superseded):
+        ended = await lease.conclude(ended)
+    return first.result() if error else replace(ended, outages=roster.findings.outages())
 
 
 async def _work(context: Context, roster: Roster, desk: Desk, past: RunState) -> Ended:

@@ -14,10 +14,11 @@ from ...run.journal.events import Ended, NodeJoined
 from ...run.natural_order import natural_order
 from ...run.units import plural
 from .. import protocol as wire
-from ..health.monitor import longest_check_seconds
+from ..judgement.deaths import judge_findings
 from ..judgement.policy import arrange
 from ..scheduler import StartReport
 from .context import Context
+from .outages import check_health, sort_out
 from .roster import Roster
 from .seating import learn_topology, seat
 
@@ -43,6 +44,7 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     for name in sorted(fleet.nodes, key=natural_order):
         address = context.facts[name].peer_address
         context.journal.write(NodeJoined(name, fleet.nodes[name].agent, address))
+    roster.identify(list(fleet.nodes))
 
     if fleet.nodes:
         _choose_device(context)
@@ -51,7 +53,7 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     await asyncio.gather(
         check_health(context, roster, roster.spares, thorough=True), learn_topology(context)
     )
-    roster.drop_unfit_spares()
+    await sort_out(context, roster)
     active = arrange(settings, [], [], roster.spares)
     if active is None:
         least = settings.cluster.fewest_nodes
@@ -61,6 +63,8 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
         )
         # If no agent has ever started, other nodes would not help.
         hopeful = bool(context.facts or context.journal.state.attempt)
+        if unfit := judge_findings({node: roster.findings.of(node) for node in fleet.nodes}):
+            reason += f". On {unfit.evidence[0]}"
         if not context.facts:
             start = await context.from_storage(context.scheduler.start_report)
             if start.cut_short:
@@ -80,17 +84,6 @@ async def prepare(context: Context, nodes: Iterable[str]) -> dict[str, wire.Prep
     requests = {node: wire.Prepare(settings, script, former.get(node), files) for node in nodes}
     patience = context.settings.watchdog.startup_seconds
     return await context.fleet.ask(requests, wire.Prepared, patience)
-
-
-async def check_health(context: Context, roster: Roster, nodes: list[str], thorough: bool) -> bool:
-    """Gives whether all of them answered."""
-    patience = longest_check_seconds(context.settings.health)
-    requests = dict.fromkeys(nodes, wire.Check(thorough))
-    replies = await context.fleet.ask(requests, wire.Findings, patience)
-    for node, reply in replies.items():
-        roster.note(node, reply.findings)
-    roster.passed_check(list(replies))
-    return len(replies) == len(nodes)
 
 
 def _a_file_of_each_source(context: Context) -> list[str]:

@@ -38,17 +38,13 @@ class Pauses:
         return verdict
 
     def _for_a_swap(self, straggler: Verdict | None) -> Verdict | None:
-        ailing = [
-            Verdict(found[0].cause, (found[0].message,), None, (node,), "hardware", planned=True)
-            for node, found in self.roster.findings.items()
-            if found and node in self.roster.active
-        ]
-        for verdict in filter(None, [*ailing, straggler]):
+        for verdict in filter(None, [*self.roster.ailing(), straggler]):
             # A script's last save may be long ago, so a swap could lose much.
             if not self.context.script and self.may_swap(verdict):
                 return verdict
             if (topic := (verdict.cause, *verdict.nodes)) not in self._warned:
                 self._warned.add(topic)
+                self.roster.clear_if_it_followed(verdict)
                 self.context.warn(f"{verdict.evidence[0]}. It is not swapped", verdict.nodes[0])
         return None
 

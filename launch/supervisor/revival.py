@@ -6,7 +6,8 @@ import itertools
 from ...run.journal.events import NodeJoined
 from .. import protocol as wire
 from .context import Context
-from .muster import check_health, prepare
+from .muster import prepare
+from .outages import check_health
 from .roster import Roster
 
 _USUAL_SECONDS = 60.0
@@ -55,8 +56,9 @@ async def _bring_back(context: Context, roster: Roster, node: str) -> bool:
     await fleet.ask(
         {node: wire.Equip(context.device, context.standby)}, wire.Acknowledged, patience
     )
-    roster.findings.pop(node, None)
-    if not await check_health(context, roster, [node], thorough=True) or roster.findings.get(node):
+    roster.findings.clear(node, lambda _: True)
+    if not await check_health(context, roster, [node], thorough=True) or roster.findings.of(node):
+        roster.findings.clear(node, lambda _: True)  # nothing will poll it until the next try
         return False
     # Its ranks import now, so that the others will not have to wait for them.
     warmed = await fleet.ask({node: wire.WarmUp(0, 0)}, wire.Warmed, patience)
@@ -67,5 +69,5 @@ async def _bring_back(context: Context, roster: Roster, node: str) -> bool:
     fleet.send([node], wire.Launch(None, None, None, excluded=False))
     fleet.admit(node)
     context.facts[node] = facts
-    roster.readmit(node, "it answers again, and has passed its checks")
+    roster.welcome_back(node)
     return True

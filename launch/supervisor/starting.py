@@ -12,10 +12,12 @@ from ...run.layout import Layout
 from ...run.link.messages import Orders
 from ...run.settings import Settings
 from .. import protocol as wire
+from ..judgement.blame import is_shared
+from ..judgement.deaths import judge_findings
 from ..judgement.snapshots import CompleteSet, choose_buddies
 from ..judgement.verdict import Verdict
 from .context import Context
-from .muster import check_health
+from .outages import check_health
 from .roster import Roster
 from .saves import Saves
 
@@ -57,9 +59,11 @@ async def start_attempt(
     )
     if isinstance(resumed, Verdict):
         return resumed
-    if late := [node for node in active if node not in warmed or roster.fatal(node)]:
+    if unfit := judge_findings({node: roster.findings.of(node) for node in active}):
+        return unfit
+    if late := [node for node in active if node not in warmed]:
         evidence = (f"the ranks on {', '.join(late)} were not ready within {patience:g} s",)
-        alone = len(late) == 1
+        alone = not is_shared("hang", len(late))
         return Verdict("hang", evidence, None, tuple(late) * alone, "strike" if alone else "none")
 
     state, ranks = context.journal.state, len(active) * per_node

@@ -15,8 +15,8 @@ from ..judgement.verdict import Verdict
 from .attempt import Attempt, Experience
 from .context import Context
 from .desk import Desk
-from .fabric import find_bad_link
 from .milestones import Milestones
+from .outages import investigate, watch_idle_nodes
 from .pauses import Pauses
 from .roster import Roster
 from .saves import Saves
@@ -55,6 +55,13 @@ class Supervisor:
         context.fleet.on_message = self._hear
 
     async def run(self) -> ev.Ended:
+        watching = self._context.tasks.start(watch_idle_nodes(self._context, self._roster))
+        try:
+            return await self._run_attempts()
+        finally:
+            watching.cancel()
+
+    async def _run_attempts(self) -> ev.Ended:
         context = self._context
         while True:
             attempt = self._attempt
@@ -65,9 +72,7 @@ class Supervisor:
                     verdict = attempt.judge()
                 if verdict is None or ended.state == "finished":
                     return ended
-            if verdict.test_fabric:
-                nodes = [*self._roster.active, *self._roster.spares]
-                verdict = await find_bad_link(context, verdict, nodes)
+            verdict = await investigate(context, self._roster, verdict)
             decision = await self._decide(verdict)
             self._record(attempt, verdict, decision)
             if decision.action in ("requeue", "stop"):
@@ -90,6 +95,8 @@ class Supervisor:
         return ev.Ended(state, reason, verdict.final and verdict.cause == "user_error")
 
     async def _decide(self, verdict: Verdict) -> Decision:
+        if verdict.blame in ("hardware", "outage"):
+            self._roster.use_reserves(len(self._roster.active), gone=verdict.nodes)
         context, situation = self._context, self._situation()
         sound = best_spares_first(
             context, situation.active, verdict.nodes, self._roster.sound_spares
@@ -97,7 +104,10 @@ class Supervisor:
         spares = list(dict.fromkeys([*sound, *situation.spares]))
         decision = decide(context.settings, verdict, replace(situation, spares=spares))
         if decision.short_of_nodes and context.can_requeue:
-            return replace(decision, action="requeue", reason="too few nodes are left in this job")
+            reason = "too few nodes are left in this job"
+            if decision.strike:
+                reason = f"it keeps failing on {decision.strike[0]}, which this job cannot spare"
+            return replace(decision, action="requeue", reason=reason)
         size = len(situation.active)
         if len(decision.active) > size and not await self._secure(wait=False):
             # At its present size the run goes on from memory, and it grows when it can save.
@@ -146,18 +156,19 @@ class Supervisor:
 
     def _situation(self) -> Situation:
         roster = self._roster
+        answering = [n for each in self._incidents if each.cause != "node_lost" for n in each.nodes]
         return Situation(
             now=self._context.journal.now(),
             step=self._attempt.not_finite_step or self._state.step + 1,
             active=roster.active,
-            spares=[node for node in roster.spares if not roster.fatal(node)],
-            struck=roster.in_state("struck", "expired", "probation", "excluded"),
-            exclusions=sum(
-                len(each.nodes) for each in self._incidents if each.cause != "node_lost"
-            ),
+            spares=roster.spares,
+            struck=roster.in_state("struck", "suspect", "expired", "probation", "excluded"),
+            exclusions=len(roster.excluded.intersection(answering) - roster.unblamed),
             incidents=self._incidents,
             stalls=self._stalls,
             is_script=bool(self._context.script),
+            strikes=roster.records.strikes(),
+            clears=roster.records.clears(),
         )
 
     def _record(self, attempt: Attempt, verdict: Verdict, decision: Decision) -> None:
@@ -176,7 +187,7 @@ class Supervisor:
         )
         self._context.journal.write(incident)
         self._incidents.append(incident)
-        self._roster.apply(decision, verdict, rehearsed)
+        self._roster.apply(decision, verdict, incident.step or 1, rehearsed)
 
     async def _secure(self, *, wait: bool = True) -> bool:
         """Writes the newest snapshots to disk before they are dropped. False if it refuses them."""
@@ -229,6 +240,7 @@ class Supervisor:
                 self._saves.shard_written(node, message)
             case wire.Findings():
                 self._roster.note(node, message.findings)
+                self._roster.findings.note_ports(node, message.port_rates)
                 if message.reading:
                     self._roster.note_reading(node, message.reading)
             case wire.Warn():

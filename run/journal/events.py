@@ -254,6 +254,8 @@ class Ended(Event, tag="ended"):
     reason: str
     bad_input: bool = False
     """It failed on its settings or data."""
+    outages: list[str] = []
+    """The health checks that an outage was failing, which the next job may meet on one node."""
 
 
 AnyEvent = (

@@ -228,10 +228,12 @@ class Recovery(Section):
     """Expected time between failures, for `auto` intervals. Unless set, 154 days per node."""
     max_exclusions: Count | None = None
     """Most nodes that a run excludes while they still answer. Unless set, all that it can spare."""
+    outage_seconds: PositiveAmount = 240.0
+    """How long a port, a mount or the site's check may fail before its node is given up."""
     revive_seconds: PositiveAmount | None = None
     """When a lost node is first tried again. Unless set, 60 under Slurm and otherwise never."""
     drain_command: tuple[str, ...] = ()
-    """Run with a node's name and the reason added, when the run excludes a real node."""
+    """Run with a node's name and the reason added, when evidence singles out a real node."""
     notify_command: tuple[str, ...] = ()
     """Run with a line of text added, for each incident and when a job or the run ends."""
 

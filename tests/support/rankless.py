@@ -52,8 +52,8 @@ class Keepers:
     def send(self, nodes, message):
         self.sent.append(message)
 
-    def has_lost_touch(self, node=None):
-        return False
+    def is_lost_alone(self, node):
+        return True
 
     async def ask(self, requests, expected, seconds=None):
         async def obey(keeper, request):

@@ -87,7 +87,16 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, Device *device) {
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetComputeRunningProcesses(void) { return NOT_SUPPORTED; }
-int nvmlDeviceGetGpuFabricInfoV(void) { return OK; } /* which leaves its state "not supported" */
+
+/* State 0 is "not supported", and 3 is "completed". */
+struct fabric { unsigned version; char cluster[16]; unsigned status, clique; unsigned char state; };
+int nvmlDeviceGetGpuFabricInfoV(Device d, struct fabric *fabric) {
+    u64 state;
+    TRY(get(d, "fabric_state", 0, &state));
+    fabric->state = state;
+    TRY(get32(d, "fabric_status", 0, &fabric->status));
+    return get32(d, "fabric_clique", 0, &fabric->clique);
+}
 
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, OK; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {

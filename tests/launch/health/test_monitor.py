@@ -41,11 +41,14 @@ class Node:
             found += self.monitor.poll()
         return brief(found)
 
-    def port(self, device, state="4: ACTIVE", rate="400 Gb/sec (4X NDR)", **counters):
+    def port(
+        self, device, state="4: ACTIVE", rate="400 Gb/sec (4X NDR)", layer="InfiniBand", **counters
+    ):
         port = self.folder / "infiniband" / device / "ports/1"
         (port / "counters").mkdir(parents=True, exist_ok=True)
         (port / "state").write_text(f"{state}\n")
         (port / "rate").write_text(f"{rate}\n")
+        (port / "link_layer").write_text(f"{layer}\n")
         for name, count in counters.items():
             (port / "counters" / name).write_text(f"{count}\n")
 
@@ -216,7 +219,7 @@ def test_lasting_heat_asks_for_a_swap_and_heat_that_returns_is_news(node, machin
     assert node.poll() == [("throttling", "swap", 1)]
     machine.set(1, throttle_reasons=0)
     node.now += 4000
-    assert node.poll() == []
+    assert node.poll() == [("throttling", "cleared", 1)]
     machine.set(1, throttle_reasons=0x20)
     assert node.poll() == [("throttling", "warning", 1)]
 
@@ -262,7 +265,69 @@ def test_infiniband_is_judged_by_its_changes(node):
     assert node.poll() == [("infiniband_rate", "swap", None), ("infiniband_errors", "swap", None)]
     node.port("b", state="1: DOWN")
     shutil.rmtree(node.folder / "infiniband/c")
-    assert node.poll() == [("infiniband_down", "exclude", None)] * 2
+    down, passed = ("infiniband_down", "exclude", None), ("infiniband_down", "cleared", None)
+    assert node.poll() == [down, down, ("infiniband_rate", "cleared", None)]
+    node.port("b")
+    assert node.poll() == [passed]
+    node.now += 7200
+    assert passed not in node.poll(), "c has been gone for longer than counters are remembered"
+
+
+def h100_ports(node, layer="InfiniBand"):
+    """Eight rails and a bond for management, as on an H100 node."""
+    for number in (0, 1, 4, 5, 6, 7, 8, 9):
+        node.port(f"mlx5_{number}", layer=layer)
+    node.port("mlx5_bond_0", rate="100 Gb/sec (4X EDR)", layer="Ethernet")
+
+
+@pytest.mark.parametrize("layer", ["InfiniBand", "Ethernet"])
+def test_only_compute_ports_are_judged_and_counted(node, layer):
+    h100_ports(node, layer)
+    assert node.start(infiniband_ports=8) == []
+    node.port("mlx5_bond_0", state="1: DOWN", layer="Ethernet", link_downed=9)
+    assert (node.poll(), node.monitor.port_rates) == ([], [400] * 8)
+    for fault in ({"state": "1: DOWN"}, {"rate": "100 Gb/sec (1X NDR)"}):
+        h100_ports(node, layer)
+        node.port("mlx5_4", layer=layer, **fault)
+        assert node.start(infiniband_ports=8) == [("infiniband_count", "exclude", None)]
+        assert (node.start(), node.monitor.port_rates) == ([], [400] * 7)
+
+
+@pytest.mark.parametrize(
+    ("variable", "gigabits"),
+    [("mlx5", 3300), ("=mlx5_0:1,mlx5_1:2,mlx5", 400), ("^mlx5_bond", 3200), ("^=mlx5_0", 2900)],
+)
+def test_nccls_own_choice_of_ports_decides(node, monkeypatch, variable, gigabits):
+    h100_ports(node)
+    monkeypatch.setenv("NCCL_IB_HCA", variable)
+    node.start()
+    assert sum(node.monitor.port_rates) == gigabits
+
+
+def test_a_counter_that_can_rise_no_further_costs_one_warning(node):
+    node.port("mlx5_0", excessive_buffer_overrun_errors=15)
+    node.port("mlx5_1", link_downed=255)
+    assert node.start() + node.poll(3) == [("infiniband_counters", "warning", None)]
+
+
+@pytest.mark.parametrize(
+    "fault", [{"recovery_action": 5}, {"fabric_state": 2}, {"fabric_status": 999}]
+)
+def test_trouble_with_the_nvlink_fabric_may_pass(node, machine, fault):
+    sound = {"recovery_action": 0, "fabric_state": 3, "fabric_status": 0}
+    machine.set(1, **sound)
+    assert node.start() == []
+    machine.set(1, **fault)
+    (finding,) = node.monitor.poll()
+    assert (finding.check, finding.severity, finding.may_pass) == ("nvlink_fabric", "exclude", True)
+    machine.set(1, **sound)
+    assert node.poll() == [("nvlink_fabric", "cleared", 1)]
+
+
+def test_gpus_in_different_nvlink_cliques_ask_for_a_swap(node, machine):
+    for gpu in range(4):
+        machine.set(gpu, fabric_state=3, fabric_clique=7 + (gpu == 2))
+    assert node.start() == [("nvlink_clique", "swap", None)]
 
 
 def test_too_few_active_ports_exclude_only_if_a_number_is_set(node):

@@ -12,11 +12,12 @@ def state(day, *records):
     return standings(records, day * DAY)["n"].state
 
 
-def test_a_second_live_strike_excludes_and_shows_both():
+def test_a_second_live_strike_makes_a_suspect_and_shows_both():
     first, second = on(0, "strike", evidence=("a",)), on(6, "strike", evidence=("b",))
     assert (state(6, first), state(7, first)) == ("struck", "good")
     assert standings([first, second], 6.5 * DAY)["n"].records == (first, second)
-    assert excluded_nodes([first, second], 6.5 * DAY) == ["n"]
+    assert (state(6.5, first, second), state(13, first, second)) == ("suspect", "good")
+    assert excluded_nodes([first, second], 6.5 * DAY) == []
     assert state(8, first, on(8, "strike")) == "struck"
     assert state(1, first, first) == "struck"
 
@@ -25,7 +26,13 @@ def test_clearing_undoes_only_that_runs_strikes_and_what_rested_on_them():
     strikes = on(1, "strike", source="a"), on(1.1, "strike", source="b")
     cleared = standings([*strikes, on(1.2, "clear", source="b")], 1.3 * DAY)["n"]
     assert (cleared.state, cleared.records, cleared.offences) == ("struck", strikes[:1], ())
-    assert state(1.3, *strikes, on(1.2, "clear", source="a", since=1.05 * DAY)) == "excluded"
+    assert state(1.3, *strikes, on(1.2, "clear", source="a", since=1.05 * DAY)) == "suspect"
+    assert (
+        state(
+            1.3, *strikes, on(1.15, "exclude", source="b", work="w"), on(1.2, "clear", source="b")
+        )
+        == "struck"
+    )
     assert state(1.3, on(1, "exclude"), on(1.2, "clear")) == "excluded"
     assert state(2, on(1, "clear"), on(2, "strike")) == "struck"
 
@@ -35,7 +42,7 @@ def test_an_exclusion_expires_and_a_passed_check_then_starts_probation():
     assert (state(0.9, *early), state(1, *early)) == ("excluded", "expired")
     checked = *early, on(20, "pass")
     assert (state(26, *checked), state(27, *checked)) == ("probation", "good")
-    assert state(21, *checked, on(21, "strike")) == "excluded"
+    assert state(21, *checked, on(21, "strike")) == "suspect"
     assert state(28, *checked, on(28, "strike")) == "struck"
 
 

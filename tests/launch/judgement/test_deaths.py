@@ -46,6 +46,17 @@ def test_nothing_wrong_is_no_verdict():
     assert judge() is None
 
 
+def test_a_port_that_is_down_explains_a_failure_but_is_none_by_itself():
+    down = {"node1": [Finding("infiniband_down", "exclude", "interconnect", None, "DOWN")]}
+    assert judge(findings=down) is None
+    assert judge(Fate(0, PEER_GONE), findings=down).nodes == ("node1",)
+
+
+def test_bad_numbers_wait_for_the_other_ranks_before_they_count_against_a_node():
+    fates = Fate(0, Failed("nan", "numerics")), Fate(0, ECC), Fate(0, exit_code=-11)
+    assert [read_fate("node0", fate).is_decisive for fate in fates] == [False, False, True]
+
+
 def test_ranks_that_will_not_die_on_several_nodes_point_to_storage():
     stuck = [Finding("unkillable", "exclude", "hang", None, "outlived SIGKILL")]
     assert judge(findings={"node0": stuck}).nodes == ("node0",)

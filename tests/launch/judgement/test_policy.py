@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from outlast.launch.history import Record
 from outlast.launch.judgement.policy import Situation, arrange, decide, may_swap
 from outlast.launch.judgement.verdict import Verdict
 from outlast.run.journal.events import Incident
@@ -19,8 +20,12 @@ def settings(*overrides):
 
 def after(verdict, action="restart", step=10, **changes):
     suspect = verdict.nodes[0] if verdict.nodes else None
-    incident = Incident(1, step, 0, verdict.cause, verdict.rank, suspect, [], action, [], "")
-    return replace(CALM, incidents=[incident], struck=set(verdict.nodes), **changes)
+    parts = verdict.cause, verdict.rank, suspect, [], action, list(verdict.evidence)
+    strikes = [
+        Record("strike", n, 0, verdict.cause, rank=verdict.rank, step=step) for n in verdict.nodes
+    ]
+    past = {"incidents": [Incident(1, step, 0, *parts, "")], "strikes": strikes}
+    return replace(CALM, struck=set(verdict.nodes), **past, **changes)
 
 
 def test_hardware_evidence_excludes_at_once_and_no_other_rank_moves():
@@ -71,8 +76,20 @@ def test_with_no_spare_it_drops_whole_replicas_or_stops():
 def test_what_a_restart_cannot_mend_stops_the_run_unless_it_is_rare(cause):
     verdict = Verdict(cause, ("…",), 1, ("b",))
     assert decide(settings(), verdict, CALM).action == "restart"
-    assert decide(settings(), verdict, after(verdict)).action == "stop"
+    assert decide(settings(), verdict, after(verdict, stalls=1)).action == "stop"
     assert decide(settings(), verdict, after(verdict, step=3)).action == "restart"
+
+
+def test_errors_with_good_steps_between_them_stop_the_run_only_if_one_keeps_coming():
+    first = Verdict("user_error", ("rank 0 raised:", "RuntimeError: server answered 503"), 0)
+    other = replace(first, evidence=("rank 0 raised:", "KeyError: 'a flaky cache entry'"))
+    soon = after(first, step=50, now=60)
+    assert decide(settings(), other, soon).action == "restart"
+    assert decide(settings(), other, replace(soon, stalls=1)).action == "restart", "in redone steps"
+    assert decide(settings(), first, soon).action == "restart"
+    again = replace(soon, incidents=soon.incidents * 2)
+    assert "three times in an hour" in decide(settings(), first, again).reason
+    assert decide(settings(), first, replace(again, now=4000)).action == "restart"
 
 
 def test_a_nan_is_replayed_on_other_gpus():
@@ -113,6 +130,13 @@ def test_failing_storage_is_waited_out_with_growing_pauses_but_not_for_ever():
     assert pauses == [0, 15, 30, 60, 120]
     assert decide(settings(), outage, after(outage, stalls=9, now=3000)).action == "restart"
     assert decide(settings(), outage, after(outage, stalls=9, now=4000)).action == "stop"
+
+
+def test_a_network_that_has_worked_is_waited_for_as_long_as_storage():
+    outage = Verdict("interconnect", ("retry count exceeded",))
+    waiting = after(outage, stalls=9, now=3000)
+    assert decide(settings(), outage, waiting).action == "restart"
+    assert decide(settings(), outage, replace(waiting, step=1)).action == "stop"
 
 
 def test_a_spare_that_is_excluded_along_with_a_node_does_not_replace_it():

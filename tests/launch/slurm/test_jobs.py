@@ -67,7 +67,8 @@ def test_an_ordinary_users_plain_sbatch_goes_on_without_a_dead_node_and_ends_wit
             "1:30:00",
         ]
         assert run.story() == [("node_lost", "requeue")]
-        assert drained.read_text().startswith(f"{dead} node_lost: ")
+        # With two nodes, the cut may as well have been the batch host's own.
+        assert not drained.exists() and "nothing on record" in cluster.login("outlast", "nodes")
         assert f"it goes on in job {second}" in told.read_text()
 
         (third,) = run.until(lambda: cluster.jobs("pending"))
@@ -300,7 +301,7 @@ def test_the_burn_in_script_excludes_a_node_for_its_own_failure_and_none_for_a_c
             assert cluster.job(job, "State") == "FAILED"
             return (cluster.work / f"slurm-{job}.out").read_text()
 
-        assert burn_in("/bin/false").count("not excluded, since most nodes fail alike") == 2
+        assert burn_in("/bin/false").count("not excluded, since nothing singles it out") == 2
         assert cluster.login("outlast", "nodes", "exclude-list") == ""
         assert "n1: healthy" in burn_in(check)
         assert cluster.login("outlast", "nodes", "exclude-list") == "n2"

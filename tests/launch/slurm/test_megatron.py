@@ -113,14 +113,13 @@ def test_a_cut_link_shrinks_the_run_a_mended_one_grows_it_and_the_time_limit_mov
         cluster.login("scontrol", "update", f"JobId={first}", f"TimeLimit={max(minutes, 2)}")
         second = queued.until_queued()
         last = finish_in_the_next_job(queued)
-        # History excludes this node, which is still better than none.
         cluster.login("scontrol", "update", f"NodeName={cut}", "State=RESUME")
         cluster.until_empty()
 
         assert queued.status()["state"] == "finished"
         assert cluster.job(second, "TimeLimit") == "2:00:00"
         assert list(queued.events(ev.Launched)[-1].pids) == [cut]
-        assert f"history excludes {cut} only for going silent" in queued.notices()
+        assert cluster.login("outlast", "nodes", "exclude-list") == "", "it came back"
         assert queued.story() == [
             ("node_lost", "shrink"),
             ("none", "grow"),

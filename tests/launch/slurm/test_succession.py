@@ -1,10 +1,12 @@
 """Successors on a real Slurm, for jobs that only sleep."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from outlast.launch.history import Record
 from outlast.launch.scheduler import Cancelled, Exclusions
 from outlast.launch.slurm import commands
 from outlast.launch.slurm.queue import JobRecord, find_job, has_job
@@ -41,6 +43,15 @@ def test_nodes_that_were_only_lost_are_left_out_unless_the_job_could_not_start(e
     site.after().hand_over(without("n1", lost=["n3"]), None)
     assert site.cluster.excluded_from(successor) == "n[1,4]"
     assert "too few nodes would be left without n3" in capsys.readouterr().out
+
+
+def test_a_node_that_has_booted_since_its_exclusion_is_let_in_to_be_identified(site):
+    def left_out(when, **fields):
+        record = Record("exclude", "n2", when, "gpu_hardware", seconds="forever", **fields)
+        return site.submission.exclusion(Exclusions.of([record], time.time()))
+
+    assert left_out(time.time(), gpus=("GPU-a",)) == left_out(1.0) == "n[2,4]"
+    assert left_out(1.0, gpus=("GPU-a",)) == "n4"
 
 
 def test_with_too_few_fit_nodes_the_run_fails_rather_than_wait_for_ever(site):

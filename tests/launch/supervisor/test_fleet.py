@@ -18,7 +18,7 @@ JOIN = frame(wire.Join("b", ProcessId.current()))
 class Nodes:
     """A scheduler whose agents the test plays."""
 
-    host = "127.0.0.1"
+    host, real_nodes = "127.0.0.1", False
 
     def __init__(self, names):
         self.nodes, self.changes, self.heard = list(names), Changes(), []
@@ -80,7 +80,7 @@ def test_a_lost_node_has_no_part_in_the_run_until_it_is_admitted_again():
         fleet, channels = nodes.fleet, [await nodes.join(name) for name in "abc"]
         channels[0].close()
         await nodes.changes.until(lambda: "a" in fleet.lost)
-        assert not fleet.has_lost_touch()
+        assert fleet.is_lost_alone("a")
 
         await fleet.revive("a")
         channels[0] = await nodes.join("a")
@@ -90,8 +90,8 @@ def test_a_lost_node_has_no_part_in_the_run_until_it_is_admitted_again():
 
         for name in "bc":
             fleet.lose(name, "silent")
-        assert fleet.has_lost_touch()
+        assert not fleet.is_lost_alone("b")
         fleet._lost_at = {name: when - 86_400 for name, when in fleet._lost_at.items()}
-        assert fleet.has_lost_touch("b") and not fleet.has_lost_touch()
+        assert not fleet.is_lost_alone("b"), "however much later it is asked"
 
     asyncio.run(scenario())

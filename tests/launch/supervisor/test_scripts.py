@@ -97,21 +97,21 @@ def test_a_run_that_makes_no_progress_stops_and_says_why(run, script):
     assert "2 attempts in a row reached no new step" in run.output
 
 
-def test_a_second_strike_excludes_until_the_fault_follows_its_rank(run, script, tmp_path):
+def test_a_second_strike_swaps_a_node_until_the_fault_follows_its_rank(run, script, tmp_path):
     history = tmp_path / "history"
     run.start("toy", "cluster.spares=1", COLD, f"cluster.history={history}", script=script.command)
-    excluded = []
+    suspected = []
     for attempt in (1, 2, 3):
         run.until_step(attempt=attempt)
-        excluded.append("node0" in outlast("nodes", "exclude-list", "--history", history).stdout)
+        suspected.append("node0: suspect" in outlast("nodes", "--history", history).stdout)
         script.do(DIE, rank=0)
     run.until_step(attempt=4)
     script.finish()
     run.finish()
     assert [nodes for _, _, nodes, _ in outcomes(run)] == [[], ["node0"], []]
-    assert excluded == [False, False, True]
+    assert suspected == [False, False, True]
     assert [each.node for each in run.events(ev.NodeReadmitted)] == ["node0"]
-    assert "node0" not in outlast("nodes", "exclude-list", "--history", history).stdout
+    assert "node0: good" in outlast("nodes", "--history", history).stdout
     report = run.report()
     assert report["tokens"] == 100 * report["steps"] and 0 < report["mfu"] < 1 > report["ettr"] > 0
 
@@ -125,6 +125,28 @@ def test_a_silent_node_is_replaced_and_a_rehearsal_leaves_no_history(run, script
     assert outcomes(run) == [("node_lost", None, ["node0"], "swap")]
     assert run.status()["state"] == "stopped"
     assert not (tmp_path / "h").exists()
+
+
+def test_a_check_that_fails_on_every_node_is_waited_out(run, script, tmp_path):
+    check, broken, history = tmp_path / "check", tmp_path / "broken", tmp_path / "history"
+    check.write_text(f"#!/bin/sh\ntest ! -e {broken}\n")
+    check.chmod(0o755)
+    settings = [
+        f"health.script={check}",
+        f"cluster.history={history}",
+        "recovery.outage_seconds=16",
+    ]
+    run.start("toy", "cluster.nodes=2", COLD, *settings, script=script.command).until_step()
+    broken.touch()
+    script.do(DIE, rank=0)
+    run.until(lambda: any("for node[0-1] to recover" in warning for warning in run.warnings()))
+    broken.unlink()
+    run.until_step(attempt=3)
+    script.finish()
+    run.finish()
+    assert [action for *_, action in outcomes(run)] == ["restart", "restart"]
+    assert run.events(ev.NodeExcluded) == []
+    assert "node1" not in outlast("nodes", "--history", history).stdout
 
 
 def test_xid_79_excludes_its_node_and_xid_13_does_not(run, script, tmp_path):

@@ -1,0 +1,238 @@
+"""A cluster in simulated time, whose jobs are judged by the product's own supervisor.
+
+The model says what each node's checks show and how each attempt ends. Who is left out, blamed,
+recorded and drained is decided by the real roster, policy and history, on a real history folder.
+"""
+
+import functools
+import itertools
+from types import SimpleNamespace
+
+from outlast.launch import history
+from outlast.launch import protocol as wire
+from outlast.launch.health.findings import DATA, Finding
+from outlast.launch.judgement.deaths import judge_ending, judge_findings, read_fate
+from outlast.launch.judgement.policy import arrange
+from outlast.launch.supervisor import node_records, outages
+from outlast.launch.supervisor.context import Context
+from outlast.launch.supervisor.fleet import Fleet
+from outlast.launch.supervisor.roster import Roster
+from outlast.launch.supervisor.supervisor import Supervisor
+from outlast.launch.waiting import Tasks
+from outlast.run.directory import RunDirectory
+from outlast.run.journal import events as ev
+from outlast.run.journal.state import RunState
+from outlast.run.processes import ProcessId
+from outlast.run.settings import load_settings
+
+PORT_DOWN = Finding("infiniband_down", "exclude", "interconnect", None, "port a is DOWN", "a")
+FLAPS = Finding("infiniband_flaps", "swap", "interconnect", None, "port a flapped", "a")
+SCRIPT = Finding("script", "exclude", "gpu_hardware", None, "the site's check exited with 1")
+XID = Finding("xid_79", "exclude", "gpu_hardware", 0, "GPU 0 had Xid 79")
+NO_DATA = Finding(DATA, "exclude", "storage", None, "it cannot open text.idx")
+SEGFAULT = -11
+
+
+class Cluster:
+    def __init__(self, folder, monkeypatch, nodes=8):
+        self.folder, self.now, self.drained = folder, 2e9, []
+        self.nodes = [f"n{number}" for number in range(nodes)]
+        self.gpus = {node: [f"GPU-{node}"] for node in self.nodes}
+        self.ports = {node: [400.0] * 8 for node in self.nodes}
+        self._faults, self._states = [], {}
+        clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
+        for module in ("roster", "node_records", "fleet"):
+            monkeypatch.setattr(f"outlast.launch.supervisor.{module}.time", clock)
+        monkeypatch.setattr(node_records, "in_thread", _at_once)
+        monkeypatch.setattr(node_records, "run_hook", lambda *call: self.drained.append(call[2]))
+        monkeypatch.setattr(history.folder, "write_atomically", lambda p, data: p.write_bytes(data))
+
+    def show(self, finding, nodes, seconds=float("inf")):
+        """From now on, these nodes' checks give the finding."""
+        self._faults += [(node, finding, self.now + seconds) for node in nodes]
+
+    def showing(self, node):
+        return [what for where, what, until in self._faults if where == node and self.now < until]
+
+    def records(self):
+        return history.read_records(self.folder / "history")[0]
+
+    def excluded(self):
+        return history.excluded_nodes(self.records(), self.now)
+
+    def exclusions(self):
+        return history.Exclusions.of(self.records(), self.now)
+
+    async def start(self, nodes, *overrides, run="run", script=()):
+        """A job of the run on these nodes. Its `roster.active` is empty if it cannot train."""
+        own = [f"run.dir={self.folder / run}", "recovery.drain_command=[drain]"]
+        settings = _load_settings(*own, "train.global_batch=24", "train.micro_batch=1", *overrides)
+        job = Job(self, settings, list(nodes), self._states.setdefault(run, RunState()), script)
+        await job.muster()
+        return job
+
+
+@functools.cache
+def _load_settings(*overrides):
+    return load_settings("toy", overrides)
+
+
+async def _at_once(work, *arguments):
+    return work(*arguments)
+
+
+class Job:
+    def __init__(self, cluster, settings, nodes, state, script):
+        self.cluster, self.state, self.events, self._told = cluster, state, [], {}
+        batch = SimpleNamespace(is_batch=True)
+        scheduler = SimpleNamespace(nodes=nodes, job=batch, real_nodes=True, fence=lambda _: None)
+        journal = SimpleNamespace(state=state, write=self._write, now=lambda: cluster.now)
+        changes = SimpleNamespace(announce=lambda: None, until=self._until)
+        self.fleet = fleet = Fleet(scheduler, settings.watchdog.node_seconds, changes)
+        fleet.ask, fleet.connected = self._ask, fleet.nodes
+        self._last_end = state.ended
+        self._write(ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", []))
+        parts = scheduler, RunDirectory.of(settings), journal, fleet, changes, Tasks(_raise)
+        self.context = Context(settings, script, *parts, data_files=["text.idx"])
+        for number, node in enumerate(nodes):
+            # The supervisor runs on the first.
+            agent = SimpleNamespace(host=node if number else ProcessId.current().host)
+            fleet.nodes[node] = SimpleNamespace(agent=agent, heard_at=float("inf"))
+            self.context.facts[node] = wire.Prepared(gpu_uuids=cluster.gpus[node])
+        self.roster = Roster(self.context, nodes, cluster.folder / "history")
+
+    async def muster(self):
+        context, roster = self.context, self.roster
+        await roster.recall()
+        roster.findings.inherit_outages(self._last_end)
+        roster.identify(self.fleet.nodes)
+        await outages.check_health(context, roster, roster.spares, thorough=True)
+        await outages.sort_out(context, roster)
+        roster.begin(arrange(context.settings, [], [], roster.spares) or [])
+        self.supervisor = Supervisor(context, roster, None, None, [])
+        self.supervisor._secure = lambda wait: _at_once(lambda: True)
+        await context.tasks.finish()
+
+    async def train(self, seconds):
+        """Goes on until the time is up, or until a node's findings end the attempt."""
+        context, roster, end = self.context, self.roster, self.cluster.now + seconds
+        if decision := await self._launch():
+            return decision
+        # Ever more seldom, so that days pass quickly.
+        for pause in itertools.chain([10] * 3, (40 * 2**n for n in range(40))):
+            if self.cluster.now >= end:
+                break
+            seconds = min(pause, end - self.cluster.now)
+            self.cluster.now = min(self.cluster.now + pause, end)
+            self._write(ev.Step(self.state.attempt, self.state.step + 1, 1.0, seconds))
+            self.supervisor._stalls = -1
+            self._poll()
+            roster.drop_unfit_spares()
+            if roster.has_unfit_active_node():
+                return await self._end_attempt([])
+            await outages.review_idle_nodes(context, roster)
+            if planned := self.supervisor._pauses._for_a_swap(None):
+                return await self.judge(planned)
+        return await context.tasks.finish()
+
+    async def fail(self, *ranks, failed=None):
+        """These ranks die at once: of a segfault, unless `failed` is what they raised."""
+        if decision := await self._launch():
+            return decision
+        per_node = self.context.settings.cluster.ranks_per_node
+        fates = [wire.Fate(rank, failed, None if failed else SEGFAULT) for rank in ranks]
+        deaths = [read_fate(self.roster.active[fate.rank // per_node], fate) for fate in fates]
+        return await self._end_attempt(deaths)
+
+    async def lose(self, *nodes):
+        for node in nodes:
+            del self.fleet.nodes[node]
+            self.fleet.lost[node], self.fleet._lost_at[node] = "silent", self.cluster.now
+        self.roster.drop_unfit_spares()
+        if self.roster.has_unfit_active_node():
+            return await self._end_attempt([])
+        return await self.context.tasks.finish()
+
+    async def revive(self, node):
+        self.fleet.connected[node] = SimpleNamespace(
+            agent=SimpleNamespace(host=node), heard_at=float("inf")
+        )
+        self.fleet.admit(node)
+        self.roster.welcome_back(node)
+        await self.context.tasks.finish()
+
+    async def judge(self, verdict):
+        """As the supervisor's loop does when an attempt has ended."""
+        supervisor = self.supervisor
+        supervisor._stalls += 1
+        verdict = await outages.investigate(self.context, self.roster, verdict)
+        decision = await supervisor._decide(verdict)
+        supervisor._record(supervisor._attempt, verdict, decision)
+        self.cluster.now += 30 + decision.pause_seconds
+        await self.context.tasks.finish()
+        return decision
+
+    def end(self):
+        self._write(ev.Ended("queued", "", outages=self.roster.findings.outages()))
+
+    def notices(self):
+        return "\n".join(event.text for event in self.events if isinstance(event, ev.Notice))
+
+    async def _launch(self):
+        active = self.roster.active
+        if self.state.state == "training":
+            return None
+        await outages.check_health(self.context, self.roster, active, thorough=False)
+        if unfit := judge_findings({node: self.roster.findings.of(node) for node in active}):
+            return await self.judge(unfit)
+        attempt = self.state.attempt + 1
+        self._write(ev.Launched(attempt, len(active), dict.fromkeys(active, ()), ""))
+        return self._write(ev.Restored(attempt, self.state.step, "memory", "", "", 1, "", 1, 1))
+
+    async def _end_attempt(self, deaths):
+        self._poll()
+        active, lost = self.roster.active, self.fleet.lost
+        findings = {node: self.roster.findings.of(node) for node in active}
+        gone = {node: lost[node] for node in active if node in lost}
+        return await self.judge(judge_ending(gone, findings, deaths, None))
+
+    def _poll(self):
+        """As a monitor does, each node tells what is new and what has cleared."""
+        for node in self.fleet.nodes:
+            now = {each for each in self.cluster.showing(node) if each not in (SCRIPT, NO_DATA)}
+            before, self._told[node] = self._told.get(node, set()), now
+            cleared = [
+                Finding(f.check, "cleared", f.cause, f.gpu, f.message, f.subject)
+                for f in before - now
+            ]
+            self.roster.note(node, [*(now - before), *cleared])
+            self.roster.findings.note_ports(node, self.cluster.ports[node])
+
+    async def _ask(self, requests, expected, seconds=None):
+        def answer(node, request):
+            if expected is not wire.Findings:  # a pair test, in which the links all work
+                return (
+                    wire.PairTest(("", 0))
+                    if expected is wire.PairTest
+                    else wire.PairTested(True, "")
+                )
+            found = [f for f in self.cluster.showing(node) if f != NO_DATA or request.data_files]
+            self._told[node] = set(found) - {SCRIPT, NO_DATA}
+            return wire.Findings(found, None, self.cluster.ports[node])
+
+        return {
+            node: answer(node, each) for node, each in requests.items() if node in self.fleet.nodes
+        }
+
+    async def _until(self, condition, seconds):
+        self.cluster.now += seconds
+        return condition()
+
+    def _write(self, event):
+        event.t = self.cluster.now
+        self.state.apply(event)
+        self.events.append(event)
+
+
+def _raise(error):
+    raise error
