@@ -102,12 +102,15 @@ def _lost_node(case: Case, system: SystemLogs) -> Finding | None:
 
 
 def _unreachable_node(case: Case, system: SystemLogs) -> Finding | None:
-    """A launcher also loses a node whose processes ended first, or whose memory ran out."""
-    if not case.unreachable or system.oom_kills():
+    """A launcher also loses a node to an eviction, a lack of memory or the job's own failure."""
+    timeline = case.timeline
+    evicted = timeline.evictions and not timeline.stalled_before(timeline.evictions[0])
+    if not case.unreachable or evicted or system.oom_kills():
         return None
-    signalled = [death for death in case.crashes if signal_of(death) is not None]
-    own = [clue for clue in case.explained + signalled if clue.rule.name != "transient"]
-    if any(case.timeline.precedes(clue, case.unreachable[0]) for clue in own):
+    own = [clue for clue in case.explained if clue.rule.name != "transient"]
+    own += [death for death in case.crashes if signal_of(death) is not None]
+    own += [death for death in case.exits if "mpi" in death.facts]  # mpirun then ends its daemons
+    if any(timeline.precedes(clue, case.unreachable[0]) for clue in own):
         return None
     return _without(case, case.unreachable, _unreachable_hosts(case))
 

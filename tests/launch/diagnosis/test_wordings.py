@@ -124,6 +124,9 @@ WORDINGS = {
     "blocked long ago": (HUNG, "hang", [], None, blocked("vfs_read+0x1/0x2", time="06:41:10")),
     "mpirun loses a daemon": (STEP + daemon_lost("n2"), "node_lost", ["n2"], None),
     "a daemon follows its rank": (raised(9, "KeyError: 1") + daemon_lost("n2"), "user_error", [], 9),
+    "a daemon is lost to the time limit": (STEP + daemon_lost("n2") + cancelled("10:00:03", " DUE TO TIME LIMIT"), "time_limit", [], None),
+    "a daemon is lost as mpirun cleans up": (
+        timeout("10:10:01", 3) + "mpirun noticed that process rank 3 with PID 7 on node n1 exited on signal 6 (Aborted).\n" + daemon_lost("n2"), "hang", [], None),
     "ssh": (STEP + "n2: Connection to n2 closed by remote host.\n", "node_lost", ["n2"], None),
     "a launch times out": (launch_failed(["n2"]), "node_lost", ["n2"], None),
     "a launch reaches no node": (launch_failed(["n1", "n2"]), "node_lost", [], None),
