@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import time
 from functools import partial
 
 import pytest
@@ -27,7 +28,7 @@ def busy_at_first(times, complaint):
     )
 
 
-def follow(site, scenario):
+def follow(site, scenario, journalled=None):
     job = SlurmJob(site.settings)
 
     async def main():
@@ -37,9 +38,12 @@ def follow(site, scenario):
         finally:
             following.cancel()
 
-    with supervising(site.settings, job.record.nodes, job) as (context, roster, _):
+    with supervising(site.settings, job.record.nodes, job) as (context, roster, events):
         lease = Lease(context, roster, job)
-        return asyncio.run(main())
+        result = asyncio.run(main())
+    if journalled is not None:
+        journalled += events
+    return result
 
 
 def test_a_failed_last_save_at_the_time_limit_still_hands_the_run_over(empty_site):
@@ -56,6 +60,24 @@ def test_a_failed_last_save_at_the_time_limit_still_hands_the_run_over(empty_sit
     (successor,) = site.jobs("pending")
     assert ended.state == "queued"
     assert ended.reason.endswith(f"it goes on in job {successor}")
+
+
+def test_a_script_has_until_the_time_limit_and_its_kill_is_in_the_hand_over(empty_site):
+    site = empty_site.start("slurm.time=60", "slurm.save_seconds=900")
+    site.wrap("squeue", r"REAL | sed -E 's/\x1f[0-9:]+\x1f1:00:00\x1f/\x1f14:00\x1f1:00:00\x1f/'")
+
+    async def scenario(context, lease):
+        began = time.monotonic()
+        await context.changes.until(lambda: context.stop != "no", PATIENCE)
+        assert began + 840 <= context.job_ends_at <= time.monotonic() + 840
+        assert context.journal.state.leaving == "time_limit"
+        context.killed_script = "the script was killed"
+        return await lease.conclude(ev.Ended("stopped", "as asked"))
+
+    ended = follow(site, scenario, events := [])
+    (incident,) = (each for each in events if isinstance(each, ev.Incident))
+    assert (ended.state, incident.cause, incident.killed_saving) == ("queued", "time_limit", True)
+    assert "the script was killed" in incident.evidence
 
 
 def test_a_hand_over_outlasts_a_full_disk_and_queues_one_job(empty_site, monkeypatch):
