@@ -112,6 +112,16 @@ def test_a_nan_that_recurs_elsewhere_is_the_batchs(on_nan, action):
     assert (decision.action, decision.clear) == (action, ["b"])
 
 
+@pytest.mark.parametrize(
+    ("replayed", "stalls", "action"),
+    [(10, 0, "stop"), (9, 0, "stop"), (5, 1, "stop"), (5, 0, "replay")],
+)
+def test_a_scripts_nan_stops_the_run_unless_it_got_past_the_last(replayed, stalls, action):
+    nan = Verdict("numerics", ("rank 1: step 10 has loss nan",))
+    situation = after(nan, "replay", replayed, stalls=stalls, is_script=True)
+    assert decide(settings("numerics.on_nan=skip"), nan, situation).action == action
+
+
 def test_a_planned_swap_needs_a_spare_and_slowness_that_is_the_nodes_own():
     slow = Verdict("straggler", ("slow",), 1, ("b",), "hardware", planned=True)
     assert may_swap(settings(), slow, CALM)

@@ -38,6 +38,7 @@ def test_an_unchanged_script_is_watched_restarted_and_finished(run, tmp_path):
 def test_a_loss_that_is_not_finite_is_replayed_and_then_stops_the_run(run, script):
     script.do(
         "loss = None if step < 3 else loss\n"
+        "saved = folder / 'never read' if step >= 6 else saved\n"
         "if step >= 6 and rank == 1:\n"
         "    loss = torch.tensor(torch.inf if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
         "                        else torch.nan)\n"
