@@ -153,9 +153,10 @@ def _replayed(situation: Situation) -> Incident | None:
     last = situation.incidents[-1] if situation.incidents else None
     if not last or last.cause != "numerics" or last.action in ("skip_batch", "stop"):
         return None
-    # A script may have saved the weights that the NaN spoiled, and then fails one step later.
-    is_stuck = situation.is_script and situation.stalls > 0
-    return last if last.step == situation.step or is_stuck else None
+    if situation.is_script and last.step is not None:
+        # It may have saved the step that the NaN spoiled, and then fails one step later.
+        return last if situation.step <= last.step + 1 or situation.stalls else None
+    return last if last.step == situation.step else None
 
 
 def _after_replay(
