@@ -25,8 +25,8 @@ parser = argparse.ArgumentParser(
 sites = ["slurm", "local"]
 parser.add_argument("--sites", nargs="+", choices=sites, default=sites, help="taken in turn")
 parser.add_argument("--seed", type=int, default=1, help="of the first run; the others count on")
-parser.add_argument("--runs", type=positive, default=10, help="in all")
-parser.add_argument("--faults", type=positive, default=25, help="planned for each run")
+parser.add_argument("--runs", type=positive, default=8, help="in all")
+parser.add_argument("--faults", type=positive, default=30, help="planned for each run")
 parser.add_argument("--at-once", type=positive, default=2, help="runs side by side")
 parser.add_argument("--keep", type=Path, default="runs/soak", help="where runs that miss are kept")
 asked = parser.parse_args()
@@ -34,7 +34,7 @@ asked = parser.parse_args()
 if "slurm" in asked.sites and (reason := why_there_is_no_cluster()):
     parser.error(f"{reason}. Try --sites local.")
 if not (mounts := hide_mounts()):
-    print("No disk will be filled: mounting a small one needs root.")
+    print("No disk will be filled or stalled: mounting a small one needs root.")
 plans = [
     draw_plan(asked.sites[n % len(asked.sites)], asked.seed + n, asked.faults, ["mounts"] * mounts)
     for n in range(asked.runs)

@@ -15,11 +15,12 @@ import msgspec
 from outlast.run.journal import events as ev
 from support.runs import Run
 
-from .checks import CHECKS, FINISHES
+from .checks import CHECKS, FINISHES, Undisturbed
 from .faults import KINDS
-from .plan import COURSE, Plan
+from .plan import Plan
 from .sites import Local, Missed, Site, Slurm, small_disk
 from .trial import Notes, Trial, interrupted
+from .workloads import Workload
 
 
 @dataclass
@@ -39,30 +40,41 @@ def soak(plans: Sequence[Plan], at_once: int, mounts: bool, keep: Path) -> list[
     # In /tmp itself, since the path of Slurm's socket must be short.
     with (
         tempfile.TemporaryDirectory(prefix="outlast-soak-", dir="/tmp") as name,
-        Run(Path(name) / "undisturbed") as calm,
         ThreadPoolExecutor(at_once) as pool,
     ):
-        Path(name).chmod(0o755)
-        undisturbed = pool.submit(_train_in_peace, calm, sorted({plan.steps for plan in plans}))
+        folder = Path(name)
+        folder.chmod(0o755)
+        undisturbed = {
+            workload: pool.submit(_train_in_peace, workload, plans, folder)
+            for workload in dict.fromkeys(plan.workload for plan in plans)
+        }
         try:
-            return list(pool.map(lambda p: _try(p, Path(name), undisturbed, mounts, keep), plans))
+            return list(
+                pool.map(lambda p: _try(p, folder, undisturbed[p.workload], mounts, keep), plans)
+            )
         except KeyboardInterrupt:
             interrupted.set()  # each run then takes its cluster down
             raise
 
 
-def _train_in_peace(run: Run, ends: list[int]) -> Run:
+def _train_in_peace(workload: Workload, plans: Sequence[Plan], folder: Path) -> Undisturbed:
+    ends = sorted({plan.steps for plan in plans if plan.workload == workload})
     settings = ["recovery.standby=false", "checkpoint.memory_every_steps=0"]
     settings += [f"train.steps={ends[-1]}", f"checkpoint.keep_steps={ends}"]
     settings += ["cluster={nodes: 1, ranks_per_node: 2}"]
-    return run.start("toy", *COURSE, *settings).finish()
+    with Run(folder / f"undisturbed-{workload.name.replace(' ', '-')}") as run:
+        run.start("toy", *workload.settings, *settings, script=workload.command(run, ends)).finish()
+    return Undisturbed(workload, run)
 
 
-def _try(plan: Plan, folder: Path, undisturbed: Future[Run], mounts: bool, keep: Path) -> Outcome:
+def _try(
+    plan: Plan, folder: Path, undisturbed: Future[Undisturbed], mounts: bool, keep: Path
+) -> Outcome:
     def say(text: str) -> None:
         print(f"{time.strftime('%T')} {plan.name}: {text}", flush=True)
 
     site = _site_for(plan, folder / plan.name)
+    site.script = plan.workload.command(site.run, [plan.steps])
     trial = Trial(plan, site, say)
     outcome = Outcome(plan, trial.notes, {FINISHES: []})
     with small_disk(site.disk) if mounts else contextlib.nullcontext():
@@ -78,7 +90,7 @@ def _try(plan: Plan, folder: Path, undisturbed: Future[Run], mounts: bool, keep:
             for miss in misses:
                 say(f"MISSED, {name}: {miss}")
         say(
-            f"passed {len(trial.notes.hits)} faults"
+            f"passed {len(trial.notes.hits)} faults ({plan.workload.name})"
             if outcome.passed
             else _keep(site, outcome, keep)
         )
@@ -99,6 +111,8 @@ def _responses(site: Site) -> Counter[str]:
     found["a lost or cleared node readmitted"] = len(run.events(ev.NodeReadmitted))
     found["a save failed"] = sum("could not be saved" in text for text in run.warnings())
     found["a checkpoint set aside"] = sum("was set aside" in text for text in run.warnings())
+    found["a port seen down"] = sum("is now DOWN" in text for text in run.warnings())
+    found["stalled storage waited for"] = sum("waiting for storage" in t for t in run.warnings())
     found["the same command run again"] = site.reruns
     return +found
 

@@ -1,6 +1,7 @@
 """The bar. Each check gives what it found wrong with a run that has finished."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from outlast.run.journal import events as ev
 from support.runs import Run
@@ -10,6 +11,7 @@ from .leaks import leaks
 from .plan import NODE_SECONDS
 from .sites import Site
 from .trial import Hit, Notes
+from .workloads import Workload
 
 FINISHES = "finishes unaided"
 # The longest that a fault takes to be noticed and judged.
@@ -18,17 +20,24 @@ _NOTICING_SECONDS = 6 * NODE_SECONDS
 _CLOCK_SECONDS = 3.0
 
 
-def same_training(site: Site, notes: Notes, undisturbed: Run) -> Iterator[str]:
+@dataclass(frozen=True)
+class Undisturbed:
+    workload: Workload
+    run: Run
+
+
+def same_training(site: Site, notes: Notes, undisturbed: Undisturbed) -> Iterator[str]:
     steps, last = site.run.steps(), site.status()["step"]
     losses = {step["step"]: step["loss"] for step in steps}
-    expected = dict(enumerate(undisturbed.losses()[:last], 1))
+    expected = dict(enumerate(undisturbed.run.losses()[:last], 1))
     if wrong := [step for step in expected if losses.get(step) != expected[step]]:
         yield f"{len(wrong)} losses differ or are missing, from step {wrong[0]}"
-    if site.run.state(last) != undisturbed.state(last):
+    state = undisturbed.workload.state
+    if state(site.run, last) != state(undisturbed.run, last):
         yield "the last checkpoint's weights or moments differ"
 
 
-def fair_blame(site: Site, notes: Notes, undisturbed: Run) -> Iterator[str]:
+def fair_blame(site: Site, notes: Notes, undisturbed: Undisturbed) -> Iterator[str]:
     yield from unfair_exclusions(site.run.events(), notes.hits, site.excluded_for_good())
 
 
@@ -67,7 +76,7 @@ def _costs_every_agent(hit: Hit) -> bool:
     return hit.kind == "cut a link" and hit.on_home
 
 
-def every_second(site: Site, notes: Notes, undisturbed: Run) -> Iterator[str]:
+def every_second(site: Site, notes: Notes, undisturbed: Undisturbed) -> Iterator[str]:
     yield from unaccounted(site.run.report(), notes)
 
 
@@ -82,14 +91,14 @@ def unaccounted(report: dict, notes: Notes) -> Iterator[str]:
         yield f"{seconds['productive']:.1f} s are productive, of {possible:.1f} s spent training"
 
 
-def nothing_leaks(site: Site, notes: Notes, undisturbed: Run) -> Iterator[str]:
+def nothing_leaks(site: Site, notes: Notes, undisturbed: Undisturbed) -> Iterator[str]:
     yield from (f"still there, {command}" for command in notes.survivors)
     yield from leaks(notes.readings)
     pending = site.run.directory.shelf.folder.glob("pending/*")
     yield from (f"left on disk: {path.name}" for path in pending)
 
 
-CHECKS: dict[str, Callable[[Site, Notes, Run], Iterator[str]]] = {
+CHECKS: dict[str, Callable[[Site, Notes, Undisturbed], Iterator[str]]] = {
     "has the undisturbed run's losses and weights": same_training,
     "leaves no innocent node excluded": fair_blame,
     "accounts for every second": every_second,

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import random
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -123,7 +124,7 @@ def _unplug(harm: str, mend: str, aim: Aim) -> Iterator[str | None]:
 def _fill_disk(aim: Aim) -> Iterator[None]:
     """Again and again, like a neighbour that takes whatever the run frees."""
     filler, healed = aim.site.disk / "filler", threading.Event()
-    if filler.exists() or not aim.site.disk.is_mount():
+    if filler.exists() or aim.site.is_stalled or not aim.site.disk.is_mount():
         raise NoTarget
 
     def fill() -> None:
@@ -145,6 +146,32 @@ def _fill_disk(aim: Aim) -> Iterator[None]:
     healed.set()
     neighbour.join()
     filler.unlink()
+
+
+def _stall_disk(aim: Aim) -> Iterator[None]:
+    """Every write to the run's directory blocks in the kernel, as when a file server is away."""
+    site = aim.site
+    if site.is_stalled or not site.disk.is_mount():
+        raise NoTarget
+    site.is_stalled = True
+    subprocess.run(["fsfreeze", "--freeze", site.disk], check=True)
+    yield None
+    subprocess.run(["fsfreeze", "--unfreeze", site.disk], check=True)
+    site.is_stalled = False
+
+
+def _flap_ports(aim: Aim) -> Iterator[None]:
+    """On two nodes or more at once, as when a switch reboots."""
+    ports = aim.site.ports
+    nodes = [node["name"] for node in aim.status["nodes"] if node["role"] != "excluded"]
+    if len(nodes) < 2 or ports.down:
+        raise NoTarget
+    chosen = aim.dice.sample(nodes, aim.dice.randint(2, len(nodes)))
+    for node in chosen:
+        ports.take_down(node)
+    yield None
+    for node in chosen:
+        ports.bring_up(node)
 
 
 def _damage_checkpoint(aim: Aim) -> Iterator[None]:
@@ -197,4 +224,6 @@ KINDS = {
     "flap a link": Kind(partial(_unplug, "cut", "mend"), (0.2, 1.0), needs="slurm"),
     "fill the disk": Kind(_fill_disk, (1, 5), needs="mounts"),
     "damage a checkpoint": Kind(_damage_checkpoint),
+    "stall the disk": Kind(_stall_disk, (5, 20), needs="mounts"),
+    "flap ports on many nodes": Kind(_flap_ports, (2, 12)),
 }

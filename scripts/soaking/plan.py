@@ -1,21 +1,21 @@
 """From a seed to a run's settings and its bursts of faults. Pure."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
-from support.runs import TINY
-
 from .faults import KINDS
+from .workloads import WORKLOADS, Workload
 
 NODE_SECONDS = 8
-COURSE = [*TINY, "train.device=cpu", "cluster.nodes=2"]
 _GUARDS = [
-    *("cluster.spares=1", "checkpoint.memory_every_steps=1", "checkpoint.every_steps=10"),
+    *("cluster.nodes=2", "checkpoint.memory_every_steps=1", "checkpoint.every_steps=10"),
     *("watchdog.hang_seconds=8", f"watchdog.node_seconds={NODE_SECONDS}"),
     *("watchdog.startup_seconds=180", "watchdog.straggler_seconds=5", "watchdog.straggler_ratio=5"),
     *("recovery.revive_seconds=2", "slurm.poll_seconds=5", "slurm.save_seconds=20"),
+    "health.poll_seconds=1",
 ]
 _STEPS_BETWEEN_BURSTS = 25
 # About how many pass during a fault that does not halt the run.
@@ -30,6 +30,9 @@ _END_AN_AGENT = (
     "cut a link",
 )
 _FILL = "fill the disk"
+# They hit what all nodes share, and have bursts of their own at the end of a plan.
+_OUTAGES = ("stall the disk", "flap ports on many nodes")
+_FAULTS_PER_OUTAGE = 6
 
 Moment = Literal["training", "recovering", "restoring"]
 
@@ -53,6 +56,7 @@ class Burst:
 class Plan:
     site: str
     seed: int
+    workload: Workload
     standby: bool
     bursts: list[Burst]
     steps: int
@@ -68,7 +72,13 @@ class Plan:
     @property
     def settings(self) -> list[str]:
         standby = f"recovery.standby={str(self.standby).lower()}"
-        return [*COURSE, *_GUARDS, standby, f"train.steps={self.steps}"]
+        return [
+            *self.workload.settings,
+            *self.workload.cluster,
+            *_GUARDS,
+            standby,
+            f"train.steps={self.steps}",
+        ]
 
 
 def draw_plan(site: str, seed: int, faults: int, available: Collection[str]) -> Plan:
@@ -76,22 +86,50 @@ def draw_plan(site: str, seed: int, faults: int, available: Collection[str]) -> 
     kinds = [name for name, kind in KINDS.items() if kind.needs in ("", site, *available)]
     if seed % 5 == 0:  # a leak shows only in a process that lives through many restarts
         kinds = [name for name in kinds if name not in _END_AN_AGENT]
-    standby, bursts, step = seed % 3 == 0, [], _STEPS_BETWEEN_BURSTS
-    while faults:
-        burst = _draw_burst(dice, kinds)[:faults]
+    outages = [name for name in kinds if name in _OUTAGES]
+    kinds = [name for name in kinds if name not in _OUTAGES]
+    in_outages = faults // _FAULTS_PER_OUTAGE
+    drawn = _draw_bursts(dice, faults - in_outages, lambda: _draw_burst(dice, kinds))
+    drawn += _draw_bursts(dice, in_outages, lambda: _draw_outage(dice, outages, kinds))
+    bursts, step = [], _STEPS_BETWEEN_BURSTS
+    for burst, gap in drawn:
         bursts.append(Burst(step, burst))
-        faults -= len(burst)
-        step += _STEPS_BETWEEN_BURSTS + dice.randrange(10)
-        if not KINDS[burst[0].kind].halts:
+        step += _STEPS_BETWEEN_BURSTS + gap
+        if burst[0].kind in _OUTAGES:  # training may go on all through it
+            step += int(_STEPS_PER_SECOND * burst[0].seconds)
+        elif not KINDS[burst[0].kind].halts:
             step += int(_STEPS_PER_SECOND * min(max(fault.seconds for fault in burst), 4))
-    return Plan(site, seed, standby, bursts, step)
+    # Sites take turns, so each pair of seeds has one workload.
+    return Plan(site, seed, WORKLOADS[seed // 2 % len(WORKLOADS)], seed % 3 == 0, bursts, step)
+
+
+def _draw_bursts(
+    dice: random.Random, faults: int, draw: Callable[[], list[Fault]]
+) -> list[tuple[list[Fault], int]]:
+    """Bursts with this many faults in all, each with some further steps to wait after it."""
+    drawn = []
+    while faults:
+        burst = draw()[:faults]
+        drawn.append((burst, dice.randrange(10)))
+        faults -= len(burst)
+    return drawn
+
+
+def _draw_fault(dice: random.Random, options: list[str], moment: Moment = "training") -> Fault:
+    kind = dice.choice(options)
+    return Fault(kind, moment, dice.uniform(*KINDS[kind].seconds), dice.getrandbits(32))
+
+
+def _draw_outage(dice: random.Random, outages: list[str], kinds: list[str]) -> list[Fault]:
+    """By itself, or with a fault whose recovery it gets in the way of."""
+    outage = _draw_fault(dice, outages)
+    if dice.random() < 0.6:
+        return [outage]
+    return [outage, _draw_fault(dice, [name for name in kinds if KINDS[name].halts])]
 
 
 def _draw_burst(dice: random.Random, kinds: list[str]) -> list[Fault]:
-    def fault(options: list[str], moment: Moment = "training") -> Fault:
-        kind = dice.choice(options)
-        return Fault(kind, moment, dice.uniform(*KINDS[kind].seconds), dice.getrandbits(32))
-
+    fault = partial(_draw_fault, dice)
     shape = dice.random()
     if shape < 0.25:
         return [fault(kinds)]

@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 import subprocess
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from outlast.report.status import read_status
 from outlast.run.journal import events as ev
 from support.cluster import SCRIPT, Cluster
 from support.runs import OUTLAST, Run
+
+from .ports import Ports
 
 Status = dict[str, Any]
 _DISK_BYTES = 96_000_000
@@ -37,7 +40,11 @@ def hide_mounts() -> bool:
 
 @contextlib.contextmanager
 def small_disk(folder: Path) -> Iterator[None]:
-    subprocess.run(["mount", "-t", "tmpfs", f"-osize={_DISK_BYTES}", "soak", folder], check=True)
+    """A real file system in a file, since a tmpfs cannot be frozen."""
+    with tempfile.NamedTemporaryFile(prefix="outlast-soak-disk-") as image:
+        image.truncate(_DISK_BYTES)
+        subprocess.run(["mkfs.ext4", "-q", "-m0", "-O^has_journal", image.name], check=True)
+        subprocess.run(["mount", "-oloop,nobarrier", image.name, folder], check=True)
     try:
         yield
     finally:
@@ -45,17 +52,22 @@ def small_disk(folder: Path) -> Iterator[None]:
 
 
 class Site:
-    def __init__(self, folder: Path, settings: list[str]) -> None:
+    def __init__(self, folder: Path, settings: list[str], nodes: Sequence[str]) -> None:
         self.folder, self.disk, self.settings = folder, folder / "disk", settings
         self.disk.mkdir(parents=True)
         self.run = Run(self.disk / "run")
+        self.script: list[str] = []
+        """The command of the user's own script, if the run has one."""
+        self.ports = Ports(folder / "ports", nodes)
+        self.is_stalled = False
         self.reruns = 0
         self.damaged: set[tuple[int, int]] = set()
         """Checkpoints, by step and inode."""
 
     def status(self) -> Status:
         """What `outlast status --json` prints, without an interpreter's start for each look."""
-        return read_status(self.run.directory)
+        status = read_status(self.run.directory)
+        return status | {"step": status["step"] or 0}  # a script's is unknown until it reports one
 
     def process(self, node: str | None, pid: int | None) -> psutil.Process:
         """Among those that carry the run's mark. Each node of the cluster has its own pids."""
@@ -84,11 +96,19 @@ class Site:
 
 
 class Local(Site):
+    def __init__(self, folder: Path, settings: list[str]) -> None:
+        super().__init__(folder, settings, ["node0", "node1", "node2"])
+
+    def _start(self) -> None:
+        self.run.start(
+            "toy", *self.settings, script=self.script, environment=self.ports.environment
+        )
+
     @contextlib.contextmanager
     def running(self) -> Iterator[float]:
         with self.run:
             asked = time.time()
-            self.run.start("toy", *self.settings)
+            self._start()
             yield asked
 
     def is_over(self) -> bool:
@@ -99,14 +119,14 @@ class Local(Site):
         if code == -9 or (status["state"] == "failed" and "the run needs" in status["reason"]):
             self.reruns += 1
             (self.folder / f"output-{self.reruns}.txt").write_text(self.run.output)
-            self.run.start("toy", *self.settings)
+            self._start()
             return False
         return True
 
 
 class Slurm(Site):
     def __init__(self, folder: Path, settings: list[str], nodes: int) -> None:
-        super().__init__(folder, settings)
+        super().__init__(folder, settings, [f"n{number + 1}" for number in range(nodes)])
         self.cluster = Cluster(folder, nodes, "SlurmdTimeout=40\nKillWait=10")
         self.unplugged: set[str] = set()
 
@@ -116,7 +136,9 @@ class Slurm(Site):
         try:
             asked = time.time()
             submit = [OUTLAST, "submit", "toy", f"run.dir={self.run.path}", "wandb.mode=disabled"]
-            self.run.spawn([SCRIPT, "root", *submit, *self.settings], self.cluster.environment)
+            submit += [*self.settings, *(["--", *self.script] if self.script else [])]
+            environment = self.cluster.environment | self.ports.environment
+            self.run.spawn([SCRIPT, "root", *submit], environment)
             if self.run.process.wait():
                 raise Missed(f"submit failed: {self.run.output}")
             yield asked

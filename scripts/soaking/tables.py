@@ -7,6 +7,7 @@ from .campaign import Outcome
 from .checks import CHECKS, FINISHES
 from .faults import KINDS
 from .leaks import SLACK, growth
+from .workloads import WORKLOADS
 
 _SITES = ("local", "slurm")
 _COMPANY = ("singly", "together", "in recovery")
@@ -23,6 +24,11 @@ def print_tables(outcomes: Sequence[Outcome]) -> None:
     columns = (*_SITES, *_COMPANY)
     print()
     table(["Fault", *columns], ([k, *(faults[k, c] for c in columns)] for k in [*KINDS, "all"]))
+    hits = [(each.plan.workload, each.plan.site) for each in outcomes for _ in each.notes.hits]
+    table(
+        ["Faults by workload", *_SITES],
+        ([each.name, *(hits.count((each, site)) for site in _SITES)] for each in WORKLOADS),
+    )
     names = sorted({name for name, _ in responses})
     table(["Response", *_SITES], ([n, *(responses[n, site] for site in _SITES)] for n in names))
     grown = [each for outcome in outcomes for each in growth(outcome.notes.readings)]

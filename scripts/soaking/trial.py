@@ -104,7 +104,9 @@ class Trial:
         )
 
     def _cause(self, fault: Fault, status: Status, opens_burst: bool) -> Hit | None:
-        if status["state"] == "finished":
+        # After the last step, a stall would hold back the very event that says when the run ended.
+        is_ending = fault.kind == "stall the disk" and status["step"] > self._plan.steps - 10
+        if status["state"] == "finished" or is_ending:
             return None
         aim = Aim(self._site, status, random.Random(fault.seed), spares_too=not opens_burst)
         began, lasting = time.time(), KINDS[fault.kind].cause(aim)
@@ -142,8 +144,8 @@ class Trial:
         self.notes.unfinished = now
         if over:
             raise Missed(f"it ended as {status['state']}: {status['reason']}")
-        # A full disk keeps the journal behind.
-        if status["state"] != "training" and not (site.disk / "filler").exists():
+        journal_is_behind = site.is_stalled or (site.disk / "filler").exists()
+        if status["state"] != "training" and not journal_is_behind:
             self.notes.idle_seconds += min(now - self._looked_at, 2 * _POLL_SECONDS)
         self._looked_at = now
         if status["step"] > self._furthest:

@@ -1,5 +1,6 @@
 """A short soak, and that each of its checks can fail."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,8 +19,10 @@ sys.path.append(str(SCRIPTS))
 from soaking import checks, leaks  # noqa: E402
 from soaking.faults import KINDS  # noqa: E402
 from soaking.plan import draw_plan  # noqa: E402
+from soaking.ports import Ports  # noqa: E402
 from soaking.sites import Local  # noqa: E402
 from soaking.trial import Hit, Notes  # noqa: E402
+from soaking.workloads import WORKLOADS  # noqa: E402
 
 
 @pytest.mark.slow
@@ -38,6 +41,27 @@ def test_a_seed_gives_one_plan_which_has_only_what_its_site_can_do():
     assert {KINDS[fault.kind].needs for fault in draw_plan("local", 1, 300, []).faults} == {""}
 
 
+def test_eight_runs_have_every_workload_on_both_sites():
+    plans = [draw_plan(("local", "slurm")[seed % 2], seed, 30, []) for seed in range(61, 69)]
+    assert len({(plan.site, plan.workload) for plan in plans}) == 2 * len(WORKLOADS)
+
+
+def test_the_soaks_agents_see_their_own_port_go_down(tmp_path):
+    ports = Ports(tmp_path, ["node0", "node1"])
+    ports.take_down("node1")
+    look = (
+        "from outlast.launch.health.monitor import Monitor\n"
+        "from outlast.run.settings.schema import Health\n"
+        "print([each.message for each in Monitor(Health(), 0).poll()])"
+    )
+
+    def seen_by(node):
+        command = [sys.executable, "-c", look, "outlast.launch.agent", node, "host", "port"]
+        return subprocess.check_output(command, env=os.environ | ports.environment, text=True)
+
+    assert seen_by("node0") == "[]\n" and "port is active" in seen_by("node1")
+
+
 def test_a_process_that_is_not_the_runs_is_never_a_target(tmp_path):
     site = Local(tmp_path, [])
     with site.run, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
@@ -50,6 +74,7 @@ def test_a_process_that_is_not_the_runs_is_never_a_target(tmp_path):
 
 def test_other_losses_a_gap_in_them_or_other_weights_are_a_miss():
     calm = SimpleNamespace(losses=lambda: [3.0, 2.0, 1.0], state=lambda step: "weights")
+    calm = checks.Undisturbed(WORKLOADS[0], calm)
 
     def misses(losses, state="weights"):
         steps = [{"step": step, "loss": loss} for step, loss in losses.items()]
