@@ -25,7 +25,7 @@ install_system() {
     # In namespaces, so that none of its mounts or processes can outlive it.
     if ! unshare --mount --pid --mount-proc --fork --kill-child mmdebstrap --quiet \
         --variant=essential --include="${packages[*]}" --aptopt='Acquire::Retries "5"' \
-        --aptopt=<(apt-config dump Acquire --no-empty | grep -iE 'proxy|check-' | cat) \
+        --aptopt=<(apt-config dump Acquire --no-empty | grep -iE 'proxy|check-') \
         $release "$partial" "deb [signed-by=$keys] $mirror $release main"; then
         rm -rf --one-file-system "$partial"
         fail "Debian $release could not be installed"
@@ -37,6 +37,7 @@ install_system() {
 }
 
 configure_production() {
+    echo "$subnet6::254 login" >>"$state/etc/hosts"
     for number in $(seq "$count"); do
         echo "$subnet6::$number ip-n$number n$number"
     done >>"$state/etc/hosts"
@@ -47,6 +48,7 @@ BlockSizes=$((count / 2))
 CONF
     install -m 600 /dev/stdin "$state/slurmdbd.conf" <<CONF
 AuthInfo=socket=$state/munge/socket
+$(grep ^CommunicationParameters= <<<"${CLUSTER_CONF:-}" || true)
 DbdHost=login
 SlurmUser=root
 PidFile=$state/spool/slurmdbd.pid
@@ -136,9 +138,10 @@ remove_cgroups() {
 }
 
 enter_system() {
-    local checkout=${self%/scripts/*} python
+    local checkout=${self%/scripts/*} python folders
+    mapfile -t folders < <(find "$checkout" -mindepth 1 -maxdepth 1 -xtype d)
     python=$(readlink -e "$checkout/.venv/bin/python" || true)
-    show_to_everyone "$checkout" ${python:+"${python%/bin/*}"}
+    show_to_everyone "${folders[@]}" ${python:+"${python%/bin/*}"}
     for folder in etc usr; do mount --bind --read-only "$system/$folder" "/$folder"; done
     hash -r
 }

@@ -124,7 +124,9 @@ def _own_address(nodes: Sequence[str]) -> str:
     if listed is None:
         say("warning: the site hides its nodes from sinfo, so the run cannot see one being drained")
     names = dict(listed).values() if listed else ends
-    routes = [own for name in (*names, here) for own in _routes_to(name)]
+    routes = [own for name in names for own in _routes_to(name)]
+    if all(own.is_loopback for own in routes):
+        routes += _routes_to(here)
     if not routes:
         raise UserError(f"neither {nodes[0]} nor this host, {here}, has an address here")
     # IPv4 where there is a choice, as Slurm and NCCL have it by default.
