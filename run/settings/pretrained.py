@@ -8,10 +8,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import UserError
+from ..globbing import matching_in
+from ..paths import absolute
 from .copies import Copy
 from .data import BYTES
 from .explain import show
-from .fields import absolute
 from .llama_config import CONFIG, SHAPE, read_object, read_shape
 from .pretrained_files import (
     description_files,
@@ -189,7 +190,7 @@ def _recalled_shape(source: str, run_dir: Path) -> Model | None:
 def _recalled_tokenizer(source: str, run_dir: Path, recipes: Any) -> Any:
     """A run that has trained keeps its tokenizer, whatever the source holds by now."""
     recorded = _recorded(run_dir)
-    has_trained = any(run_dir.glob("checkpoints/step-*"))
+    has_trained = bool(matching_in(run_dir, "checkpoints/step-*"))
     if not (recorded and recorded.model.init_from == source and (has_trained or _is_gone(source))):
         return None
     used = recorded.data.tokenizer

@@ -17,6 +17,7 @@ from ...run.data.shard import Note, Provenance, read_note, read_shard
 from ...run.data.tokenizer import Tokenizer, Vocabulary
 from ...run.data.writer import ShardWriter, is_half_published, publish
 from ...run.errors import UserError
+from ...run.globbing import matching_in
 from .inputs import share_out
 from .lane import PROBLEMS_SHOWN, Lane, stamp
 from .parallel import run_lanes
@@ -115,7 +116,7 @@ class Job:
     def _lanes(self, work: Path) -> list[Lane]:
         """Work that has begun keeps its lanes, even if it goes on with other cores."""
         cores = self.workers or len(os.sched_getaffinity(0))
-        count = len(list(work.glob("lane-*"))) or -(-cores // THREADS_PER_LANE)
+        count = len(matching_in(work, "lane-*")) or -(-cores // THREADS_PER_LANE)
         shares = share_out(self.files, min(count, len(self.files)))
         threads = -(-cores // len(shares))
         return [
@@ -143,7 +144,7 @@ def _claimed(work: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            has_work = any(path.stat().st_size for path in work.glob("lane-*/lengths"))
+            has_work = any(path.stat().st_size for path in matching_in(work, "lane-*/lengths"))
             if not has_work:
                 lock.close()  # NFS cannot remove a folder that holds an open file
                 shutil.rmtree(work, ignore_errors=True)
