@@ -70,6 +70,7 @@ class RunCollector(Collector):
     def _of_run(self) -> Iterator[Metric]:
         gauges = self._gauges
         run, ledger, saved = gauges.run, gauges.ledger, gauges.saved
+        saved_step = run.saved_step if saved else None
         single = {
             "step": ("The last completed step; it falls in a rollback", ledger.step),
             "attempt": ("How often ranks have been launched", run.attempt),
@@ -77,7 +78,7 @@ class RunCollector(Collector):
             "ettr": ("Productive time as a fraction of wall time", ledger.ettr),
             "ettr_is_upper_bound": ("1 for a script that reports no steps", ledger.is_stepless),
             "last_event_timestamp_seconds": ("When the journal last grew", gauges.time or None),
-            "checkpoint_step": ("The step of the last checkpoint", saved and run.saved_step),
+            "checkpoint_step": ("The step of the last checkpoint", saved_step),
             "checkpoint_seconds": ("How long writing it took", saved.seconds if saved else None),
             **{name: (text, gauges.step.get(name)) for name, text in _STEP_FIGURES.items()},
         }
