@@ -54,6 +54,9 @@ class Story:
     async def start(self):
         """With other retention and another size each time."""
         self.storage.mend()
+        if self.dice.random() < 0.5:  # as an earlier release left it
+            for mark in self.shelf.folder.glob("step-*/kept"):
+                mark.unlink()
         keep, self.every = self.dice.randint(1, 3), self.dice.choice([0, 3, 4, 7])
         retention = f"checkpoint={{keep: {keep}, keep_every_steps: {self.every}}}"
         self.live = RanklessRun(self.folder, self.storage, retention)
@@ -82,8 +85,10 @@ class Story:
             return
         run, target = self.live.run, self.dice.choice([0, *steps, *steps])
         name = requests.leave(run, requests.Rewind(target))
-        for _ in range(2):
-            await self.train()
+        await self.train()
+        self.storage.fail("listdir", "scandir", part="requests")
+        await self.live.train(save=True)
+        self.step += 1
         self.storage.mend()
         assert not target or target in self.sound_steps()
         if is_full := self.dice.random() < 0.3:
@@ -105,9 +110,6 @@ class Story:
 
     async def resume(self):
         await self.stop()
-        if self.dice.random() < 0.5:  # as an earlier release left it
-            for mark in self.shelf.folder.glob("step-*/kept"):
-                mark.unlink()
         await self.start()
 
     async def kill_supervisor(self):
