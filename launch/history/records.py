@@ -17,7 +17,7 @@ type Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 # suspect: evidence that is worth two strikes: slowness, or a NaN that stayed with the node
 # exclude: hardware evidence, a suspect without which the work ran well, or a person's decision
 # clear:   the run's strikes against the node proved to be software's fault
-# return:  the node, which the run had lost, came back
+# return:  the lost node, or the port that had failed `check`, came back
 # seen:    these are the node's GPUs now
 # pass:    the node passed a health check
 # forgive: everything before is forgotten
@@ -36,7 +36,7 @@ class Record(msgspec.Struct, frozen=True):
     seconds: Seconds | Literal["auto", "forever"] = "auto"
     """How long a strike or exclusion lasts. An exclusion's `auto` is longer with each offence."""
     since: Seconds = 0.0
-    """A clear voids the strikes from this time on, and a return voids the loss."""
+    """A clear voids the strikes from this time on, and a return voids the exclusion."""
     gpus: tuple[str, ...] = ()
     """The UUIDs of the node's GPUs, by which a replaced machine is told from its namesake."""
     check: str = ""

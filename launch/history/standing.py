@@ -80,7 +80,10 @@ def _voids(later: Record, record: Record) -> bool:
     if record.source != later.source or not later.since <= record.time <= later.time:
         return False
     if later.kind == "return":
-        return record.kind == "exclude" and record.cause == "node_lost"
+        return record.kind == "exclude" and (record.cause, record.check) == (
+            later.cause,
+            later.check,
+        )
     if record.kind == "exclude":
         return bool(record.work) and record.cause == later.cause
     return record.kind in ("strike", "suspect")

@@ -82,8 +82,14 @@ class NodeRecords:
 
     def note_return(self, node: str, reason: str, rehearsed: bool) -> None:
         if loss := self._losses.pop(node, None):
-            record = replace(self.new("return", node, "none", [reason]), since=loss.time)
-            self.add(record, lasting=not rehearsed)
+            self.withdraw(loss, reason, rehearsed)
+
+    def withdraw(self, exclusion: Record, reason: str, rehearsed: bool) -> None:
+        """Voids an exclusion for a fault that has passed."""
+        record = self.new("return", exclusion.node, exclusion.cause, [reason])
+        self.add(
+            replace(record, since=exclusion.time, check=exclusion.check), lasting=not rehearsed
+        )
 
     def drain_lasting_losses(self) -> None:
         """A drain cannot be taken back, so it waits until the node has had time to return."""

@@ -40,8 +40,8 @@ class Roster:
         """Left out for what may be an outage. They come back when their findings clear."""
         self._blamed: set[str] = set()
         """Left out for findings that single them out."""
-        self._ailing: set[str] = set()
-        """Singled out and recorded, but still of use to this job."""
+        self._recorded: dict[tuple[str, str], Record] = {}
+        """The exclusions for findings, by node and check. An ailing node may still be in use."""
         self._left_out_by_history: set[str] = set()
         """Or by strikes. They come back if those records are voided."""
         self._reserves: set[str] = set()
@@ -168,7 +168,12 @@ class Roster:
         lasting = self.findings.lasting(node)
         if not self.findings.clear(node, lambda f: f.topic == finding.topic and f not in lasting):
             return
-        self._context.inform(f"this has passed: {finding.message}", node)
+        passed = f"this has passed: {finding.message}"
+        self._context.inform(passed, node)
+        if all(each.check != finding.check for each in self.findings.of(node)):
+            exclusion = self._recorded.pop((node, finding.check), None)
+            if exclusion and finding.may_pass:
+                self.records.withdraw(exclusion, passed, node in self.rehearsed)
         if self.findings.fatal(node) or node not in self._context.fleet.nodes:
             return
         if node in self.unblamed:
@@ -256,8 +261,7 @@ class Roster:
             worst = max(own, key=lambda finding: finding.severity == "exclude")
             if node in self.excluded or (worst.severity == "exclude" and node not in self.active):
                 self._blame(node, worst)
-            elif node not in self._ailing:
-                self._ailing.add(node)
+            else:
                 self._record_finding(node, worst)
         self.records.drain_lasting_losses()
 
@@ -284,6 +288,7 @@ class Roster:
         for nodes in (*left_out, self._blamed, self._reserves):
             nodes.discard(node)
         self._drained.pop(node, None)
+        self._recorded = {key: record for key, record in self._recorded.items() if key[0] != node}
         self._context.journal.write(ev.NodeReadmitted(node, reason))
 
     def welcome_back(self, node: str) -> None:
@@ -342,10 +347,11 @@ class Roster:
 
     def _record_finding(self, node: str, finding: Finding) -> Record:
         self.findings.mark_blamed(node)
-        record = self.records.new("exclude", node, finding.cause, [finding.message])
-        record = replace(record, check=finding.check)
-        self.records.add(record, lasting=node not in self.rehearsed)
-        return record
+        if (key := (node, finding.check)) not in self._recorded:
+            record = self.records.new("exclude", node, finding.cause, [finding.message])
+            self._recorded[key] = replace(record, check=finding.check)
+            self.records.add(self._recorded[key], lasting=node not in self.rehearsed)
+        return self._recorded[key]
 
     def _record_loss(self, node: str, evidence: Sequence[str], rehearsed: bool) -> None:
         known_to_the_site = node in self._drained or node in self.evicted

@@ -77,12 +77,14 @@ async def test_the_next_job_avoids_a_switch_that_stays_down_and_nothing_is_recor
 async def test_a_port_that_stays_down_on_one_node_is_blamed_after_minutes(cluster):
     job = await cluster.start(cluster.nodes[:5], FOUR)
     await job.train(20)
-    cluster.show(PORT_DOWN, ["n1"])
+    cluster.show(PORT_DOWN, ["n1"], HOUR)
     assert (await job.fail(0, failed=PEER_GONE)).action == "swap"
     await job.train(100)
     assert blamed(cluster) == ([], [])
     await job.train(300)
     assert blamed(cluster) == (["n1"], ["n1"])
+    await job.train(HOUR)
+    assert cluster.excluded() == [], "the port has come back"
 
 
 @in_a_loop
