@@ -175,9 +175,16 @@ start_accounting() {
     mariadb-install-db "${options[@]}" --skip-test-db &>"$state/log/database.log"
     mariadbd "${options[@]}" --skip-grant-tables --bind-address=127.0.0.1 \
         --socket="$state/spool/database" &>>"$state/log/database.log" &
-    await mariadb --no-defaults --socket="$state/spool/database" -e 'create database slurm_acct_db'
+    await mariadb --no-defaults --socket="$state/spool/database" \
+        -e 'create database if not exists slurm_acct_db'
     slurmdbd -D &>/dev/null &
-    await sacctmgr --immediate add cluster rehearsal
+    await add_accounts
+}
+
+# On a slow machine a request may time out and yet be heard, so only the outcome counts.
+add_accounts() {
+    sacctmgr --immediate add cluster rehearsal
     sacctmgr --immediate add account lab
     sacctmgr --immediate add user trainer account=lab
+    [ "$(sacctmgr -nP show association user=trainer format=cluster,account)" = "rehearsal|lab" ]
 }
