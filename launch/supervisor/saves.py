@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Coroutine, Sequence
@@ -117,7 +118,7 @@ class Saves:
             if self._writers(snapshots) is None:
                 return "lost"
             if context.job_is_ending:
-                deadline = min(deadline, time.monotonic() + _ENDING_JOB_SECONDS)
+                deadline = min(deadline, self._last_try_in_job())
             if turn and time.monotonic() >= deadline:
                 break
             if turn < _TRIES:
@@ -132,6 +133,11 @@ class Saves:
             await self._flush(self._writers(snapshots) or {})
         self.problem = self.problem or f"step {snapshots.step} could not be saved in time"
         return "refused"
+
+    def _last_try_in_job(self) -> float:
+        """For a job that is being ended: near the end of its grace time, if it has one."""
+        soon, end = time.monotonic() + _ENDING_JOB_SECONDS, self._context.job_ends_at
+        return max(soon, end - _ENDING_JOB_SECONDS) if end and end < math.inf else soon
 
     def _say_why_it_waits(self, step: int, deadline: float) -> None:
         if not self._waiting:

@@ -2,13 +2,15 @@
 
 import asyncio
 import functools
+import math
 import shutil
+import time
 
 import pytest
 
 from outlast.launch import protocol as wire
 from outlast.launch.judgement.policy import Decision
-from outlast.launch.supervisor import pauses
+from outlast.launch.supervisor import pauses, saves
 from outlast.run.checkpoint.snapshot import is_intact
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
@@ -112,6 +114,18 @@ async def test_a_stop_that_cannot_save_fails(tmp_path, storage, second_ctrl_c):
     ended = await live.stop()
     assert ended.state == "failed"
     assert "step 5 could not be saved" in ended.reason
+
+
+@pytest.mark.parametrize(("grace", "state"), [(600, "stopped"), (math.inf, "failed")])
+@in_a_loop
+async def test_a_job_that_is_being_ended_waits_only_if_it_has_a_grace_time(
+    tmp_path, storage, monkeypatch, grace, state
+):
+    monkeypatch.setattr(saves, "_ENDING_JOB_SECONDS", 0)
+    live = await at_step_five(tmp_path, storage)
+    live.context.job_is_ending, live.context.job_ends_at = True, time.monotonic() + grace
+    storage.fill()
+    assert (await live.stop()).state == state
 
 
 @in_a_loop
