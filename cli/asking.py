@@ -18,6 +18,7 @@ from ..run.files import is_there
 from ..run.journal.pulse import read_pulse
 from ..run.journal.reading import read_state
 from ..run.journal.state import RunState
+from ..run.opening import refuse_shared_checkpoints
 from ..run.progress import say
 from ..run.settings import Settings
 from ..run.settings.yaml_text import parse_yaml
@@ -60,6 +61,7 @@ def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
     steers = isinstance(request, requests.Change | requests.Rewind)
     if not (steers or is_live(run)) and (state := read_status(run)["state"]) != "queued":
         raise UserError(f"{run.root} is neither running nor queued: it is {state}")
+    refuse_shared_checkpoints(run)
     if isinstance(request, requests.Rewind) and is_live(run):
         for reader in readers_after(run, request.step):
             say(f"The rewind waits, and training goes on, while {reader}.")

@@ -13,7 +13,7 @@ from .errors import CannotList, UserError
 from .files import is_another, is_same, is_there
 from .journal import events as ev
 from .journal.pulse import read_pulse
-from .journal.reading import SEGMENT, epoch_folder, epochs, read_state
+from .journal.reading import SEGMENT, epoch_folder, epochs, read_starts, read_state
 from .journal.segment import reserve_room
 from .journal.state import RunState
 from .journal.writing import Journal, Observer, refuse_if_live
@@ -92,7 +92,7 @@ def open_run(
     fingerprint = data.fingerprint if data else ""
     started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, fingerprint, list(script))
     started.software = supervisor_software(script, in_image=bool(job and settings.slurm.image))
-    started.copied = _original_of(run, past) is not None
+    started.copied = _original_of(run, past.started) is not None
     if job:
         started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started, at=journal.process_began)
@@ -124,17 +124,23 @@ def refuse_to_lose_work(
     """Refuses a run that would start over unasked, or would prune another run's checkpoints."""
     if checkpoints_are_lost(run, past) and not is_finished(past, settings, script):
         raise UserError(explain_lost_checkpoints(run, past.saved_step))
-    original = _original_of(run, past)
-    if original and is_same(original.shelf.folder, run.shelf.folder):
-        raise UserError(
-            f"{run.root} is a copy of {original.root}, and a link gives both the same checkpoints. "
-            "Copy the files too, as `cp -aL` does, or use `outlast fork`."
-        )
+    refuse_shared_checkpoints(run)
 
 
-def _original_of(run: RunDirectory, past: RunState) -> RunDirectory | None:
-    """The folder that the run was last in, if that is another and still holds a run."""
-    if past.started is None or not (before := past.started.settings.get("run", {}).get("dir")):
+def refuse_shared_checkpoints(run: RunDirectory) -> None:
+    """Looks at every start, since a job that is refused journals one in the copy's own name."""
+    for started in read_starts(run.journal):
+        original = _original_of(run, started)
+        if original and is_same(original.shelf.folder, run.shelf.folder):
+            raise UserError(
+                f"{run.root} is a copy of {original.root}, and a link gives both the same "
+                "checkpoints. Copy the files too, as `cp -aL` does, or use `outlast fork`."
+            )
+
+
+def _original_of(run: RunDirectory, started: ev.Started | None) -> RunDirectory | None:
+    """The folder that the run was in at that start, if that is another and still holds a run."""
+    if started is None or not (before := started.settings.get("run", {}).get("dir")):
         return None
     original = RunDirectory(Path(before))
     return original if is_another(original.journal, run.journal) else None
@@ -166,7 +172,7 @@ def open_at_rest(
     started = ev.Started(
         ev.VERSION, cuts, me, relocated(last.settings, run.root), last.data, last.script
     )
-    started.trains, started.copied = trains, _original_of(run, past) is not None
+    started.trains, started.copied = trains, _original_of(run, past.started) is not None
     if job:
         started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started)

@@ -49,6 +49,12 @@ def read_state(journal: Path) -> RunState:
     return state
 
 
+def read_starts(journal: Path) -> Iterator[Started]:
+    """The first event of each segment, newest first."""
+    for path, end in _segments_newest_first(journal):
+        yield decode_started(next(_whole_lines(path, 0, end)), path)
+
+
 def _segments_newest_first(journal: Path) -> Iterator[tuple[Path, int | None]]:
     """Each with the bytes that count in it, if a later one has set a limit."""
     cuts: dict[int, int] = {}

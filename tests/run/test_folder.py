@@ -13,7 +13,7 @@ from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
-from outlast.run.opening import open_run
+from outlast.run.opening import open_at_rest, open_run
 from outlast.run.settings import load_settings, store_settings
 from support.in_process import outlast
 from support.runs import TINY
@@ -106,8 +106,17 @@ def test_a_copy_that_links_to_the_originals_checkpoints_is_refused(tmp_path):
     (original / "checkpoints").rename(tmp_path / "scratch")
     (original / "checkpoints").symlink_to(tmp_path / "scratch")
     copy = shutil.copytree(original, tmp_path / "copy", symlinks=True)
-    with pytest.raises(UserError, match="a link gives both the same checkpoints"):
+    refusal = "a link gives both the same checkpoints"
+    with pytest.raises(UserError, match=refusal):
         resume(copy)
+    assert refusal in outlast("rewind", copy, "--to", 10, status=2).stderr
+    run = RunDirectory(copy)
+    journal, _ = open_at_rest(run, run.read_settings(), trains=True)  # as a refused job does
+    journal.write(ev.Ended("failed", refusal))
+    journal.close()
+    with pytest.raises(UserError, match=refusal):
+        resume(copy)
+    assert RunDirectory(original).shelf.steps() == [10, 20]
     resume(original).end("stopped")
 
 
