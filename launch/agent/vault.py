@@ -1,9 +1,10 @@
 """The node's snapshot memory. It has no file name, so it goes when the agent does."""
 
+import gc
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from ...run import linux
 from ..protocol import Key
@@ -61,14 +62,21 @@ class Vault:
 
     def keep_only(self, resumed: tuple[int, int, int] | None, own_ranks: Container[int]) -> None:
         """Forgets the steps that a new attempt leaves behind. Own slots stay, for reuse."""
+        for key in self.held():
+            if key.set != resumed and (slot := self.find(key)):
+                slot.key = None
         for rank, slots in self._slots.items():
-            for slot in slots:
-                if slot.key and slot.key.set != resumed:
-                    slot.key = None
             if rank not in own_ranks:
-                slots[:] = [slot for slot in slots if slot.key]
+                _free_all_but(slots, lambda slot: slot.key)
 
     def _of_size(self, rank: int, size: int) -> list[Slot]:
         slots = self._slots[rank]
-        slots[:] = [slot for slot in slots if slot.size == size]
+        _free_all_but(slots, lambda slot: slot.size == size)
         return slots
+
+
+def _free_all_but(slots: list[Slot], is_kept: Callable[[Slot], object]) -> None:
+    if not all(map(is_kept, slots)):
+        slots[:] = filter(is_kept, slots)
+        # A transfer that was cut short leaves a cycle of references that holds its slot.
+        gc.collect()

@@ -1,7 +1,9 @@
 """Agents' snapshot memory and transfers, over real sockets and with no ranks."""
 
 import asyncio
+import gc
 import random
+from pathlib import Path
 
 import pytest
 
@@ -121,3 +123,34 @@ def test_orphaned_agents_flush_a_whole_step_even_with_one_of_them_gone(tmp_path)
     asyncio.run(main())
     Shelf(tmp_path).commit(1, 1)
     assert len(Shelf(tmp_path).open(1).verify()) == RANKS
+
+
+def test_memory_of_another_size_is_freed_at_once_after_transfers_were_cut_short(tmp_path):
+    def slots():
+        links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+        return {link.stat().st_ino for link in links if "outlast-snapshot" in str(link.readlink())}
+
+    async def main(turns):
+        nodes = await ring(tmp_path)
+        await snapshot_all(nodes, 1)
+        for node in nodes:
+            await node.stage(2, 0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for node in nodes:
+            await node.keeper.settle()
+        before = slots()
+        for node in nodes:
+            node.keeper.begin(None, [node.number])
+            await node.keeper.lend(node.number, rank.NeedSlots(3, 4096))
+        return before & slots()
+
+    gc.collect()
+    gc.disable()  # an agent may go for days without a full collection
+    try:
+        others = slots()
+        for turns in range(0, 40, 3):
+            assert asyncio.run(main(turns)) - others == set()
+            gc.collect()
+    finally:
+        gc.enable()
