@@ -1,14 +1,18 @@
 """The data of every blend in a run's course: found, checked against its record, and recorded."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
 
 from ..data import check_data
 from ..data.boundaries import boundary_warnings
-from ..data.catalogue import scan_source
+from ..data.catalogue import Paths, scan_source
 from ..data.checksums import DataChanged
 from ..data.locating import OtherData, Sources, find_by_fingerprint, find_in_place, find_moved
 from ..data.prefixes import list_prefixes
 from ..data.record import DataRecord, earlier_catalogues
+from ..data.shard import Shard
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal.events import Changed
@@ -16,6 +20,7 @@ from ..journal.state import RunState
 from ..outages import is_an_outage
 from ..settings import Settings
 from ..settings.data import SAMPLE
+from ..settings.stored import relocated_path
 from ..units import plural
 from .course import Course
 
@@ -55,9 +60,9 @@ def find_data(settings: Settings, past: RunState, run: RunDirectory | None = Non
         found = _prove(run, settings, past.started.data, {}, "data.paths")
     for leg in Course.of(settings, past).blends:
         for paths in (source.path for source in leg.settings.data.paths):
-            if paths in recorded and paths not in found:
+            if record and paths in recorded and paths not in found:
                 try:
-                    found[paths] = find_in_place(recorded[paths], paths, settings)
+                    found[paths] = _find_later_source(paths, settings, record, found, run)
                 except DataChanged as error:
                     raise UserError(f"in the blend from step {leg.first_step}, {error}") from None
         found |= _later_blend(run, leg.settings, leg.first_step, past, found)
@@ -91,9 +96,11 @@ def data_ahead(settings: Settings, past: RunState) -> DataRecord:
 
 
 def recorded_data(settings: Settings, state: RunState) -> DataRecord:
-    """The files that the run reads, with no look at them if it has a record."""
+    """The files that the run reads, with no look at them if its record is current."""
     record = DataRecord.read(RunDirectory.of(settings))
-    return record.only(_blends(settings, state)) if record else find_data(settings, state)
+    if record and record.is_current(settings):
+        return record.only(_blends(settings, state))
+    return find_data(settings, state)
 
 
 def record_change(settings: Settings, state: RunState) -> None:
@@ -115,7 +122,11 @@ def record_change(settings: Settings, state: RunState) -> None:
 def unused_files(record: DataRecord) -> list[str]:
     """A warning, if the run's paths now match files that it does not read."""
     used = {SAMPLE, *(shard.prefix for shard in record.shards)}
-    matched = {p for source in record.sources for path in source.paths for p in list_prefixes(path)}
+    matched: set[str] = set()
+    for source in record.sources:
+        there = {prefix for path in source.paths for prefix in list_prefixes(path)}
+        if there & used:  # otherwise the source has moved, and these are what it left behind
+            matched |= there
     if not (unused := sorted(matched - used)):
         return []
     return [
@@ -161,6 +172,26 @@ def _find_first_blend(settings: Settings, record: DataRecord) -> Sources:
         paths: (find_in_place if paths == old else find_moved)(recorded[old], paths, settings)
         for paths, old in zip(wanted, record.first_blend, strict=True)
     }
+
+
+def _find_later_source(
+    paths: Paths, settings: Settings, record: DataRecord, first: Sources, run: RunDirectory
+) -> list[Shard]:
+    """A change's paths are fixed in the journal, so its shards follow the run's moves by record.
+
+    They follow a source of the `first` blend that has the same files, or else the run's folder.
+    """
+    recorded = record.by_paths
+    prefixes = [shard.prefix for shard in recorded[paths]]
+    for source, old in zip(settings.data.paths, record.first_blend, strict=True):
+        if prefixes == [shard.prefix for shard in recorded[old]]:
+            return first[source.path]
+    before = Path(record.folder or run.root)
+    shards = [
+        msgspec.structs.replace(shard, prefix=relocated_path(shard.prefix, before, run.root))
+        for shard in recorded[paths]
+    ]
+    return find_in_place(shards, paths, settings)
 
 
 def _later_blend(

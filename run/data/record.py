@@ -40,6 +40,8 @@ class DataRecord(msgspec.Struct, frozen=True):
     first_blend: list[Paths] = []
     """Where the sources in the run's own `data.paths` lay, for when those are moved."""
     validation_fraction: float = 0.0
+    folder: str = ""
+    """Where the run lay, for when it is moved with shards inside it."""
     version: Literal[1] = 1
 
     @classmethod
@@ -65,6 +67,7 @@ class DataRecord(msgspec.Struct, frozen=True):
             [RecordedSource(paths, found) for paths, found in shards.items()],
             [source.path for source in settings.data.paths],
             settings.data.validation_fraction,
+            settings.run.dir,
         )
 
     @property
@@ -74,6 +77,11 @@ class DataRecord(msgspec.Struct, frozen=True):
     @property
     def shards(self) -> list[Shard]:
         return [shard for source in self.sources for shard in source.shards]
+
+    def is_current(self, settings: Settings) -> bool:
+        """False once the run or its data has moved, until the next start records it again."""
+        paths = [source.path for source in settings.data.paths]
+        return self.first_blend == paths and self.folder == settings.run.dir
 
     def catalogue(self, settings: Settings) -> Catalogue:
         """One blend, without a look at its files."""

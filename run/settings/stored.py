@@ -83,12 +83,19 @@ def relocated(tree: Tree, root: Path) -> Tree:
             return {name: move(each, name) for name, each in value.items()}
         if isinstance(value, list):
             return [move(each, key) for each in value]
-        if not (isinstance(value, str) and Path(value).is_relative_to(before)):
+        if not isinstance(value, str):
             return value
-        inside = Path(value).relative_to(before)
-        top = Path(*inside.parts[:1])
-        left_behind = os.path.lexists(before / top) and not os.path.lexists(root / top)
-        return value if left_behind and key not in _WRITTEN_TO else str(root / inside)
+        return relocated_path(value, before, root, is_written_to=key in _WRITTEN_TO)
 
     moved: Tree = move(tree, "")
     return moved | {"run": run | {"dir": str(root)}}
+
+
+def relocated_path(path: str, before: Path, root: Path, *, is_written_to: bool = False) -> str:
+    """Where a path leads once the run in `before` has been moved or copied to `root`."""
+    if not Path(path).is_relative_to(before):
+        return path
+    inside = Path(path).relative_to(before)
+    top = Path(*inside.parts[:1])
+    left_behind = os.path.lexists(before / top) and not os.path.lexists(root / top)
+    return path if left_behind and not is_written_to else str(root / inside)

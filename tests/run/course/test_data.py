@@ -141,6 +141,32 @@ def test_a_copy_is_the_same_data_wherever_it_lies_and_whatever_it_is_called(begu
     assert [row["tokens"] for row in batch(begun)] == tokens
 
 
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_the_sources_of_a_change_follow_the_data_and_the_runs_folder(begun, pool, move):
+    prepared(begun.root / "extra/e", numbered("e", 9000))
+    in_process("change", begun.root, f"data.paths=[1, {pool}, 1, {begun.root}/extra]")
+    tokens, run, data = [row["tokens"] for row in batch(begun, 11)], begun, pool
+    for name in ("second", "third"):
+        run = RunDirectory(Path(move(run.root, run.root.with_name(f"{name}-run"))))
+        data = move(data, pool.with_name(name))
+        shards, warnings = resume(run, f"data.paths={data}")
+        assert (set(shards), warnings) == ({f"{data}/a", f"{data}/b", f"{run.root}/extra/e"}, [])
+    assert [row["tokens"] for row in batch(run, 11)] == tokens
+    shutil.rmtree(begun.root, ignore_errors=True)  # its sound file would be read instead
+    edit_one_token(run.root / "extra/e")
+    with pytest.raises(UserError, match=f"{run.root}/extra/e.bin has changed"):
+        resume(run, f"data.paths={data}")
+
+
+def test_a_change_to_a_run_that_has_just_moved_keeps_to_its_recorded_files(begun, pool):
+    resume(begun, f"data.paths={shutil.move(pool, begun.root / 'pool')}")
+    run = RunDirectory(begun.root.rename(begun.root.with_name("moved")))
+    inside, other = run.root / "pool", prepared(pool.with_name("other"), numbered("o", 9000))
+    prepared(inside / "added", numbered("m", 200))
+    in_process("change", run.root, f"data.paths=[1, {inside}, 1, {other}]")
+    assert resume(run, f"data.paths={inside}")[0] == [f"{inside}/a", f"{inside}/b", other]
+
+
 def test_other_data_at_another_path_is_refused(begun, pool):
     copy = shutil.copytree(pool, pool.with_name("copy"))
     extra = prepared(pool.with_name("extra"), numbered("e", 200))
