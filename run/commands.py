@@ -21,6 +21,11 @@ COMMANDS = (
 _LONG_WORD = re.compile(r"""[^\s'"=]{8,}""")
 
 
+def may_hold_commands(key: str) -> bool:
+    """Whether a refusal must leave out this key's value, since a job's goes into the journal."""
+    return any(key in (command, command.partition(".")[0]) for command in COMMANDS)
+
+
 def without_commands(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A tree of settings, less those that hold commands."""
     return {

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from ..commands import COMMANDS
+from ..commands import may_hold_commands
 from ..printable import printable
 from .schema import Settings
 
@@ -80,8 +80,7 @@ def _explain(
     example = (
         f" For example, {key}={show(default)}." if isinstance(default, str | int | float) else ""
     )
-    # A job's refusal goes into the journal and the alerts.
-    value = "" if key in COMMANDS else f"={show(first['input'])}"
+    value = "" if may_hold_commands(key) else f"={show(first['input'])}"
     return f"{shown}{value}: {rules}.{example}"
 
 

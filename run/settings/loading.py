@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ..commands import may_hold_commands
 from ..errors import UserError, complain
 from ..small_files import read_text
 from .ceilings import exceeded_ceilings
@@ -107,7 +108,7 @@ def _parse_override(override: str) -> Tree:
     parts = key.strip().split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH or not key.isprintable():
         raise UserError(f"{show(override)} is not key=value, such as train.steps=100")
-    tree: Any = parse_yaml(text, show(override))
+    tree: Any = parse_yaml(text, key if may_hold_commands(key.strip()) else show(override))
     for part in reversed(parts):
         tree = {part: tree}
     return dict(tree)

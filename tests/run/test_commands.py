@@ -121,6 +121,20 @@ def test_neither_a_refusal_nor_a_failed_command_repeats_them():
     assert SECRET not in str(refused.value)
 
 
+@pytest.mark.parametrize(
+    ("override", "refusal"),
+    [
+        (f"slurm.setup=[export T={SECRET}, echo ${{HOME}}]", "slurm.setup, line 1: not valid"),
+        (f"slurm={{setup: [export T={SECRET}", "slurm, line 1: not valid"),
+        (f"slurm=[setup: {SECRET}]", "slurm: should be a section"),
+    ],
+)
+def test_a_mistyped_override_is_refused_without_its_commands(override, refusal):
+    with pytest.raises(UserError, match=refusal) as refused:
+        load_settings("toy", [override])
+    assert SECRET not in str(refused.value)
+
+
 def test_a_released_run_has_them_hidden_at_its_next_start(tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "stored/version-1", tmp_path / "stored")
     run, moved = RunDirectory(stored / "run"), [f"data.paths=[{stored}/data/text]"]
