@@ -1,6 +1,5 @@
 """What a supervisor that died has left: the snapshots that its agents flushed as they went."""
 
-
 from ...run.causes import Cause
 from ...run.checkpoint.orphans import await_orphans
 from ...run.errors import UserError
