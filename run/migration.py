@@ -1,5 +1,6 @@
 """Makes private the commands that an earlier release has left readable in a run's folder."""
 
+import fnmatch
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import msgspec
 
 from .commands import COMMANDS, commands_in, without_arguments, without_commands
 from .directory import RunDirectory
+from .errors import UserError, complain
 from .files import names_in, replacing
 from .journal.reading import SEGMENT, epoch_folder, epochs
 from .journal.state import FOLD
@@ -25,14 +27,25 @@ class _FirstLine(msgspec.Struct):
     script: list[str]
 
 
-def hide_stored_commands(run: RunDirectory) -> None:
-    """For whoever has just claimed the newest epoch. With nothing to hide, it writes nothing."""
-    segments = [epoch_folder(run.journal, epoch) / SEGMENT for epoch in epochs(run.journal)[:-1]]
+def hide_stored_commands(run: RunDirectory, last_epoch: int) -> None:
+    """No supervisor may be writing up to that epoch. With nothing to hide, this writes nothing."""
+    try:
+        _hide(run, last_epoch)
+    except (OSError, UserError) as error:
+        complain(f"warning: commands in the run's older files stay readable: {error}")
+
+
+def _hide(run: RunDirectory, last_epoch: int) -> None:
+    ended = [epoch for epoch in epochs(run.journal) if epoch <= last_epoch]
+    segments = [epoch_folder(run.journal, epoch) / SEGMENT for epoch in ended]
     exposed = [index for index, segment in enumerate(segments) if _begins_with_commands(segment)]
     for name in filter(str.isdecimal, names_in(run.root / "jobs")):
         _hide_submission(run.root / "jobs" / name)
     if not exposed:
         return
+    _hide_settings(run.root)
+    for name in fnmatch.filter(names_in(run.root / "logs"), "milestone-*.log"):
+        (run.root / "logs" / name).chmod(0o600)
     for name in names_in(run.root / "wandb"):  # its own files hold the config that was sent
         if name.startswith(("run-", "offline-run-")):
             (run.root / "wandb" / name).chmod(0o700)
@@ -56,9 +69,13 @@ def _begins_with_commands(segment: Path) -> bool:
 def _hide_submission(folder: Path) -> None:
     script = folder / "train.sbatch"
     if script.exists() and script.stat().st_mode & 0o077:
-        store_tree(folder, parse_yaml((folder / SETTINGS).read_bytes(), str(folder / SETTINGS)))
+        _hide_settings(folder)
         (folder / "options.json").chmod(0o600)
         script.chmod(0o600)
+
+
+def _hide_settings(folder: Path) -> None:
+    store_tree(folder, parse_yaml((folder / SETTINGS).read_bytes(), str(folder / SETTINGS)))
 
 
 def _rewrite(segment: Path) -> None:

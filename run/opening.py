@@ -62,6 +62,7 @@ def open_run(
         # A job waits, since its exit would end the chain of jobs.
         patience = settings.watchdog.storage_seconds if job else 0
         data, newest, cuts, past, changes = once_storage_answers(survey, patience, say)
+        hide_stored_commands(run, newest)
         if is_finished(past, settings, script):
             return None
         if not script:
@@ -100,12 +101,6 @@ def open_run(
         journal.write(ev.Notice("info", change))
     for warning in data.warnings if data else ():
         journal.write(ev.Notice("warning", warning))
-    try:
-        hide_stored_commands(run)
-    except (OSError, UserError) as error:
-        journal.write(
-            ev.Notice("warning", f"commands in the run's older files stay readable: {error}")
-        )
     if started.copied:  # no supervisor has died here, and the agents on record are the original's
         past.ended = past.ended or ev.Ended("stopped", "copied")
     return journal, past
@@ -176,6 +171,7 @@ def open_at_rest(
     if job:
         started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started)
+    hide_stored_commands(run, newest)
     return journal, past
 
 

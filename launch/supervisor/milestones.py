@@ -120,6 +120,7 @@ class Milestones:
         log.parent.mkdir(exist_ok=True)
         status.unlink(missing_ok=True)
         arguments = [*self._command, str(self._context.run.root), str(step), str(hold.parent)]
+        log.touch(0o600)  # a command that fails often repeats its arguments
         with log.open("wb") as output:
             child = subprocess.Popen(
                 ["sh", "-c", _WRAPPER, "milestone", status, *arguments],

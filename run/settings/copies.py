@@ -30,15 +30,18 @@ class Copy:
     def origin(self) -> str | None:
         """The name or path that was copied. None if the folder is missing, or is not a copy."""
         try:
-            return (self.folder / _ORIGIN).read_text(errors="surrogateescape").removesuffix("\n")
+            text = (self.folder / _ORIGIN).read_text(errors="surrogateescape").removesuffix("\n")
         except (FileNotFoundError, NotADirectoryError):
             return None
+        return str(self.folder.parent / text) if text.startswith("./") else text
 
     def replace(self, origin: str, files: Mapping[str, Path]) -> None:
         """Writes the copy, whole or not at all. A folder that is the user's own is left alone."""
         is_foreign = self.folder.exists() and self.origin is None
         if is_foreign or Path(origin).resolve().is_relative_to(self.folder.resolve()):
             return
+        if Path(origin).is_relative_to(self.folder.parent):  # it moves with the run
+            origin = f"./{Path(origin).relative_to(self.folder.parent)}"
         draft = self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(4)}.partial")
         try:
             draft.mkdir(parents=True)

@@ -161,3 +161,14 @@ def test_a_released_run_has_them_hidden_at_its_next_start(tmp_path):
     differing = [new for old, new in zip(before, read_events(run.journal)) if old != new]  # noqa: B905
     assert [event.text for event in differing] == ["slurm.setup has changed"]
     assert Submission.all_of(run)[0].read_settings() == settings
+
+
+def test_a_finished_run_has_them_hidden_too(tmp_path):
+    settings = settings_for(tmp_path / "run", *WITH_SECRETS, "train.steps=2")
+    run = RunDirectory(ScriptedRun(settings).launch().train(2).save().end().root)
+    segment = run.journal / "0001/events.jsonl"
+    segment.write_text(segment.read_text().replace('"slurm":{', f'"slurm":{{"setup":["{SECRET}"],'))
+    run.settings.chmod(0o644)
+    assert len(exposed(run.root)) == 2
+    assert "already finished" in outlast("run", run.settings, "wandb.mode=disabled").stdout
+    assert (exposed(run.root), run.read_settings()) == ([], settings)

@@ -15,6 +15,7 @@ from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
 from outlast.run.opening import open_at_rest, open_run
 from outlast.run.settings import load_settings, store_settings
+from outlast.run.settings.copies import Copy
 from support.in_process import outlast
 from support.runs import TINY
 from support.scripted_run import ScriptedRun, settings_for
@@ -200,3 +201,12 @@ def test_a_url_is_no_place_to_write(tmp_path, monkeypatch, url):
     monkeypatch.setenv("OUTLAST_HISTORY", url)
     assert "not a URL" in outlast("nodes", "exclude", "gpu-001", status=2).stderr
     assert list(here.iterdir()) == []
+
+
+def test_the_copy_of_a_source_inside_the_run_follows_a_move(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    Copy.of_tokenizer(old).replace(f"{old}/source", {})
+    Copy.of_source(old).replace("lab/model", {})
+    old.rename(new)
+    assert Copy.of_tokenizer(new).origin == f"{new}/source"
+    assert Copy.of_source(new).origin == "lab/model"

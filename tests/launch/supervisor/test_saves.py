@@ -290,5 +290,6 @@ async def test_a_rewind_waits_for_a_milestones_job_and_no_other_starts(tmp_path,
     await live.restart()
     assert (resumed(live), run.shelf.steps()) == (("disk", 2, 2), [2])
     assert '"step":4' in run.milestone_log(4).read_text()
+    assert run.milestone_log(4).stat().st_mode & 0o077 == 0
     assert not run.milestone_log(8).exists()
     await live.close()
