@@ -49,7 +49,7 @@ async def muster(context: Context, roster: Roster) -> Ended | None:
     if fleet.nodes:
         _choose_device(context)
         _budget_memory(context)
-        fleet.send(fleet.nodes, wire.Equip(context.device, context.standby))
+        await _equip(context)
     await asyncio.gather(
         check_health(context, roster, roster.spares, thorough=True), learn_topology(context)
     )
@@ -84,6 +84,15 @@ async def prepare(context: Context, nodes: Iterable[str]) -> dict[str, wire.Prep
     requests = {node: wire.Prepare(settings, script, former.get(node), files) for node in nodes}
     patience = context.settings.watchdog.startup_seconds
     return await context.fleet.ask(requests, wire.Prepared, patience)
+
+
+async def _equip(context: Context) -> None:
+    """Waits for each agent's answer, since it can start no ranks until it has asked NVML."""
+    fleet, patience = context.fleet, context.settings.watchdog.startup_seconds
+    requests = dict.fromkeys(fleet.nodes, wire.Equip(context.device, context.standby))
+    equipped = await fleet.ask(requests, wire.Acknowledged, patience)
+    for name in fleet.nodes.keys() - equipped.keys():
+        fleet.lose(name, f"its agent was not ready within {patience:g} s")
 
 
 def _a_file_of_each_source(context: Context) -> list[str]:

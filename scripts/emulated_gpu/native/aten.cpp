@@ -142,6 +142,9 @@ Stack compute(const OperatorHandle& op, Stack arguments) {
   const auto& [name, overload] = op.operator_name();
   if (name.starts_with("aten::_scaled_dot_product")) return attention({op, arguments});
   if (name.ends_with("mm") && overload.starts_with("dtype")) return widening_matmul({op, arguments});
+  // Without bf16 instructions, a CPU's own kernel takes a hundred times as long as fp32's.
+  if (name == "aten::mm" && arguments[0].toTensor().scalar_type() == at::kBFloat16)
+    return widening_matmul({op, arguments});
   if (name == "aten::_fused_rms_norm_backward") return rms_norm_backward({op, arguments});
   op.callBoxed(arguments);
   return arguments;
