@@ -14,6 +14,8 @@ _WINDOW, _ENOUGH = 128, 32
 _DEVIATIONS = 9
 # In standard errors: a fall that noise cannot explain, and one that is worth more evidence.
 _CLEAR_FALL, _POSSIBLE_FALL = 3.0, 2.0
+# Of the jump. A model that has collapsed still creeps down, so a smaller change counts as noise.
+_LEAST_ERROR = 0.002
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class LossWatch:
 
     def _judge(self, step: int, usual: float) -> Spike | None:
         """A loss that is falling again has found a new level, as after a change of data."""
-        fall, since = _fall(self._spike), f"since step {self._spike_began}"
+        fall = _fall(self._spike, _LEAST_ERROR * (median(self._spike) - usual))
+        since = f"since step {self._spike_began}"
         text = (
             f"the loss has stayed far above {usual:.4f} {since}, and is now {self._spike[-1]:.4f}"
         )
@@ -71,18 +74,19 @@ class LossWatch:
         return loss - usual > _DEVIATIONS * median(abs(each - usual) for each in self._usual)
 
 
-def _fall(losses: Sequence[float]) -> float:
+def _fall(losses: Sequence[float], least_error: float) -> float:
     """How clearly the losses are falling, in standard errors. A clear recent trend decides."""
     if len(losses) < 4:
         return 0.0
-    overall, recent = _drop_between_halves(losses), _drop_between_halves(losses[len(losses) // 2 :])
+    overall = _drop_between_halves(losses, least_error)
+    recent = _drop_between_halves(losses[len(losses) // 2 :], least_error)
     return recent if abs(recent) >= _CLEAR_FALL else overall
 
 
-def _drop_between_halves(losses: Sequence[float]) -> float:
+def _drop_between_halves(losses: Sequence[float], least_error: float) -> float:
     half = len(losses) // 2
     drop = median(losses[:half]) - median(losses[-half:])
     # Neighbours' differences give the noise whatever the trend is. With normal noise, their median
     # is 0.95 standard deviations, and a median of n losses is off by 1.25 / √n of one.
     noise = median(abs(after - before) for before, after in pairwise(losses)) / 0.95
-    return drop / max(1.25 * noise * math.sqrt(2 / half), 1e-12)
+    return drop / max(1.25 * noise * math.sqrt(2 / half), least_error)

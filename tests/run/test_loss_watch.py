@@ -42,6 +42,7 @@ def test_a_loss_that_is_falling_again_goes_on_and_says_so(after, noise, seed):
     "after",
     [
         lambda steps: 7,
+        lambda steps: 7 - steps / 20_000,  # it would need 120,000 steps to get back
         lambda steps: 2 + steps / 1000,
         lambda steps: 7 + 4 * (steps < 20),
         lambda steps: 4 + abs(steps - 330) / 200,  # it fell first
