@@ -96,6 +96,9 @@ def test_mfu_is_against_a_measured_peak_and_says_so(drill):
     assert report["tokens_per_second"] == pytest.approx(
         report["tokens"] / 160 / report["step_seconds"]
     )
+    # The ranks time the steps, and the supervisor's clock gives the ledger.
+    spent = sum(report["seconds"][name] for name in ("productive", "data", "saving"))
+    assert report["tokens_per_second"] == pytest.approx(report["tokens"] / spent, rel=0.25)
     assert report["mfu"] == pytest.approx(achieved / (2 * report["peak_flops"]))
     assert "measured" in report["peak_source"]
 
