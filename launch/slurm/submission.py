@@ -114,8 +114,8 @@ class Submission:
         )
         return self._with_the_users_own(exclude.unfit)
 
-    def submit(self, exclude: Exclusions, *options: str, besides: str | None = None) -> str:
-        """Leaves the run with exactly one job, `besides` this one, and gives its id."""
+    def submit(self, exclude: Exclusions, *options: str, besides: Collection[str] = ()) -> str:
+        """Leaves the run with exactly one job, `besides` these, and gives its id."""
         # On the command line too, where SBATCH_* variables cannot override them.
         command = ["sbatch", "--parsable", *self._options(), *options]
         if excluded := self.exclusion(exclude):
@@ -126,7 +126,7 @@ class Submission:
             command.append(f"--nodes={self._largest_size(settings, excluded)}")
 
         def others() -> list[str]:
-            return [j["JobID"] for j in jobs_from(self.folder.parent) if j["JobID"] != besides]
+            return [j["JobID"] for j in jobs_from(self.folder.parent) if j["JobID"] not in besides]
 
         def submit_unless_done() -> str:  # an sbatch that timed out may have been heard
             if found := others():

@@ -82,8 +82,10 @@ class Succession:
                 _update(successor, *self._submission.updates(exclude, resized=True))
             return successor
         try:
+            # A job that has handed the run on may linger, as when its nodes have died.
+            earlier = [job for job, record in self._records().items() if record.successor]
             successor = self._submission.submit(
-                exclude, f"--dependency=afterany:{self._job}", besides=self._job
+                exclude, f"--dependency=afterany:{self._job}", besides=[self._job, *earlier]
             )
         except Exception:
             self._write(Record())

@@ -66,6 +66,12 @@ def test_an_sbatch_that_was_heard_but_timed_out_is_not_repeated(site):
     assert site.jobs() == [site.job, successor]
 
 
+def test_an_earlier_job_that_lingers_is_not_taken_for_the_next(site):
+    second = site.after().hand_over(NONE, None)
+    third = site.after(second).queue(NONE)
+    assert site.jobs() == [site.job, second, third]
+
+
 def test_a_sites_banners_are_not_taken_for_jobs(site):
     for name in ("sbatch", "squeue"):
         site.wrap(name, "echo Maintenance on Monday; REAL")
