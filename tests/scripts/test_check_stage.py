@@ -35,6 +35,8 @@ def staged(mode, program, folder, *arguments, **variables):
     """Gives what that program of staged.py returned, and what it printed."""
     result, script = folder / "result.json", Path(__file__).with_name("staged.py")
     environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts")} | variables
+    # torch sets it in a process that has imported its compiler, and a run would obey it.
+    environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
     ended = run_emulated(mode, "python", script, program, result, *arguments, env=environment)
     return json.loads(result.read_text()), ended.stdout
 
