@@ -24,6 +24,7 @@ class Death:
     hardware: bool = False
     collateral: bool = False
     final: bool = False
+    segfault: bool = False
 
     @property
     def is_decisive(self) -> bool:
@@ -47,11 +48,23 @@ def read_fate(node: str, fate: Fate) -> Death:
         return Death(node, fate.rank, "host_oom", (*evidence, "the kernel's OOM killer has struck"))
     # SIGKILL comes from outside, whatever the log last spoke of.
     text = failed.text if failed else "" if fate.exit_code == -signal.SIGKILL else fate.log
+    segfault = fate.exit_code == -signal.SIGSEGV
     if reading := classify(text):
         evidence += () if failed else (reading.evidence,)
-        return Death(node, fate.rank, reading.cause, evidence, reading.hardware, reading.collateral)
+        flags = reading.hardware, reading.collateral
+        return Death(node, fate.rank, reading.cause, evidence, *flags, segfault=segfault)
     exited = failed is not None or (fate.exit_code or 0) > 0
-    return Death(node, fate.rank, "user_error" if exited else "crash", evidence)
+    return Death(node, fate.rank, "user_error" if exited else "crash", evidence, segfault=segfault)
+
+
+def not_from_the_dump[K](before: Mapping[K, Death], after: Mapping[K, Death]) -> dict[K, Death]:
+    """The deaths that count, from those known before and after a hung run's stacks were dumped.
+
+    faulthandler reads other threads' frames without the GIL, which can crash a sound rank. Its
+    peers then lose their connections to it, so none of the new deaths says anything of the hang.
+    """
+    dump_crashed = any(death.segfault for key, death in after.items() if key not in before)
+    return dict(before if dump_crashed else after)
 
 
 def _describe_exit(code: int | None) -> str:

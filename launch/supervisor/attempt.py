@@ -15,7 +15,7 @@ from ...run.suspension import Suspensions
 from ...run.units import duration
 from .. import protocol as wire
 from ..agent.crews import KILL_SECONDS
-from ..judgement.deaths import Death, judge_ending, read_fate
+from ..judgement.deaths import Death, judge_ending, not_from_the_dump, read_fate
 from ..judgement.limits import HangLimits
 from ..judgement.snapshots import CompleteSet, complete_sets
 from ..judgement.verdict import Verdict
@@ -266,6 +266,7 @@ class Attempt:
 
     async def _halt(self) -> None:
         context, roster, fleet = self._context, self._roster, self._context.fleet
+        earlier_deaths = dict(self._deaths)
         if self._suspicion and self._suspicion.cause == "hang" and context.journal.state.pids:
             self.kept_evidence = True
             on_gpus, first = context.device == "cuda", roster.active[0]
@@ -281,6 +282,8 @@ class Attempt:
             roster.note(node, halt.findings)
             for fate in halt.fates:
                 self._deaths[node, fate.rank] = read_fate(node, fate)
+        if self.kept_evidence:
+            self._deaths = not_from_the_dump(earlier_deaths, self._deaths)
         context.journal.ranks.clear()
         held = complete_sets({node: halt.held for node, halt in halts.items()})
         self._experience.in_memory = [

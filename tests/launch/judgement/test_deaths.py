@@ -1,5 +1,5 @@
 from outlast.launch.health.findings import Finding
-from outlast.launch.judgement.deaths import judge_ending, read_fate
+from outlast.launch.judgement.deaths import judge_ending, not_from_the_dump, read_fate
 from outlast.launch.protocol import Fate
 from outlast.run.link.messages import Failed
 
@@ -18,6 +18,15 @@ def test_the_quiet_death_outweighs_its_loud_victims():
     assert (verdict.cause, verdict.rank, verdict.blame) == ("crash", 1, "strike")
     assert verdict.collateral == (0, 2)
     assert "SIGSEGV" in verdict.evidence[0]
+
+
+def test_a_rank_that_the_dump_of_its_stacks_has_crashed_is_not_blamed():
+    log = "Fatal Python error: Segmentation fault\n\n\nExtension modules: torch._C\n"
+    fates = Fate(0, PEER_GONE), Fate(1, exit_code=-11, log=log), Fate(2, ECC)
+    victim, crashed, faulty = ({fate.rank: read_fate("node0", fate)} for fate in fates)
+    assert not_from_the_dump({}, victim | crashed) == {}
+    assert not_from_the_dump(crashed, victim | crashed) == victim | crashed
+    assert not_from_the_dump({}, faulty) == faulty
 
 
 def test_deaths_on_two_nodes_at_once_strike_neither():
