@@ -22,6 +22,7 @@ _STORAGE_SECONDS = 1.5
 _RAS_SECONDS = 4.0
 _LOG_BYTES = 16_000
 _POLL_SECONDS = 0.05
+_DUMP_SECONDS = 0.3
 
 
 async def probe(shift: Shift, run: RunDirectory, changes: Changes) -> wire.Probes:
@@ -40,10 +41,11 @@ async def keep_evidence(shift: Shift, run: RunDirectory, changes: Changes, ask_n
     members = shift.members()
     for member in members.values():
         member.process.signal(rank.STACKS_SIGNAL)
+    # The handler reads frames without the GIL, and can crash if this wakes a thread meanwhile.
+    await asyncio.sleep(_DUMP_SECONDS)
     shift.crew.tell_all(rank.KeepEvidence())
     files = {"nccl-ras.txt": await nccl_report()} if ask_nccl else {}
     await _await_answers(list(members.values()), lambda member: member.evidence_kept, changes)
-    await asyncio.sleep(_POLL_SECONDS)  # for a silent rank's signal handler, which cannot say
     for number, member in members.items():
         with contextlib.suppress(OSError):
             stacks = Path(f"/proc/{member.process.pid}/fd/{member.stacks_descriptor}")
