@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..run.errors import UserError
-from ..run.paths import absolute
+from ..run.system.paths import absolute
 
 
 def local_path(text: str) -> Path:

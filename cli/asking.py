@@ -9,21 +9,21 @@ from typing import Any
 from ..launch.slurm.submission import Submission
 from ..launch.supervisor.milestones import release_ended_holds
 from ..report.status import read_status
-from ..run.checkpoint.readers import readers_after
-from ..run.course.resuming import journalled_settings
-from ..run.course.values import CHANGEABLE, flatten
+from ..run import requests
+from ..run.control.offline import apply_requests_offline
+from ..run.control.opening import refuse_shared_checkpoints
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
-from ..run.files import is_there
 from ..run.journal.pulse import read_pulse
 from ..run.journal.reading import read_state
 from ..run.journal.state import RunState
-from ..run.opening import refuse_shared_checkpoints
-from ..run.progress import say
+from ..run.saving.readers import readers_after
+from ..run.schedule.resuming import journalled_settings
+from ..run.schedule.values import CHANGEABLE, flatten
 from ..run.settings import Settings
 from ..run.settings.yaml_text import parse_yaml
-from ..run.steering import requests
-from ..run.steering.at_rest import steer_at_rest
+from ..run.system.files import is_there
+from .output import echo
 
 _POLL_SECONDS = 0.1
 
@@ -64,7 +64,7 @@ def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
     refuse_shared_checkpoints(run)
     if isinstance(request, requests.Rewind) and is_live(run):
         for reader in readers_after(run, request.step):
-            say(f"The rewind waits, and training goes on, while {reader}.")
+            echo(f"The rewind waits, and training goes on, while {reader}.")
     name = requests.leave(run, request)
     try:
         while wait and is_live(run) and is_there(run.requests / name):
@@ -82,12 +82,12 @@ def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
     if at_rest and is_mine(run):
         if isinstance(request, requests.Rewind):
             _release_holds(run, name, request.step)
-        steer_at_rest(run, settings_of(run, state))
+        apply_requests_offline(run, settings_of(run, state))
     answer = read_state(run.journal).answers.get(name)
     if answer and not answer.granted:
         raise UserError(answer.text)
     when = "as soon as it can" if is_live(run) else "when it next starts"
-    say(answer.text if answer else f"asked: the run will do it {when} ({run.requests / name})")
+    echo(answer.text if answer else f"asked: the run will do it {when} ({run.requests / name})")
     return answer is not None
 
 

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from .arguments import Config, Overrides
+from .output import echo
 
 
 def burn_in(
@@ -17,7 +18,6 @@ def burn_in(
     The run's settings give the image, the health checks and the history's folder.
     """
     from ..launch.slurm.burn_in import at_fault, burn_in_job, exclude
-    from ..run.progress import say
     from ..run.settings import load_settings
 
     settings = load_settings(config, overrides or [])
@@ -26,12 +26,12 @@ def burn_in(
     for node, outcome in outcomes.items():
         found = "; ".join(finding.message for finding in outcome.failures)
         if outcome.problem:
-            say(f"{node}: not checked: {outcome.problem}")
+            echo(f"{node}: not checked: {outcome.problem}")
         elif node in faulty:
             exclude(settings, node, faulty[node], outcome.gpu_uuids)
-            say(f"{node}: excluded: {found}")
+            echo(f"{node}: excluded: {found}")
         elif found:
-            say(f"{node}: not excluded, since nothing singles it out: {found}")
+            echo(f"{node}: not excluded, since nothing singles it out: {found}")
         else:
-            say(f"{node}: healthy")
+            echo(f"{node}: healthy")
     raise typer.Exit(int(any(each.problem or each.failures for each in outcomes.values())))

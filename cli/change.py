@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from .arguments import CoolDown, DryRun, Overrides, Run, Wait
+from .output import echo
 
 
 def change(
@@ -19,16 +20,15 @@ def change(
     wait: Wait = True,
 ) -> None:
     """Change the learning rate, length, clipping, blend or batch from a step on."""
-    from ..run.course import Course
-    from ..run.course.data import recorded_data
-    from ..run.course.values import CHANGEABLE, dotted, with_values
+    from ..run.control.applying import after_pending_edits, plan_edit
+    from ..run.control.preview import preview
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
     from ..run.journal.reading import read_state
-    from ..run.progress import say
-    from ..run.steering.helm import after_waiting_turns, plan_turn
-    from ..run.steering.preview import preview
-    from ..run.steering.requests import Change
+    from ..run.requests import Change
+    from ..run.schedule import TrainingSchedule
+    from ..run.schedule.data import recorded_data
+    from ..run.schedule.values import CHANGEABLE, dotted, with_values
     from .asking import ask, parse_values, settings_of
 
     directory, values = RunDirectory.existing(run), parse_values(overrides or [])
@@ -39,10 +39,12 @@ def change(
     # Paths are resolved here: the supervisor works in another folder.
     resolved = dotted(with_values(settings, values))
     request = Change({key: resolved[key] for key in values}, step, cool_down)
-    state, ahead = after_waiting_turns(directory, settings, state, request)
-    changed = plan_turn(directory, settings, state, request)
-    lines = preview(Course.of(settings, state), changed, lambda: recorded_data(settings, state))
-    say("\n".join([*ahead, *lines]))
+    state, ahead = after_pending_edits(directory, settings, state, request)
+    changed = plan_edit(directory, settings, state, request)
+    lines = preview(
+        TrainingSchedule.of(settings, state), changed, lambda: recorded_data(settings, state)
+    )
+    echo("\n".join([*ahead, *lines]))
     if dry_run:
         return
     if sys.stdin.isatty() and not yes:

@@ -9,10 +9,10 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify each. Exits with 1 if one is damaged."""
     from ..run.checkpoint.listing import list_checkpoints
     from ..run.directory import RunDirectory
-    from ..run.units import size
+    from ..run.text import size
 
-    shelf = RunDirectory.existing(run).shelf
-    found = list_checkpoints(shelf)
+    checkpoints = RunDirectory.existing(run).checkpoints
+    found = list_checkpoints(checkpoints)
     if as_json:
         print(json.dumps([vars(each) for each in found]))
     else:
@@ -23,7 +23,7 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
             print(f"step {each.step:<9} {each.path}  {verdict}{kept}")
         if not found:
             print("no checkpoints yet")
-        if aside := len(list(shelf.rewound.glob("*/*"))):
-            print(f"{aside} more, set aside by rewinds, lie in {shelf.rewound} until deleted")
+        if aside := len(list(checkpoints.rewound.glob("*/*"))):
+            print(f"{aside} more, set aside by rewinds, lie in {checkpoints.rewound} until deleted")
     if not all(each.valid for each in found):
         raise typer.Exit(1)

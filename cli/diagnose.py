@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
-from ..run.printable import printable
+from ..run.text import printable
 from .arguments import AsJson
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..run.errors import complain
+from ..run.system.logs import log
 from .arguments import Run, local_path
 
 Step = Annotated[
@@ -41,7 +41,7 @@ def export(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         new_folder(output) as folder,
-        checkpoint_weights(directory, step, complain) as (step, weights),
+        checkpoint_weights(directory, step, log.warning) as (step, weights),
     ):
         write_model(settings, weights, step, folder, form, dtype)
     print(f"Exported step {step} to {output}")

@@ -69,8 +69,7 @@ def health(
 
 
 def _show(inspection: "Inspection") -> None:
-    from ..run.printable import printable
-    from ..run.units import plural, si, size
+    from ..run.text import plural, printable, si, size
 
     print(f"checked {printable(inspection.checked)}")
     for result in inspection.burn_in:

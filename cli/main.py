@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..run.errors import UserError
+from ..run.system.logs import configure_logging, log
 
 # Each is a function of that name in a module of that name.
 COMMANDS = {
@@ -38,6 +39,7 @@ def _options(
 
 
 def main() -> None:
+    configure_logging(times=False)
     app = typer.Typer(
         help="Pre-train a Llama on Megatron-Core, and keep it training while hardware fails.",
         callback=_options,
@@ -54,14 +56,13 @@ def main() -> None:
     try:
         app(prog_name="outlast")
     except UserError as error:
-        print(f"outlast: {error}", file=sys.stderr)
+        log.error(error)
         sys.exit(2)
     except ModuleNotFoundError as error:
         if error.name not in _ONLY_IN_THE_IMAGE:
             raise
-        print(
-            f"outlast: this command needs {error.name}, which {sys.executable} lacks. "
-            "Run it from a full installation, or in the run's image.",
-            file=sys.stderr,
+        log.error(
+            f"this command needs {error.name}, which {sys.executable} lacks. "
+            "Run it from a full installation, or in the run's image."
         )
         sys.exit(2)

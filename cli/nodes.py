@@ -93,7 +93,7 @@ def _edits(
     import time
 
     from ..launch.history import Record
-    from ..run.printable import printable
+    from ..run.text import printable
 
     if not names:
         raise UserError(f"name the nodes, as in `outlast nodes {action} node17`")
@@ -134,8 +134,7 @@ def _show(shown: dict[str, "Standing"]) -> None:
     import math
     import time
 
-    from ..run.printable import printable
-    from ..run.units import plural
+    from ..run.text import plural, printable
 
     def date(when: float) -> str:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(when))

@@ -21,8 +21,8 @@ def norms(
     from ..run.errors import UserError
     from ..run.journal.events import Norms
     from ..run.journal.reading import read_events, read_state
-    from ..run.steering.requests import Norms as Request
-    from ..run.weights import by_layer
+    from ..run.model.weights import by_layer
+    from ..run.requests import Norms as Request
     from .asking import ask
 
     directory = RunDirectory.existing(run)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ..run.errors import UserError
-from ..run.printable import printable
+from ..run.text import printable
 from .arguments import AsJson, Config, Overrides
 from .report import check_price
 

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from ..run.errors import UserError
-from ..run.units import duration, plural
+from ..run.text import duration, plural
 from .arguments import local_path
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from .arguments import Run
+from .output import echo
 
 Project = Annotated[str | None, typer.Option(help="The W&B project, if not the run's own.")]
 Entity = Annotated[str | None, typer.Option(help="The W&B team, if not the run's own.")]
@@ -23,7 +24,6 @@ def publish(
     """Send Weights & Biases what it lacks of a run, and follow a live one to its end."""
     from ..report.publish.by_hand import destination, talking_to_wandb
     from ..run.directory import RunDirectory
-    from ..run.progress import say
 
     directory = RunDirectory.existing(run)
     chosen = destination(directory, project, entity, id_suffix)
@@ -35,6 +35,6 @@ def publish(
             chosen,
             mode="offline" if offline else "online",
             follow="nothing" if once else "run",
-            announce=lambda where: say(f"W&B: {where}"),
+            announce=lambda where: echo(f"W&B: {where}"),
         )
-    say("published all that there is" if step is None else f"published up to step {step}")
+    echo("published all that there is" if step is None else f"published up to step {step}")

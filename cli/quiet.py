@@ -13,6 +13,6 @@ def without_megatrons_warnings() -> Iterator[None]:
     from ..train.engine import hide_engine
 
     hide_engine()
-    logging.disable(logging.WARNING)
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         yield

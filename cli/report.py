@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from ..run.errors import UserError
-from ..run.printable import printable_lines
+from ..run.text import printable_lines
 from .arguments import AsJson, local_path
 
 Price = Annotated[float | None, Option(metavar="DOLLARS", help="Per GPU-hour, to show money too.")]

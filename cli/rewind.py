@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from .arguments import DryRun, Run, Wait
+from .output import echo
 
 
 def rewind(
@@ -20,15 +21,14 @@ def rewind(
     wait: Wait = True,
 ) -> None:
     """Go back to a checkpoint. Later ones are set aside, not deleted."""
-    from ..run.checkpoint.readers import reading
+    from ..run.control.applying import after_pending_edits, plan_edit
+    from ..run.control.rewinding import require_checkpoint
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
     from ..run.journal.reading import read_state
-    from ..run.progress import say
-    from ..run.steering.helm import after_waiting_turns, plan_turn
-    from ..run.steering.requests import Rewind
-    from ..run.steering.rewinding import require_checkpoint
-    from ..run.units import plural
+    from ..run.requests import Rewind
+    from ..run.saving.readers import reading
+    from ..run.text import plural
     from .asking import ask, settings_of
 
     skipped = None
@@ -39,15 +39,15 @@ def rewind(
     directory, request = RunDirectory.existing(run), Rewind(to, skipped)
     state = read_state(directory.journal)
     settings = settings_of(directory, state)
-    state, ahead = after_waiting_turns(directory, settings, state, request)
-    plan_turn(directory, settings, state, request)
+    state, ahead = after_pending_edits(directory, settings, state, request)
+    plan_edit(directory, settings, state, request)
     if to:
         with reading(directory, to):
-            require_checkpoint(directory.shelf, to, verify=True)
-    later = [step for step in directory.shelf.steps() if to < step <= state.furthest_step]
+            require_checkpoint(directory.checkpoints, to, verify=True)
+    later = [step for step in directory.checkpoints.steps() if to < step <= state.furthest_step]
     for line in ahead:
-        say(line)
-    say(
+        echo(line)
+    echo(
         f"Going back to step {to} discards {plural(max(state.step - to, 0), 'step')}, and sets "
         f"{plural(len(later), 'checkpoint')} aside."
     )

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import typer
 
-from ..run.errors import UserError, complain
+from ..run.errors import UserError
+from ..run.system.logs import configure_logging, log
 from .arguments import Config, Overrides
 
 
@@ -17,6 +18,7 @@ def run(config: Config, overrides: Overrides = None) -> None:
     """
     from ..launch.slurm.ending import report_error
 
+    configure_logging(times=not sys.stdout.isatty())
     try:
         status = _run(config, overrides or [])
     except Exception as error:
@@ -35,7 +37,6 @@ def _run(config: str, overrides: list[str]) -> int:
     from ..report.publish import publishing
     from ..run.directory import RunDirectory
     from ..run.journal.events import AnyEvent
-    from ..run.progress import say
     from ..run.settings import load_settings
 
     overrides, script = split_off_script(overrides)
@@ -59,14 +60,14 @@ def _run(config: str, overrides: list[str]) -> int:
         report_error(config, overrides, error)
         return os.EX_SOFTWARE  # the batch script then waits for the rescue
     if ended and ended.state == "queued":
-        say(ended.reason)
-    say(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
+        log.info(ended.reason)
+    log.info(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
     if failure := report.conclude():
-        complain(failure)
+        log.error(failure)
     if ended and ended.state == "failed":
-        saved = directory.shelf.steps()
+        saved = directory.checkpoints.steps()
         last = f" The last checkpoint is of step {saved[-1]}." if saved else ""
-        print(f"outlast: {ended.reason.rstrip('.')}.{last}", file=sys.stderr)
+        log.error(f"{ended.reason.rstrip('.')}.{last}")
         return 2 if ended.bad_input else 1
     return 1 if failure and not (ended and ended.state == "queued") else 0
 

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from ..run.errors import UserError, complain
-from ..run.printable import printable
+from ..run.errors import UserError
+from ..run.system.logs import log
+from ..run.text import printable
 from .arguments import Run
 from .export import Step
 
@@ -31,8 +32,8 @@ def sample(
         raise UserError(f"--temperature {temperature}: should be a finite number")
     directory = RunDirectory.existing(run)
     settings = directory.read_settings()
-    special = SpecialTokens.of(settings, complain)
-    with checkpoint_weights(directory, step, complain) as (_, weights):
+    special = SpecialTokens.of(settings, log.warning)
+    with checkpoint_weights(directory, step, log.warning) as (_, weights):
         from ..train.convert.alone import start_alone
 
         settings, device = start_alone(settings)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..run.printable import printable_lines
+from ..run.text import printable_lines
 from .arguments import AsJson, Run
 
 if TYPE_CHECKING:

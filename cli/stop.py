@@ -12,10 +12,10 @@ def stop(run: Run) -> None:
     """Save a run at its next step and stop it, or cancel its queued job. Returns once it has."""
     from ..launch.slurm.submitting import withdraw
     from ..report.status import read_status, status_text
+    from ..run import requests
     from ..run.directory import RunDirectory
     from ..run.errors import UserError
     from ..run.journal.reading import read_state
-    from ..run.steering import requests
     from .asking import is_live, is_mine
 
     directory, asked = RunDirectory.existing(run), False
@@ -41,7 +41,7 @@ def stop(run: Run) -> None:
     print(("" if asked else "not running: ") + status_text(found).splitlines()[0])
     state = read_state(directory.journal)
     if asked and state.started and not state.started.script:
-        saved = max(directory.shelf.steps(), default=0)
+        saved = max(directory.checkpoints.steps(), default=0)
         if saved < state.step:
             last = f"The last checkpoint is of step {saved}" if saved else "There is no checkpoint"
             print(f"Step {state.step} was not saved. {last}.")

@@ -26,9 +26,9 @@ def submit(
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
-    from ..run.engine import HOW_TO_INSTALL
     from ..run.errors import UserError
     from ..run.settings import load_settings
+    from ..run.settings.engine import HOW_TO_INSTALL
     from ..run.settings.kernels import needs_engine, ranks_have
 
     overrides, script = split_off_script(overrides or [])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
-from ..run.printable import printable
+from ..run.text import printable
 from .arguments import AsJson
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def topology(
 
 def _show_groups(found: "Topology") -> None:
     from ..launch.topology.hostlist import compress
-    from ..run.units import plural
+    from ..run.text import plural
 
     if not found.groups:
         print("no switches or blocks")

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ..run.link.framing import LENGTH, body_length, frame
-from ..run.small_files import MALFORMED
+from ..run.system.small_files import MALFORMED
 
 Address = tuple[str, int]
 

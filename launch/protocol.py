@@ -3,7 +3,7 @@
 import msgspec
 
 from ..run.link import messages as link
-from ..run.processes import ProcessId
+from ..run.system.processes import ProcessId
 from .channel import Address
 from .health.findings import Finding, Reading
 
@@ -25,7 +25,7 @@ class Key(msgspec.Struct, frozen=True, order=True, array_like=True):
         return self.step, self.attempt, self.ranks
 
 
-class Fate(msgspec.Struct):
+class RankExit(msgspec.Struct):
     """How a rank failed by itself, before anyone ended it."""
 
     rank: int | None
@@ -71,7 +71,7 @@ class Prepared(Message):
     gpu_uuids: list[str] = []
 
 
-class Equip(Message):
+class Configure(Message):
     device: link.Device
     standby: bool
 
@@ -114,7 +114,7 @@ class Fetched(Message):
 class Launch(Message):
     """Goes to every node. Those with no ranks in the attempt get no orders."""
 
-    orders: link.Orders | None
+    config: link.AttemptConfig | None
     resumed: tuple[int, int, int] | None
     """The set of snapshots to keep. Others are dropped."""
     buddy: Address | None
@@ -142,7 +142,7 @@ class RankSaid(Message):
 
 class RankFailed(Message):
     attempt: int
-    fate: Fate
+    rank_exit: RankExit
 
 
 class Probe(Message):
@@ -165,7 +165,7 @@ class Halt(Message):
 
 
 class Halted(Message):
-    fates: list[Fate]
+    rank_exits: list[RankExit]
     held: list[Key]
     findings: list[Finding]
 
@@ -223,7 +223,7 @@ class Dismiss(Message):
 
 ToAgent = (
     Prepare
-    | Equip
+    | Configure
     | Check
     | WarmUp
     | Fetch

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ..run.opening import Allocation
+from ..run.control.opening import Allocation
 from .channel import Address
 from .history import Exclusions as Exclusions
 
@@ -16,7 +16,7 @@ class Cancelled(Exception):
 
 
 @dataclass(frozen=True)
-class Outlook:
+class JobStatus:
     ending: Ending | None
     """Why the job is being ended, if it is."""
     seconds_left: float
@@ -42,7 +42,7 @@ class Job(Allocation, Protocol):
     is_batch: bool
     """Whether another job can follow it."""
 
-    def look(self) -> Outlook: ...
+    def look(self) -> JobStatus: ...
 
     def queue_successor(self, exclude: Exclusions) -> str:
         """Gives its id, which is the same however often this is called."""

@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any
 
+from ..run.system.timeouts import in_background
 
-class Changes:
+
+class Condition:
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
-    def announce(self) -> None:
+    def notify_all(self) -> None:
         self._event.set()
         self._event = asyncio.Event()
 
@@ -53,15 +53,5 @@ class Tasks:
 
 
 async def in_thread[T](work: Callable[..., T], *arguments: object) -> T:
-    """Unlike asyncio.to_thread, a call stuck on dead storage takes no pool's place and no exit."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work(*arguments))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    """Awaits a blocking call. Unlike asyncio.to_thread, one that is stuck holds up nothing else."""
+    return await asyncio.wrap_future(in_background(lambda: work(*arguments)))

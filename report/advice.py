@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..run.settings import Settings
-from ..run.units import duration, plural
+from ..run.text import duration, plural
 from .ledger import Ledger
 from .time_account import CATEGORIES, Category
 

@@ -8,10 +8,10 @@ import msgspec
 from pydantic import ValidationError
 
 from ..run.journal import events as ev
-from ..run.layout import Layout
+from ..run.journal.speed import Speed
+from ..run.model.layout import Layout
 from ..run.plan.stage import Stage
 from ..run.settings import Settings
-from ..run.speed import Speed
 from .advice import best_change
 from .interruptions import Interruption
 from .ledger import Ledger, share
@@ -187,7 +187,7 @@ def _intervention_fields(made: Intervention) -> Figures:
     found: Figures = {"step": event.step, "made_at": event.t}
     match event:
         case ev.Forked():
-            return found | {"source": event.source, "turns": msgspec.to_builtins(event.turns)}
+            return found | {"source": event.source, "turns": msgspec.to_builtins(event.edits)}
         case ev.Changed():
             return found | {"values": event.values, "by": event.by}
         case ev.Rewound():

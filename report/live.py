@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from ..run.directory import RunDirectory
-from ..run.errors import complain
 from ..run.journal.events import AnyEvent, Notice
-from ..run.progress import ProgressPrinter, say
+from ..run.journal.progress import ProgressPrinter
+from ..run.system.logs import log
 from .ledger import Ledger
 from .summary import failed_rehearsal, fold, summary_text
 from .words import describe_recovery
@@ -34,7 +34,7 @@ class LiveReport:
         """Prints the summary. Gives why the run's rehearsal has failed, if it has."""
         failure = self._with_ledger(failed_rehearsal)
         if text := self._with_ledger(summary_text):
-            say(text)
+            log.info(text)
         return failure
 
     def _with_ledger[T](self, use: Callable[[Ledger], T]) -> T | None:
@@ -44,7 +44,7 @@ class LiveReport:
             return use(self._ledger)
         except Exception as error:
             self._ledger = None
-            complain(f"warning: training is not affected, but its figures are not shown: {error!r}")
+            log.warning(f"training is not affected, but its figures are not shown: {error!r}")
             return None
 
 

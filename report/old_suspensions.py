@@ -3,7 +3,7 @@
 from statistics import median
 
 from ..run.journal.events import Step
-from ..run.speed import step_seconds
+from ..run.journal.speed import step_seconds
 from .steps import KeptStep
 from .time_account import TimeAccount
 

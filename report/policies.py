@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..run.intervals import Intervals
-from ..run.units import duration, percent, plural
+from ..run.saving.intervals import Intervals
+from ..run.text import duration, percent, plural
 from .figures import Figures, costs
 from .ledger import Ledger
 from .summary import figure_rows, rows_text, table_text

@@ -53,7 +53,7 @@ class RecoveredLosses:
         self._settings: dict[str, Any] = {}
         self._layout = ""
         self._arithmetic: dict[int, _Arithmetic] = {}
-        self._turns: list[tuple[int, int]] = []
+        self._edits: list[tuple[int, int]] = []
         """Each with the first step that it alters, and the last attempt that came before it."""
         self._attempt = self._restored_step = 0
 
@@ -70,9 +70,9 @@ class RecoveredLosses:
             case ev.Launched():
                 self._attempt, self._layout = event.attempt, event.layout
             case ev.Changed() | ev.Incident(action="skip_batch") if event.step is not None:
-                self._turns.append((event.step, self._attempt))
+                self._edits.append((event.step, self._attempt))
             case ev.Rewound():
-                self._turns.append((event.step + 1, self._attempt))
+                self._edits.append((event.step + 1, self._attempt))
 
     def restore(self, event: ev.Restored, undone: Iterable[KeptStep], after_failure: bool) -> None:
         """A script is not judged: nothing says that it means to repeat its steps."""
@@ -113,5 +113,5 @@ class RecoveredLosses:
 
     def _is_comparable(self, first: KeptStep, now: _Arithmetic) -> bool:
         then = self._arithmetic.get(first.attempt)
-        altered = any(first.step >= step and first.attempt <= last for step, last in self._turns)
+        altered = any(first.step >= step and first.attempt <= last for step, last in self._edits)
         return then is not None and then.numerics == now.numerics and not altered

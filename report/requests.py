@@ -4,11 +4,10 @@ from typing import Any
 
 import msgspec
 
+from ..run import requests
 from ..run.directory import RunDirectory
 from ..run.journal.state import RunState
-from ..run.printable import printable
-from ..run.steering import requests
-from ..run.units import plural
+from ..run.text import plural, printable
 from .steering import describe_values
 
 _SHOWN_REQUESTS = 10
@@ -26,11 +25,13 @@ def waiting_requests(
         return None
     found = [_fields(asked) for asked in waiting if asked.name not in state.answers]
     if stopper and running:  # its file stays after the stop, until the next start removes it
-        found.append(_fields(requests.Asked(run.stop_request.name, stopper, requests.Stop(None))))
+        found.append(
+            _fields(requests.PendingRequest(run.stop_request.name, stopper, requests.Stop(None)))
+        )
     return found
 
 
-def _fields(asked: requests.Asked) -> dict[str, Any]:
+def _fields(asked: requests.PendingRequest) -> dict[str, Any]:
     if isinstance(asked.request, str):
         details = {"kind": "invalid", "problem": asked.request}
     else:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ..run.causes import Cause
 from ..run.journal import events as ev
+from ..run.journal.causes import Cause
 
 type Phase = Literal["launch", "first_step"] | ev.StartPhase
 _IN_THE_RANKS: tuple[ev.StartPhase, ...] = get_args(ev.StartPhase)

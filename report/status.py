@@ -8,11 +8,11 @@ import msgspec
 
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
-from ..run.files import is_another
 from ..run.journal.pulse import live_owner, read_pulse
 from ..run.journal.reading import epoch_folder, epochs, read_state
 from ..run.journal.state import RunState
-from ..run.units import at_step, plural
+from ..run.system.files import is_another
+from ..run.text import at_step, plural
 from .holdings import present_roles
 from .requests import request_lines, waiting_requests
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..run.journal import events as ev
 from ..run.settings.explain import show
-from ..run.units import duration, plural
+from ..run.text import duration, plural
 
 
 @dataclass(frozen=True)

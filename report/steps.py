@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from ..run.journal.events import Restored, Step
-from ..run.speed import Speed, step_seconds
+from ..run.journal.speed import Speed, step_seconds
 
 Fate = Literal["kept", "recomputed", "discarded"]
 

@@ -1,6 +1,6 @@
 """How the text and the page both put a run's figures."""
 
-from ..run.units import duration, percent, plural, si
+from ..run.text import duration, percent, plural, si
 from .figures import Figures
 from .starts import PHASES
 from .time_account import Category

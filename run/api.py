@@ -17,7 +17,7 @@ from typing import SupportsFloat
 
 from .journal.events import LARGEST, Restored, Step
 from .link.messages import NotFinite, Paused
-from .link.to_agent import AgentLink
+from .link.to_agent import AgentClient
 
 __all__ = ["Tracker"]
 
@@ -30,7 +30,7 @@ class Tracker:
             if not 0 <= count <= LARGEST:
                 raise ValueError(f"{name}={count}: should be from 0 (not known) to {LARGEST:.0e}")
         self._tokens, self._flops = int(tokens_per_step), float(flops_per_token)
-        self._link, self._first = AgentLink.current, True
+        self._link, self._first = AgentClient.current, True
         self._paused_seconds = 0.0
         if self._link:
             self._link.enter("first_step")
@@ -67,7 +67,7 @@ class Tracker:
         if (link := self._link) is None:
             return
         value = None if loss is None else float(loss)
-        attempt, seconds = link.assignment.orders.attempt, time.perf_counter() - self._began
+        attempt, seconds = link.assignment.config.attempt, time.perf_counter() - self._began
         if self._first:
             name, peak, source = self._device
             restored = Restored(

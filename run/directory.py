@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .checkpoint.shelf import Shelf
+from .checkpoint.folder import CheckpointFolder
 from .errors import UserError
 from .settings import Settings, load_settings
 from .settings.stored import SETTINGS
@@ -37,8 +37,8 @@ class RunDirectory:
         return self.root / "journal"
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf(self.root / "checkpoints")
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.root / "checkpoints")
 
     @property
     def requests(self) -> Path:

@@ -1,5 +1,4 @@
-import contextlib
-import sys
+"""The errors that are a user's to mend."""
 
 
 class UserError(Exception):
@@ -8,9 +7,3 @@ class UserError(Exception):
 
 class CannotList(UserError, OSError):
     """Both, since a command shows it and a run treats it like any other trouble with storage."""
-
-
-def complain(text: str) -> None:
-    """Never raises: standard error may be a log on the very disk that is full."""
-    with contextlib.suppress(OSError):
-        print(f"outlast: {text}", file=sys.stderr, flush=True)

@@ -25,8 +25,8 @@ from outlast.launch.supervisor.main import supervise
 from outlast.launch.supervisor.watchdog import Watchdog
 from outlast.run.journal import events as ev
 from outlast.run.link import messages as link
-from outlast.run.processes import ProcessId
 from outlast.run.settings import load_settings
+from outlast.run.system.processes import ProcessId
 
 PER_NODE, TENSOR, STEP_SECONDS = 8, 4, 3.0
 FIRST_MEASURED_STEP, LAST_STEP = 2, 7

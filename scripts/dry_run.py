@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from outlast.run.errors import UserError
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.plan.memory import memory
 from outlast.run.plan.stage import Stage, distinct_stages, stages
 from outlast.run.plan.traffic import bytes_sent

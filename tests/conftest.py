@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from outlast.run.system.logs import configure_logging
 from support.engine import engine as engine
 from support.runs import Run
 
@@ -33,6 +34,11 @@ def _keep_out_of_the_home_folder(tmp_path_factory):
         patch.setenv("WANDB_MODE", "disabled")
         patch.delenv("SLURM_JOB_ID", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _log_as_a_command_does():
+    configure_logging(times=False)
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def test_cut_down_it_ends_with_its_mfu_its_phases_and_a_pass(run, tmp_path):
     ending = run.output.rpartition("finished: ")[2]
     for wanted in ("MFU", "on Emulated GPU", "communicators", "passed: after 3 of 3 recoveries"):
         assert wanted in ending
-    assert run.directory.shelf.steps() == [16]
+    assert run.directory.checkpoints.steps() == [16]
     assert list(tmp_path.glob("history/*")) == []
 
 

@@ -86,8 +86,8 @@ def test_the_drill_has_the_cpus_losses_from_one_checkpoint_to_the_next(drill, st
 
 
 def test_an_interleaved_pipeline_of_tensor_groups_names_a_frozen_rank_and_a_stuck_stream(tmp_path):
-    course = [*SMALL, "train.steps=10"]
-    layout = [*course, *CALM, "parallel={tensor: 2, pipeline: 2, virtual_stages: 2}"]
+    schedule = [*SMALL, "train.steps=10"]
+    layout = [*schedule, *CALM, "parallel={tensor: 2, pipeline: 2, virtual_stages: 2}"]
     hangs = faults(
         {"kind": "freeze", "step": 4, "rank": 3}, {"kind": "stuck_stream", "step": 7, "rank": 1}
     )
@@ -101,7 +101,7 @@ def test_an_interleaved_pipeline_of_tensor_groups_names_a_frozen_rank_and_a_stuc
     assert recorded["entries"][-1]["profiling_name"].startswith("nccl:")
 
     assert_identical(run, finished(tmp_path / "calm", "toy", *layout, "cluster.ranks_per_node=4"))
-    on_cpu = finished(tmp_path / "cpu", "toy", *course, *CALM, on_gpu=False)
+    on_cpu = finished(tmp_path / "cpu", "toy", *schedule, *CALM, on_gpu=False)
     assert run.losses() == pytest.approx(on_cpu.losses(), abs=1e-4)
 
 

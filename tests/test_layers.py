@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -46,3 +47,45 @@ def test_the_supervisor_and_the_agent_load_no_torch():
         [sys.executable, "-c", f"{code} import sys; print(*sys.modules)"], text=True
     )
     assert not HEAVY & set(loaded.split())
+
+
+def import_graph():
+    """Each module, and the modules of Outlast that it imports, inside functions too."""
+    paths = {
+        tuple(
+            part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"
+        ): path
+        for package in [*MAY_IMPORT, "cli"]
+        for path in (ROOT / package).rglob("*.py")
+    }
+    graph = {}
+    for module, path in paths.items():
+        names = [
+            tuple(name.split(".")[1:]) for name in imports_of(path) if name.startswith("outlast.")
+        ]
+        graph[module] = {name if name in paths else name[:-1] for name in names}
+    return graph
+
+
+def find_cycle(graph, depth):
+    """Gives a cycle among the modules, or among their packages once names are cut to `depth`."""
+    sorter = TopologicalSorter()
+    for module, imported in graph.items():
+        others = {name[:depth] for name in imported} - {module[:depth]}
+        sorter.add(".".join(module[:depth]), *map(".".join, others))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+@pytest.mark.parametrize("depth", [2, 3, None], ids=["sub-packages", "their parts", "modules"])
+def test_there_is_no_import_cycle(depth):
+    assert find_cycle(import_graph(), depth) is None
+
+
+def test_a_cycle_between_sub_packages_is_found_where_no_modules_form_one():
+    graph = {("run", "a", "x"): {("run", "b", "x")}, ("run", "b", "y"): {("run", "a", "y")}}
+    assert find_cycle(graph, None) is None
+    assert set(find_cycle(graph, 2)) == {"run.a", "run.b"}

@@ -11,11 +11,11 @@ import shutil
 import numpy as np
 import pytest
 
+from outlast.run import requests
 from outlast.run.checkpoint.listing import list_checkpoints
 from outlast.run.checkpoint.stored import CheckpointReader, checkpoint_name, shard_name
+from outlast.run.control.forking import make_fork, plan_fork
 from outlast.run.directory import RunDirectory
-from outlast.run.steering import requests
-from outlast.run.steering.forking import make_fork, plan_fork
 from support.fuzzing import SCALE
 from support.rankless import NODES, RanklessRun
 from support.rankless import storage as storage
@@ -36,11 +36,11 @@ class Story:
         self.step, self.kept, self.left_behind = 0, set(), {}
 
     @property
-    def shelf(self):
-        return RunDirectory(self.folder).shelf
+    def checkpoints(self):
+        return RunDirectory(self.folder).checkpoints
 
     def sound_steps(self):
-        return [each.step for each in list_checkpoints(self.shelf) if each.valid]
+        return [each.step for each in list_checkpoints(self.checkpoints) if each.valid]
 
     def spoil_storage(self):
         match self.dice.randrange(6):
@@ -55,7 +55,7 @@ class Story:
         """With other retention and another size each time."""
         self.storage.mend()
         if self.dice.random() < 0.5:  # as an earlier release left it
-            for mark in self.shelf.folder.glob("step-*/kept"):
+            for mark in self.checkpoints.folder.glob("step-*/kept"):
                 mark.unlink()
         keep, self.every = self.dice.randint(1, 3), self.dice.choice([0, 3, 4, 7])
         retention = f"checkpoint={{keep: {keep}, keep_every_steps: {self.every}}}"
@@ -71,12 +71,12 @@ class Story:
         await self.live.train()
         self.step += 1
         self.spoil_storage()
-        away = [node for node in NODES if node not in self.live.fleet.nodes]
+        away = [node for node in NODES if node not in self.live.connections.nodes]
         if len(away) > self.dice.randrange(2):
             await self.live.join(away[0])
             return await self.live.restart()
-        if len(self.live.roster.active) > 1:
-            return await self.live.lose(self.dice.choice(self.live.roster.active))
+        if len(self.live.pool.active) > 1:
+            return await self.live.lose(self.dice.choice(self.live.pool.active))
         return await self.live.restart()
 
     async def rewind(self):
@@ -96,8 +96,8 @@ class Story:
         await self.live.restart()
         self.storage.mend()
         if self.live.state.answers[name].granted:
-            for step in {self.step, *self.kept} - set(self.shelf.steps()):
-                assert list(self.shelf.rewound.glob(f"*/{checkpoint_name(step)}*"))
+            for step in {self.step, *self.kept} - set(self.checkpoints.steps()):
+                assert list(self.checkpoints.rewound.glob(f"*/{checkpoint_name(step)}*"))
             self.step, self.kept = target, {step for step in self.kept if step <= target}
         else:
             assert is_full
@@ -119,7 +119,7 @@ class Story:
     async def damage(self):
         await self.stop()
         if len(steps := self.sound_steps()) > 1:
-            shard = self.shelf.path(steps[-1]) / shard_name(0)
+            shard = self.checkpoints.path(steps[-1]) / shard_name(0)
             content = shard.read_bytes()
             shard.unlink()  # a fork may share the file
             shard.write_bytes(content[: -self.dice.randint(1, 99)])
@@ -145,7 +145,7 @@ class Story:
         return left
 
     def check_kept(self):
-        steps = self.shelf.steps()
+        steps = self.checkpoints.steps()
         self.kept |= {step for step in steps if self.every and step % self.every == 0}
         assert self.kept <= set(steps)
 
@@ -160,7 +160,7 @@ class Story:
             self.check_kept()
         await self.stop()
         for step in {self.step, *self.kept} - {0}:
-            checkpoint = self.shelf.open(step)
+            checkpoint = self.checkpoints.open(step)
             stored = CheckpointReader(checkpoint, checkpoint.verify()).read(WHOLE)
             assert np.array_equal(stored, values(step, "master"))
         assert {left: files_of(left) for left in self.left_behind} == self.left_behind

@@ -82,7 +82,7 @@ def test_a_live_run_takes_requests(run):
     run.start("toy", *options).until_step(3)
 
     saved = int(in_process("save", run.path).split()[-1])
-    assert run.directory.shelf.steps() == [saved]
+    assert run.directory.checkpoints.steps() == [saved]
     norms = json.loads(outlast("norms", run.path, "--json").stdout)
     measured = run.until_step(norms["step"])
     assert math.hypot(*norms["gradients"].values()) == pytest.approx(measured.grad_norm, rel=1e-4)
@@ -93,7 +93,7 @@ def test_a_live_run_takes_requests(run):
 
     # With keep: 1, the save that the pause makes would push this checkpoint out.
     in_process("rewind", run.path, "--to", saved)
-    assert run.directory.shelf.steps() == [saved]
+    assert run.directory.checkpoints.steps() == [saved]
     again = run.until_step(saved + 2, attempt=2)
     assert again.loss == run.until_step(saved + 2).loss
 
@@ -121,7 +121,7 @@ def test_what_agents_save_of_discarded_steps_is_not_resumed(run):
     assert "when it next starts" in in_process("rewind", run.path, "--to", saved)
     run.start("toy", *options).until_step(attempt=2)
     assert run.events(ev.Restored)[-1].step == saved
-    assert list(run.directory.shelf.folder.glob("rewound/*/step-*"))
+    assert list(run.directory.checkpoints.folder.glob("rewound/*/step-*"))
 
 
 HOOK = """
@@ -139,7 +139,7 @@ def test_a_milestone_is_kept_until_its_job_ends_and_no_job_stops_training(run):
     keep = f"checkpoint={{keep: 1, milestone_every_steps: 2, milestone_command: {command}}}"
     run.start("toy", *QUICK, keep, "train.steps=7")
     assert run.process.wait() == 0, run.output
-    assert {2, 7} <= set(run.directory.shelf.steps())
+    assert {2, 7} <= set(run.directory.checkpoints.steps())
     (run.path / "go").touch()
     wait_for(lambda: not run.processes())
     said = run.directory.milestone_log(2).read_text()
@@ -148,7 +148,7 @@ def test_a_milestone_is_kept_until_its_job_ends_and_no_job_stops_training(run):
 
     run.start("toy", *QUICK, keep, "train.steps=8")
     assert run.process.wait() == 0, run.output
-    assert run.directory.shelf.steps() == [8]
+    assert run.directory.checkpoints.steps() == [8]
     assert run.directory.milestone_log(2).read_text() == said
     (warning,) = (text for text in run.warnings() if "the job" in text)
     assert "the job for step 4 failed: its command ended with status 1" in warning

@@ -11,7 +11,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..run.layout import Layout
+from ..run.model.layout import Layout
 from ..run.settings import Settings
 from .data.stream import Stream
 from .model.kernels import Kernels

@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
-from ..run.burn_in import CANNOT_TEST, BurnInResult
-from ..run.environment import allow_pinned_memory
+from ..run.runtime.burn_in import CANNOT_TEST, BurnInResult
+from ..run.runtime.environment import allow_pinned_memory
 from .known_answer import factors, is_the_answer
 
 # Does one round, and returns the work done per second and whether the answer was right.

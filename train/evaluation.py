@@ -6,9 +6,9 @@ from functools import partial
 
 import torch.distributed as dist
 
-from ..run.course import Course
 from ..run.journal.events import Evaluated
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
+from ..run.schedule import TrainingSchedule
 from .batches import Batches
 from .data.corpus import Corpus
 from .data.stream import Stream
@@ -17,22 +17,22 @@ from .trainer import Trainer
 
 @dataclass
 class Evaluator:
-    course: Course
-    link: Link
+    schedule: TrainingSchedule
+    link: ControlClient
     trainer: Trainer
     batches: Batches
     stream: Stream
 
     def run_if_due(self, step: int) -> None:
-        every = self.course.base.data.validate_every_steps
-        if not every or (step % every and step != self.course.last_step):
+        every = self.schedule.base.data.validate_every_steps
+        if not every or (step % every and step != self.schedule.last_step):
             return
         began, corpus = time.perf_counter(), self.stream.corpus_at(step)
         losses = {source: self._loss(corpus, source) for source in corpus.validation_sizes}
         self.link.record(Evaluated(step, losses, time.perf_counter() - began))
 
     def _loss(self, corpus: Corpus, source: str) -> float:
-        train, count = self.course.base.train, corpus.validation_sizes[source]
+        train, count = self.schedule.base.train, corpus.validation_sizes[source]
         size, total = train.global_batch, 0.0
         read = partial(corpus.validation_sample, source)
         for first in range(0, count, size):

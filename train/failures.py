@@ -2,10 +2,10 @@
 
 import traceback
 
-from ..run.causes import Cause
 from ..run.errors import UserError
+from ..run.journal.causes import Cause
 from ..run.link.messages import Failed
-from ..run.outages import is_an_outage
+from ..run.system.outages import is_an_outage
 
 
 class KnownFailure(Exception):

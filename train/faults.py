@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ..run.journal.events import FaultFired
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
 from ..run.link.messages import Record
 from ..run.settings import Settings
 from ..run.settings.schema import Fault
@@ -28,11 +28,11 @@ _SO_ATTACH_FILTER = 26
 
 
 class Rehearsal:
-    def __init__(self, settings: Settings, link: Link, device: torch.device) -> None:
+    def __init__(self, settings: Settings, link: ControlClient, device: torch.device) -> None:
         self._link, self._device = link, device
         self._pending = {
             index: settings.faults[index]
-            for index in link.assignment.orders.faults
+            for index in link.assignment.config.faults
             if settings.faults[index].rank == link.assignment.rank
         }
         self._step_delay = self._copy_delay = 0.0

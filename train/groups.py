@@ -8,8 +8,8 @@ from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from ..run.errors import UserError
-from ..run.layout import Layout
 from ..run.link.messages import Device
+from ..run.model.layout import Layout
 
 
 def claim_device(device: Device, local_rank: int) -> torch.device:

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from torch.distributed import Store
 
-from ..run import kernel_cache
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
 from ..run.journal.events import Notice
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
 from ..run.link.messages import Record
+from ..run.runtime import kernel_cache
 from ..run.settings import Settings
 
 # Beyond this, compiling is about as quick as waiting for the storage.
@@ -25,18 +25,18 @@ _FETCH_SECONDS = 15.0
 class KernelHandover:
     """Does nothing on a CPU. An archive that cannot be read or written costs one warning."""
 
-    def __init__(self, settings: Settings, link: Link, store: Store) -> None:
+    def __init__(self, settings: Settings, link: ControlClient, store: Store) -> None:
         self._link, self._store = link, store
-        orders, rank = link.assignment.orders, link.assignment.rank
-        self._folder = Path(os.environ[kernel_cache.FOLDER]) if orders.device == "cuda" else None
+        config, rank = link.assignment.config, link.assignment.rank
+        self._folder = Path(os.environ[kernel_cache.FOLDER]) if config.device == "cuda" else None
         per_node, per_stage = (
             settings.cluster.ranks_per_node,
-            orders.ranks // settings.parallel.pipeline,
+            config.ranks // settings.parallel.pipeline,
         )
         # Inductor compiles for each GPU of a node apart, so an archive is a whole node's.
         stages = [
             (first // per_stage, (first + per_node - 1) // per_stage)
-            for first in range(0, orders.ranks, per_node)
+            for first in range(0, config.ranks, per_node)
         ]
         first, last = own = stages[rank // per_node]
         self._publishes = rank == stages.index(own) * per_node

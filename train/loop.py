@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from ..run.checkpoint.snapshot import Counters
-from ..run.course import Course
+from ..run.control.undoing import undo_steps_after
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
 from ..run.journal.events import Step
-from ..run.learning_rate import learning_rate
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
 from ..run.link.messages import Done, Record
-from ..run.steering.undoing import undo_steps_after
+from ..run.schedule import TrainingSchedule
+from ..run.schedule.learning_rate import learning_rate
 from .batches import Batches
 from .checkpoint.saving import Saver
 from .checkpoint.state import ShardedState
@@ -32,8 +32,8 @@ from .watch.traffic import TrafficLog
 
 @dataclass
 class Loop:
-    course: Course
-    link: Link
+    schedule: TrainingSchedule
+    link: ControlClient
     trainer: Trainer
     state: ShardedState
     batches: Batches
@@ -46,16 +46,18 @@ class Loop:
     """Each step is timed from here, so that the time between two steps is in one of them."""
 
     def run(self, restored: int) -> None:
-        link, settings = self.link, self.course.base
+        link, settings = self.link, self.schedule.base
         # One rank's collection stalls them all, so they collect together, and skip what is old.
         gc.disable()
         gc.freeze()
-        if restored > link.assignment.orders.evaluated_step:  # a stop or a failure came first
+        if restored > link.assignment.config.evaluated_step:  # a stop or a failure came first
             self.evaluator.run_if_due(restored)
         self._timed_until = time.perf_counter()
-        for step in range(restored + 1, self.course.last_step + 1):
+        for step in range(restored + 1, self.schedule.last_step + 1):
             with profiled(settings, link, step):
-                stop = self._step(step, first=step == restored + 1 or self.course.changes_at(step))
+                stop = self._step(
+                    step, first=step == restored + 1 or self.schedule.changes_at(step)
+                )
             if stop:
                 break
             self._evaluate(step)
@@ -72,14 +74,18 @@ class Loop:
 
     def _step(self, step: int, first: bool) -> bool:
         """Gives whether the ranks have agreed to stop after it."""
-        link, course, attempt = self.link, self.course, self.link.assignment.orders.attempt
-        settings = course.at(step)
+        link, schedule, attempt = (
+            self.link,
+            self.schedule,
+            self.link.assignment.config.attempt,
+        )
+        settings = schedule.at(step)
         lr, tokens = learning_rate(settings, step), settings.tokens_per_step
         self.trainer.follow(settings)
 
         began = time.perf_counter()
         link.enter("data")
-        batch = self.batches.training(course.samples(step), course.samples(step + 1))
+        batch = self.batches.training(schedule.samples(step), schedule.samples(step + 1))
         data_seconds = time.perf_counter() - began
 
         link.enter("first_step" if first else "training")
@@ -116,25 +122,25 @@ class Loop:
                 save_seconds=blocked,
                 memory_bytes=int(worst.memory_bytes),
                 snapshot=plan.to_buddy,
-                tokens=None if tokens == course.base.tokens_per_step else tokens,
+                tokens=None if tokens == schedule.base.tokens_per_step else tokens,
             )
         )
-        self.saver.save(Counters(attempt, step, course.position(step)), plan)
+        self.saver.save(Counters(attempt, step, schedule.position(step)), plan)
         return vote.stop
 
     def _norms_are_due(self, step: int) -> bool:
-        every = self.course.at(step).numerics.norms_every_steps
+        every = self.schedule.at(step).numerics.norms_every_steps
         return (every > 0 and step % every == 0) or self._norms_step <= self.link.wanted["norms"]
 
     def _record_norms(self, step: int, grad_norm: float) -> None:
-        self._norms_step, settings = step, self.course.at(step)
+        self._norms_step, settings = step, self.schedule.at(step)
         norms = measure_norms(self.state, settings, step, grad_norm, self.trainer.device)
         if self.link.assignment.rank == 0:
             self.link.send(Record(norms))
 
     def _check_hardware(self, step: int) -> None:
         """Before the vote, so that no rank saves a step that this device helped to compute."""
-        settings = self.course.base
+        settings = self.schedule.base
         every = settings.numerics.matmul_every_steps
         if every and step % every == 0 and not matmul_is_exact(self.trainer.device):
             text = "a matmul with a known answer came out wrong"

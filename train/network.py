@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..run.journal.events import Notice
-from ..run.units import size
+from ..run.text import size
 from .failures import KnownFailure
 
 _BYTES = {"cuda": 256 << 20, "cpu": 1 << 20}

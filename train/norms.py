@@ -5,8 +5,8 @@ import torch.distributed as dist
 
 from ..run.checkpoint.snapshot import PARTS
 from ..run.journal.events import Norms
+from ..run.model.weights import weight_shapes
 from ..run.settings import Settings
-from ..run.weights import weight_shapes
 from .checkpoint.state import ShardedState
 
 # What Megatron adds to the norm before it divides by it.

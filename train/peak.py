@@ -4,8 +4,8 @@ import time
 
 import torch
 
-from ..run.arithmetic import datasheet_peak
-from ..run.link.messages import Orders
+from ..run.link.messages import AttemptConfig
+from ..run.model.arithmetic import datasheet_peak
 from ..run.settings import Settings
 
 _MEASURE_SECONDS = 0.2
@@ -38,11 +38,13 @@ def _matmul_seconds(
     return times
 
 
-def describe_device(device: torch.device, precision: str, orders: Orders) -> tuple[str, float, str]:
+def describe_device(
+    device: torch.device, precision: str, config: AttemptConfig
+) -> tuple[str, float, str]:
     """The device's name, its peak FLOP/s, and where that figure comes from."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    if orders.known and orders.known.device == name:
-        return name, orders.known.peak_flops, orders.known.peak_source
+    if config.known and config.known.device == name:
+        return name, config.known.peak_flops, config.known.peak_source
     if peak := datasheet_peak(name, precision):
         return name, peak, f"the datasheet's dense {precision} peak for {name}"
     dtype, timed = (torch.float32, "fp32") if precision == "fp32" else (torch.bfloat16, "bf16")
@@ -50,7 +52,7 @@ def describe_device(device: torch.device, precision: str, orders: Orders) -> tup
     return name, rate, f"measured {timed} matmul peak on this {name}"
 
 
-def describe_script_device(settings: Settings, orders: Orders) -> tuple[str, float, str]:
+def describe_script_device(settings: Settings, config: AttemptConfig) -> tuple[str, float, str]:
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return describe_device(device, settings.train.precision, orders)
+    return describe_device(device, settings.train.precision, config)

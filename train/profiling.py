@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 
 from ..run.directory import RunDirectory
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
 from ..run.settings import Settings
 
 
 @contextmanager
-def profiled(settings: Settings, link: Link, step: int) -> Iterator[None]:
+def profiled(settings: Settings, link: ControlClient, step: int) -> Iterator[None]:
     rank = link.assignment.rank
     if step not in settings.profile.steps or rank not in settings.profile.ranks:
         yield

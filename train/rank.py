@@ -5,15 +5,15 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ..run.arithmetic import flops_per_token
-from ..run.course import Course
-from ..run.environment import collective_timeout
 from ..run.journal.events import Restored
-from ..run.layout import Layout
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
 from ..run.link.messages import Record
+from ..run.model.arithmetic import flops_per_token
+from ..run.model.layout import Layout
+from ..run.runtime.environment import collective_timeout
+from ..run.schedule import TrainingSchedule
 from ..run.settings import Settings
-from ..run.software import rank_software
+from ..run.system.software import rank_software
 from .batches import Batches
 from .checkpoint.restoring import restore
 from .checkpoint.saving import Saver
@@ -34,28 +34,33 @@ from .warm_up import warm_up
 from .watch.traffic import TrafficLog
 
 
-def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog | None) -> None:
-    orders, timer = link.assignment.orders, StartTimer(link)
-    layout, course = Layout.of(settings, orders.ranks), Course(settings, orders.turns)
-    kernels = choose_kernels(settings, orders.device)
+def train(
+    settings: Settings, link: ControlClient, store: dist.Store, traffic: TrafficLog | None
+) -> None:
+    config, timer = link.assignment.config, StartTimer(link)
+    layout, schedule = (
+        Layout.of(settings, config.ranks),
+        TrainingSchedule(settings, config.edits),
+    )
+    kernels = choose_kernels(settings, config.device)
     # First, so that the watchdog sees all the rest, up to restoring, as one wait and learns it.
-    stream = _open_stream(course, link, store)
+    stream = _open_stream(schedule, link, store)
     timer.end("data")
 
-    device = claim_device(orders.device, link.local_rank)
+    device = claim_device(config.device, link.local_rank)
     if settings.train.deterministic:
         torch.use_deterministic_algorithms(True)
         # Or every empty tensor is filled, a dummy gradient per weight and micro-batch among them.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    described = link.local_rank == 0 and describe_device(device, settings.train.precision, orders)
+    described = link.local_rank == 0 and describe_device(device, settings.train.precision, config)
     timer.end("context", device)
 
     timeout = collective_timeout(settings) if traffic else settings.watchdog.startup_seconds
-    join_world(store, link.assignment.rank, orders.ranks, device, timeout)
+    join_world(store, link.assignment.rank, config.ranks, device, timeout)
     split_world(layout, settings.run.seed, timeout)
     connect_groups(layout, device)
-    if orders.measure_network:
-        is_new_run = orders.memory_step is None and not orders.disk_steps
+    if config.measure_network:
+        is_new_run = config.memory_step is None and not config.disk_steps
         network, allowed = measure_network(device), settings.cluster.allow_sockets
         notices = judge_network(network, device.type, allowed, is_new_run)
         for notice in notices if link.assignment.rank == 0 else ():
@@ -85,11 +90,11 @@ def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog
         name, peak, peak_source = described
         link.record(
             Restored(
-                attempt=orders.attempt,
+                attempt=config.attempt,
                 step=counters.step,
                 source=source,
                 device=name,
-                kernels=describe_kernels(kernels, orders.device),
+                kernels=describe_kernels(kernels, config.device),
                 peak_flops=peak,
                 peak_source=peak_source,
                 flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
@@ -98,17 +103,17 @@ def train(settings: Settings, link: Link, store: dist.Store, traffic: TrafficLog
                 reports_suspensions=True,
             )
         )
-    saver = Saver(course, link, stager, counters.step)
-    evaluator = Evaluator(course, link, trainer, batches, stream)
-    loop = Loop(course, link, trainer, state, batches, saver, evaluator, rehearsal, traffic)
+    saver = Saver(schedule, link, stager, counters.step)
+    evaluator = Evaluator(schedule, link, trainer, batches, stream)
+    loop = Loop(schedule, link, trainer, state, batches, saver, evaluator, rehearsal, traffic)
     loop.run(counters.step)
 
 
-def _open_stream(course: Course, link: Link, store: dist.Store) -> Stream:
+def _open_stream(schedule: TrainingSchedule, link: ControlClient, store: dist.Store) -> Stream:
     if link.assignment.rank == 0:
-        Stream(course, announce=lambda _: link.enter("indexing"))
+        Stream(schedule, announce=lambda _: link.enter("indexing"))
         store.set("indexes", "built")
     # Not a barrier: building can take longer than any collective may.
     store.wait(["indexes"], timedelta(days=1))
     link.enter("starting")
-    return Stream(course)
+    return Stream(schedule)

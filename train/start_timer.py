@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..run.journal.events import Starting, StartPhase
-from ..run.link.base import Link
+from ..run.link.base import ControlClient
 
 
 class StartTimer:
@@ -17,7 +17,7 @@ class StartTimer:
     compiling would show as a wait in some later phase.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ControlClient) -> None:
         self._link, self._began = link, time.monotonic()
         self._ends: dict[StartPhase, float] = {}
         self._record()
@@ -37,4 +37,4 @@ class StartTimer:
     def _record(self) -> None:
         spans = (max(end - start, 0.0) for start, end in pairwise([0.0, *self._ends.values()]))
         seconds = dict(zip(self._ends, spans, strict=True))
-        self._link.record(Starting(self._link.assignment.orders.attempt, seconds))
+        self._link.record(Starting(self._link.assignment.config.attempt, seconds))

@@ -13,7 +13,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
-from ..run.layout import Layout
+from ..run.model.layout import Layout
 from ..run.settings import Settings
 from . import private
 from .batches import MicroBatch

@@ -4,11 +4,13 @@ import asyncio
 import os
 import sys
 
-from ...run.processes import adopt_orphans, wake_when_orphaned
+from ...run.system.logs import configure_logging
+from ...run.system.processes import adopt_orphans, wake_when_orphaned
 from ..channel import allow_many_connections
 from ..protocol import OWN_NAME, SECRET
 from .agent import serve_node
 
+configure_logging(times=True)
 node, host, port = sys.argv[1:]
 if node == OWN_NAME:
     node = os.environ["SLURMD_NODENAME"]

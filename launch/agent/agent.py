@@ -11,18 +11,18 @@ import psutil
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.files import write_atomically
 from ...run.journal.reading import read_state
 from ...run.link import messages as rank
-from ...run.processes import ProcessId
 from ...run.settings import Settings
+from ...run.system.files import write_atomically
+from ...run.system.processes import ProcessId
 from .. import protocol as wire
 from ..channel import Address, Channel
 from ..health.burn_in import free_port, pair_test
 from ..health.findings import DATA, Finding
 from ..health.gpus import visible_gpus
 from ..health.monitor import Monitor
-from ..waiting import Changes, Tasks, in_thread
+from ..waiting import Condition, Tasks, in_thread
 from . import inquest, machine
 from .crews import KILL_SECONDS, Crews
 from .foreman import Foreman
@@ -65,8 +65,8 @@ class Agent:
         self._settings = Settings.model_validate_json(prepare.settings)
         self._run = RunDirectory.of(self._settings)
         self._host: str = channel.socket.getsockname()[0]
-        self._changes, self._tasks = Changes(), Tasks(_crash)
-        self._keeper = Keeper(self._run.shelf, secret, channel.send, self._tell_rank, _crash)
+        self._changes, self._tasks = Condition(), Tasks(_crash)
+        self._keeper = Keeper(self._run.checkpoints, secret, channel.send, self._tell_rank, _crash)
         self._foreman = Foreman(node, self._run, self._keeper, self._tasks, channel.send)
         self._standby_allowed, self._echoes = False, 0
 
@@ -96,8 +96,8 @@ class Agent:
         match request:
             case wire.Prepare():
                 return await self._prepare(request)
-            case wire.Equip():
-                await self._equip(request)
+            case wire.Configure():
+                await self._configure(request)
             case wire.Check():
                 return await in_thread(self._check, request)
             case wire.WarmUp():
@@ -130,7 +130,7 @@ class Agent:
                 self._rehearse(request)
             case wire.Terminated():
                 self._echoes += 1
-                self._changes.announce()
+                self._changes.notify_all()
         return None
 
     async def _pass_on_sigterm(self) -> None:
@@ -160,13 +160,15 @@ class Agent:
         """Its torchrun and ranks die with it."""
         former.kill(KILL_SECONDS)
         with contextlib.suppress(OSError):
-            self._run.shelf.last_words(self._node).unlink()
+            self._run.checkpoints.unreported_steps(self._node).unlink()
 
-    async def _equip(self, equip: wire.Equip) -> None:
-        settings, self._standby_allowed = self._settings, equip.standby
-        self._gpus = settings.cluster.ranks_per_node if equip.device == "cuda" else 0
+    async def _configure(self, configure: wire.Configure) -> None:
+        settings, self._standby_allowed = self._settings, configure.standby
+        self._gpus = settings.cluster.ranks_per_node if configure.device == "cuda" else 0
         self._monitor = Monitor(settings.health, self._gpus, [self._run.root])
-        crews = Crews(settings, self._script, equip.device, self._host, self._changes, self._warn)
+        crews = Crews(
+            settings, self._script, configure.device, self._host, self._changes, self._warn
+        )
         await crews.survey_gpus()
         self._foreman.crews = crews
         self._tasks.start(self._watch_health())
@@ -195,10 +197,10 @@ class Agent:
             patience = self._settings.watchdog.storage_seconds
             await self._keeper.flush_unasked(self._foreman.ranks, patience)
         # Even with nothing to tell, since a sentinel waits for this file.
-        last_words = self._run.shelf.last_words(self._node)
+        unreported_steps = self._run.checkpoints.unreported_steps(self._node)
         with contextlib.suppress(OSError):
-            last_words.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(last_words, msgspec.json.encode(list(self._foreman.steps)))
+            unreported_steps.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(unreported_steps, msgspec.json.encode(list(self._foreman.steps)))
 
     def _run_has_finished(self) -> bool:
         """A stopped agent is woken when its job ends, and no one would clear away what it saved."""

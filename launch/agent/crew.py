@@ -15,9 +15,9 @@ import msgspec
 import psutil
 
 from ...run.link import messages as rank
-from ...run.processes import nice_session
+from ...run.system.processes import nice_session
 from ..channel import Channel
-from ..waiting import Changes
+from ..waiting import Condition
 from .process import Process
 from .torchruns import Torchruns
 
@@ -48,7 +48,7 @@ class Member:
 
 
 class Crew:
-    def __init__(self, torchruns: Torchruns, changes: Changes) -> None:
+    def __init__(self, torchruns: Torchruns, changes: Condition) -> None:
         self.size, self._torchruns = torchruns.ranks, torchruns
         self.members: dict[int, Member] = {}
         self.on_message: Callable[[Member, rank.FromRank], None] = lambda member, message: None
@@ -79,7 +79,7 @@ class Crew:
         return self.warm or self.broken
 
     def _changed(self) -> None:
-        self._changes.announce()
+        self._changes.notify_all()
         self.on_change()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -90,7 +90,7 @@ class Crew:
         pid, user, _ = _CREDENTIALS.unpack(credentials)
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(channel):
             hello = await channel.receive(_decoder) if user == os.getuid() else None
-            if isinstance(hello, rank.InReserve):
+            if isinstance(hello, rank.ForkServerReady):
                 self._torchruns.hold(pid, channel, hello)
                 await channel.receive(_decoder)  # it hangs up once it is woken
             elif isinstance(hello, rank.Hello):
@@ -101,7 +101,7 @@ class Crew:
                     self._hear(member, await channel.receive(_decoder))
         if member:
             member.connected = False
-            self._changes.announce()
+            self._changes.notify_all()
 
     def _hear(self, member: Member, message: rank.FromRank) -> None:
         match message:
@@ -176,7 +176,7 @@ class Crew:
         for process in family:
             with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if all(process.pid != leader.pid for leader in leaders):
-                    others.append(Process(process.pid, self._changes.announce))
+                    others.append(Process(process.pid, self._changes.notify_all))
                     process.kill()
         everyone = leaders + others
         await self._changes.until(lambda: not any(each.alive for each in everyone), seconds)

@@ -5,14 +5,14 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from ...run.engine import WITHOUT_ENGINE, may_use_engine
-from ...run.environment import training_environment, watch_environment
 from ...run.link import messages as rank
+from ...run.runtime.environment import training_environment, watch_environment
 from ...run.settings import Settings
-from ...run.units import size
+from ...run.settings.engine import WITHOUT_ENGINE, may_use_engine
+from ...run.text import size
 from ..health.gpus import used_memory
 from ..topology import numa
-from ..waiting import Changes, in_thread
+from ..waiting import Condition, in_thread
 from .crew import Crew
 from .torchruns import Torchruns
 
@@ -31,7 +31,7 @@ class Crews:
         script: Sequence[str],
         device: rank.Device,
         host: str,
-        changes: Changes,
+        changes: Condition,
         warn: Callable[[str], None],
     ) -> None:
         self._size, self._device = settings.cluster.ranks_per_node, device

@@ -73,20 +73,20 @@ class Foreman:
         assert self.crews
         self._keeper.buddy = launch.buddy
         self._keeper.begin(launch.resumed, self.ranks)
-        self._idle = launch.orders is None and not launch.excluded
-        if launch.orders and self.shift:
+        self._idle = launch.config is None and not launch.excluded
+        if launch.config and self.shift:
             self.crews.employ()
-            self.shift.launch(launch.orders, self._node)
+            self.shift.launch(launch.config, self._node)
         elif launch.excluded:
             await self.crews.dismiss()
 
     async def halt(self, drop_unready: bool) -> wire.Halted:
         if self._warming:
             self._warming.cancel()
-        shift, fates, findings = self.shift, [], []
+        shift, rank_exits, findings = self.shift, [], []
         if shift:
-            fates, failed_to_start = shift.fates(), shift.failed_to_start
-            if shift.orders and (stuck := await shift.crew.kill(KILL_SECONDS)):
+            rank_exits, failed_to_start = shift.rank_exits(), shift.failed_to_start
+            if shift.config and (stuck := await shift.crew.kill(KILL_SECONDS)):
                 message = f"processes {stuck} outlived SIGKILL by {KILL_SECONDS:g} s"
                 findings.append(Finding(UNKILLABLE, "exclude", "hang", None, message))
             shift.crew.on_change = lambda: None
@@ -94,12 +94,12 @@ class Foreman:
                 await self.crews.dismiss()  # the fault may lie in the imports that forks inherit
             elif drop_unready and self.crews and not shift.crew.warm:
                 await self.crews.drop_standby()
-            await inquest.add_logs(fates, shift.attempt, self._run, self._node)
+            await inquest.add_logs(rank_exits, shift.attempt, self._run, self._node)
         self.shift = None
-        return wire.Halted(fates, await self._keeper.settle(), findings)
+        return wire.Halted(rank_exits, await self._keeper.settle(), findings)
 
     async def dismiss(self) -> None:
-        if self.shift and self.shift.orders:
+        if self.shift and self.shift.config:
             await self.shift.crew.kill(KILL_SECONDS)
         if self.crews:
             await self.crews.dismiss()

@@ -12,7 +12,7 @@ import psutil
 from ...run.directory import RunDirectory
 from ...run.link import messages as rank
 from .. import protocol as wire
-from ..waiting import Changes, in_thread
+from ..waiting import Condition, in_thread
 from .crew import Member
 from .shift import Shift
 
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.05
 _DUMP_SECONDS = 0.3
 
 
-async def probe(shift: Shift, run: RunDirectory, changes: Changes) -> wire.Probes:
+async def probe(shift: Shift, run: RunDirectory, changes: Condition) -> wire.Probes:
     members = {number: member for number, member in shift.members().items() if not member.done}
     for member in members.values():
         member.probed = None
@@ -37,7 +37,9 @@ async def probe(shift: Shift, run: RunDirectory, changes: Changes) -> wire.Probe
     return wire.Probes(answers, silent, await storage is not None)
 
 
-async def keep_evidence(shift: Shift, run: RunDirectory, changes: Changes, ask_nccl: bool) -> None:
+async def keep_evidence(
+    shift: Shift, run: RunDirectory, changes: Condition, ask_nccl: bool
+) -> None:
     members = shift.members()
     for member in members.values():
         member.process.signal(rank.STACKS_SIGNAL)
@@ -67,16 +69,22 @@ async def nccl_report() -> bytes:
     return report
 
 
-async def add_logs(fates: list[wire.Fate], attempt: int, run: RunDirectory, node: str) -> None:
+async def add_logs(
+    rank_exits: list[wire.RankExit], attempt: int, run: RunDirectory, node: str
+) -> None:
     """A rank that NCCL or the C++ runtime aborted has said why in its log alone."""
-    for fate in fates:
-        if fate.failed is None:
-            log = run.node_log(node) if fate.rank is None else run.rank_log(attempt, fate.rank)
-            fate.log = await _bounded(_tail, log) or ""
+    for rank_exit in rank_exits:
+        if rank_exit.failed is None:
+            log = (
+                run.node_log(node)
+                if rank_exit.rank is None
+                else run.rank_log(attempt, rank_exit.rank)
+            )
+            rank_exit.log = await _bounded(_tail, log) or ""
 
 
 async def _await_answers(
-    members: list[Member], answered: Callable[[Member], object], changes: Changes
+    members: list[Member], answered: Callable[[Member], object], changes: Condition
 ) -> None:
     def settled() -> bool:
         now = time.monotonic()

@@ -5,11 +5,11 @@ import contextlib
 import time
 from collections.abc import Callable, Container
 
-from ...run.checkpoint.shelf import Shelf
+from ...run.checkpoint.folder import CheckpointFolder
 from ...run.checkpoint.snapshot import Damaged, is_intact, seal
 from ...run.checkpoint.stored import shard_name
-from ...run.files import is_there
 from ...run.link import messages as rank
+from ...run.system.files import is_there
 from ..channel import Address
 from ..protocol import Fetch, Key, Message, ShardWritten, Warn
 from ..waiting import Tasks, in_thread
@@ -23,13 +23,17 @@ _STORAGE_RETRY_SECONDS = 5.0
 class Keeper:
     def __init__(
         self,
-        shelf: Shelf,
+        checkpoints: CheckpointFolder,
         secret: bytes,
         tell_supervisor: Callable[[Message], None],
         tell_rank: Callable[[int, rank.ToRank], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
-        self._shelf, self._tell_supervisor, self._tell_rank = shelf, tell_supervisor, tell_rank
+        self._checkpoints, self._tell_supervisor, self._tell_rank = (
+            checkpoints,
+            tell_supervisor,
+            tell_rank,
+        )
         self.vault = Vault()
         self.peers = Peers(self.vault, secret, on_error)
         self.buddy: Address | None = None
@@ -133,7 +137,9 @@ class Keeper:
         began, problem, damaged = time.monotonic(), None, False
         await asyncio.sleep(self.disk_delay)
         try:
-            await in_thread(self._shelf.write_shard, key.attempt, key.step, key.rank, slot.memory)
+            await in_thread(
+                self._checkpoints.write_shard, key.attempt, key.step, key.rank, slot.memory
+            )
         except OSError as error:
             problem = str(error)
         except Damaged as error:
@@ -167,13 +173,13 @@ class Keeper:
             return keys
 
     def _not_on_disk(self, keys: list[Key]) -> list[Key]:
-        shelf = self._shelf
-        saved = max(shelf.steps(), default=0)
+        checkpoints = self._checkpoints
+        saved = max(checkpoints.steps(), default=0)
         return [
             key
             for key in keys
             if key.step > saved
-            and not is_there(shelf.pending_path(key.attempt, key.step) / shard_name(key.rank))
+            and not is_there(checkpoints.pending_path(key.attempt, key.step) / shard_name(key.rank))
         ]
 
     def _warn(self, text: str) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from ...run import linux
 from ...run.errors import UserError
+from ...run.system import linux
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from ...run.checkpoint.snapshot import is_intact
-from ...run.host_memory import BUDDY_SLOTS, OWN_SLOTS
+from ...run.saving.host_memory import BUDDY_SLOTS, OWN_SLOTS
 from ..channel import Address, Channel
 from ..protocol import Key
 from ..waiting import Tasks, in_thread

@@ -5,8 +5,8 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from ...run import linux
-from ...run.processes import exit_code
+from ...run.system import linux
+from ...run.system.processes import exit_code
 
 
 class Process:

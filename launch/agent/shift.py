@@ -31,7 +31,7 @@ class Shift:
     ) -> None:
         self.crew, self.attempt = crew, claim.attempt
         self.ranks = range(claim.first_rank, claim.first_rank + crew.size)
-        self.orders: rank.Orders | None = None
+        self.config: rank.AttemptConfig | None = None
         self._steps, self._has_stepped = steps, False
         self._keeper, self._tasks, self._tell_supervisor = keeper, tasks, tell_supervisor
         self._reported: set[int | None] = set()
@@ -39,15 +39,15 @@ class Shift:
         crew.on_message, crew.on_change = self._hear, self._report_trouble
         self._report_trouble()
 
-    def launch(self, orders: rank.Orders, node: str) -> None:
-        self.orders, self._launched_at = orders, time.monotonic()
+    def launch(self, config: rank.AttemptConfig, node: str) -> None:
+        self.config, self._launched_at = config, time.monotonic()
         for local_rank, number in enumerate(self.ranks):
-            self.crew.tell(local_rank, rank.Assignment(number, node, orders))
+            self.crew.tell(local_rank, rank.Assignment(number, node, config))
 
     @property
     def settled(self) -> bool:
         """Whether start-up is over, so that warming a standby no longer delays it."""
-        if self.orders is None:
+        if self.config is None:
             return False
         stepless = any(beat.phase == "script" for beat in self.beats().values())
         return self._has_stepped or (
@@ -76,28 +76,28 @@ class Shift:
             if (beat := member.beat)
         }
 
-    def fates(self) -> list[wire.Fate]:
-        fates = [
-            wire.Fate(number, member.failed, member.process.exit_code)
+    def rank_exits(self) -> list[wire.RankExit]:
+        rank_exits = [
+            wire.RankExit(number, member.failed, member.process.exit_code)
             for number, member in self.members().items()
             if member.in_trouble
         ]
-        for fate in fates:
-            killed = fate.exit_code == -signal.SIGKILL
-            fate.out_of_memory = killed and out_of_memory_kills() > self._kills_before
-        if self.crew.lost_torchrun and not fates:
-            fates.append(wire.Fate(None, exit_code=self.crew.torchrun.exit_code))
-        return fates
+        for rank_exit in rank_exits:
+            killed = rank_exit.exit_code == -signal.SIGKILL
+            rank_exit.out_of_memory = killed and out_of_memory_kills() > self._kills_before
+        if self.crew.lost_torchrun and not rank_exits:
+            rank_exits.append(wire.RankExit(None, exit_code=self.crew.torchrun.exit_code))
+        return rank_exits
 
     def _report_trouble(self) -> None:
         for member in self.crew.members.values():
             if member.process.exit_code == 0 and not member.done:  # a script's os._exit(0)
                 member.done = True
                 self._hear(member, rank.Done(member.beat.step if member.beat else 0))
-        for fate in self.fates():
-            if fate.rank not in self._reported:
-                self._reported.add(fate.rank)
-                self._tell_supervisor(wire.RankFailed(self.attempt, fate))
+        for rank_exit in self.rank_exits():
+            if rank_exit.rank not in self._reported:
+                self._reported.add(rank_exit.rank)
+                self._tell_supervisor(wire.RankFailed(self.attempt, rank_exit))
 
     def _hear(self, member: Member, message: rank.FromRank) -> None:
         number = self.ranks[member.local_rank]
@@ -106,8 +106,8 @@ class Shift:
                 self._tasks.start(self._keeper.lend(number, message))
             case rank.Staging():
                 self._keeper.staging(number, message.slot)
-            case rank.Staged() if self.orders:
-                key = wire.Key(message.step, self.attempt, self.orders.ranks, number)
+            case rank.Staged() if self.config:
+                key = wire.Key(message.step, self.attempt, self.config.ranks, number)
                 self._keeper.staged(key, message)
                 if member.local_rank == 0:
                     self._tell_supervisor(wire.RankSaid(self.attempt, number, message))

@@ -5,9 +5,9 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from ...run.link.messages import InReserve, Wake
+from ...run.link.messages import ForkServerReady, Wake
 from ..channel import Channel
-from ..waiting import Changes
+from ..waiting import Condition
 from .machine import is_in_a_job
 from .process import Process
 
@@ -24,7 +24,7 @@ class Torchruns:
         ranks: int,
         script: Sequence[str],
         environment: Mapping[str, str],
-        changes: Changes,
+        changes: Condition,
         warn: Callable[[str], None],
     ) -> None:
         self.ranks = ranks
@@ -48,10 +48,10 @@ class Torchruns:
         started.returncode = 0  # or subprocess would reap it, before its exit code has been read
         return Process(started.pid, on_exit)
 
-    def hold(self, pid: int, channel: Channel, hello: InReserve) -> None:
+    def hold(self, pid: int, channel: Channel, hello: ForkServerReady) -> None:
         def bury() -> None:
             process.reap()
-            self._changes.announce()
+            self._changes.notify_all()
 
         if self._reserve:
             self._reserve[0].signal(signal.SIGKILL)

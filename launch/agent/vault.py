@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Container
 
-from ...run import linux
+from ...run.system import linux
 from ..protocol import Key
 from ..waiting import in_thread
 

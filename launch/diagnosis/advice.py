@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 
 _ADVICE: dict[Cause, str] = {
     "gpu_hardware": "Resume without the faulty node, and have its GPU reset and diagnosed.",

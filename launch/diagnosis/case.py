@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from signal import SIGABRT
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 from .clues import Clue, Role
 from .endings import signal_of, was_killed, was_told_to_end
 from .places import Places, only

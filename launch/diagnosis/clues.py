@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from pathlib import PurePath
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 from .prefixes import read_prefixes, short_name
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 from .advice import advice_for, verify_command
 from .case import Case, Finding
 from .clues import Clue, Role

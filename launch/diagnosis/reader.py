@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from ...run.compression import UNREADABLE, decompressed
-from ...run.encodings import as_utf8
 from ...run.errors import UserError
+from ...run.system.compression import UNREADABLE, decompressed
+from ...run.system.encodings import as_utf8
 from .clues import Clue
 from .scanner import Scanner
 

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 from ..xid import RECOVERY_ACTION, Xid, parse_xid
 from .case import Case, Finding
 from .clues import Clue, Role

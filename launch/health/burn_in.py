@@ -11,10 +11,10 @@ from statistics import median
 
 import msgspec
 
-from ...run.burn_in import CANNOT_TEST, BurnInResult
-from ...run.causes import Cause
 from ...run.errors import UserError
-from .commands import run_command
+from ...run.journal.causes import Cause
+from ...run.runtime.burn_in import CANNOT_TEST, BurnInResult
+from ...run.system.commands import run_command
 from .findings import Finding
 from .gpus import Gpu
 
@@ -58,7 +58,7 @@ def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], li
         if (folder / "refused").exists():
             raise UserError(f"cannot burn in the GPUs: {(folder / 'refused').read_text()}")
         if outcome.status != 0:
-            why = _first_error(folder / "logs") or outcome.last_words
+            why = _first_error(folder / "logs") or outcome.last_output
             message = f"the burn-in did not finish: {why}"
             return [], [Finding("burn_in", "exclude", "crash", None, message)]
         results = [
@@ -119,7 +119,7 @@ def pair_test(rank: int, address: str, port: int, seconds: float, gpus: int) -> 
         return PairResult(False, f"no result within {seconds:g} s ({stage})")
     # It has its own alarm, so with no status it never got past importing: storage, most likely.
     passed = None if outcome.status in (None, CANNOT_TEST) else outcome.status == 0
-    return PairResult(passed, outcome.last_words)
+    return PairResult(passed, outcome.last_output)
 
 
 def both_passed(first: PairResult, second: PairResult) -> bool | None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from ...run.causes import Cause
-from .commands import Outcome, run_command
+from ...run.journal.causes import Cause
+from ...run.system.commands import CommandResult, run_command
 from .findings import Finding, Severity, unchecked
 
 SECONDS_BY_LEVEL = {0: 0, 1: 300, 2: 1200, 3: 3600, 4: 10_800}
@@ -59,11 +59,11 @@ def run_dcgm(level: int, only_gpus: Sequence[int] | None) -> list[Finding]:
     return [f for f in findings if only_gpus is None or f.gpu is None or f.gpu in only_gpus]
 
 
-def judge_outcome(outcome: Outcome) -> list[Finding]:
+def judge_outcome(outcome: CommandResult) -> list[Finding]:
     try:
         findings = judge_report(outcome.output)
     except ValueError:
-        findings = [unchecked("dcgm", f"dcgmi gave no verdict: {outcome.last_words}")]
+        findings = [unchecked("dcgm", f"dcgmi gave no verdict: {outcome.last_output}")]
     verdict = _VERDICTS_BY_STATUS.get(outcome.status or 0)
     if verdict and all(finding.severity != "exclude" for finding in findings):
         return [Finding("dcgm", "exclude", "gpu_hardware", None, f"dcgmi {verdict}")]

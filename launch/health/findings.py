@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 
 # warning: note it. swap: note it, and replace the node at a step boundary if a spare is free.
 # exclude: the node is unfit now. cleared: the earlier finding on this topic no longer holds.

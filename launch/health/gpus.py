@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import pynvml
 
-from .bounded import Bounded, Stuck
+from ...run.system.timeouts import TimedOut, TimeLimit
 
 # Without persistence mode, starting NVML takes a second or two for each GPU.
 NVML_SECONDS = 20.0
@@ -17,7 +17,7 @@ NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_L
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _3D_CONTROLLER = "0x10de", "0x0302"
 
-_bounded = Bounded("NVML", NVML_SECONDS)
+_bounded = TimeLimit("NVML", NVML_SECONDS)
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ def has_gpus() -> bool:
     try:
         _bounded(pynvml.nvmlInit)
         return bool(_bounded(visible_indexes))
-    except Stuck:
+    except TimedOut:
         return True
     except pynvml.NVMLError as error:
         return error.value not in NO_DRIVER
@@ -114,7 +114,7 @@ def _ask[T](question: Callable[[], T]) -> T | None:
 
     try:
         return _bounded(ask)
-    except Stuck as stuck:
+    except TimedOut as stuck:
         _warn_once(str(stuck))
     except pynvml.NVMLError as error:
         if error.value not in NO_DRIVER:

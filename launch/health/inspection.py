@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from ...run.burn_in import BurnInResult
 from ...run.errors import UserError
+from ...run.runtime.burn_in import BurnInResult
 from ...run.settings.health import Health
-from ...run.small_files import read_text
-from ...run.units import plural
+from ...run.system.small_files import read_text
+from ...run.text import plural
 from .burn_in import burn_in
 from .dcgm import judge_report
 from .findings import Finding, Reading

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from statistics import median_low
 
-from ...run.causes import Cause
-from ...run.units import duration, plural
+from ...run.journal.causes import Cause
+from ...run.text import duration, plural
 from .findings import Finding, Reading, Severity
 from .samples import GpuProcess, GpuSample, Series
 from .trends import growth, lasted, warming_at_steady_load

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...run.causes import Cause
-from ...run.units import size
+from ...run.journal.causes import Cause
+from ...run.text import size
 from ..xid import Xid, parse_xid
 from .findings import Finding, Severity
 from .samples import DiskSample

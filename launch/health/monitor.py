@@ -10,10 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...run.settings.health import Health
+from ...run.system.commands import GRACE_SECONDS
+from ...run.system.timeouts import TimeLimit
 from ..xid import Xid
 from . import dcgm, host
-from .bounded import Bounded
-from .commands import GRACE_SECONDS
 from .findings import Finding, Reading, unchecked
 from .gpus import NVML_SECONDS
 from .judge_gpus import judge_count, judge_gpus, judge_processes, summarise
@@ -66,7 +66,7 @@ class Monitor:
         self._clearable: dict[object, Finding] = {}
         self._fatal_events: dict[object, Finding] = {}
         self._last_seen: dict[object, float] = {}
-        self._sources: dict[str, Bounded] = {}
+        self._sources: dict[str, TimeLimit] = {}
         self._lock = threading.Lock()
 
     def check(self, own_pids: Collection[int] = (), *, diagnostics: bool = True) -> list[Finding]:
@@ -182,7 +182,7 @@ class Monitor:
     ) -> list[Finding]:
         """Each source has its own thread, so one that is stuck does not blind the others."""
         name = subject or check
-        bounded = self._sources.setdefault(name, Bounded("it", self._call_seconds))
+        bounded = self._sources.setdefault(name, TimeLimit("it", self._call_seconds))
         try:
             return bounded(lambda: list(look()))
         except Exception as error:  # Whatever goes wrong with watching, training goes on.

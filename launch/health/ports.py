@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ...run.units import duration, plural
+from ...run.text import duration, plural
 from .findings import PEERS, Finding, Severity, unchecked
 from .samples import COUNTER_CEILINGS, ERROR_COUNTERS, FLAP_COUNTERS, PortSample, Series
 from .trends import growth

@@ -1,6 +1,6 @@
 """The site's own check."""
 
-from .commands import run_command
+from ...run.system.commands import run_command
 from .findings import Finding, unchecked
 
 # A shell's "cannot execute" and "not found", and above them deaths by signal.
@@ -12,7 +12,7 @@ def run_site_check(script: str, seconds: float) -> list[Finding]:
     if outcome.status == 0:
         return []
     if outcome.status is None or not 0 < outcome.status < _FIRST_STATUS_WITHOUT_A_VERDICT:
-        why = outcome.last_words or f"status {outcome.status}"
+        why = outcome.last_output or f"status {outcome.status}"
         return [unchecked("script", f"{script} gave no verdict: {why}")]
-    message = f"{script} exited with {outcome.status}: {outcome.last_words or 'no output'}"
+    message = f"{script} exited with {outcome.status}: {outcome.last_output or 'no output'}"
     return [Finding("script", "exclude", "gpu_hardware", None, message)]

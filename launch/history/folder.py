@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from ...run.errors import UserError
-from ...run.files import write_atomically
-from ...run.paths import absolute
-from ...run.small_files import read_json
+from ...run.system.files import write_atomically
+from ...run.system.paths import absolute
+from ...run.system.small_files import read_json
 from .records import Record
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 
 # Names end up on sbatch's command line.
 NODE_NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,252}\Z"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from ...run.journal import events as ev
 from ...run.settings import Settings
 from ..history import Record
-from ..judgement.policy import Decision, Situation, arrange
-from ..judgement.verdict import Verdict
+from ..policy.recovery import Decision, Situation, arrange
+from ..policy.verdict import Verdict
 from .faults import Fault
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from ..judgement.snapshots import choose_buddies
+from ..policy.snapshots import choose_buddies
 from .faults import Fault
 from .stretch import Stretch
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from ...run.errors import UserError
-from ...run.host_memory import snapshot_bytes
-from ...run.layout import Layout
+from ...run.model.layout import Layout
 from ...run.plan.cards import Card
 from ...run.plan.saving import COPY_RATE, DISK_RATE
 from ...run.plan.speed import step_time
+from ...run.saving.host_memory import snapshot_bytes
 from ...run.settings import Settings
-from ..judgement.limits import HangLimits
+from ..policy.limits import HangLimits
 
 # Assumed bytes per second from a node to its buddy: 25 Gb/s Ethernet.
 _BUDDY_RATE = 3e9

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ...run.causes import Cause
 from ...run.errors import UserError
+from ...run.journal.causes import Cause
 from ...run.settings.schema import Fault as Rehearsal
 
 DAY = 86_400

@@ -5,19 +5,19 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...run.arithmetic import flops_per_token
 from ...run.journal import events as ev
-from ...run.layout import Layout
-from ...run.processes import ProcessId
+from ...run.model.arithmetic import flops_per_token
+from ...run.model.layout import Layout
 from ...run.settings import Settings
-from ..judgement.incident import incident_of
-from ..judgement.policy import Decision, decide
-from ..judgement.verdict import Verdict
+from ...run.system.processes import ProcessId
+from ..policy.incident import incident_of
+from ..policy.recovery import Decision, decide
+from ..policy.verdict import Verdict
 from .allocation import Allocation
 from .copies import Copies
 from .costs import Costs
 from .faults import Fault, node_names, rehearsed_fault
-from .stretch import Stretch, pacer_for
+from .stretch import Stretch, tuner_for
 
 _NOBODY = ProcessId("simulation", 0, "", 0)
 _GROWING = Verdict("none", ("enough nodes are back to grow again",), planned=True)
@@ -48,7 +48,7 @@ class _Replay:
         self._scenario, self._settings, self._costs = scenario, scenario.settings, scenario.costs
         self._faults = deque(scenario.faults)
         self._rehearsals = deque(sorted(self._settings.faults, key=lambda fault: fault.step))
-        self._pacer, self._copies = pacer_for(self._settings, self._costs), Copies()
+        self._tuner, self._copies = tuner_for(self._settings, self._costs), Copies()
         self._now = self._trained = 0.0
         self._attempt = self._step = self._furthest = self._failures = 0
         settings = self._settings
@@ -140,7 +140,7 @@ class _Replay:
         self._copies.placed_on(nodes.active, nodes.spares)
         # A shrunken run keeps its batch, so each replica has more micro-batches.
         slowdown = layout.micro_batches / Layout.of(settings, settings.ranks).micro_batches
-        intervals = self._pacer.intervals(self._failures, self._trained)
+        intervals = self._tuner.intervals(self._failures, self._trained)
         evaluate_every = settings.data.validate_every_steps * bool(costs.evaluation)
         stretch = Stretch(ready, step, costs.step * slowdown, intervals, evaluate_every, costs)
         growing = max(nodes.could_grow_at(), stretch.end_of(step + 1))

@@ -5,14 +5,14 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ...run.intervals import Intervals, Pacer
 from ...run.journal import events as ev
+from ...run.saving.intervals import Intervals, IntervalTuner
 from ...run.settings import Settings
 from .costs import Costs
 
 
-def pacer_for(settings: Settings, costs: Costs) -> Pacer:
-    return Pacer.assuming(settings, costs.step, costs.snapshot, costs.write)
+def tuner_for(settings: Settings, costs: Costs) -> IntervalTuner:
+    return IntervalTuner.assuming(settings, costs.step, costs.snapshot, costs.write)
 
 
 @dataclass(frozen=True)

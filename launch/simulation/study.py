@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...run.arithmetic import datasheet_peak
 from ...run.errors import UserError
-from ...run.intervals import Intervals, expected_mttf
+from ...run.model.arithmetic import datasheet_peak
 from ...run.plan.cards import Card
+from ...run.saving.intervals import Intervals, expected_mttf
 from ...run.settings import Settings, load_settings
-from ...run.units import duration, plural
+from ...run.text import duration, plural
 from .costs import Costs, Sourced, settle_costs
 from .faults import DAY, Fault, random_faults, refuse_too_many, rehearsed_cause
 from .replay import Scenario
-from .stretch import pacer_for
+from .stretch import tuner_for
 from .trace import read_trace
 
 AS_CONFIGURED, PACED = "as configured", "paced for this MTTF"
@@ -102,7 +102,7 @@ def plan_study(settings: Settings, card: Card, known: Sourced, failures: Failure
 
 def first_intervals(scenario: Scenario) -> Intervals:
     """Before the run has seen a failure. Those that are `auto` then follow its record."""
-    return pacer_for(scenario.settings, scenario.costs).intervals(0, 0.0)
+    return tuner_for(scenario.settings, scenario.costs).intervals(0, 0.0)
 
 
 def _faults(

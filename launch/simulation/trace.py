@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ...run.causes import Cause
 from ...run.errors import UserError
+from ...run.journal.causes import Cause
 from .faults import DAY, Fault, node_names, refuse_too_many
 
 # A trace names only the servers that failed. The published one, known by its SHA-256, watched 400.

@@ -17,7 +17,7 @@ from ..health.burn_in import STARTUP_SECONDS
 from ..health.findings import Finding
 from ..health.monitor import longest_check_seconds
 from ..health.ports import judge_against_peers
-from ..judgement.blame import singles_out
+from ..policy.blame import singles_out
 from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
 from .node_history import history_folder

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ...run.errors import UserError
-from ...run.progress import say
+from ...run.system.logs import log
 
 CALL_SECONDS = 60.0
 PAUSES = (1.0, 3.0, 10.0, 30.0, 60.0)
@@ -39,10 +39,10 @@ def clean_environment() -> dict[str, str]:
 
 def call(*command: str) -> str:
     """For what is harmless to do twice."""
-    return patiently(lambda: call_once(*command))
+    return retry(lambda: call_once(*command))
 
 
-def patiently[T](work: Callable[[], T]) -> T:
+def retry[T](work: Callable[[], T]) -> T:
     for pause in PAUSES:
         try:
             return work()
@@ -51,14 +51,14 @@ def patiently[T](work: Callable[[], T]) -> T:
     return work()
 
 
-def persistently[T](work: Callable[[], T]) -> T:
+def retry_forever[T](work: Callable[[], T]) -> T:
     """For the start of a job, whose failure would leave nothing to queue the next."""
     pauses = pauses_without_end()
     while True:
         try:
             return work()
         except Busy as error:
-            say(f"warning: waiting for Slurm's controller: {error}")
+            log.warning(f"waiting for Slurm's controller: {error}")
             time.sleep(next(pauses))
 
 

@@ -15,22 +15,25 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from ...run.control.opening import open_offline, refuse_if_foreign
 from ...run.directory import RunDirectory
-from ...run.errors import UserError, complain
-from ...run.files import is_there
+from ...run.errors import UserError
 from ...run.journal.events import Ended
 from ...run.journal.reading import read_state
 from ...run.journal.state import RunState
-from ...run.opening import open_at_rest, refuse_if_foreign
-from ...run.processes import ProcessId
 from ...run.settings import Settings, load_settings
 from ...run.settings.loading import read_tree
 from ...run.settings.stored import SETTINGS
+from ...run.system.files import is_there
+from ...run.system.logs import configure_logging, log
+from ...run.system.processes import ProcessId
 from ..supervisor.hooks import Notifier
 from .batch_script import SUBMISSION
 from .queue import ENDED_STATES, JobRecord, find_job, jobs_folder, jobs_from
 
-_PYTHON_ERROR = re.compile(r"outlast: (.*)|([\w.]+(?:Error|Exception)\b.*)")
+_PYTHON_ERROR = re.compile(
+    r"(?:[\d-]+ [\d:]+ )?outlast: (?!warning: )(.*)|([\w.]+(?:Error|Exception)\b.*)"
+)
 
 
 @dataclass
@@ -73,11 +76,11 @@ def end_chain(settings: Settings, job: EndingJob, ended: Ended) -> None:
         if _is_recorded(past, job):
             return
         _refuse_if_not_ours(run, past, job)
-        journal, _ = open_at_rest(run, settings, trains=True, job=job)
+        journal, _ = open_offline(run, settings, trains=True, job=job)
         journal.write(ended)
         journal.close()
     except (UserError, OSError) as error:
-        complain(f"the end of job {job.id} is not in the journal: {error}")
+        log.warning(f"the end of job {job.id} is not in the journal: {error}")
         if job.supervisor_is_gone and isinstance(error, UserError):
             return  # whoever has the run now, or raised this before, has told the user
     with contextlib.closing(Notifier(settings)) as notifier:
@@ -163,13 +166,14 @@ def _ask_for(job: str) -> JobRecord | None:
 
 
 def main(folder: str, stage: str, status: str) -> None:
-    log = Path(folder).parent / f"{os.environ['SLURM_JOB_ID']}.log"
+    job_log = Path(folder).parent / f"{os.environ['SLURM_JOB_ID']}.log"
     what = f"failed, as {stage} ended with status {status}"
     # What slurm.setup says may be a secret, and so may any line but Python's or Outlast's own.
     error = stage != "slurm.setup" and _PYTHON_ERROR.fullmatch(os.environ["OUTLAST_LAST_LINE"])
-    what += f": {error[1] or error[2]}" if error else f". Its output is in {log}"
+    what += f": {error[1] or error[2]}" if error else f". Its output is in {job_log}"
     _report(f"{folder}/{SETTINGS}", (), what, stage == "slurm.setup", from_script=True)
 
 
 if __name__ == "__main__":
+    configure_logging(times=True)
     main(*sys.argv[1:])

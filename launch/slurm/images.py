@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...run.errors import UserError
-from ...run.mounts import FORWARDED, hub_cache, mounts
-from ...run.progress import say
+from ...run.runtime.mounts import FORWARDED, hub_cache, mounts
 from ...run.settings import Settings
+from ...run.system.logs import log
 
 # NVIDIA's images choose NCCL's network plugin and CUDA's libraries in a file that only bash reads.
 _THROUGH_BASH = ("bash", "-c", 'exec "$@"', "bash")
@@ -43,7 +43,7 @@ def fetch_image(settings: Settings, folder: Path) -> Settings:
         fetch[2:2] = ["--arch", _DOCKER_ARCHITECTURES[architecture] if apptainer else architecture]
     if not file.exists():
         if not shutil.which(fetch[0]):
-            say(f"warning: {fetch[0]} is not here, so every node of every job will pull {image}")
+            log.warning(f"{fetch[0]} is not here, so every node of every job will pull {image}")
             return settings
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -8,12 +8,12 @@ from pathlib import Path
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.settings import Settings
-from ..scheduler import Cancelled, Exclusions, Outlook
+from ..scheduler import Cancelled, Exclusions, JobStatus
 from .batch_script import SUBMISSION
-from .commands import persistently
+from .commands import retry_forever
+from .job_chain import JobChain, forget_job_chain
 from .queue import ENDED_STATES, JobRecord, drained, find_job, jobs_folder
 from .submission import Submission
-from .succession import Succession, forget_successions
 
 
 class SlurmJob:
@@ -38,50 +38,50 @@ class SlurmJob:
         )
         self.dismissal = jobs_folder(self._run) / f"{self.id}-dismissed-{self.restarts}"
         """A file that tells the sentinels that the agents have nothing left to save."""
-        self._succession = Succession(settings, self.submission, self.id, self.restarts)
+        self._job_chain = JobChain(settings, self.submission, self.id, self.restarts)
 
     def adopt(self, script: Sequence[str]) -> None:
         """Freezes code and settings for a job that `submit` did not make, as it would have."""
         if not self.was_submitted:
             self.submission.freeze(like_job(self._settings, self.record), script)
             if not self.restarts:
-                forget_successions(self._run, self.id)
+                forget_job_chain(self._run, self.id)
         self.dismissal.unlink(missing_ok=True)
 
     def is_unwanted(self) -> bool:
-        return self.was_submitted and self._succession.is_unwanted()
+        return self.was_submitted and self._job_chain.is_unwanted()
 
     def outlives(self, job: str) -> bool:
         if job == self.id:
             return self.restarts > 0 and "SLURM_STEP_ID" not in os.environ
-        if (predecessor := self._succession.predecessor()) and predecessor[0] == job:
+        if (predecessor := self._job_chain.predecessor()) and predecessor[0] == job:
             return True
-        other = persistently(lambda: find_job(job))
+        other = retry_forever(lambda: find_job(job))
         return other is not None and other["State"] in ENDED_STATES
 
-    def look(self) -> Outlook:
+    def look(self) -> JobStatus:
         record = find_job(self.id)
         if record is None:
-            return Outlook("cancelled", 0.0, 0.0, [], {})
-        ending, nodes = self._succession.ending(record), record.nodes
+            return JobStatus("cancelled", 0.0, 0.0, [], {})
+        ending, nodes = self._job_chain.ending(record), record.nodes
         left, limit = record.seconds("TimeLeft"), record.seconds("TimeLimit")
         if record["PreemptTime"] and record.is_live:  # it has only the grace time
             left = min(left, max(record.time("EndTime") - time.time(), 0.0))
-        return Outlook(ending, left, limit, nodes, drained(nodes) if nodes and not ending else {})
+        return JobStatus(ending, left, limit, nodes, drained(nodes) if nodes and not ending else {})
 
     def queue_successor(self, exclude: Exclusions) -> str:
         self._require_batch()
-        return self._succession.queue(exclude)
+        return self._job_chain.queue(exclude)
 
     def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
         self._require_batch()
-        return self._succession.hand_over(exclude, stalled_at)
+        return self._job_chain.hand_over(exclude, stalled_at)
 
     def call_off(self) -> None:
-        self._succession.call_off()
+        self._job_chain.call_off()
 
     def end(self) -> None:
-        self._succession.end_job()
+        self._job_chain.end_job()
 
     def _require_batch(self) -> None:
         if not self.is_batch:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from ...run.progress import say
+from ...run.system.logs import log
 from ..waiting import in_thread
 from .steps import Step
 
@@ -14,7 +14,7 @@ _SENTINELS = 4
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 1800.0
 
 
-class Posts:
+class SentinelPool:
     def __init__(self, nodes: Sequence[str], home: str, start: Callable[[str], Step]) -> None:
         """`home` is the batch host, whose sentinel is there in case all the others die first."""
         self._nodes, self._home, self._start = nodes, home, start
@@ -30,7 +30,7 @@ class Posts:
     async def fill(self) -> None:
         now = time.monotonic()
         for node in [node for node, step in self._standing.items() if step.has_exited(node)]:
-            say(f"warning: the sentinel on {node} has died, and is replaced")
+            log.warning(f"the sentinel on {node} has died, and is replaced")
             del self._standing[node]
             pause = _FIRST_PAUSE_SECONDS * 2 ** min(self._deaths[node], 16)
             self._shunned_until[node] = now + min(pause, _LONGEST_PAUSE_SECONDS)

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...run.errors import UserError
-from ...run.progress import say
 from ...run.settings import Settings, load_settings
 from ...run.settings.stored import SETTINGS
+from ...run.system.logs import configure_logging, log
 from ..topology.hostlist import expand
 from .batch_script import log_pattern, sbatch_options
 from .commands import Refused, call, call_once
@@ -66,7 +66,7 @@ class Resizer:
             excluded = excluded_from(self._job)
             call("sbatch", *arguments, *([f"--exclude={excluded}"] if excluded else []))
         except UserError as error:
-            say(f"warning: no job can be queued to adjust the size of job {self._job}: {error}")
+            log.warning(f"no job can be queued to adjust the size of job {self._job}: {error}")
             self._settle()
 
     def look(self, waits: int) -> None:
@@ -81,7 +81,9 @@ class Resizer:
         asked, least, reason = int(job["MaxNodes"]), self._nodes.least, job["Reason"]
         count = self._nodes.fewer(asked, reason, _idle_nodes(job), self._exact)
         if count < asked:
-            say(f"job {self._job} has waited for {asked} nodes ({reason}), and asks for {count}")
+            log.info(
+                f"job {self._job} has waited for {asked} nodes ({reason}), and asks for {count}"
+            )
             # Slurm may refuse a count that its blocks cannot hold.
             while not self._resize(count if self._exact else least, count) and count > least:
                 count = self._nodes.step_below(count)
@@ -101,7 +103,7 @@ class Resizer:
             changes = f"ExcNodeList={excluded_from(self._job)}", f"NumNodes={least}-{most}"
             call("scontrol", "update", f"JobId={self._job}", *changes)
         except Refused as error:
-            say(f"warning: job {self._job} keeps its size: {error}")
+            log.warning(f"job {self._job} keeps its size: {error}")
             return False
         return True
 
@@ -134,4 +136,5 @@ def main(folder: str, job: str, waits: str) -> None:
 
 
 if __name__ == "__main__":
+    configure_logging(times=True)
     main(*sys.argv[1:])

@@ -11,8 +11,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.progress import say
 from ...run.settings import Settings
+from ...run.system.logs import log
 from ..channel import Address
 from ..protocol import OWN_NAME, SECRET
 from ..scheduler import StartReport
@@ -21,7 +21,7 @@ from .batch_script import SUBMISSION
 from .commands import clean_environment
 from .images import check_image, python_command
 from .job import SlurmJob
-from .posts import Posts
+from .posts import SentinelPool
 from .queue import node_lines
 from .site import Site
 from .steps import NO_GPUS, NODE, Step, gpu_options, logged_by_node
@@ -41,7 +41,7 @@ class SlurmScheduler:
         self._agents: dict[str, Step] = {}
         self._agent_steps: list[Step] = []
         self._step_numbers = itertools.count()
-        self._posts = Posts(self.nodes, job.record["BatchHost"], self._start_sentinel)
+        self._posts = SentinelPool(self.nodes, job.record["BatchHost"], self._start_sentinel)
         self._rounds: asyncio.Task[None] | None = None
 
     def start(self, supervisor: Address, secret: bytes) -> None:
@@ -122,7 +122,7 @@ def _own_address(nodes: Sequence[str]) -> str:
     ends, here = [nodes[-1], nodes[0]], socket.gethostname()
     listed = node_lines("o", f"--nodes={','.join(ends)}")
     if listed is None:
-        say("warning: the site hides its nodes from sinfo, so the run cannot see one being drained")
+        log.warning("the site hides its nodes from sinfo, so the run cannot see one being drained")
     names = dict(listed).values() if listed else ends
     routes = [own for name in names for own in _routes_to(name)]
     if all(own.is_loopback for own in routes):

@@ -13,23 +13,23 @@ import threading
 import time
 from pathlib import Path
 
-from ...run.course.data import data_problem
 from ...run.directory import RunDirectory
 from ...run.errors import CannotList, UserError
-from ...run.files import is_there
 from ...run.journal.events import Ended
 from ...run.journal.pulse import read_pulse
 from ...run.journal.reading import epochs, read_state
 from ...run.journal.state import RunState
-from ...run.progress import say
+from ...run.schedule.data import data_problem
 from ...run.settings import Settings
+from ...run.system.files import is_there
+from ...run.system.logs import configure_logging, log
 from .. import history
 from ..channel import Address, Channel
-from ..judgement.blame import is_own_loss
+from ..policy.blame import is_own_loss
 from ..protocol import SECRET
 from ..scheduler import Cancelled, Exclusions
 from .batch_script import SUBMISSION
-from .commands import Busy, persistently
+from .commands import Busy, retry_forever
 from .ending import EndingJob, end_chain
 from .flushes import Flushes, knock_at
 from .job import SlurmJob
@@ -65,7 +65,7 @@ class Sentinel:
                 if self._rescue():
                     return
             except (UserError, OSError) as error:  # no one else may be left to try
-                say(f"will try again: {error}")
+                log.info(f"will try again: {error}")
             time.sleep(_ASK_SLURM_SECONDS)
 
     def _await_silence(self) -> None:
@@ -101,7 +101,7 @@ class Sentinel:
         if state.ended or max(epochs(self._run.journal)) != self._epoch:
             self._stand_down()
             return True
-        say(f"the supervisor on {self._home} is gone")
+        log.info(f"the supervisor on {self._home} is gone")
         home_is_dead = self._home_is_dead()
         if self._job.look().ending == "cancelled":
             self._job.call_off()
@@ -124,7 +124,7 @@ class Sentinel:
         died = f"the supervisor of job {self._job.id} died"
         if is_there(self._run.stop_request):
             self._job.call_off()
-            self._end_chain(Ended("stopped", f"as asked, after {died}"))
+            self._end_chain(Ended.as_asked(f", after {died}"))
             return None
         try:
             successor = self._job.hand_over(exclude, stalled_step(state, self._first_step))
@@ -137,13 +137,13 @@ class Sentinel:
             self._end_chain(Ended("failed", f"{died}, and no job can follow: {error}"))
             return None
         if problem := data_problem(self._settings, state):
-            say(f"job {successor} is queued, but will fail unless this is mended: {problem}")
+            log.info(f"job {successor} is queued, but will fail unless this is mended: {problem}")
         else:
-            say(f"the run goes on in job {successor}")
+            log.info(f"the run goes on in job {successor}")
         return successor
 
     def _end_chain(self, ended: Ended) -> None:
-        say(f"the run ends here: {ended.reason}")
+        log.info(f"the run ends here: {ended.reason}")
         end_chain(self._settings, EndingJob.current(supervisor_is_gone=True), ended)
 
     def _stand_down(self) -> None:
@@ -153,7 +153,7 @@ class Sentinel:
                 return
             if self._home_is_dead():
                 if not self._job.look().ending:  # if it was requeued, it is the run's next job
-                    say(f"the run has left job {self._job.id}, and {self._home} cannot end it")
+                    log.info(f"the run has left job {self._job.id}, and {self._home} cannot end it")
                     self._job.end()
                 return
 
@@ -179,15 +179,18 @@ class Sentinel:
         flushes = Flushes(agents, os.environ["SLURMD_NODENAME"], settings.watchdog.node_seconds)
         while busy and time.monotonic() < deadline and not self._job.dismissal.exists():
             time.sleep(_PROBE_SECONDS)
-            busy = {node for node in busy if not self._run.shelf.last_words(node).exists()}
+            busy = {
+                node for node in busy if not self._run.checkpoints.unreported_steps(node).exists()
+            }
             if busy:
                 busy &= flushes.living(flushes.knock(), time.monotonic())
 
 
 if __name__ == "__main__":
+    configure_logging(times=True)
     sigterm = threading.Event()  # Slurm's warning, which the supervisor acts on
     signal.signal(signal.SIGTERM, lambda *_: sigterm.set())
     host, port = sys.argv[1:]
     frozen = Submission(Path(os.environ[SUBMISSION])).read_settings()
     secret = bytes.fromhex(os.environ.pop(SECRET))
-    persistently(lambda: Sentinel(frozen, (host, int(port)), secret, sigterm)).watch()
+    retry_forever(lambda: Sentinel(frozen, (host, int(port)), secret, sigterm)).watch()

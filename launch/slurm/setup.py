@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ...run import linux
 from ...run.errors import UserError
+from ...run.system import linux
 
 _STATUS = "OUTLAST_SETUP_STATUS"
 # However the commands end, the shell becomes this program again, in the folder where it began.

@@ -12,17 +12,17 @@ import msgspec
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.files import names_in, write_atomically
-from ...run.natural_order import natural_order
-from ...run.progress import say
 from ...run.settings import Settings, load_settings, store_settings
 from ...run.settings.stored import SETTINGS
-from ...run.software import CODE, PACKAGES
+from ...run.system.files import names_in, write_atomically
+from ...run.system.logs import log
+from ...run.system.software import CODE, PACKAGES
+from ...run.text import natural_order
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
 from . import resizing
 from .batch_script import batch_script, resize_script, sbatch_options
-from .commands import Refused, call, call_once, patiently
+from .commands import Refused, call, call_once, retry
 from .node_history import boot_times
 from .node_range import NodeRange, is_adjustable
 from .queue import jobs_folder, jobs_from, node_lines
@@ -108,8 +108,8 @@ class Submission:
         strict = self._with_the_users_own(exclude.nodes)
         if not exclude.avoided or not self._leaves_too_few(strict):
             return strict
-        say(
-            f"warning: too few nodes would be left without {compress(sorted(exclude.avoided))}, "
+        log.warning(
+            f"too few nodes would be left without {compress(sorted(exclude.avoided))}, "
             "whose faults may be over. The next job may use those that pass their checks"
         )
         return self._with_the_users_own(exclude.unfit)
@@ -134,7 +134,7 @@ class Submission:
             return call_once(*command, str(self.script)).split()[-1].partition(";")[0]
 
         try:
-            job = patiently(submit_unless_done)
+            job = retry(submit_unless_done)
         except Refused as error:
             if excluded and _TOO_FEW.search(str(error)):
                 hint = "`outlast nodes` says why, and `outlast nodes forgive` takes one back"

@@ -4,28 +4,28 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 
-from ...run.course import check_course
-from ...run.course.data import check_run_data
+from ...run.control.opening import is_finished, refuse_if_foreign, refuse_to_lose_work, stop_waiting
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
 from ...run.journal.writing import refuse_if_live
-from ...run.opening import is_finished, refuse_if_foreign, refuse_to_lose_work, stop_waiting
 from ...run.plan.cards import CARDS, check_card
 from ...run.plan.fit import fit
 from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
+from ...run.schedule import check_schedule
+from ...run.schedule.data import check_run_data
 from ...run.settings import Settings
 from ...run.settings.kernels import check_kernels
 from ...run.settings.pretrained import fetch_weights
-from ...run.units import size
+from ...run.text import size
 from ..scheduler import Exclusions
 from .commands import Refused, call
 from .images import check_image, fetch_image
+from .job_chain import forget_job_chain
 from .queue import jobs_folder, jobs_from
 from .resizing import cancel_resizers
 from .site import with_architecture
 from .submission import Submission, note_queued
-from .succession import forget_successions
 
 
 def check(settings: Settings, script: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -65,7 +65,7 @@ def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> st
         fetch_weights(settings)
     submission = Submission.next_of(run)
     submission.freeze(fetch_image(settings, jobs_folder(run)), script)
-    forget_successions(run)
+    forget_job_chain(run)
     try:
         job = submission.submit(exclude)
     except Refused:
@@ -100,7 +100,7 @@ def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> 
     past = read_state(run.journal)
     refuse_to_lose_work(run, past, settings, script)
     data = None if script else check_run_data(settings, past)
-    changes = check_course(past, settings, data.fingerprint if data else "", script)
+    changes = check_schedule(past, settings, data.fingerprint if data else "", script)
     if is_finished(past, settings, script):
         raise UserError(f"{run.root} is finished. Raise train.steps, or choose another run.dir.")
     return changes + [f"warning: {warning}" for warning in (data.warnings if data else ())]
@@ -134,7 +134,7 @@ def _check_disk(settings: Settings, run: RunDirectory) -> list[str]:
     existing = next(folder for folder in (run.root, *run.root.parents) if folder.exists())
     free, each = shutil.disk_usage(existing).free, checkpoint_bytes(settings)
     # The oldest goes only once a new one is complete.
-    held = len(run.shelf.steps())
+    held = len(run.checkpoints.steps())
     soon = max(settings.checkpoint.keep + 1 - held, 1) * each
     in_the_end = (checkpoints_kept(settings) + 1 - held) * each
     if soon > free:

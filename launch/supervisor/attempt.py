@@ -7,23 +7,23 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...run.intervals import Intervals, Pacer
+from ...run.control.loss_monitor import LossMonitor
 from ...run.journal import events as ev
 from ...run.link import messages as rank
-from ...run.loss_watch import LossWatch
-from ...run.suspension import Suspensions
-from ...run.units import duration
+from ...run.link.suspension import Suspensions
+from ...run.saving.intervals import Intervals, IntervalTuner
+from ...run.text import duration
 from .. import protocol as wire
 from ..agent.crews import KILL_SECONDS
-from ..judgement.deaths import Death, judge_ending, not_from_the_dump, read_fate
-from ..judgement.limits import HangLimits
-from ..judgement.snapshots import CompleteSet, complete_sets
-from ..judgement.verdict import Verdict
+from ..policy.deaths import Death, judge_ending, not_from_the_dump, read_rank_exit
+from ..policy.limits import HangLimits
+from ..policy.snapshots import CompleteSet, complete_sets
+from ..policy.verdict import Verdict
+from .checkpoints import CheckpointCommitter
+from .connections import TICK_SECONDS
 from .context import Context
-from .fleet import TICK_SECONDS
+from .nodes import NodePool
 from .pauses import Pauses
-from .roster import Roster
-from .saves import Saves
 from .script import ScriptPauses, failure_to_save
 from .starting import buddies_of, pending_faults, start_attempt
 from .watchdog import Watchdog
@@ -38,8 +38,8 @@ _EXPLANATION_SECONDS = 10.0
 class Experience:
     """What one attempt learns for the next."""
 
-    pacer: Pacer
-    losses: LossWatch
+    tuner: IntervalTuner
+    losses: LossMonitor
     limits: HangLimits
     in_memory: Sequence[CompleteSet] = ()
 
@@ -48,24 +48,24 @@ class Attempt:
     def __init__(
         self,
         context: Context,
-        roster: Roster,
-        saves: Saves,
+        pool: NodePool,
+        saves: CheckpointCommitter,
         pauses: Pauses,
         experience: Experience,
         number: int,
     ) -> None:
-        self._context, self._roster, self._saves = context, roster, saves
+        self._context, self._pool, self._saves = context, pool, saves
         self._experience, self.number, self._pauses = experience, number, pauses
-        self._blend_starts = {leg.first_step for leg in context.course.blends[1:]}
-        self._ranks = len(roster.active) * context.settings.cluster.ranks_per_node
-        self._watchdog = Watchdog(context, roster.active, experience.pacer, experience.limits)
+        self._blend_starts = {span.first_step for span in context.schedule.blends[1:]}
+        self._ranks = len(pool.active) * context.settings.cluster.ranks_per_node
+        self._watchdog = Watchdog(context, pool.active, experience.tuner, experience.limits)
         self._intervals = self._pace()
-        self._buddies = buddies_of(context, roster)
+        self._buddies = buddies_of(context, pool)
         self.restored = self.rehearsed = self.kept_evidence = False
         self.noticed = 0.0
         self._done: set[int] = set()
         self._deaths: dict[tuple[str, int | None], Death] = {}
-        self._fates_since_stop: list[wire.Fate] = []
+        self._fates_since_stop: list[wire.RankExit] = []
         self._first_death_at = self._stop_sent_at = 0.0
         self._suspicion: Verdict | None = None
         self._planned: Verdict | None = None
@@ -98,13 +98,13 @@ class Attempt:
     async def _start_and_watch(self) -> None:
         in_memory, context = self._experience.in_memory, self._context
         self._suspicion = await start_attempt(
-            context, self._roster, self._saves, self.number, in_memory, self._intervals
+            context, self._pool, self._saves, self.number, in_memory, self._intervals
         )
         self._watchdog.moved()
         while self._suspicion is None:
             await asyncio.sleep(TICK_SECONDS)
             self._suspicion = await self._watchdog.look_for_hang()
-        context.changes.announce()
+        context.changes.notify_all()
 
     def _is_over(self) -> bool:
         context, now = self._context, time.monotonic()
@@ -119,7 +119,7 @@ class Attempt:
         return bool(
             self.complete
             or self._suspicion
-            or self._roster.has_unfit_active_node()
+            or self._pool.has_unfit_active_node()
             or any(death.is_decisive for death in self._deaths.values())
             or (self._deaths and now - self._first_death_at > _GRACE_SECONDS)
             or context.stop == "now"
@@ -129,8 +129,10 @@ class Attempt:
     def _script_has_gone(self) -> bool:
         context, per_node = self._context, self._context.settings.cluster.ranks_per_node
         # Ranks die with their torchrun, and those of a lost node will never be heard of.
-        lost = {node for node, number in self._deaths if number is None}.union(context.fleet.lost)
-        nodes = (self._roster.active[number // per_node] for number in self._ranks_not_heard_of())
+        lost = {node for node, number in self._deaths if number is None}.union(
+            context.connections.lost
+        )
+        nodes = (self._pool.active[number // per_node] for number in self._ranks_not_heard_of())
         return all(node in lost for node in nodes)
 
     def _ranks_not_heard_of(self) -> set[int]:
@@ -138,8 +140,12 @@ class Attempt:
         return set(range(self._ranks)) - self._done - {number for _, number in self._deaths}
 
     def _report_unsaved_script(self) -> None:
-        context, fates = self._context, self._fates_since_stop
-        by_others = {fate.rank or 0 for fate in fates if fate.exit_code == -signal.SIGKILL}
+        context, rank_exits = self._context, self._fates_since_stop
+        by_others = {
+            rank_exit.rank or 0
+            for rank_exit in rank_exits
+            if rank_exit.exit_code == -signal.SIGKILL
+        }
         if killed := self._ranks_not_heard_of() | by_others:
             waited = duration(time.monotonic() - self._stop_sent_at)
             context.killed_script = (
@@ -147,32 +153,32 @@ class Attempt:
                 f"{min(killed)} still running. Whatever it had not saved is lost"
             )
             context.warn(context.killed_script)
-        elif failure := failure_to_save(fates):
+        elif failure := failure_to_save(rank_exits):
             context.warn(f"the script failed as it stopped, and may not have saved: {failure}")
 
     def _tend(self) -> None:
-        context, roster = self._context, self._roster
-        roster.drop_unfit_spares()
+        context, pool = self._context, self._pool
+        pool.drop_unfit_spares()
         if not context.journal.state.pids:
             return
         # Only a lone node has a spare for its buddy, which may come and go.
-        if len(roster.active) == 1 and (buddies := buddies_of(context, roster)) != self._buddies:
+        if len(pool.active) == 1 and (buddies := buddies_of(context, pool)) != self._buddies:
             self._buddies = buddies
-            for node in roster.active:
+            for node in pool.active:
                 buddy = context.facts[buddies[node]].peer_address if node in buddies else None
-                context.fleet.send([node], wire.Pair(buddy))
+                context.connections.send([node], wire.Pair(buddy))
         if (intervals := self._pace()) != self._intervals:
             self._intervals = intervals
-            context.fleet.send(roster.active, wire.TellRanks(rank.SetIntervals(intervals)))
+            context.connections.send(pool.active, wire.TellRanks(rank.SetIntervals(intervals)))
         if self.restored and not self._planned:
             self._planned = self._pauses.plan(self._watchdog.look_for_straggler())
         if (context.stop != "no" or self._planned) and not self._stop_sent_at:
             self._stop_sent_at = time.monotonic()
-            context.fleet.send(roster.active, wire.TellRanks(rank.Stop()))
+            context.connections.send(pool.active, wire.TellRanks(rank.Stop()))
 
     def _pace(self) -> Intervals:
         state = self._context.journal.state
-        return self._experience.pacer.intervals(state.failures, state.step_seconds)
+        return self._experience.tuner.intervals(state.failures, state.step_seconds)
 
     def hear(self, node: str, message: wire.Heartbeat | wire.RankSaid | wire.RankFailed) -> None:
         if message.attempt != self.number:
@@ -182,24 +188,24 @@ class Attempt:
                 self._watchdog.hear(message.beats)
             case wire.RankFailed():
                 self._first_death_at = self._first_death_at or time.monotonic()
-                self._deaths[node, message.fate.rank] = read_fate(node, message.fate)
+                self._deaths[node, message.rank_exit.rank] = read_rank_exit(node, message.rank_exit)
                 if self._stop_sent_at:
-                    self._fates_since_stop.append(message.fate)
-                self._context.changes.announce()
+                    self._fates_since_stop.append(message.rank_exit)
+                self._context.changes.notify_all()
             case wire.RankSaid(message=rank.Done()):
                 self._done.add(message.rank)
                 self._watchdog.finished(message.rank)
                 if self.complete:
-                    self._context.changes.announce()
+                    self._context.changes.notify_all()
             case wire.RankSaid(message=rank.Staged() as staged):
-                self._experience.pacer.snapshot_seconds.append(staged.seconds)
+                self._experience.tuner.snapshot_seconds.append(staged.seconds)
             case wire.RankSaid(message=rank.Paused() as paused):
                 self._script_pauses.note(paused.total_seconds)
             case wire.RankSaid(message=rank.NotFinite() as bad) if not self._not_finite:
                 # No node is blamed: a rank's loss does not show where the NaN began.
                 evidence = f"rank {message.rank}: step {bad.step} has loss {bad.loss}"
                 self._not_finite, self.not_finite_step = Verdict("numerics", (evidence,)), bad.step
-                self._context.changes.announce()
+                self._context.changes.notify_all()
             case wire.RankSaid(message=rank.Rejected() as rejected):
                 self._saves.reject(rejected.step, rejected.reason)
             case wire.RankSaid(message=rank.Record() as record):
@@ -233,7 +239,7 @@ class Attempt:
     def _record_step(self, step: ev.Step) -> None:
         if isinstance(written := self._write(self._script_pauses.charge(step)), ev.Step):
             self._watchdog.stepped(written.step, written.seconds)
-            self._experience.pacer.step_seconds.append(written.seconds)
+            self._experience.tuner.step_seconds.append(written.seconds)
         self._rehearse_on_nodes(step.step + 1)
         self._watch_loss(step)
 
@@ -249,9 +255,9 @@ class Attempt:
         for index in pending_faults(context.settings, context.journal.state):
             fault = context.settings.faults[index]
             if fault.node and fault.step == step:
-                self._roster.rehearsed.add(node := self._roster.named(fault.node))
+                self._pool.rehearsed.add(node := self._pool.named(fault.node))
                 context.journal.write(ev.FaultFired(index, fault.model_dump()))
-                context.fleet.send([node], wire.Rehearse(fault.kind, fault.seconds))
+                context.connections.send([node], wire.Rehearse(fault.kind, fault.seconds))
 
     def _watch_loss(self, step: ev.Step) -> None:
         if step.loss is None:
@@ -265,23 +271,23 @@ class Attempt:
                 self._saves.pin_before(step.step)
 
     async def _halt(self) -> None:
-        context, roster, fleet = self._context, self._roster, self._context.fleet
+        context, pool, connections = self._context, self._pool, self._context.connections
         earlier_deaths = dict(self._deaths)
         if self._suspicion and self._suspicion.cause == "hang" and context.journal.state.pids:
             self.kept_evidence = True
-            on_gpus, first = context.device == "cuda", roster.active[0]
-            requests = {
-                node: wire.KeepEvidence(on_gpus and node == first) for node in roster.active
-            }
-            await fleet.ask(requests, wire.Acknowledged, _EVIDENCE_SECONDS)
-        asked = dict.fromkeys(fleet.nodes, wire.Halt(drop_unready=self._suspicion is not None))
-        halts = await fleet.ask(asked, wire.Halted, 2 * KILL_SECONDS)
+            on_gpus, first = context.device == "cuda", pool.active[0]
+            requests = {node: wire.KeepEvidence(on_gpus and node == first) for node in pool.active}
+            await connections.ask(requests, wire.Acknowledged, _EVIDENCE_SECONDS)
+        asked = dict.fromkeys(
+            connections.nodes, wire.Halt(drop_unready=self._suspicion is not None)
+        )
+        halts = await connections.ask(asked, wire.Halted, 2 * KILL_SECONDS)
         for node in asked.keys() - halts.keys():
-            fleet.lose(node, "its agent did not halt its ranks")
+            connections.lose(node, "its agent did not halt its ranks")
         for node, halt in halts.items():
-            roster.note(node, halt.findings)
-            for fate in halt.fates:
-                self._deaths[node, fate.rank] = read_fate(node, fate)
+            pool.note(node, halt.findings)
+            for rank_exit in halt.rank_exits:
+                self._deaths[node, rank_exit.rank] = read_rank_exit(node, rank_exit)
         if self.kept_evidence:
             self._deaths = not_from_the_dump(earlier_deaths, self._deaths)
         context.journal.ranks.clear()
@@ -294,11 +300,11 @@ class Attempt:
 
     def judge(self) -> Verdict | None:
         """From all that is known by now."""
-        context, roster, fleet = self._context, self._roster, self._context.fleet
+        context, pool, connections = self._context, self._pool, self._context.connections
         if context.job_is_ending:
             return None
-        lost = {node: fleet.lost[node] for node in roster.active if node in fleet.lost}
-        findings = {node: roster.findings.of(node) for node in roster.active}
+        lost = {node: connections.lost[node] for node in pool.active if node in connections.lost}
+        findings = {node: pool.findings.of(node) for node in pool.active}
         # A script that is asked to stop dies of the signal, unless it handles it.
         deaths = [] if context.script and self._stop_sent_at else list(self._deaths.values())
         return (

@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from ...run.checkpoint.store import CheckpointStore
-from ...run.course import Course
 from ...run.directory import RunDirectory
 from ...run.journal.events import Notice
 from ...run.journal.writing import Journal
 from ...run.link.messages import Device
-from ...run.outages import once_storage_answers
-from ...run.progress import say
+from ...run.saving.store import CheckpointStore
+from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
+from ...run.system.logs import log
+from ...run.system.outages import once_storage_answers
 from ..protocol import Prepared
 from ..scheduler import Scheduler
 from ..topology.formats import Topology
-from ..waiting import Changes, Tasks, in_thread
-from .fleet import Fleet
+from ..waiting import Condition, Tasks, in_thread
+from .connections import AgentConnections
 
 # A script that reports no steps has made progress if it has lasted this long.
 _STEPLESS_PROGRESS_SECONDS = 600
@@ -32,8 +32,8 @@ class Context:
     scheduler: Scheduler
     run: RunDirectory
     journal: Journal
-    fleet: Fleet
-    changes: Changes
+    connections: AgentConnections
+    changes: Condition
     tasks: Tasks
     facts: dict[str, Prepared] = field(default_factory=dict)
     data_files: list[str] = field(default_factory=list)
@@ -57,18 +57,18 @@ class Context:
     rewind_waits: bool = False
     """No milestone's job is started meanwhile, since the rewind would have to wait for it."""
     failed_saves: int = 0
-    _course: Course | None = field(default=None, init=False)
+    _schedule: TrainingSchedule | None = field(default=None, init=False)
 
     @cached_property
     def store(self) -> CheckpointStore:
         return CheckpointStore(self.settings, self.journal, starts_jobs=True)
 
     @property
-    def course(self) -> Course:
+    def schedule(self) -> TrainingSchedule:
         """Kept until the next turn: laying one out validates the settings anew for each change."""
-        if self._course is None or self._course.turns != self.journal.state.turns:
-            self._course = Course.of(self.settings, self.journal.state)
-        return self._course
+        if self._schedule is None or self._schedule.edits != self.journal.state.edits:
+            self._schedule = TrainingSchedule.of(self.settings, self.journal.state)
+        return self._schedule
 
     @property
     def can_requeue(self) -> bool:
@@ -77,7 +77,7 @@ class Context:
     async def from_storage[T](self, read: Callable[[], T]) -> T:
         """Waits out an outage, in a thread."""
         patience = self.settings.watchdog.storage_seconds
-        return await in_thread(once_storage_answers, read, patience, say)
+        return await in_thread(once_storage_answers, read, patience, log.warning)
 
     def ask_to_stop(self, *, final: bool = True, now: bool = False) -> None:
         self.stop_is_final |= final
@@ -88,7 +88,7 @@ class Context:
             self.stop = "asked"
             hint = "" if self.can_requeue else "; Ctrl-C again does not wait for it"
             self.inform(f"saving and stopping after this step{hint}")
-        self.changes.announce()
+        self.changes.notify_all()
 
     def has_progressed(self, furthest_step: int, since: float) -> bool:
         state = self.journal.state

@@ -7,7 +7,7 @@ from dataclasses import replace
 from .. import protocol as wire
 from ..health.burn_in import PairResult, both_passed
 from ..health.pairs import Trial, culprits, next_round
-from ..judgement.verdict import Verdict
+from ..policy.verdict import Verdict
 from .context import Context
 
 # With fewer, a failed pair cannot say which of the two is at fault.
@@ -36,12 +36,12 @@ async def find_bad_link(context: Context, verdict: Verdict, nodes: Sequence[str]
 
 
 async def _trial(context: Context, first: str, second: str) -> Trial:
-    offers = await context.fleet.ask({first: wire.OfferPairTest()}, wire.PairTest)
+    offers = await context.connections.ask({first: wire.OfferPairTest()}, wire.PairTest)
     halves = {
         node: wire.PairTest(offer.address, rank)
         for offer in offers.values()
         for rank, node in enumerate((first, second))
     }
-    replies = await context.fleet.ask(halves, wire.PairTested)
+    replies = await context.connections.ask(halves, wire.PairTested)
     results = [PairResult(reply.passed, reply.detail) for reply in replies.values()]
     return Trial(first, second, both_passed(*results) if len(results) == 2 else None)

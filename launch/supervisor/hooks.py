@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ...run.commands import hide_arguments
 from ...run.journal import events as ev
-from ...run.progress import incident_and_action, say
+from ...run.journal.progress import incident_and_action
 from ...run.settings import Settings
-from ..health.commands import run_command
+from ...run.settings.commands import hide_arguments
+from ...run.system.commands import run_command
+from ...run.system.logs import log
 
 _SECONDS = 30.0
 
@@ -17,7 +18,7 @@ def run_hook(setting: str, command: Sequence[str], *arguments: str) -> str | Non
     outcome = run_command([*command, *(text.replace("\0", "") for text in arguments)], _SECONDS)
     if outcome.status == 0:
         return None
-    words = hide_arguments(outcome.last_words, command)
+    words = hide_arguments(outcome.last_output, command)
     return f"{setting} failed: {words or f'status {outcome.status}'}"
 
 
@@ -40,4 +41,4 @@ class Notifier:
 
     def _tell(self, text: str) -> None:
         if problem := run_hook("recovery.notify_command", self._command, f"{self._run}: {text}"):
-            say(f"warning: {problem}")
+            log.warning(f"{problem}")

@@ -13,9 +13,9 @@ import msgspec
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.files import is_there, write_atomically
 from ...run.journal.reading import read_state
-from ...run.processes import ProcessId
+from ...run.system.files import is_there, write_atomically
+from ...run.system.processes import ProcessId
 from ..slurm.commands import Busy, clean_environment
 from ..slurm.queue import ENDED_STATES, job_states
 from ..waiting import in_thread
@@ -32,7 +32,7 @@ _PARSABLE = re.compile(r"^(\d+)(?:;\S+)?$", re.MULTILINE)
 
 class Milestones:
     def __init__(self, context: Context) -> None:
-        self._context, self._shelf = context, context.run.shelf
+        self._context, self._checkpoints = context, context.run.checkpoints
         self._command = context.settings.checkpoint.milestone_command
         self._followed: dict[int, asyncio.Task[None]] = {}
         self._running: set[int] = set()
@@ -62,10 +62,10 @@ class Milestones:
         if self._followed.get(step) is task:
             del self._followed[step]
             self._running.discard(step)
-            self._context.changes.announce()
+            self._context.changes.notify_all()
 
     async def _see_through(self, step: int) -> None:
-        context, hold = self._context, self._shelf.hold_path(step)
+        context, hold = self._context, self._checkpoints.hold_path(step)
         try:
             if not await self._is_due(step, hold):
                 return
@@ -84,12 +84,12 @@ class Milestones:
         """Whether the step has a job to follow or to start. None starts while a rewind waits."""
         if await in_thread(self._was_cut_off, step):
             await in_thread(hold.write_bytes, b"")
-        while self._context.rewind_waits and not await in_thread(self._shelf.holder, step):  # noqa: ASYNC110
+        while self._context.rewind_waits and not await in_thread(self._checkpoints.holder, step):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
-        return await in_thread(self._shelf.is_held, step)
+        return await in_thread(self._checkpoints.is_held, step)
 
     def _was_cut_off(self, step: int) -> bool:
-        held, log = self._shelf.holder(step), self._context.run.milestone_log(step)
+        held, log = self._checkpoints.holder(step), self._context.run.milestone_log(step)
         if not held or msgspec.json.decode(held, type=ProcessId).is_alive():
             return False
         return not is_there(log.with_suffix(".status"))
@@ -105,7 +105,7 @@ class Milestones:
         while child.poll() is None if child else process.is_alive():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._running.discard(step)
-        self._context.changes.announce()
+        self._context.changes.notify_all()
         if not await in_thread(is_there, status):
             return "its command was killed"
         if (code := (await in_thread(status.read_text)).strip()) != "0":
@@ -152,16 +152,16 @@ def release_ended_holds(run: RunDirectory, command: Sequence[str], after: int) -
     A command on another host counts as over only once it has left its status, or the run's job
     has ended and taken the command with it.
     """
-    shelf, started = run.shelf, read_state(run.journal).started
-    for step in (step for step in shelf.steps() if step > after):
-        if held := shelf.holder(step):
+    checkpoints, started = run.checkpoints, read_state(run.journal).started
+    for step in (step for step in checkpoints.steps() if step > after):
+        if held := checkpoints.holder(step):
             log = run.milestone_log(step)
             alive = msgspec.json.decode(held, type=ProcessId).is_alive()
             if alive is None:
                 alive = not (is_there(log.with_suffix(".status")) or (started and started.job))
             jobs = _submitted(log, command) if is_there(log) else []
             if not alive and all(ENDED_STATES.issuperset(job_states(job)) for job in jobs):
-                shelf.hold_path(step).unlink(missing_ok=True)
+                checkpoints.hold_path(step).unlink(missing_ok=True)
 
 
 def _submitted(log: Path, command: Sequence[str]) -> list[str]:

@@ -43,16 +43,16 @@ class FolderWatch:
         """Once nothing writes any more. Says so if some had to stay behind."""
         if not self._moved:
             return None
-        shelf = self._run.shelf
+        checkpoints = self._run.checkpoints
         try:
-            for step in shelf.steps():
+            for step in checkpoints.steps():
                 with contextlib.suppress(FileExistsError):
-                    os.mkdir(shelf.folder.name, dir_fd=self._descriptor)
-                inside = shelf.path(step).relative_to(self._run.root)
-                os.rename(shelf.path(step), inside, dst_dir_fd=self._descriptor)
+                    os.mkdir(checkpoints.folder.name, dir_fd=self._descriptor)
+                inside = checkpoints.path(step).relative_to(self._run.root)
+                os.rename(checkpoints.path(step), inside, dst_dir_fd=self._descriptor)
         except OSError as error:
             return (
-                f"the last checkpoint is in {shelf.folder}, and cannot follow the run "
+                f"the last checkpoint is in {checkpoints.folder}, and cannot follow the run "
                 f"({error.strerror}). Move it into the run's checkpoints folder before you resume"
             )
         return None

@@ -10,7 +10,7 @@ from ...run.journal.events import Ended
 from ..health.findings import PEERS, Finding
 from ..health.ports import judge_against_peers
 from ..health.trends import WINDOW_SECONDS
-from ..judgement.blame import Evidence, Sighting, is_own_fault
+from ..policy.blame import Evidence, Sighting, is_own_fault
 from .context import Context
 
 # A rank may take this long to fail, or to count as hung, after its link has come back.

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...run.causes import Cause
+from ...run.journal.causes import Cause
 from .. import history
 from ..history import Record, Standing
 from ..history.records import Kind
 from ..history.standing import strike_ends, valid_records
-from ..judgement.blame import has_run_well, is_known_bug, left_behind
-from ..judgement.verdict import Verdict
+from ..policy.blame import has_run_well, is_known_bug, left_behind
+from ..policy.verdict import Verdict
 from ..waiting import in_thread
 from .context import Context
 from .hooks import run_hook

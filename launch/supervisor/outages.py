@@ -4,134 +4,134 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...run.units import duration
+from ...run.text import duration
 from .. import protocol as wire
 from ..health.findings import DATA, Finding
 from ..health.monitor import longest_check_seconds
-from ..judgement.blame import is_shared
-from ..judgement.deaths import judge_findings
-from ..judgement.verdict import Verdict
+from ..policy.blame import is_shared
+from ..policy.deaths import judge_findings
+from ..policy.verdict import Verdict
 from ..topology.hostlist import compress
 from .context import Context
 from .fabric import find_bad_link
-from .roster import Roster
+from .nodes import NodePool
 
 _CHECKS_PER_WAIT = 16
 # A run that has trained, and can go on only with the nodes of an outage, would rather not queue.
 _LONGER_TO_KEEP_THE_JOB = 8
 
 
-async def check_health(context: Context, roster: Roster, nodes: list[str], thorough: bool) -> bool:
+async def check_health(context: Context, pool: NodePool, nodes: list[str], thorough: bool) -> bool:
     """Gives whether all of them answered. Their ports are then compared with their peers'."""
 
     async def check(node: str) -> bool:
-        lacks_data = any(finding.check == DATA for finding in roster.findings.of(node))
+        lacks_data = any(finding.check == DATA for finding in pool.findings.of(node))
         request = wire.Check(thorough, context.data_files if lacks_data else [])
         # Noted at once, since a later poll may clear a finding while slower nodes are awaited.
         for reply in (await _ask(context, [node], request)).values():
-            roster.note_check(node, reply.findings)
-            roster.findings.note_ports(node, reply.port_rates, anew=thorough)
+            pool.note_check(node, reply.findings)
+            pool.findings.note_ports(node, reply.port_rates, anew=thorough)
             return True
         return False
 
     answered = await asyncio.gather(*map(check, nodes))
-    for node, finding in roster.findings.compare_ports().items():
-        if node in context.fleet.connected:
-            roster.note(node, [finding])
-    roster.passed_check([node for node, did in zip(nodes, answered, strict=True) if did])
+    for node, finding in pool.findings.compare_ports().items():
+        if node in context.connections.connected:
+            pool.note(node, [finding])
+    pool.passed_check([node for node, did in zip(nodes, answered, strict=True) if did])
     return all(answered)
 
 
-async def sort_out(context: Context, roster: Roster) -> None:
+async def sort_out(context: Context, pool: NodePool) -> None:
     """After a job's first check: makes as many nodes fit as it can, and leaves out the rest."""
     wanted = context.settings.cluster.nodes
-    while reserves := roster.use_reserves(wanted):
-        await check_health(context, roster, reserves, thorough=True)
-    roster.findings.note_all_polled()
-    roster.drop_unfit_spares()
-    await wait_for_recovery(context, roster, wanted)
-    roster.review()
+    while reserves := pool.use_reserves(wanted):
+        await check_health(context, pool, reserves, thorough=True)
+    pool.findings.note_all_polled()
+    pool.drop_unfit_spares()
+    await wait_for_recovery(context, pool, wanted)
+    pool.review()
 
 
-async def wait_for_recovery(context: Context, roster: Roster, wanted: int) -> None:
+async def wait_for_recovery(context: Context, pool: NodePool, wanted: int) -> None:
     """Checks the nodes whose findings may pass, until `wanted` nodes are fit or the time is up."""
     began, announced = context.journal.now(), False
-    while len(roster.fit) < wanted and (nodes := roster.recovering):
-        patience = _patience(context, roster, nodes)
+    while len(pool.fit) < wanted and (nodes := pool.recovering):
+        patience = _patience(context, pool, nodes)
         if context.journal.now() - began >= patience:
             return
         if not announced:
-            message = roster.findings.fatal(nodes[0])[0].message
+            message = pool.findings.fatal(nodes[0])[0].message
             waiting = f"waiting up to {duration(patience)} for {compress(nodes)} to recover"
             context.warn(f"{waiting}, which blames no node: {message}")
             announced = True
         if await context.changes.until(lambda: context.stop != "no", _check_seconds(context)):
             return
-        await check_health(context, roster, roster.recovering, thorough=False)
+        await check_health(context, pool, pool.recovering, thorough=False)
 
 
-async def watch_idle_nodes(context: Context, roster: Roster) -> None:
+async def watch_idle_nodes(context: Context, pool: NodePool) -> None:
     """Runs beside training, so that nodes that were left out come back, or are blamed."""
     while True:
         await asyncio.sleep(_check_seconds(context))
         if context.journal.state.state == "training":
-            await review_idle_nodes(context, roster)
+            await review_idle_nodes(context, pool)
 
 
-async def review_idle_nodes(context: Context, roster: Roster) -> None:
-    idle = [node for node in roster.recovering if node not in roster.active]
-    await check_health(context, roster, idle, thorough=False)
-    roster.review()
+async def review_idle_nodes(context: Context, pool: NodePool) -> None:
+    idle = [node for node in pool.recovering if node not in pool.active]
+    await check_health(context, pool, idle, thorough=False)
+    pool.review()
     if context.journal.state.state == "training":
-        roster.close_trials()
+        pool.close_trials()
 
 
-async def investigate(context: Context, roster: Roster, verdict: Verdict) -> Verdict:
+async def investigate(context: Context, pool: NodePool, verdict: Verdict) -> Verdict:
     """Gives the verdict as it stands once the nodes have been compared, and had time to recover."""
-    roster.findings.note_all_polled()  # as their ranks were halted
+    pool.findings.note_all_polled()  # as their ranks were halted
     if verdict.cause == "user_error" and context.data_files:
-        verdict = await _find_nodes_without_data(context, roster) or verdict
+        verdict = await _find_nodes_without_data(context, pool) or verdict
     if verdict.by_health_check and not verdict.planned:
-        await wait_for_recovery(context, roster, len(roster.active))
-        return _judge_again(context, roster, verdict)
-    others = roster.findings.recent_network_trouble().intersection(roster.active)
+        await wait_for_recovery(context, pool, len(pool.active))
+        return _judge_again(context, pool, verdict)
+    others = pool.findings.recent_network_trouble().intersection(pool.active)
     may_be_the_network = verdict.blame == "strike" and verdict.cause != "numerics"
     if may_be_the_network and (others := others.difference(verdict.nodes)):
         why = f"no node is blamed, since the network has just failed on {compress(sorted(others))}"
         verdict = replace(verdict, nodes=(), blame="none", evidence=(*verdict.evidence, why))
     if verdict.test_fabric:
-        return await _test_fabric(context, roster, verdict)
+        return await _test_fabric(context, pool, verdict)
     return verdict
 
 
-def _judge_again(context: Context, roster: Roster, verdict: Verdict) -> Verdict:
-    unfit = tuple(node for node in roster.active if roster.findings.fatal(node))
+def _judge_again(context: Context, pool: NodePool, verdict: Verdict) -> Verdict:
+    unfit = tuple(node for node in pool.active if pool.findings.fatal(node))
     if not unfit:
         evidence = (*verdict.evidence, "it has passed, so no node is blamed")
         return replace(verdict, rank=None, nodes=(), blame="none", evidence=evidence)
-    if context.stop != "no" and not any(map(roster.findings.lasting, unfit)):
+    if context.stop != "no" and not any(map(pool.findings.lasting, unfit)):
         return replace(verdict, rank=None, nodes=(), blame="none")
-    own = all(map(roster.findings.own, unfit))
+    own = all(map(pool.findings.own, unfit))
     return replace(verdict, nodes=unfit, blame="hardware" if own else "outage")
 
 
-async def _test_fabric(context: Context, roster: Roster, suspicion: Verdict) -> Verdict:
+async def _test_fabric(context: Context, pool: NodePool, suspicion: Verdict) -> Verdict:
     """Several nodes that fail their pair tests have lost a switch, which is waited for."""
     deadline = context.journal.now() + context.settings.recovery.outage_seconds
     while True:
-        verdict = await find_bad_link(context, suspicion, [*roster.active, *roster.spares])
+        verdict = await find_bad_link(context, suspicion, [*pool.active, *pool.spares])
         if not is_shared(verdict.cause, len(verdict.nodes)):
             return verdict
-        replaceable = len(set(roster.fit).difference(verdict.nodes)) >= len(roster.active)
+        replaceable = len(set(pool.fit).difference(verdict.nodes)) >= len(pool.active)
         if replaceable or context.journal.now() >= deadline:
             return replace(verdict, blame="outage")
         if await context.changes.until(lambda: context.stop != "no", _check_seconds(context)):
             return suspicion
 
 
-async def _find_nodes_without_data(context: Context, roster: Roster) -> Verdict | None:
+async def _find_nodes_without_data(context: Context, pool: NodePool) -> Verdict | None:
     """Data that is missing on only some nodes is their lost mount, and not the user's mistake."""
-    replies = await _ask(context, roster.fit, wire.Check(False, context.data_files))
+    replies = await _ask(context, pool.fit, wire.Check(False, context.data_files))
     missing: dict[str, list[Finding]] = {
         node: [finding for finding in reply.findings if finding.check == DATA]
         for node, reply in replies.items()
@@ -139,20 +139,20 @@ async def _find_nodes_without_data(context: Context, roster: Roster) -> Verdict 
     if all(missing.values()):
         return None
     for node, findings in missing.items():
-        roster.note(node, findings)
-    return judge_findings({node: missing.get(node, []) for node in roster.active})
+        pool.note(node, findings)
+    return judge_findings({node: missing.get(node, []) for node in pool.active})
 
 
 async def _ask(
     context: Context, nodes: Sequence[str], check: wire.Check
 ) -> dict[str, wire.Findings]:
     patience = longest_check_seconds(context.settings.health)
-    return await context.fleet.ask(dict.fromkeys(nodes, check), wire.Findings, patience)
+    return await context.connections.ask(dict.fromkeys(nodes, check), wire.Findings, patience)
 
 
-def _patience(context: Context, roster: Roster, recovering: Sequence[str]) -> float:
+def _patience(context: Context, pool: NodePool, recovering: Sequence[str]) -> float:
     settings = context.settings
-    is_stuck = len(roster.fit) < settings.cluster.fewest_nodes
+    is_stuck = len(pool.fit) < settings.cluster.fewest_nodes
     keeps_job = is_stuck and len(recovering) > 1 and context.journal.state.attempt > 0
     return settings.recovery.outage_seconds * (_LONGER_TO_KEEP_THE_JOB if keeps_job else 1)
 

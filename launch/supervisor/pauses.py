@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from ...run.link.messages import Wanted
 from .. import protocol as wire
-from ..judgement.policy import may_grow
-from ..judgement.verdict import Verdict
+from ..policy.recovery import may_grow
+from ..policy.verdict import Verdict
+from .checkpoints import CheckpointCommitter
 from .context import Context
-from .desk import Desk
-from .roster import Roster
-from .saves import Saves
+from .nodes import NodePool
+from .requests import RequestHandler
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5.0, 600.0
 
@@ -19,9 +19,9 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5.0, 600.0
 @dataclass
 class Pauses:
     context: Context
-    roster: Roster
-    desk: Desk
-    saves: Saves
+    pool: NodePool
+    handler: RequestHandler
+    saves: CheckpointCommitter
     may_swap: Callable[[Verdict], bool]
     _warned: set[tuple[str, ...]] = field(default_factory=set)
     _retry_seconds: float = 0.0
@@ -31,28 +31,28 @@ class Pauses:
         return self._for_a_request() or self._for_a_swap(straggler) or self._for_growth()
 
     def _for_a_request(self) -> Verdict | None:
-        verdict = self.desk.reason_to_pause()
+        verdict = self.handler.reason_to_pause()
         if verdict and verdict.nodes and not self.may_swap(verdict):
-            self.desk.refuse_swap(verdict.nodes[0])
+            self.handler.refuse_swap(verdict.nodes[0])
             return None
         return verdict
 
     def _for_a_swap(self, straggler: Verdict | None) -> Verdict | None:
-        for verdict in filter(None, [*self.roster.ailing(), straggler]):
+        for verdict in filter(None, [*self.pool.ailing(), straggler]):
             # A script's last save may be long ago, so a swap could lose much.
             if not self.context.script and self.may_swap(verdict):
                 return verdict
             if (topic := (verdict.cause, *verdict.nodes)) not in self._warned:
                 self._warned.add(topic)
-                self.roster.clear_if_it_followed(verdict)
+                self.pool.clear_if_it_followed(verdict)
                 self.context.warn(f"{verdict.evidence[0]}. It is not swapped", verdict.nodes[0])
         return None
 
     def _for_growth(self) -> Verdict | None:
-        settings, roster = self.context.settings, self.roster
-        if self.context.script or len(roster.active) == settings.cluster.nodes:
+        settings, pool = self.context.settings, self.pool
+        if self.context.script or len(pool.active) == settings.cluster.nodes:
             return None
-        if not may_grow(settings, roster.active, spares := roster.sound_spares):
+        if not may_grow(settings, pool.active, spares := pool.sound_spares):
             return None
         if self.saves.problem:
             self._retry_save()
@@ -69,7 +69,7 @@ class Pauses:
             return
         else:
             wanted = wire.TellRanks(Wanted("save", context.journal.state.step))
-            context.fleet.send(self.roster.active, wanted)
+            context.connections.send(self.pool.active, wanted)
         doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
         self._retry_seconds = min(doubled, _LONGEST_RETRY_SECONDS)
         self._retry_at = now + self._retry_seconds

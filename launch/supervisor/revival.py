@@ -6,9 +6,9 @@ import itertools
 from ...run.journal.events import NodeJoined
 from .. import protocol as wire
 from .context import Context
-from .muster import prepare
+from .nodes import NodePool
 from .outages import check_health
-from .roster import Roster
+from .startup import prepare
 
 _USUAL_SECONDS = 60.0
 _LONGEST_SECONDS = 1800.0
@@ -16,58 +16,58 @@ _LONGEST_SECONDS = 1800.0
 _MOST_RETURNS = 2
 
 
-async def revive_lost_nodes(context: Context, roster: Roster) -> None:
+async def revive_lost_nodes(context: Context, pool: NodePool) -> None:
     chosen = context.settings.recovery.revive_seconds
     if chosen is None and not context.scheduler.real_nodes:
         return
     attended: set[str] = set()
     async with asyncio.TaskGroup() as group:
         while True:
-            await context.changes.until(lambda: roster.merely_lost - attended)
-            for node in roster.merely_lost - attended:
+            await context.changes.until(lambda: pool.merely_lost - attended)
+            for node in pool.merely_lost - attended:
                 attended.add(node)
-                group.create_task(_attend(context, roster, node, chosen or _USUAL_SECONDS))
+                group.create_task(_attend(context, pool, node, chosen or _USUAL_SECONDS))
 
 
-async def _attend(context: Context, roster: Roster, node: str, first_pause: float) -> None:
+async def _attend(context: Context, pool: NodePool, node: str, first_pause: float) -> None:
     for _ in range(_MOST_RETURNS):
-        await context.changes.until(lambda: node in roster.merely_lost)
+        await context.changes.until(lambda: node in pool.merely_lost)
         for tries in itertools.count():
             await asyncio.sleep(min(first_pause * 2 ** min(tries, 16), _LONGEST_SECONDS))
             if node in context.taken_away or context.stop != "no":
                 return
-            if await _bring_back(context, roster, node):
+            if await _bring_back(context, pool, node):
                 break
-            context.fleet.lose(node, "it did not pass its checks")
+            context.connections.lose(node, "it did not pass its checks")
 
 
-async def _bring_back(context: Context, roster: Roster, node: str) -> bool:
-    fleet, patience = context.fleet, context.settings.watchdog.startup_seconds
+async def _bring_back(context: Context, pool: NodePool, node: str) -> bool:
+    connections, patience = context.connections, context.settings.watchdog.startup_seconds
     try:
-        await fleet.revive(node)
+        await connections.revive(node)
     except OSError as error:
         context.warn(f"no new agent could be started: {error}", node)
         return False
-    await context.changes.until(lambda: node not in fleet.awaited, patience)
+    await context.changes.until(lambda: node not in connections.awaited, patience)
     facts = (await prepare(context, [node])).get(node)
-    if facts is None or facts.error or node not in fleet.connected:
+    if facts is None or facts.error or node not in connections.connected:
         return False
-    context.journal.write(NodeJoined(node, fleet.connected[node].agent, facts.peer_address))
-    await fleet.ask(
-        {node: wire.Equip(context.device, context.standby)}, wire.Acknowledged, patience
+    context.journal.write(NodeJoined(node, connections.connected[node].agent, facts.peer_address))
+    await connections.ask(
+        {node: wire.Configure(context.device, context.standby)}, wire.Acknowledged, patience
     )
-    roster.findings.clear(node, lambda _: True)
-    if not await check_health(context, roster, [node], thorough=True) or roster.findings.of(node):
-        roster.findings.clear(node, lambda _: True)  # nothing will poll it until the next try
+    pool.findings.clear(node, lambda _: True)
+    if not await check_health(context, pool, [node], thorough=True) or pool.findings.of(node):
+        pool.findings.clear(node, lambda _: True)  # nothing will poll it until the next try
         return False
     # Its ranks import now, so that the others will not have to wait for them.
-    warmed = await fleet.ask({node: wire.WarmUp(0, 0)}, wire.Warmed, patience)
-    if not await fleet.ask({node: wire.Halt()}, wire.Halted, patience) or not warmed:
+    warmed = await connections.ask({node: wire.WarmUp(0, 0)}, wire.Warmed, patience)
+    if not await connections.ask({node: wire.Halt()}, wire.Halted, patience) or not warmed:
         return False
-    if node not in fleet.connected:
+    if node not in connections.connected:
         return False
-    fleet.send([node], wire.Launch(None, None, None, excluded=False))
-    fleet.admit(node)
+    connections.send([node], wire.Launch(None, None, None, excluded=False))
+    connections.admit(node)
     context.facts[node] = facts
-    roster.welcome_back(node)
+    pool.welcome_back(node)
     return True

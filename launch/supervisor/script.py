@@ -6,7 +6,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from ...run.journal.events import Step
-from ..protocol import Fate
+from ..protocol import RankExit
 
 KILLED_ADVICE = "Raise slurm.save_seconds, or have the script save and exit sooner after SIGTERM."
 
@@ -29,12 +29,12 @@ class ScriptPauses:
         return replace(step, seconds=seconds, save_seconds=step.save_seconds + paused)
 
 
-def failure_to_save(fates: Collection[Fate]) -> str | None:
+def failure_to_save(rank_exits: Collection[RankExit]) -> str | None:
     """Describes how a script that was asked to stop failed, if it did more than obey the signal."""
-    if any(fate.exit_code == -signal.SIGTERM for fate in fates):
+    if any(rank_exit.exit_code == -signal.SIGTERM for rank_exit in rank_exits):
         return None  # it has no handler, and its other ranks fail for want of this one
-    for fate in fates:
-        last_line = fate.failed.text.strip().rpartition("\n")[2] if fate.failed else ""
+    for rank_exit in rank_exits:
+        last_line = rank_exit.failed.text.strip().rpartition("\n")[2] if rank_exit.failed else ""
         if last_line and not last_line.startswith(("SystemExit", "KeyboardInterrupt")):
-            return f"rank {fate.rank} raised {last_line}"
+            return f"rank {rank_exit.rank} raised {last_line}"
     return None

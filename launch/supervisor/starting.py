@@ -4,22 +4,22 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ...run.checkpoint.missing import explain_lost_checkpoints
-from ...run.intervals import Intervals
 from ...run.journal.events import Launched
 from ...run.journal.state import RunState
-from ...run.layout import Layout
-from ...run.link.messages import Orders
+from ...run.link.messages import AttemptConfig
+from ...run.model.layout import Layout
+from ...run.saving.intervals import Intervals
+from ...run.saving.missing import explain_lost_checkpoints
 from ...run.settings import Settings
 from .. import protocol as wire
-from ..judgement.blame import is_shared
-from ..judgement.deaths import judge_findings
-from ..judgement.snapshots import CompleteSet, choose_buddies
-from ..judgement.verdict import Verdict
+from ..policy.blame import is_shared
+from ..policy.deaths import judge_findings
+from ..policy.snapshots import CompleteSet, choose_buddies
+from ..policy.verdict import Verdict
+from .checkpoints import CheckpointCommitter
 from .context import Context
+from .nodes import NodePool
 from .outages import check_health
-from .roster import Roster
-from .saves import Saves
 
 
 def pending_faults(settings: Settings, state: RunState) -> list[int]:
@@ -33,33 +33,33 @@ def pending_faults(settings: Settings, state: RunState) -> list[int]:
     return pending
 
 
-def buddies_of(context: Context, roster: Roster) -> Mapping[str, str]:
+def buddies_of(context: Context, pool: NodePool) -> Mapping[str, str]:
     groups = context.topology.group_names() if context.topology else {}
     switches = {node: groups.get(node) for node in context.scheduler.nodes}
-    return choose_buddies(roster.active, roster.spares, switches) if context.snapshots else {}
+    return choose_buddies(pool.active, pool.spares, switches) if context.snapshots else {}
 
 
 async def start_attempt(
     context: Context,
-    roster: Roster,
-    saves: Saves,
+    pool: NodePool,
+    saves: CheckpointCommitter,
     attempt: int,
     in_memory: Sequence[CompleteSet],
     intervals: Intervals,
 ) -> Verdict | None:
     """None if it was launched, or if a node has already reported why it was not."""
-    settings, fleet, active = context.settings, context.fleet, roster.active
+    settings, connections, active = context.settings, context.connections, pool.active
     per_node, patience = settings.cluster.ranks_per_node, settings.watchdog.startup_seconds
     claims = {node: wire.WarmUp(attempt, place * per_node) for place, node in enumerate(active)}
     warmed, resumed, _ = await asyncio.gather(
-        fleet.ask(claims, wire.Warmed, patience),
+        connections.ask(claims, wire.Warmed, patience),
         choose_source(context, saves, active, in_memory),
         # The first attempt's nodes have just been checked.
-        check_health(context, roster, active if context.journal.state.active else [], False),
+        check_health(context, pool, active if context.journal.state.active else [], False),
     )
     if isinstance(resumed, Verdict):
         return resumed
-    if unfit := judge_findings({node: roster.findings.of(node) for node in active}):
+    if unfit := judge_findings({node: pool.findings.of(node) for node in active}):
         return unfit
     if late := [node for node in active if node not in warmed]:
         evidence = (f"the ranks on {', '.join(late)} were not ready within {patience:g} s",)
@@ -68,7 +68,7 @@ async def start_attempt(
 
     state, ranks = context.journal.state, len(active) * per_node
     crosses_network = len(active) > 1 and context.scheduler.real_nodes
-    orders = Orders(
+    config = AttemptConfig(
         settings=settings.model_dump_json(),
         attempt=attempt,
         ranks=ranks,
@@ -79,7 +79,7 @@ async def start_attempt(
         memory_step=resumed.step if resumed else None,
         disk_steps=sorted(saves.steps, reverse=True),
         faults=pending_faults(settings, state),
-        turns=state.turns,
+        edits=state.edits,
         evaluated_step=state.evaluated_step,
         known=state.restored if state.active else None,
         # NCCL chooses its transport anew in each attempt.
@@ -87,18 +87,21 @@ async def start_attempt(
     )
     pids = {node: warmed[node].pids for node in active}
     layout = "the script's own layout" if context.script else str(Layout.of(settings, ranks))
-    last_step = None if context.script else context.course.last_step
+    last_step = None if context.script else context.schedule.last_step
     context.journal.write(Launched(attempt, ranks, pids, layout, last_step))
-    buddies, kept = buddies_of(context, roster), resumed.name if resumed else None
-    for node in fleet.nodes:
+    buddies, kept = buddies_of(context, pool), resumed.name if resumed else None
+    for node in connections.nodes:
         buddy = context.facts[buddies[node]].peer_address if node in buddies else None
-        launch = wire.Launch(orders if node in pids else None, kept, buddy, node in roster.excluded)
-        fleet.send([node], launch)
+        launch = wire.Launch(config if node in pids else None, kept, buddy, node in pool.excluded)
+        connections.send([node], launch)
     return None
 
 
 async def choose_source(
-    context: Context, saves: Saves, active: Sequence[str], in_memory: Sequence[CompleteSet]
+    context: Context,
+    saves: CheckpointCommitter,
+    active: Sequence[str],
+    in_memory: Sequence[CompleteSet],
 ) -> CompleteSet | Verdict | None:
     """Brings the newest state to where the ranks can load it: a set in memory, or None for disk.
 
@@ -131,7 +134,7 @@ async def _fetch(context: Context, active: Sequence[str], snapshots: CompleteSet
         node = active[key.rank // per_node]
         others = [context.facts[holder].peer_address for holder in holders if holder != node]
         fetches[node].holders.append((key, others))
-    replies = await context.fleet.ask(fetches, wire.Fetched)
+    replies = await context.connections.ask(fetches, wire.Fetched)
     if sum(reply.complete for reply in replies.values()) == len(active):
         return True
     context.warn(f"not every rank can get step {snapshots.step} from memory")

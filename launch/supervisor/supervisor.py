@@ -3,59 +3,59 @@
 import time
 from dataclasses import replace
 
+from ...run.control.loss_monitor import LossMonitor
 from ...run.errors import UserError
-from ...run.intervals import Pacer
 from ...run.journal import events as ev
-from ...run.loss_watch import LossWatch
+from ...run.saving.intervals import IntervalTuner
 from .. import protocol as wire
-from ..judgement.incident import incident_of
-from ..judgement.limits import HangLimits
-from ..judgement.policy import Decision, Situation, decide, may_swap
-from ..judgement.verdict import Verdict
+from ..policy.incident import incident_of
+from ..policy.limits import HangLimits
+from ..policy.recovery import Decision, Situation, decide, may_swap
+from ..policy.verdict import Verdict
+from .assignment import assign_nodes, best_spares_first
 from .attempt import Attempt, Experience
+from .checkpoints import CheckpointCommitter
 from .context import Context
-from .desk import Desk
 from .milestones import Milestones
+from .nodes import NodePool
 from .outages import investigate, watch_idle_nodes
 from .pauses import Pauses
-from .roster import Roster
-from .saves import Saves
+from .requests import RequestHandler
 from .script import KILLED_ADVICE
-from .seating import best_spares_first, seat
 
 
 class Supervisor:
     def __init__(
         self,
         context: Context,
-        roster: Roster,
-        desk: Desk,
+        pool: NodePool,
+        handler: RequestHandler,
         milestones: Milestones,
         saved_steps: list[int],
     ) -> None:
-        self._context, self._roster, self._state = context, roster, context.journal.state
+        self._context, self._pool, self._state = context, pool, context.journal.state
         settings = context.settings
         with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
-        pacer = Pacer(settings, context.snapshots, with_buddies)
+        tuner = IntervalTuner(settings, context.snapshots, with_buddies)
         self._experience = Experience(
-            pacer, LossWatch(settings.numerics), HangLimits(settings.watchdog)
+            tuner, LossMonitor(settings.numerics), HangLimits(settings.watchdog)
         )
-        self._saves = Saves(context, pacer, milestones, saved_steps)
-        self._desk = desk
+        self._saves = CheckpointCommitter(context, tuner, milestones, saved_steps)
+        self._handler = handler
         self._pauses = Pauses(
             context,
-            roster,
-            desk,
+            pool,
+            handler,
             self._saves,
             lambda verdict: may_swap(settings, verdict, self._situation()),
         )
         self._incidents: list[ev.Incident] = []
         self._stalls = 0
         self._attempt = self._next_attempt(self._state.attempt + 1)
-        context.fleet.on_message = self._hear
+        context.connections.on_message = self._hear
 
     async def run(self) -> ev.Ended:
-        watching = self._context.tasks.start(watch_idle_nodes(self._context, self._roster))
+        watching = self._context.tasks.start(watch_idle_nodes(self._context, self._pool))
         try:
             return await self._run_attempts()
         finally:
@@ -72,7 +72,7 @@ class Supervisor:
                     verdict = attempt.judge()
                 if verdict is None or ended.state == "finished":
                     return ended
-            verdict = await investigate(context, self._roster, verdict)
+            verdict = await investigate(context, self._pool, verdict)
             decision = await self._decide(verdict)
             self._record(attempt, verdict, decision)
             if decision.action in ("requeue", "stop"):
@@ -83,7 +83,7 @@ class Supervisor:
             self._attempt = self._next_attempt(attempt.number + 1)
 
     def _has_reached_the_end(self, attempt: Attempt) -> bool:
-        may_move = self._desk.has_turns and self._context.stop == "no"
+        may_move = self._handler.has_edits and self._context.stop == "no"
         return attempt.complete and self._at_last_step() and not may_move
 
     async def _give_up(self, verdict: Verdict, decision: Decision) -> ev.Ended:
@@ -96,11 +96,9 @@ class Supervisor:
 
     async def _decide(self, verdict: Verdict) -> Decision:
         if verdict.blame in ("hardware", "outage"):
-            self._roster.use_reserves(len(self._roster.active), gone=verdict.nodes)
+            self._pool.use_reserves(len(self._pool.active), gone=verdict.nodes)
         context, situation = self._context, self._situation()
-        sound = best_spares_first(
-            context, situation.active, verdict.nodes, self._roster.sound_spares
-        )
+        sound = best_spares_first(context, situation.active, verdict.nodes, self._pool.sound_spares)
         spares = list(dict.fromkeys([*sound, *situation.spares]))
         decision = decide(context.settings, verdict, replace(situation, spares=spares))
         if decision.short_of_nodes and context.can_requeue:
@@ -115,32 +113,32 @@ class Supervisor:
             reason = "it cannot grow until a checkpoint can be saved"
             return replace(decision, action=action, active=decision.active[:size], reason=reason)
         if decision.active and len(decision.active) != len(situation.active):
-            active = await seat(context, decision.active, len(decision.active))
+            active = await assign_nodes(context, decision.active, len(decision.active))
             return replace(decision, active=active)
         return decision
 
     async def _steer(self) -> None:
         experience, rewound = self._experience, self._state.rewound
-        if self._desk.can_rewind and not await self._secure(wait=False):
-            await self._desk.refuse_rewinds(
+        if self._handler.can_rewind and not await self._secure(wait=False):
+            await self._handler.refuse_rewinds(
                 f"{self._saves.problem}, and a rewind would drop it for good. "
                 "Ask again once the run can save."
             )
         try:
-            if self._desk.can_rewind:
+            if self._handler.can_rewind:
                 async with self._saves.at_rest():
-                    await self._desk.steer()
-            elif self._desk.has_turns:  # a change need not wait for the disk
-                await self._desk.steer(rewinds=False)
+                    await self._handler.steer()
+            elif self._handler.has_edits:  # a change need not wait for the disk
+                await self._handler.steer(rewinds=False)
         except UserError:  # it ends the run, and the agents with it
             await self._secure()
             raise
         if self._state.rewound is not rewound:
             experience.in_memory = ()
-            experience.losses = LossWatch(self._context.settings.numerics)
+            experience.losses = LossMonitor(self._context.settings.numerics)
 
     def _next_attempt(self, number: int) -> Attempt:
-        parts = self._context, self._roster, self._saves, self._pauses, self._experience
+        parts = self._context, self._pool, self._saves, self._pauses, self._experience
         return Attempt(*parts, number)
 
     async def _run_attempt(self, attempt: Attempt) -> Verdict | None:
@@ -148,31 +146,31 @@ class Supervisor:
         verdict = await attempt.run()
         self._stalls = 0 if self._context.has_progressed(furthest, began) else self._stalls + 1
         if not self._context.job_is_ending:
-            self._roster.drop_unfit_spares()
+            self._pool.drop_unfit_spares()
         return verdict
 
     def _at_last_step(self) -> bool:
-        return bool(self._context.script) or self._state.step >= self._context.course.last_step
+        return bool(self._context.script) or self._state.step >= self._context.schedule.last_step
 
     def _situation(self) -> Situation:
-        roster = self._roster
+        pool = self._pool
         answering = [n for each in self._incidents if each.cause != "node_lost" for n in each.nodes]
         return Situation(
             now=self._context.journal.now(),
             step=self._attempt.not_finite_step or self._state.step + 1,
-            active=roster.active,
-            spares=roster.spares,
-            struck=roster.in_state("struck", "suspect", "expired", "probation", "excluded"),
-            exclusions=len(roster.excluded.intersection(answering) - roster.unblamed),
+            active=pool.active,
+            spares=pool.spares,
+            struck=pool.in_state("struck", "suspect", "expired", "probation", "excluded"),
+            exclusions=len(pool.excluded.intersection(answering) - pool.unblamed),
             incidents=self._incidents,
             stalls=self._stalls,
             is_script=bool(self._context.script),
-            strikes=roster.records.strikes(),
-            clears=roster.records.clears(),
+            strikes=pool.records.strikes(),
+            clears=pool.records.clears(),
         )
 
     def _record(self, attempt: Attempt, verdict: Verdict, decision: Decision) -> None:
-        rehearsed = attempt.rehearsed or bool(self._roster.rehearsed.intersection(verdict.nodes))
+        rehearsed = attempt.rehearsed or bool(self._pool.rehearsed.intersection(verdict.nodes))
         kept = f"stacks and flight-recorder dumps: {self._context.run.evidence(attempt.number)}"
         log = f"log: {self._context.run.rank_log(attempt.number, verdict.rank or 0)}"
         pointers = [kept] if attempt.kept_evidence else [log] if verdict.rank is not None else []
@@ -187,7 +185,7 @@ class Supervisor:
         )
         self._context.journal.write(incident)
         self._incidents.append(incident)
-        self._roster.apply(decision, verdict, incident.step or 1, rehearsed)
+        self._pool.apply(decision, verdict, incident.step or 1, rehearsed)
 
     async def _secure(self, *, wait: bool = True) -> bool:
         """Writes the newest snapshots to disk before they are dropped. False if it refuses them."""
@@ -204,7 +202,7 @@ class Supervisor:
             return self._end_script(attempt)
         if attempt.complete and self._at_last_step():
             return ev.Ended("finished", "")
-        return ev.Ended("stopped", "as asked")
+        return ev.Ended.as_asked()
 
     def _end_script(self, attempt: Attempt) -> ev.Ended:
         context, last = self._context, self._incidents[-1] if self._incidents else None
@@ -216,7 +214,7 @@ class Supervisor:
         # The lease records the kill of a script whose run goes on in another job.
         is_leaving = self._state.leaving and not context.stop_is_final
         if context.killed_script is None or is_leaving:
-            return ev.Ended("stopped", "as asked")
+            return ev.Ended.as_asked()
         verdict = Verdict("none", (context.killed_script,), planned=True)
         incident = incident_of(
             verdict,
@@ -229,7 +227,7 @@ class Supervisor:
         incident.killed_saving, incident.advice = True, KILLED_ADVICE
         context.journal.write(incident)
         if context.stop == "now":
-            return ev.Ended("stopped", "as asked")
+            return ev.Ended.as_asked()
         return ev.Ended("failed", f"{context.killed_script}. {KILLED_ADVICE}")
 
     def _hear(self, node: str, message: wire.FromAgent) -> None:
@@ -239,9 +237,9 @@ class Supervisor:
             case wire.ShardWritten():
                 self._saves.shard_written(node, message)
             case wire.Findings():
-                self._roster.note(node, message.findings)
-                self._roster.findings.note_ports(node, message.port_rates)
+                self._pool.note(node, message.findings)
+                self._pool.findings.note_ports(node, message.port_rates)
                 if message.reading:
-                    self._roster.note_reading(node, message.reading)
+                    self._pool.note_reading(node, message.reading)
             case wire.Warn():
                 self._context.warn(message.text, node)

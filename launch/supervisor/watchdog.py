@@ -4,20 +4,20 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from ...run.intervals import Pacer
 from ...run.link.messages import Beat, Phase, Probed
-from ...run.units import duration
+from ...run.saving.intervals import IntervalTuner
+from ...run.text import duration
 from .. import protocol as wire
-from ..judgement.hangs import (
+from ..policy.hangs import (
     has_frozen_rank,
     is_anyone_waiting,
     judge_hang,
     waits_for_network,
     waits_for_storage,
 )
-from ..judgement.limits import HangLimits
-from ..judgement.stragglers import slow_ranks
-from ..judgement.verdict import Verdict
+from ..policy.limits import HangLimits
+from ..policy.stragglers import slow_ranks
+from ..policy.verdict import Verdict
 from .context import Context
 
 _ANSWER_SECONDS = 10.0
@@ -29,9 +29,9 @@ _SURVEY_SECONDS = 1.0
 
 class Watchdog:
     def __init__(
-        self, context: Context, active: Sequence[str], pacer: Pacer, limits: HangLimits
+        self, context: Context, active: Sequence[str], tuner: IntervalTuner, limits: HangLimits
     ) -> None:
-        self._context, self._active, self._pacer, self._limits = context, active, pacer, limits
+        self._context, self._active, self._tuner, self._limits = context, active, tuner, limits
         self._settings = context.settings.watchdog
         self._beats: dict[int, Beat] = {}
         self._finished: set[int] = set()
@@ -54,7 +54,7 @@ class Watchdog:
         """Call it before the pacer hears of the step."""
         self.moved()
         if self._steps:
-            slowest = max(self._pacer.step_seconds, default=0.0)
+            slowest = max(self._tuner.step_seconds, default=0.0)
             self._limits.note_step(step, seconds, slowest, time.monotonic())
         self._steps += 1
 
@@ -66,7 +66,7 @@ class Watchdog:
         self._moved_at = time.monotonic()
 
     def _still_seconds(self) -> float:
-        return time.monotonic() - max(self._moved_at, self._context.fleet.awake_since)
+        return time.monotonic() - max(self._moved_at, self._context.connections.awake_since)
 
     def _step_under_way(self) -> int:
         return max((beat.step for beat in self._beats.values()), default=0) + 1
@@ -82,7 +82,7 @@ class Watchdog:
             or beat.phase == "paused"
             or (rank in answers and beat.phase != "script")
         }
-        return self._limits.seconds(phases, step, max(self._pacer.step_seconds, default=None))
+        return self._limits.seconds(phases, step, max(self._tuner.step_seconds, default=None))
 
     def _is_time_to_probe(self) -> bool:
         """Probes begin well before the limit, so that they see storage stall before it recovers."""
@@ -96,7 +96,7 @@ class Watchdog:
         if not self._is_time_to_probe():
             return None
         asked_at, requests = time.monotonic(), dict.fromkeys(self._active, wire.Probe())
-        replies = await self._context.fleet.ask(requests, wire.Probes, _ANSWER_SECONDS)
+        replies = await self._context.connections.ask(requests, wire.Probes, _ANSWER_SECONDS)
         self._probed_at = time.monotonic()
         answers = {rank: each for reply in replies.values() for rank, each in reply.answers.items()}
         silent = {rank: each for reply in replies.values() for rank, each in reply.silent.items()}
@@ -140,7 +140,7 @@ class Watchdog:
         return Verdict("storage", (f"storage has been stalled for {duration(still)}", evidence))
 
     def look_for_straggler(self) -> Verdict | None:
-        now, steps = time.monotonic(), self._pacer.step_seconds
+        now, steps = time.monotonic(), self._tuner.step_seconds
         made = self._steps - self._steps_surveyed
         if now < self._surveyed_at + _SURVEY_SECONDS or not made or not steps:
             return None

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ...run.errors import UserError
-from ..health.bounded import Bounded, Stuck
-from ..health.commands import run_command
+from ...run.system.commands import run_command
+from ...run.system.timeouts import TimedOut, TimeLimit
 from .formats import Topology, from_addresses, parse_topology, read_topology
 from .hostlist import compress
 
@@ -24,14 +24,14 @@ def discover_topology(
     """
     sources: list[Callable[[], Topology]] = [
         lambda: _ask_scontrol(seconds),
-        lambda: Bounded("Slurm's folder", seconds)(_read_beside_slurm_conf),
+        lambda: TimeLimit("Slurm's folder", seconds)(_read_beside_slurm_conf),
         lambda: from_addresses(addresses, os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "")),
     ]
     reasons = []
     for source in sources:
         try:
             topology = source()
-        except (UserError, Stuck) as error:
+        except (UserError, TimedOut) as error:
             reasons.append(str(error))
             continue
         missing = unlisted(topology, nodes)
@@ -59,7 +59,7 @@ def unlisted_notice(topology: Topology, missing: Sequence[str]) -> str:
 def _ask_scontrol(seconds: float) -> Topology:
     outcome = run_command(["scontrol", "show", "topology"], seconds)
     if outcome.status != 0:
-        raise UserError(f"scontrol failed ({outcome.last_words or outcome.status})")
+        raise UserError(f"scontrol failed ({outcome.last_output or outcome.status})")
     return parse_topology(outcome.output, "scontrol")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ...run.layout import Layout
+from ...run.model.layout import Layout
 from ...run.plan.stage import Stage, stages
 from ...run.plan.traffic import Kind, bytes_sent
 from ...run.settings import Settings

@@ -10,7 +10,7 @@ import msgspec
 
 from ...run.errors import UserError
 from ...run.settings.yaml_text import parse_yaml
-from ...run.small_files import read_text
+from ...run.system.small_files import read_text
 from .hostlist import MOST_NAMES, HostlistError, expand
 
 Kind = Literal["tree", "block", "flat"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from ..health.bounded import Bounded, Stuck
+from ...run.system.timeouts import TimedOut, TimeLimit
 from ..health.gpus import NVML_SECONDS, visible_indexes
 from .hostlist import compress
 
@@ -19,7 +19,7 @@ SYSFS = Path("/sys")
 # A thread that starts during one pass may copy the old cores from one that is not yet bound.
 _MOST_PASSES = 10
 
-_bounded = Bounded("NVML", NVML_SECONDS)
+_bounded = TimeLimit("NVML", NVML_SECONDS)
 
 
 def cores_for_ranks(ranks: int, sysfs: Path = SYSFS) -> tuple[list[Cores] | None, str | None]:
@@ -28,7 +28,7 @@ def cores_for_ranks(ranks: int, sysfs: Path = SYSFS) -> tuple[list[Cores] | None
     try:
         gpus = cores_near_gpus(sysfs)[:ranks]
         siblings = read_siblings(granted, sysfs)
-    except (Stuck, pynvml.NVMLError, OSError, ValueError) as error:
+    except (TimedOut, pynvml.NVMLError, OSError, ValueError) as error:
         return None, f"ranks are not bound to cores: cannot tell which are near each GPU ({error})"
     if len(gpus) < ranks:
         return None, f"ranks are not bound to cores: {ranks} ranks, and GPUs for {len(gpus)}"

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...run.errors import UserError
-from ...run.natural_order import natural_order
 from ...run.settings import Settings
-from ...run.units import plural, size
+from ...run.text import natural_order, plural, size
 from .flows import Flows, node_flows
 from .formats import Kind, Topology
 from .partition import Split, best_split, cut, fill

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ...run.units import si
+from ...run.text import si
 
 _TIME_UNITS = [(86_400, "d"), (3600, "h"), (60, "min"), (1, "s")]
 

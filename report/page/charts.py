@@ -41,7 +41,11 @@ def run_charts(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Ch
     times = marks.place(marks.by_time(ledger, incidents), wall, gap=8)
     charts = []
     if made := [step for step in ledger.steps.made if step.loss is not None]:
-        pieces: dict[Fate, list[list[KeptStep]]] = {"kept": [], "recomputed": [], "discarded": []}
+        pieces: dict[Fate, list[list[KeptStep]]] = {
+            "kept": [],
+            "recomputed": [],
+            "discarded": [],
+        }
         for (_, fate), steps in groupby(made, attrgetter("attempt", "fate")):
             pieces[fate].append(_extremes(list(steps), _stride(made)))
         kept = pieces["kept"]

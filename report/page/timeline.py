@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from ...run.natural_order import natural_order
+from ...run.text import natural_order
 from ..interruptions import Interruption
 from ..ledger import Ledger
 from ..time_account import Period

@@ -13,6 +13,7 @@ import msgspec
 
 from ...run.directory import RunDirectory
 from ...run.settings import Settings
+from ...run.system.logs import configure_logging
 from .keeper import Remark, Target, drain_seconds, kill_descendants
 from .redaction import without_secrets
 
@@ -65,4 +66,5 @@ def _leave(status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
+    configure_logging(times=True)
     main(cast(Target, sys.argv[1]), RunDirectory(Path(sys.argv[2])))

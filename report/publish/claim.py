@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...run.directory import RunDirectory
 from ...run.journal.pulse import read_pulse_at, write_pulse
-from ...run.processes import ProcessId
+from ...run.system.processes import ProcessId
 
 _RENEW_SECONDS = 10.0
 

@@ -61,12 +61,12 @@ class Curves:
     def _release(self, through: int) -> Iterator[Values]:
         for step in sorted(step for step in self._held if step <= through):
             figures = self._held.pop(step)
-            course = hash(tuple(map(figures.get, ("loss", "lr", "tokens"))))
+            schedule = hash(tuple(map(figures.get, ("loss", "lr", "tokens"))))
             if step in self._sent:
-                if self._sent[step] == course:
+                if self._sent[step] == schedule:
                     continue
                 self._branch_at(step)
-            self._sent[step] = course
+            self._sent[step] = schedule
             yield self._row("train", step, figures)
         for step in sorted(step for step in self._held_validation if step <= through):
             losses = self._held_validation.pop(step)
@@ -76,7 +76,7 @@ class Curves:
 
     def _branch_at(self, step: int) -> None:
         self._branch += 1
-        self._sent = {n: course for n, course in self._sent.items() if n < step}
+        self._sent = {n: schedule for n, schedule in self._sent.items() if n < step}
         self._last_validated = min(self._last_validated, step - 1)
 
     def _row(self, section: str, step: int, values: Values) -> Values:

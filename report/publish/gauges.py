@@ -1,8 +1,8 @@
 """The run's present figures: the fold over the journal that both publishers share."""
 
-from ...run.course import Course
 from ...run.journal import events as ev
 from ...run.journal.state import RunState
+from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
 from ..holdings import Role, present_roles
 from ..ledger import Ledger
@@ -20,7 +20,7 @@ class Gauges:
         self.readings: dict[str, dict[str, float]] = {}
         self.warnings: dict[str, str] = {}
         """Each node's last one, or why it was excluded."""
-        self._course: Course | None = None
+        self._schedule: TrainingSchedule | None = None
         """Only if it has turns. Those of the batch decide how many tokens the model has had."""
 
     def apply(self, event: ev.AnyEvent) -> None:
@@ -34,9 +34,9 @@ class Gauges:
                 self.readings = {}
             case ev.Saved():
                 self.saved = event
-            case ev.Restored() | ev.Changed() if self.run.started and self.run.turns:
+            case ev.Restored() | ev.Changed() if self.run.started and self.run.edits:
                 settings = Settings.model_validate(self.run.started.settings)
-                self._course = Course.of(settings, self.run)
+                self._schedule = TrainingSchedule.of(settings, self.run)
             case ev.Rewound():
                 self.step, self.validation = {}, {}
             case ev.Evaluated():
@@ -68,8 +68,8 @@ class Gauges:
             "memory_bytes": step.memory_bytes or None,
             "tokens": step.step * setup.tokens_per_step or None,
         }
-        if course := self._course:
-            samples, batch = course.trained(step.step), course.base.train.global_batch
+        if schedule := self._schedule:
+            samples, batch = schedule.trained(step.step), schedule.base.train.global_batch
             figures["tokens"] = samples * setup.tokens_per_step // batch
         return _known(figures)
 

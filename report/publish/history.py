@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...run.journal import events as ev
-from ...run.progress import incident_and_action
-from ...run.units import at_step
-from ...run.weights import by_layer
+from ...run.journal.progress import incident_and_action
+from ...run.model.weights import by_layer
+from ...run.text import at_step
 from ..figures import failures_by_node, steering
 from ..holdings import ROLES
 from .curves import Curves, Values

@@ -17,8 +17,8 @@ import psutil
 from ...run.directory import RunDirectory
 from ...run.journal import events as ev
 from ...run.journal.writing import Observer
-from ...run.progress import say
 from ...run.settings import Settings
+from ...run.system.logs import log
 
 Target = Literal["wandb", "prometheus"]
 
@@ -165,4 +165,4 @@ class _Keeper:
     def _say_once(self, kind: str, line: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
-            say(line)
+            log.info(line)

@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ...run.causes import Cause
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.causes import Cause
 from ...run.journal.events import Ending
 from ...run.settings.publishing import Prometheus
 from ..figures import failures_by_cause, failures_by_node, steering

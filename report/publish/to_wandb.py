@@ -15,10 +15,11 @@ from typing import Literal
 import msgspec
 
 from ...run.directory import RunDirectory
-from ...run.errors import UserError, complain
+from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.journal.pulse import read_pulse
 from ...run.settings.publishing import Wandb
+from ...run.system.logs import log
 from .claim import Claim, publisher_claim
 from .client import Mode, choose_mode, project_of, require_login, wandb
 from .following import Follower
@@ -192,7 +193,7 @@ class _Upload:
                 except Exception as error:
                     # A table is an artifact, which a server can refuse while it takes curves.
                     problem = without_secrets(str(error))
-                    complain(f"the {name} table was not sent: {problem}")
+                    log.warning(f"the {name} table was not sent: {problem}")
                 else:
                     self._tables[name] = table
         self._run.summary["state"] = self.history.gauges.run.state

@@ -14,7 +14,7 @@ import urllib.request
 from typing import Protocol
 
 from ...run.errors import UserError
-from ...run.progress import say
+from ...run.system.logs import log
 from .judgement import Alert
 
 WEBHOOK_VARIABLE = "OUTLAST_WEBHOOK"
@@ -38,7 +38,7 @@ class Terminal:
     name = identity = "terminal"
 
     def send(self, text: str, alert: Alert) -> None:
-        say(text)
+        log.info(text)
 
 
 class Command:

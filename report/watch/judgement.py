@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...run.units import duration
+from ...run.text import duration
 from ..status import RUNNING
 from .pace import Pace
 

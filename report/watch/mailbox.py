@@ -11,10 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from ...run.errors import complain
-from ...run.files import write_atomically
-from ...run.printable import printable
-from ...run.progress import say
+from ...run.system.files import write_atomically
+from ...run.system.logs import log
+from ...run.text import printable
 from .hooks import Hook, Terminal, Undelivered
 from .judgement import Alert, Known, Limits, Sighting, judge
 
@@ -41,7 +40,7 @@ def state_file(folder: Path, run: Path, purpose: str) -> Path:
 
 
 def warn(text: str) -> None:
-    complain(printable(text))
+    log.warning(printable(text))
 
 
 class Mailbox:
@@ -81,7 +80,7 @@ class Mailbox:
             warn(f"not delivered to the {self._hook.name} ({error}): {text}")
             return False
         if not isinstance(self._hook, Terminal):
-            say(f"sent to the {self._hook.name}: {text}")
+            log.info(f"sent to the {self._hook.name}: {text}")
         return True
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import msgspec
 
 from ...run.journal import events as ev
 from ...run.journal.reading import SEGMENT, epoch_folder, epochs
-from ...run.speed import step_seconds
+from ...run.journal.speed import step_seconds
 
 # Some 8,000 steps.
 _TAIL_BYTES = 2_000_000

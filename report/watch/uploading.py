@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 from ...run.directory import RunDirectory
-from ...run.files import write_atomically
 from ...run.journal.reading import SEGMENT, epoch_folder, epochs
-from ...run.processes import die_with_parent
+from ...run.system.files import write_atomically
+from ...run.system.logs import configure_logging
+from ...run.system.processes import die_with_parent
 from ..publish.by_hand import destination, talking_to_wandb
 from ..publish.claim import publisher_claim
 from .judgement import Sighting
@@ -116,5 +117,6 @@ def _upload(run: RunDirectory, follow: bool) -> None:
 
 
 if __name__ == "__main__":
+    configure_logging(times=True)
     die_with_parent()
     _upload(RunDirectory(Path(sys.argv[1])), sys.argv[2] == "follow")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..files import is_there
-from .shelf import Shelf
+from ..system.files import is_there
+from .folder import CheckpointFolder
 from .snapshot import Damaged
 
 
@@ -19,18 +19,18 @@ class Listed:
     problem: str | None = None
 
 
-def list_checkpoints(shelf: Shelf) -> list[Listed]:
+def list_checkpoints(checkpoints: CheckpointFolder) -> list[Listed]:
     listing = []
-    for step in shelf.steps():
-        marks = shelf.is_pinned(step), shelf.is_held(step), shelf.is_kept(step)
-        listed = Listed(step, str(shelf.path(step)), *marks)
+    for step in checkpoints.steps():
+        marks = checkpoints.is_pinned(step), checkpoints.is_held(step), checkpoints.is_kept(step)
+        listed = Listed(step, str(checkpoints.path(step)), *marks)
         try:
-            checkpoint = shelf.open(step)
+            checkpoint = checkpoints.open(step)
             checkpoint.verify()
             listed.valid = True
             listed.bytes = sum(shard.bytes for shard in checkpoint.manifest.shards)
         except (Damaged, OSError) as error:
             listed.problem = str(error)
-        if listed.valid or is_there(shelf.path(step)):  # a live run may have just pruned it
+        if listed.valid or is_there(checkpoints.path(step)):  # a live run may have just pruned it
             listing.append(listed)
     return listing

@@ -15,8 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from ..small_files import MALFORMED
-from ..weights import Region
+from ..model.weights import Region
+from ..system.small_files import MALFORMED
 
 VERSION = 1
 """Of manifests too, so that a shard, which has a checksum, can vouch for its manifest's."""

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from ..small_files import MALFORMED
-from ..weights import Region
+from ..model.weights import Region
+from ..system.small_files import MALFORMED
 from .snapshot import (
     VERSION,
     Block,

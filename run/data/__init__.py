@@ -51,4 +51,4 @@ def source_tokens(settings: Settings, record: DataRecord | None = None) -> list[
 
 
 def has_checkpoints(settings: Settings) -> bool:
-    return bool(RunDirectory.of(settings).shelf.steps())
+    return bool(RunDirectory.of(settings).checkpoints.steps())

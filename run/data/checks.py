@@ -5,7 +5,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..settings import Settings
 from ..settings.data import BYTES
-from ..units import plural
+from ..text import plural
 from .catalogue import Catalogue
 from .shard import Shard
 from .tokenizer import load_any

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..errors import UserError
-from ..outages import is_an_outage
 from ..settings import Settings
 from ..settings.data import SAMPLE
+from ..system.outages import is_an_outage
 from .catalogue import Catalogue, Paths, in_order, in_parallel, shard_at
 from .checksums import DataChanged
 from .prefixes import list_prefixes

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import UserError
-from ..globbing import matching
 from ..settings.data import SAMPLE
+from ..system.globbing import matching
 from .shard import part_prefix
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})")

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from ..directory import RunDirectory
 from ..errors import UserError
-from ..files import is_there, look_again, names_in, write_atomically
 from ..settings import Settings
-from ..small_files import MALFORMED
+from ..system.files import is_there, look_again, names_in, write_atomically
+from ..system.small_files import MALFORMED
 from .catalogue import Catalogue, Paths, in_parallel, scan_source
 from .checksums import DataChanged, take_checksum, windows_within
 from .sample import sample_again

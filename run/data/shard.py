@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from ..errors import UserError
-from ..small_files import read_json
+from ..system.small_files import read_json
 from .checksums import CheckedFile, Checksum
 from .tokenizer import Vocabulary
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import sync_folder, write_atomically
+from ..system.files import sync_folder, write_atomically
 from .checksums import whole_digest
 from .shard import DTYPES, HEADER, MAGIC, NOTE, Note
 from .tokenizer import Tokens

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ..causes import Cause
-from ..commands import without_arguments, without_commands
-from ..processes import ProcessId
+from ..settings.commands import without_arguments, without_commands
+from ..system.processes import ProcessId
+from .causes import Cause
 
 VERSION = 1
 
@@ -237,7 +237,7 @@ class Forked(Event, tag="forked"):
 
     source: str
     step: Whole
-    turns: list[Changed | Skipped]
+    edits: list[Changed | Skipped] = msgspec.field(name="turns")
 
 
 class Answered(Event, tag="answered"):
@@ -250,12 +250,26 @@ class Answered(Event, tag="answered"):
 
 
 class Ended(Event, tag="ended"):
+    """The last line of a segment whose writer did not die."""
+
     state: Ending
     reason: str
+    """For people to read. Code asks the other fields."""
     bad_input: bool = False
     """It failed on its settings or data."""
     outages: list[str] = []
     """The health checks that an outage was failing, which the next job may meet on one node."""
+    asked: bool | None = None
+    """A person asked for this stop. Only stored events lack it, and decoding fills it in."""
+
+    def __post_init__(self) -> None:
+        if self.asked is None:  # journals without the field said so in the reason's first words
+            self.asked = self.state == "stopped" and self.reason.startswith("as asked")
+
+    @classmethod
+    def as_asked(cls, detail: str = "") -> "Ended":
+        """Gives the end of a run that a person stopped. `detail` continues the reason."""
+        return cls("stopped", f"as asked{detail}", asked=True)
 
 
 AnyEvent = (

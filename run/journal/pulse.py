@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from ..files import is_another, write_atomically
-from ..outages import is_full
-from ..processes import ProcessId
-from ..small_files import read_json
+from ..system.files import is_another, write_atomically
+from ..system.outages import is_full
+from ..system.processes import ProcessId
+from ..system.small_files import read_json
 from .reading import epoch_folder, epochs
 
 PULSE = "pulse.json"

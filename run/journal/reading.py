@@ -5,9 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import UserError, complain
-from ..files import names_in
-from ..small_files import MALFORMED, MAX_JSON_BYTES, read_json
+from ..errors import UserError
+from ..system.files import names_in
+from ..system.logs import log
+from ..system.small_files import MALFORMED, MAX_JSON_BYTES, read_json
 from .events import VERSION, AnyEvent, Started
 from .state import FOLD, Fold, RunState
 
@@ -88,7 +89,7 @@ def decode_event(line: bytes, path: Path, position: int) -> AnyEvent | None:
     try:
         return _decoder.decode(line)
     except MALFORMED as error:
-        complain(f"skipping {path} at byte {position}: {str(error)[:200]}")
+        log.warning(f"skipping {path} at byte {position}: {str(error)[:200]}")
         return None
 
 

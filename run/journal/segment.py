@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from ..files import write_atomically
+from ..system.files import write_atomically
 
 _RESERVE = "reserve"
 # Some 5,000 steps.

@@ -5,9 +5,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from ..causes import Cause
-from ..processes import ProcessId
+from ..system.processes import ProcessId
+from ..workload import Workload
 from . import events as ev
+from .causes import Cause
 
 FOLD = "fold.json"
 _FOLD_VERSION = 1
@@ -34,7 +35,7 @@ class RunState:
     """Of the agents."""
     excluded: set[str] = field(default_factory=set)
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
-    turns: list[ev.Changed | ev.Skipped] = field(default_factory=list)
+    edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
     """What has altered the run's course, in the order in which it was decided."""
     rewound: ev.Rewound | None = None
     answers: dict[str, ev.Answered] = field(default_factory=dict)
@@ -61,10 +62,19 @@ class RunState:
         return deepcopy(self)
 
     @property
+    def workload(self) -> Workload:
+        """What the run last started with. A script's arguments are not journalled."""
+        return Workload.of(self.started.script if self.started else ())
+
+    @property
+    def reports_steps(self) -> bool:
+        """Whether steps show the run's progress. Not for a script that has yet to use `Tracker`."""
+        return self.workload.always_reports_steps or self.restored is not None
+
+    @property
     def known_step(self) -> int | None:
-        """`step`, or None for a script that has reported no step."""
-        is_script = self.started is not None and bool(self.started.script)
-        return None if is_script and self.restored is None else self.step
+        """`step`, or None if the run does not report steps."""
+        return self.step if self.reports_steps else None
 
     @property
     def step_under_way(self) -> int | None:
@@ -108,7 +118,7 @@ class RunState:
                     # A script's rank whose own loss was finite may have reported that step.
                     self.step = min(self.step, event.step - 1)
                     if event.action == "skip_batch":
-                        self.turns.append(ev.Skipped(event.step, event.step))
+                        self.edits.append(ev.Skipped(event.step, event.step))
             case ev.Leaving():
                 self.leaving = event.cause
             case ev.FaultFired():
@@ -129,17 +139,17 @@ class RunState:
 
     def _steer(self, event: ev.Changed | ev.Rewound | ev.Forked) -> None:
         if isinstance(event, ev.Changed):
-            self.turns.append(event)
+            self.edits.append(event)
         else:
             self.step = self.furthest_step = self.saved_step = self.evaluated_step = event.step
             self.norms = None
         if isinstance(event, ev.Forked):
-            self.turns, self.forked_at = list(event.turns), event.step
+            self.edits, self.forked_at = list(event.edits), event.step
         elif event.request:  # a kill before the answer must not have it applied twice
             self.answers[event.request] = ev.Answered(event.request, event.by, True, "done")
         if isinstance(event, ev.Rewound):
             self.rewound = event
-            self.turns += [event.skip] if event.skip else []
+            self.edits += [event.skip] if event.skip else []
 
 
 def _fold_format() -> list[str]:

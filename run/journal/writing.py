@@ -9,11 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import UserError, complain
-from ..files import is_there, look_again, sync_folder, write_atomically
-from ..processes import ProcessId, seconds_alive
-from ..software import describe_changes
-from ..units import duration
+from ..errors import UserError
+from ..system.files import is_there, look_again, sync_folder, write_atomically
+from ..system.logs import log
+from ..system.processes import ProcessId, seconds_alive
+from ..system.software import describe_changes
+from ..text import duration
 from .events import AnyEvent, Notice, Restored, Started, Step
 from .pulse import PULSE, Ranks, live_owner, write_pulse
 from .reading import SEGMENT, epoch_folder, epochs
@@ -50,7 +51,7 @@ def guarded(observer: Observer) -> Observer:
             observer(event)
         except Exception as error:
             if not warned:
-                complain(f"warning: training goes on, but reporting it failed: {error!r}")
+                log.warning(f"training goes on, but reporting it failed: {error!r}")
             warned = True
 
     return observe
@@ -124,9 +125,9 @@ class Journal:
         self._closing = True
         if not self.sync(_PROMPT_SECONDS):
             path, seconds = self._segment.path, self.closing_seconds
-            complain(f"waiting up to {duration(seconds)} to write the end of {path}")
+            log.warning(f"waiting up to {duration(seconds)} to write the end of {path}")
             if not self.sync(seconds):
-                complain(f"the end of {path} could not be written")
+                log.warning(f"the end of {path} could not be written")
         self._closed = True
         self._wake.set()
         self._thread.join(_SYNC_SECONDS)
@@ -150,7 +151,7 @@ class Journal:
                 failing = False
             except OSError as error:
                 if not failing:
-                    complain(f"cannot write the journal; retrying: {error}")
+                    log.warning(f"cannot write the journal; retrying: {error}")
                 failing = True
             if closed:
                 self._segment.close()

@@ -6,13 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ..intervals import Intervals
 from ..journal import events as ev
-from ..suspension import SuspensionWatch
+from ..saving.intervals import Intervals
 from . import messages as msg
+from .suspension import SuspensionWatch
 
 
-class Link(ABC):
+class ControlClient(ABC):
     assignment: msg.Assignment
     intervals: Intervals
 
@@ -67,8 +67,8 @@ class Link(ABC):
         with self._changed:
             match message:
                 case msg.Assignment():
-                    self.intervals = message.orders.intervals
-                    self.copied = message.orders.memory_step is None
+                    self.intervals = message.config.intervals
+                    self.copied = message.config.memory_step is None
                     self.assignment = message
                 case msg.Slots():
                     self._slots, self.writing = message, set(message.writing)

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from ..causes import Cause
-from ..intervals import Intervals
 from ..journal import events as ev
+from ..journal.causes import Cause
+from ..saving.intervals import Intervals
 
 # What the agent puts in the environment of the torchrun that it starts.
 AGENT_SOCKET = "OUTLAST_AGENT_SOCKET"
@@ -45,7 +45,7 @@ class Hello(Message):
     """The file that the rank's stacks go to, on STACKS_SIGNAL."""
 
 
-class InReserve(Message):
+class ForkServerReady(Message):
     """Instead of Hello, from a copy of a torchrun that sleeps until it is sent Wake."""
 
     warning: str | None
@@ -174,7 +174,7 @@ class EvidenceKept(Message):
 
 FromRank = (
     Hello
-    | InReserve
+    | ForkServerReady
     | Warm
     | Beat
     | Record
@@ -191,7 +191,7 @@ FromRank = (
 )
 
 
-class Orders(msgspec.Struct):
+class AttemptConfig(msgspec.Struct):
     """What is the same for every rank of an attempt."""
 
     settings: str
@@ -207,7 +207,7 @@ class Orders(msgspec.Struct):
     """Otherwise, checkpoints to try, newest first."""
     faults: list[int]
     """Indexes of the faults that have yet to happen."""
-    turns: list[ev.Changed | ev.Skipped]
+    edits: list[ev.Changed | ev.Skipped]
     evaluated_step: int
     known: ev.Restored | None
     """An earlier attempt's account of the device, so that its peak is measured only once."""
@@ -217,13 +217,13 @@ class Orders(msgspec.Struct):
 class Assignment(Message):
     rank: int
     node: str
-    orders: Orders
+    config: AttemptConfig
 
 
 class Slots(Message):
     paths: list[str]
     restored: int | None
-    """The slot that holds `Orders.memory_step`."""
+    """The slot that holds `AttemptConfig.memory_step`."""
     writing: list[int]
     """Slots that an earlier attempt's save still reads."""
 

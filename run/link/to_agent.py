@@ -11,16 +11,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from .. import linux
+from ..system import linux
 from . import messages as msg
-from .base import Link
+from .base import ControlClient
 from .framing import LENGTH, body_length, frame
 
 BEAT_SECONDS = 0.25
 
 
-class AgentLink(Link):
-    current: "AgentLink | None" = None
+class AgentClient(ControlClient):
+    current: "AgentClient | None" = None
     """This process's link, if it is supervised."""
 
     describe_device: Callable[[], tuple[str, float, str]]
@@ -40,7 +40,7 @@ class AgentLink(Link):
         faulthandler.register(msg.STACKS_SIGNAL, stacks, all_threads=True)
         self.send(msg.Hello(self.local_rank, stacks))
         threading.Thread(target=self._listen, name="link", daemon=True).start()
-        AgentLink.current = self
+        AgentClient.current = self
 
     def await_assignment(self, store_port: int | None) -> msg.Assignment:
         self.send(msg.Warm(store_port))

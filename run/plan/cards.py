@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..arithmetic import datasheet_peak
 from ..errors import UserError
+from ..model.arithmetic import datasheet_peak
 from ..settings import Settings
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..layout import Layout
+from ..model.layout import Layout
 from ..settings import Settings
 from .cards import Card
 from .memory import memory

@@ -8,7 +8,7 @@ kernels, and scripts/check-stage for Transformer Engine's.
 from dataclasses import dataclass
 from functools import cache
 
-from ..host_memory import BYTES_PER_PARAMETER
+from ..saving.host_memory import BYTES_PER_PARAMETER
 from .stage import Stage
 
 _FP32 = 4

@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from itertools import product
 from math import ceil, gcd
 
-from ..layout import Layout
+from ..model.layout import Layout
 from ..settings import Settings
 from ..settings.kernels import broken_kernel_rules, expected_kernels
 from ..settings.rules import broken_rules

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..arithmetic import parameters
-from ..host_memory import BYTES_PER_PARAMETER, snapshot_bytes
-from ..intervals import Pacer, expected_mttf
+from ..model.arithmetic import parameters
+from ..saving.host_memory import BYTES_PER_PARAMETER, snapshot_bytes
+from ..saving.intervals import IntervalTuner, expected_mttf
 from ..settings import Settings
 
 # Assumed bytes per second.
@@ -44,8 +44,8 @@ def saving(settings: Settings, step_seconds: float) -> Saving:
     snapshot = snapshot_bytes(settings, settings.ranks)
     copy_seconds = snapshot / COPY_RATE
     write_seconds = snapshot * settings.cluster.ranks_per_node / DISK_RATE
-    pacer = Pacer.assuming(settings, step_seconds, copy_seconds, write_seconds)
-    intervals = pacer.intervals(failures=0, trained_seconds=0)
+    tuner = IntervalTuner.assuming(settings, step_seconds, copy_seconds, write_seconds)
+    intervals = tuner.intervals(failures=0, trained_seconds=0)
     mttf = expected_mttf(settings, failures=0, seconds=0)
     between = min(intervals.memory or intervals.disk, intervals.disk) * step_seconds
     return Saving(

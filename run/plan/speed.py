@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..arithmetic import datasheet_peak
-from ..layout import Layout
+from ..model.arithmetic import datasheet_peak
+from ..model.layout import Layout
 from ..settings import Settings
 from .cards import Card
 from .stage import Stage, distinct_stages

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..layout import Layout
+from ..model.layout import Layout
 from ..settings import Settings
 from ..settings.kernels import expected_kernels
 

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from ..arithmetic import datasheet_peak, flops_per_token, parameters
-from ..course.data import data_ahead
 from ..data import source_tokens
 from ..directory import RunDirectory
 from ..errors import UserError
-from ..host_memory import HostMemory, host_memory
 from ..journal.reading import read_state
-from ..layout import Layout
+from ..journal.speed import mfu
+from ..model.arithmetic import datasheet_peak, flops_per_token, parameters
+from ..model.layout import Layout
+from ..saving.host_memory import HostMemory, host_memory
+from ..schedule.data import data_ahead
 from ..settings import Settings
-from ..speed import mfu
 from .cards import Card
 from .fit import Fit, fit
 from .memory import Memory, memory

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, fields
 
 from ..settings import Settings
-from ..units import duration, plural, si, size
+from ..text import duration, plural, si, size
 from .memory import Memory
 from .saving import COPY_RATE, DISK_RATE
 from .speed import KERNEL_EFFICIENCY

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import sync_folder, write_atomically
+from ..system.files import sync_folder, write_atomically
 
 _ORIGIN = "copy-of.txt"
 

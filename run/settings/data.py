@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ..paths import absolute
+from ..system.paths import absolute
 from .fields import AbsolutePath, Amount, Count, Fraction, Positive, Section
 
 SAMPLE = "sample"

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from ..commands import may_hold_commands
-from ..printable import printable
+from ..text import printable
+from .commands import may_hold_commands
 from .schema import Settings
 
 _MOST_SHOWN = 20

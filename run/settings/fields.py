@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from ..paths import absolute
+from ..system.paths import absolute
 
 LARGEST = 10**12
 SMALLEST_POSITIVE = 1e-30

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from math import lcm
 from typing import Literal
 
-from ..engine import may_use_engine
 from ..errors import UserError
+from .engine import may_use_engine
 from .rules import require, sequence_pieces
 from .schema import Settings
 

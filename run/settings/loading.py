@@ -10,10 +10,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..commands import may_hold_commands
-from ..errors import UserError, complain
-from ..small_files import read_text
+from ..errors import UserError
+from ..system.logs import log
+from ..system.small_files import read_text
 from .ceilings import exceeded_ceilings
+from .commands import may_hold_commands
 from .explain import explain_invalid, show
 from .pretrained import follow_source
 from .rules import broken_rules
@@ -97,7 +98,7 @@ def _read(path: Path) -> Any:
         return parse_yaml(read_text(path), str(path))
     shared = path.with_name(SHARED_SETTINGS)
     if not os.access(path, os.R_OK) and shared.exists():
-        complain(f"the commands in {path} are private to its owner, and are left out")
+        log.warning(f"the commands in {path} are private to its owner, and are left out")
         path = shared
     tree = parse_yaml(read_text(path), str(path))
     return relocated(tree, root) if isinstance(tree, dict) else tree

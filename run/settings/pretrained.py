@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import UserError
-from ..globbing import matching_in
-from ..paths import absolute
+from ..system.globbing import matching_in
+from ..system.paths import absolute
 from .copies import Copy
 from .data import BYTES
 from .explain import show
@@ -122,7 +122,7 @@ def fetch_weights(settings: Settings) -> None:
     """
     # Both import the settings package, which imports this file.
     from ..data import has_checkpoints
-    from .pretrained_tensors import locate_tensors
+    from ..model.pretrained_tensors import locate_tensors
 
     if has_checkpoints(settings):
         with contextlib.suppress(UserError):  # then an export looks for the originals

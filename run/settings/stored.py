@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from ..commands import commands_in, without_commands
-from ..files import is_same, write_atomically
-from ..globbing import matching_in
+from ..system.files import is_same, write_atomically
+from ..system.globbing import matching_in
+from .commands import commands_in, without_commands
 from .schema import Settings
 
 Tree = dict[str, Any]

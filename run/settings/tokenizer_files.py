@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
-from ..globbing import matching_in
-from ..hub import download
+from ..model.hub import download
+from ..system.globbing import matching_in
 from .data import BYTES, tokenizer_name
 from .llama_config import CONFIG
 

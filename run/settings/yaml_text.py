@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from ..encodings import as_text
 from ..errors import UserError
-from ..small_files import MAX_TEXT_BYTES
+from ..system.encodings import as_text
+from ..system.small_files import MAX_TEXT_BYTES
 
 MAX_VALUES = 100_000
 MAX_DEPTH = 16

@@ -7,8 +7,8 @@ from statistics import median
 import numpy as np
 
 from outlast.run.checkpoint.snapshot import seal
-from outlast.run.files import write_atomically
 from outlast.run.journal import events as ev
+from outlast.run.system.files import write_atomically
 from support.runs import Run
 
 from .common import table, target

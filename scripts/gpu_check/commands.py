@@ -111,7 +111,7 @@ def recovery(context: Context) -> Iterator[Result]:
         seen = f"seen as a {incident['cause']}, down for {incident['downtime_seconds']:.1f} s"
         yield judged(name, same and incident["cause"] == cause, f"{seen}; {text}", **incident)
 
-    ours, theirs = (RunDirectory(each).shelf.open(END).snapshot(0) for each in (run, calm))
+    ours, theirs = (RunDirectory(each).checkpoints.open(END).snapshot(0) for each in (run, calm))
     equal = np.array_equal(ours.part("master"), theirs.part("master"))
     yield judged("final weights", equal, "equal, bit for bit" if equal else "they differ")
 

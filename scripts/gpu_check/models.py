@@ -12,9 +12,9 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 from torch.nn.functional import silu
 
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
+from outlast.run.model.weights import Region
 from outlast.run.settings import Settings
-from outlast.run.weights import Region
 from outlast.train.batches import MicroBatch
 from outlast.train.model.kernels import Kernels, choose_kernels
 from outlast.train.model.names import TensorShare, named_parameters, regions_of

@@ -6,11 +6,11 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from outlast.run.engine import may_use_engine
-from outlast.run.environment import training_environment
-from outlast.run.layout import Layout
 from outlast.run.link.messages import Device
+from outlast.run.model.layout import Layout
+from outlast.run.runtime.environment import training_environment
 from outlast.run.settings import Settings, load_settings
+from outlast.run.settings.engine import may_use_engine
 from outlast.train.entry.supervised import import_training
 from outlast.train.entry.warming import warm
 

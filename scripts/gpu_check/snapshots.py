@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import torch
 
-from outlast.run import linux
 from outlast.run.checkpoint.snapshot import Counters, Snapshot
 from outlast.run.link import messages as msg
-from outlast.run.link.base import Link
+from outlast.run.link.base import ControlClient
 from outlast.run.settings import Settings
+from outlast.run.system import linux
 from outlast.train.checkpoint.staging import Stager
 from outlast.train.checkpoint.state import ShardedState
 
@@ -25,12 +25,12 @@ _PAIRS = 4
 _ONE_SHARE = {"layers": 2, "hidden": 1024, "ffn": 4032, "heads": 8, "kv_heads": 2}
 
 
-class _OneSlot(Link):
+class _OneSlot(ControlClient):
     """Lends memory of the kind that an agent does."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.assignment = SimpleNamespace(orders=SimpleNamespace(snapshots=False))
+        self.assignment = SimpleNamespace(config=SimpleNamespace(snapshots=False))
         self.descriptor = linux.memfd_create("snapshot")
 
     def send(self, message: msg.FromRank) -> None:

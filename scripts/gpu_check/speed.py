@@ -10,7 +10,7 @@ from statistics import mean, median
 import torch
 from torch.autograd import DeviceType
 
-from outlast.run.arithmetic import datasheet_peak, flops_per_token
+from outlast.run.model.arithmetic import datasheet_peak, flops_per_token
 from outlast.run.settings import Settings
 from outlast.train.model.kernels import describe_kernels
 from outlast.train.peak import matmul_rate

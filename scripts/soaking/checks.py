@@ -94,7 +94,7 @@ def unaccounted(report: dict, notes: Notes) -> Iterator[str]:
 def nothing_leaks(site: Site, notes: Notes, undisturbed: Undisturbed) -> Iterator[str]:
     yield from (f"still there, {command}" for command in notes.survivors)
     yield from leaks(notes.readings)
-    pending = site.run.directory.shelf.folder.glob("pending/*")
+    pending = site.run.directory.checkpoints.folder.glob("pending/*")
     yield from (f"left on disk: {path.name}" for path in pending)
 
 

@@ -176,13 +176,13 @@ def _flap_ports(aim: Aim) -> Iterator[None]:
 
 def _damage_checkpoint(aim: Aim) -> Iterator[None]:
     """The newest sound one. Never the only one, since the run then stops on purpose."""
-    site, shelf = aim.site, aim.site.run.directory.shelf
-    names = [(step, shelf.path(step).stat().st_ino) for step in shelf.steps()]
+    site, checkpoints = aim.site, aim.site.run.directory.checkpoints
+    names = [(step, checkpoints.path(step).stat().st_ino) for step in checkpoints.steps()]
     sound = [name for name in names if name not in site.damaged]
     if len(sound) < 2 or aim.status["state"] == "finished":
         raise NoTarget
     site.damaged.add(sound[-1])
-    path = aim.choose(sorted(shelf.path(sound[-1][0]).glob("*.*")))
+    path = aim.choose(sorted(checkpoints.path(sound[-1][0]).glob("*.*")))
     place = aim.dice.randrange(path.stat().st_size)
     match aim.choose(["flip", "truncate", "remove"]):
         case "flip":

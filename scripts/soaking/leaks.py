@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from outlast.run.host_memory import BUDDY_SLOTS, OWN_SLOTS
+from outlast.run.saving.host_memory import BUDDY_SLOTS, OWN_SLOTS
 
 from .sites import Site, Status
 

@@ -15,12 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from outlast.run.engine import may_use_engine
-from outlast.run.environment import training_environment, watch_environment
 from outlast.run.errors import UserError
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.plan.stage import Stage, stages
+from outlast.run.runtime.environment import training_environment, watch_environment
 from outlast.run.settings import Settings, load_settings
+from outlast.run.settings.engine import may_use_engine
 
 from .checks import Check, Seen, judge
 

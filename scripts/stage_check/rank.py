@@ -16,16 +16,16 @@ from unittest import mock
 import torch
 from emulated_gpu import alone, calls
 
-from outlast.run.course import Course
-from outlast.run.course.data import find_data
 from outlast.run.directory import RunDirectory
-from outlast.run.engine import may_use_engine
-from outlast.run.intervals import Intervals
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.link import messages as msg
-from outlast.run.link.base import Link
+from outlast.run.link.base import ControlClient
+from outlast.run.saving.intervals import Intervals
+from outlast.run.schedule import TrainingSchedule
+from outlast.run.schedule.data import find_data
 from outlast.run.settings import Settings
+from outlast.run.settings.engine import may_use_engine
 from outlast.train.entry.supervised import import_training
 from outlast.train.entry.warming import warm
 from outlast.train.watch.traffic import TrafficLog
@@ -58,14 +58,14 @@ class _Recorder:
         return [call for span in spans for call in span if call.kind == kind]
 
 
-class _Link(Link):
+class _Link(ControlClient):
     def __init__(self, settings: Settings, rank: int, recorder: _Recorder) -> None:
         os.environ["LOCAL_RANK"] = str(rank % settings.cluster.ranks_per_node)
         super().__init__()
         self._recorder = recorder
         self.told: dict[type, Any] = {}
         self.traced: list[str] = []
-        orders = msg.Orders(
+        config = msg.AttemptConfig(
             settings="",
             attempt=1,
             ranks=settings.ranks,
@@ -76,11 +76,11 @@ class _Link(Link):
             memory_step=None,
             disk_steps=[],
             faults=[],
-            turns=[],
+            edits=[],
             evaluated_step=0,
             known=None,
         )
-        self.receive(msg.Assignment(rank, "emulated", orders))
+        self.receive(msg.Assignment(rank, "emulated", config))
         self.receive(msg.Wanted("norms", 0))
 
     def send(self, message: msg.FromRank) -> None:
@@ -113,7 +113,7 @@ def step_rank(settings: Settings, stage: int) -> Seen:
 
     run = RunDirectory.of(settings)
     find_data(settings, RunState()).with_checksums(settings).write(run)  # as a supervisor would
-    Stream(Course(settings, []), announce=lambda _: None)  # as rank 0 would
+    Stream(TrainingSchedule(settings, []), notify_all=lambda _: None)  # as rank 0 would
     rank, recorder = stage * settings.ranks // settings.parallel.pipeline, _Recorder()
     link, traffic = _Link(settings, rank, recorder), TrafficLog()
     traffic.install()

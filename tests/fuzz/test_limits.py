@@ -13,14 +13,14 @@ import zstandard
 from outlast.launch.diagnosis import diagnose, places, read_logs
 from outlast.launch.history import Record, read_records, write_record
 from outlast.launch.topology.formats import read_topology
-from outlast.run import compression, small_files
-from outlast.run.course.resuming import check_course
-from outlast.run.course.values import with_values
 from outlast.run.errors import UserError
 from outlast.run.journal import reading
 from outlast.run.journal.state import RunState
+from outlast.run.schedule.resuming import check_schedule
+from outlast.run.schedule.values import with_values
 from outlast.run.settings import load_settings, yaml_text
 from outlast.run.settings.ceilings import CEILINGS
+from outlast.run.system import compression, small_files
 from outlast.train.prepare import streams
 from outlast.train.prepare.readers import Reading, read_blocks
 from support.journals import running
@@ -156,4 +156,4 @@ def test_settings_in_a_journal_that_this_version_does_not_know():
     story = running().train(1)
     story.events[0].settings["train"]["novelty"] = 1
     with pytest.raises(UserError, match=r"newer Outlast:\ntrain\.novelty"):
-        check_course(RunState.of(story.events), story.settings, "", [])
+        check_schedule(RunState.of(story.events), story.settings, "", [])

@@ -6,7 +6,7 @@ import struct
 import msgspec
 
 from outlast.launch.history import Record, read_records, standings
-from outlast.run.checkpoint.shelf import Shelf
+from outlast.run.checkpoint.folder import CheckpointFolder
 from outlast.run.checkpoint.snapshot import Damaged, Header
 from outlast.run.errors import UserError
 from outlast.run.journal.pulse import PULSE, Pulse, live_owner
@@ -96,19 +96,19 @@ def test_a_snapshots_header():
 
 
 def test_a_checkpoint_that_passes_is_the_one_that_was_committed(tmp_path):
-    shelf = Shelf(tmp_path)
+    checkpoints = CheckpointFolder(tmp_path)
     for rank in range(2):
-        shelf.write_shard(1, 5, rank, snapshot_bytes(5, rank, 2))
-    shelf.commit(1, 5)
-    files = {path: path.read_bytes() for path in sorted(shelf.path(5).iterdir())}
-    indexes = shelf.open(5).verify()
+        checkpoints.write_shard(1, 5, rank, snapshot_bytes(5, rank, 2))
+    checkpoints.commit(1, 5)
+    files = {path: path.read_bytes() for path in sorted(checkpoints.path(5).iterdir())}
+    indexes = checkpoints.open(5).verify()
 
     def attempt(draw):
         path, content = draw.choice(list(files.items()))
         if draw.random() < 0.9:
             replace(path, (damage_json if path.suffix == ".json" else damage_bytes)(draw, content))
         try:
-            assert shelf.open(5).verify() == indexes
+            assert checkpoints.open(5).verify() == indexes
             assert path.suffix == ".json" or path.read_bytes() == content
         finally:
             replace(path, content)

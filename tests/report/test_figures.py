@@ -4,7 +4,7 @@ import pytest
 
 from outlast.report.figures import figures
 from outlast.report.mttf import estimate_mttf
-from outlast.run.arithmetic import flops_per_token
+from outlast.run.model.arithmetic import flops_per_token
 from outlast.run.settings import load_settings
 from support.journals import Story, running
 

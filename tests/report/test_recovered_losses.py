@@ -95,8 +95,8 @@ def test_a_failure_during_a_recovery_loses_no_comparison():
     ],
     ids=["change", "rewind", "skip"],
 )
-def test_steps_that_a_turn_has_altered_may_differ_until_they_are_done_a_third_time(turn):
-    story = turn(crashed()).launch().restore(10).train(2).train(4, off=1)
+def test_steps_that_a_turn_has_altered_may_differ_until_they_are_done_a_third_time(edit):
+    story = edit(crashed()).launch().restore(10).train(2).train(4, off=1)
     assert judged(story) == ("passed", [2])
     story.fail().launch().restore(12).train(4, off=2)
     assert judged(story) == ("failed", [2, 4])

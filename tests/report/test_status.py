@@ -5,13 +5,13 @@ import subprocess
 import pytest
 
 from outlast.report.status import read_status, status_text
+from outlast.run import requests
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal
-from outlast.run.processes import ProcessId
-from outlast.run.steering import requests
+from outlast.run.system.processes import ProcessId
 from support.journals import running
 from support.runs import OUTLAST
 from support.scripted_run import ScriptedRun, settings_for

@@ -26,8 +26,8 @@ def page(story):
     return render_page({"run": story.ledger()}, {"run": figures(story.ledger())})
 
 
-def fork(*turns):
-    story = Story().at_rest(ev.Forked("/runs/<trunk>", 100, list(turns)), ev.Saved(100, 1, 0.1))
+def fork(*edits):
+    story = Story().at_rest(ev.Forked("/runs/<trunk>", 100, list(edits)), ev.Saved(100, 1, 0.1))
     return story.start(500).launch(8).restore(100, 2, "disk")
 
 

@@ -9,11 +9,11 @@ from outlast.launch.slurm.submission import note_queued
 from outlast.report.publish.claim import publisher_claim
 from outlast.report.publish.to_wandb import run_id
 from outlast.report.status import read_status
+from outlast.run.control.opening import open_offline, open_run
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
-from outlast.run.opening import open_at_rest, open_run
 from outlast.run.settings import load_settings, store_settings
 from outlast.run.settings.copies import Copy
 from support.in_process import outlast
@@ -24,10 +24,13 @@ from support.snapshots import snapshot_bytes
 
 def trained(root, *overrides):
     """Still running, at step 25 and with checkpoints of steps 10 and 20."""
-    run, shelf = ScriptedRun(settings_for(root, *overrides)).launch(), RunDirectory(root).shelf
+    run, checkpoints = (
+        ScriptedRun(settings_for(root, *overrides)).launch(),
+        RunDirectory(root).checkpoints,
+    )
     for step in (10, 20):
-        shelf.write_shard(1, step, 0, snapshot_bytes(step))
-        shelf.commit(1, step)
+        checkpoints.write_shard(1, step, 0, snapshot_bytes(step))
+        checkpoints.commit(1, step)
         run.train(step).save()
     return run.train(25)
 
@@ -57,7 +60,7 @@ def test_a_copy_is_steered_forked_and_resumed_without_touching_the_original(tmp_
     identity = wandb_id(copy)
     assert resume(copy).end("stopped").root == copy
     assert wandb_id(copy) == identity
-    assert RunDirectory(copy).shelf.steps() == [10]
+    assert RunDirectory(copy).checkpoints.steps() == [10]
     assert contents(original) == before
 
 
@@ -112,12 +115,12 @@ def test_a_copy_that_links_to_the_originals_checkpoints_is_refused(tmp_path):
         resume(copy)
     assert refusal in outlast("rewind", copy, "--to", 10, status=2).stderr
     run = RunDirectory(copy)
-    journal, _ = open_at_rest(run, run.read_settings(), trains=True)  # as a refused job does
+    journal, _ = open_offline(run, run.read_settings(), trains=True)  # as a refused job does
     journal.write(ev.Ended("failed", refusal))
     journal.close()
     with pytest.raises(UserError, match=refusal):
         resume(copy)
-    assert RunDirectory(original).shelf.steps() == [10, 20]
+    assert RunDirectory(original).checkpoints.steps() == [10, 20]
     resume(original).end("stopped")
 
 
@@ -143,9 +146,9 @@ def test_a_run_that_is_moved_while_it_trains_stops_with_every_step_in_its_folder
     moved = RunDirectory(run.path.rename(tmp_path / "moved"))
     assert "has been moved or deleted" in run.finish().output
     status = read_status(moved)
-    assert (status["state"], moved.shelf.steps()) == ("stopped", [status["step"]])
-    assert moved.shelf.open(status["step"]).verify()
-    assert run.directory.shelf.steps() == []
+    assert (status["state"], moved.checkpoints.steps()) == ("stopped", [status["step"]])
+    assert moved.checkpoints.open(status["step"]).verify()
+    assert run.directory.checkpoints.steps() == []
 
 
 def test_paths_into_the_folder_move_with_it(tmp_path):

@@ -11,19 +11,19 @@ from types import SimpleNamespace
 from outlast.launch import history
 from outlast.launch import protocol as wire
 from outlast.launch.health.findings import DATA, Finding
-from outlast.launch.judgement.deaths import judge_ending, judge_findings, read_fate
-from outlast.launch.judgement.policy import arrange
+from outlast.launch.policy.deaths import judge_ending, judge_findings, read_rank_exit
+from outlast.launch.policy.recovery import arrange
 from outlast.launch.supervisor import node_records, outages
+from outlast.launch.supervisor.connections import AgentConnections
 from outlast.launch.supervisor.context import Context
-from outlast.launch.supervisor.fleet import Fleet
-from outlast.launch.supervisor.roster import Roster
+from outlast.launch.supervisor.nodes import NodePool
 from outlast.launch.supervisor.supervisor import Supervisor
 from outlast.launch.waiting import Tasks
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
-from outlast.run.processes import ProcessId
 from outlast.run.settings import load_settings
+from outlast.run.system.processes import ProcessId
 
 PORT_DOWN = Finding("infiniband_down", "exclude", "interconnect", None, "port a is DOWN", "a")
 FLAPS = Finding("infiniband_flaps", "swap", "interconnect", None, "port a flapped", "a")
@@ -41,7 +41,7 @@ class Cluster:
         self.ports = {node: [400.0] * 8 for node in self.nodes}
         self._faults, self._states = [], {}
         clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
-        for module in ("roster", "node_records", "fleet"):
+        for module in ("nodes", "node_records", "connections"):
             monkeypatch.setattr(f"outlast.launch.supervisor.{module}.time", clock)
         monkeypatch.setattr(node_records, "in_thread", _at_once)
         monkeypatch.setattr(node_records, "run_hook", lambda *call: self.drained.append(call[2]))
@@ -68,7 +68,7 @@ class Cluster:
         own = [f"run.dir={self.folder / run}", "recovery.drain_command=[drain]"]
         settings = _load_settings(*own, "train.global_batch=24", "train.micro_batch=1", *overrides)
         job = Job(self, settings, list(nodes), self._states.setdefault(run, RunState()), script)
-        await job.muster()
+        await job.initialize_nodes()
         return job
 
 
@@ -87,35 +87,37 @@ class Job:
         batch = SimpleNamespace(is_batch=True)
         scheduler = SimpleNamespace(nodes=nodes, job=batch, real_nodes=True, fence=lambda _: None)
         journal = SimpleNamespace(state=state, write=self._write, now=lambda: cluster.now)
-        changes = SimpleNamespace(announce=lambda: None, until=self._until)
-        self.fleet = fleet = Fleet(scheduler, settings.watchdog.node_seconds, changes)
-        fleet.ask, fleet.connected = self._ask, fleet.nodes
+        changes = SimpleNamespace(notify_all=lambda: None, until=self._until)
+        self.connections = connections = AgentConnections(
+            scheduler, settings.watchdog.node_seconds, changes
+        )
+        connections.ask, connections.connected = self._ask, connections.nodes
         self._last_end = state.ended
         self._write(ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", []))
-        parts = scheduler, RunDirectory.of(settings), journal, fleet, changes, Tasks(_raise)
+        parts = scheduler, RunDirectory.of(settings), journal, connections, changes, Tasks(_raise)
         self.context = Context(settings, script, *parts, data_files=["text.idx"])
         for number, node in enumerate(nodes):
             # The supervisor runs on the first.
             agent = SimpleNamespace(host=node if number else ProcessId.current().host)
-            fleet.nodes[node] = SimpleNamespace(agent=agent, heard_at=float("inf"))
+            connections.nodes[node] = SimpleNamespace(agent=agent, heard_at=float("inf"))
             self.context.facts[node] = wire.Prepared(gpu_uuids=cluster.gpus[node])
-        self.roster = Roster(self.context, nodes, cluster.folder / "history")
+        self.pool = NodePool(self.context, nodes, cluster.folder / "history")
 
-    async def muster(self):
-        context, roster = self.context, self.roster
-        await roster.recall()
-        roster.findings.inherit_outages(self._last_end)
-        roster.identify(self.fleet.nodes)
-        await outages.check_health(context, roster, roster.spares, thorough=True)
-        await outages.sort_out(context, roster)
-        roster.begin(arrange(context.settings, [], [], roster.spares) or [])
-        self.supervisor = Supervisor(context, roster, None, None, [])
+    async def initialize_nodes(self):
+        context, pool = self.context, self.pool
+        await pool.recall()
+        pool.findings.inherit_outages(self._last_end)
+        pool.identify(self.connections.nodes)
+        await outages.check_health(context, pool, pool.spares, thorough=True)
+        await outages.sort_out(context, pool)
+        pool.begin(arrange(context.settings, [], [], pool.spares) or [])
+        self.supervisor = Supervisor(context, pool, None, None, [])
         self.supervisor._secure = lambda wait: _at_once(lambda: True)
         await context.tasks.finish()
 
     async def train(self, seconds):
         """Goes on until the time is up, or until a node's findings end the attempt."""
-        context, roster, end = self.context, self.roster, self.cluster.now + seconds
+        context, pool, end = self.context, self.pool, self.cluster.now + seconds
         if decision := await self._launch():
             return decision
         # Ever more seldom, so that days pass quickly.
@@ -127,10 +129,10 @@ class Job:
             self._write(ev.Step(self.state.attempt, self.state.step + 1, 1.0, seconds))
             self.supervisor._stalls = -1
             self._poll()
-            roster.drop_unfit_spares()
-            if roster.has_unfit_active_node():
+            pool.drop_unfit_spares()
+            if pool.has_unfit_active_node():
                 return await self._end_attempt([])
-            await outages.review_idle_nodes(context, roster)
+            await outages.review_idle_nodes(context, pool)
             if planned := self.supervisor._pauses._for_a_swap(None):
                 return await self.judge(planned)
         return await context.tasks.finish()
@@ -140,32 +142,38 @@ class Job:
         if decision := await self._launch():
             return decision
         per_node = self.context.settings.cluster.ranks_per_node
-        fates = [wire.Fate(rank, failed, None if failed else SEGFAULT) for rank in ranks]
-        deaths = [read_fate(self.roster.active[fate.rank // per_node], fate) for fate in fates]
+        rank_exits = [wire.RankExit(rank, failed, None if failed else SEGFAULT) for rank in ranks]
+        deaths = [
+            read_rank_exit(self.pool.active[rank_exit.rank // per_node], rank_exit)
+            for rank_exit in rank_exits
+        ]
         return await self._end_attempt(deaths)
 
     async def lose(self, *nodes):
         for node in nodes:
-            del self.fleet.nodes[node]
-            self.fleet.lost[node], self.fleet._lost_at[node] = "silent", self.cluster.now
-        self.roster.drop_unfit_spares()
-        if self.roster.has_unfit_active_node():
+            del self.connections.nodes[node]
+            self.connections.lost[node], self.connections._lost_at[node] = (
+                "silent",
+                self.cluster.now,
+            )
+        self.pool.drop_unfit_spares()
+        if self.pool.has_unfit_active_node():
             return await self._end_attempt([])
         return await self.context.tasks.finish()
 
     async def revive(self, node):
-        self.fleet.connected[node] = SimpleNamespace(
+        self.connections.connected[node] = SimpleNamespace(
             agent=SimpleNamespace(host=node), heard_at=float("inf")
         )
-        self.fleet.admit(node)
-        self.roster.welcome_back(node)
+        self.connections.admit(node)
+        self.pool.welcome_back(node)
         await self.context.tasks.finish()
 
     async def judge(self, verdict):
         """As the supervisor's loop does when an attempt has ended."""
         supervisor = self.supervisor
         supervisor._stalls += 1
-        verdict = await outages.investigate(self.context, self.roster, verdict)
+        verdict = await outages.investigate(self.context, self.pool, verdict)
         decision = await supervisor._decide(verdict)
         supervisor._record(supervisor._attempt, verdict, decision)
         self.cluster.now += 30 + decision.pause_seconds
@@ -173,17 +181,17 @@ class Job:
         return decision
 
     def end(self):
-        self._write(ev.Ended("queued", "", outages=self.roster.findings.outages()))
+        self._write(ev.Ended("queued", "", outages=self.pool.findings.outages()))
 
     def notices(self):
         return "\n".join(event.text for event in self.events if isinstance(event, ev.Notice))
 
     async def _launch(self):
-        active = self.roster.active
+        active = self.pool.active
         if self.state.state == "training":
             return None
-        await outages.check_health(self.context, self.roster, active, thorough=False)
-        if unfit := judge_findings({node: self.roster.findings.of(node) for node in active}):
+        await outages.check_health(self.context, self.pool, active, thorough=False)
+        if unfit := judge_findings({node: self.pool.findings.of(node) for node in active}):
             return await self.judge(unfit)
         attempt = self.state.attempt + 1
         self._write(ev.Launched(attempt, len(active), dict.fromkeys(active, ()), ""))
@@ -191,22 +199,22 @@ class Job:
 
     async def _end_attempt(self, deaths):
         self._poll()
-        active, lost = self.roster.active, self.fleet.lost
-        findings = {node: self.roster.findings.of(node) for node in active}
+        active, lost = self.pool.active, self.connections.lost
+        findings = {node: self.pool.findings.of(node) for node in active}
         gone = {node: lost[node] for node in active if node in lost}
         return await self.judge(judge_ending(gone, findings, deaths, None))
 
     def _poll(self):
         """As a monitor does, each node tells what is new and what has cleared."""
-        for node in self.fleet.nodes:
+        for node in self.connections.nodes:
             now = {each for each in self.cluster.showing(node) if each not in (SCRIPT, NO_DATA)}
             before, self._told[node] = self._told.get(node, set()), now
             cleared = [
                 Finding(f.check, "cleared", f.cause, f.gpu, f.message, f.subject)
                 for f in before - now
             ]
-            self.roster.note(node, [*(now - before), *cleared])
-            self.roster.findings.note_ports(node, self.cluster.ports[node])
+            self.pool.note(node, [*(now - before), *cleared])
+            self.pool.findings.note_ports(node, self.cluster.ports[node])
 
     async def _ask(self, requests, expected, seconds=None):
         def answer(node, request):
@@ -221,7 +229,9 @@ class Job:
             return wire.Findings(found, None, self.cluster.ports[node])
 
         return {
-            node: answer(node, each) for node, each in requests.items() if node in self.fleet.nodes
+            node: answer(node, each)
+            for node, each in requests.items()
+            if node in self.connections.nodes
         }
 
     async def _until(self, condition, seconds):

@@ -11,10 +11,10 @@ from multiprocessing import get_context
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from outlast.run.environment import training_environment
 from outlast.run.errors import UserError
-from outlast.run.processes import die_with_parent
+from outlast.run.runtime.environment import training_environment
 from outlast.run.settings import load_settings
+from outlast.run.system.processes import die_with_parent
 from outlast.train.entry.supervised import import_training
 
 
@@ -51,13 +51,13 @@ def _settings(ranks, overrides):
 def _train(store_path, rank, settings):
     import torch.distributed as dist
 
-    from outlast.train.entry.solo_link import SoloLink
+    from outlast.train.entry.solo_link import StandaloneClient
     from outlast.train.rank import train
 
     die_with_parent()
     os.environ["LOCAL_RANK"] = str(rank)
     store = dist.FileStore(str(store_path))
-    link = SoloLink(settings, store, rank)
+    link = StandaloneClient(settings, store, rank)
     assert link.open("cpu", None)
     train(settings, link, store, None)
     link.finish()

@@ -5,8 +5,8 @@ import msgspec
 from outlast.report.summary import fold_events
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import SEGMENT, epoch_folder
-from outlast.run.processes import ProcessId
 from outlast.run.settings import Settings
+from outlast.run.system.processes import ProcessId
 
 GONE = ProcessId("elsewhere", 1, "another host", 0)
 SETTINGS = Settings.model_validate({"cluster": {"nodes": 2, "spares": 1}})

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.settings import load_settings
 from outlast.train.batches import Batches
 from outlast.train.checkpoint.state import ShardedState

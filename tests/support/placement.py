@@ -72,17 +72,17 @@ def brute_force(settings, topology):
     count = settings.cluster.nodes
     flows = node_flows(settings, count)
     room = Counter(topology.group_names().values())
-    return min(_crossing(flows, topology.kind, order) for order in _orders(room, count))
+    return min(_crossing(flows, topology.kind, order) for order in _config(room, count))
 
 
-def _orders(room, count):
+def _config(room, count):
     if not count:
         yield ()
         return
     for leaf in room:
         if room[leaf]:
             room[leaf] -= 1
-            yield from ((leaf, *rest) for rest in _orders(room, count - 1))
+            yield from ((leaf, *rest) for rest in _config(room, count - 1))
             room[leaf] += 1
 
 

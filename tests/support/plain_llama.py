@@ -18,8 +18,8 @@ def logits_of(weights, model, tokens, end_of_text=None):
         return values.repeat_interleave(model.heads // len(values), 0)
 
     def rotated(values):
-        turned = torch.complex(*values.chunk(2, -1)) * torch.exp(1j * angles)
-        return torch.cat([turned.real, turned.imag], -1)
+        edited = torch.complex(*values.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat([edited.real, edited.imag], -1)
 
     speeds = model.rope_theta ** -(torch.arange(0, model.head_size, 2) / model.head_size)
     angles = torch.outer(torch.arange(len(tokens)), speeds)

@@ -10,9 +10,9 @@ from outlast.run.checkpoint.snapshot import Block, Counters, Header, Snapshot, s
 from outlast.run.data import load_tokenizer
 from outlast.run.data.tokenizer_json import bytes_tokenizer
 from outlast.run.directory import RunDirectory
+from outlast.run.model.pretrained_tensors import stored_shapes
+from outlast.run.model.weights import Region, weight_shapes
 from outlast.run.settings.llama_config import read_shape
-from outlast.run.settings.pretrained_tensors import stored_shapes
-from outlast.run.weights import Region, weight_shapes
 from outlast.train.prepare.job import Job
 from support.scripted_run import ScriptedRun
 from support.shards import write_jsonl
@@ -112,8 +112,8 @@ def commit_checkpoint(run, model, step):
     Snapshot(content, header).label(Counters(1, step, step))
     Snapshot(content).part("master")[:] = step
     seal(content)
-    run.shelf.write_shard(1, step, 0, content)
-    run.shelf.commit(1, step)
+    run.checkpoints.write_shard(1, step, 0, content)
+    run.checkpoints.commit(1, step)
 
 
 def stopped_at_step_1(settings):

@@ -11,22 +11,22 @@ import pytest
 
 from outlast.launch import protocol as wire
 from outlast.launch.agent.keeper import Keeper
-from outlast.launch.judgement.snapshots import complete_sets
-from outlast.launch.judgement.verdict import Verdict
-from outlast.launch.supervisor import saves
+from outlast.launch.policy.snapshots import complete_sets
+from outlast.launch.policy.verdict import Verdict
+from outlast.launch.supervisor import checkpoints as committing
 from outlast.launch.supervisor.context import Context
-from outlast.launch.supervisor.desk import Desk
-from outlast.launch.supervisor.inheritance import inherit
 from outlast.launch.supervisor.milestones import Milestones
-from outlast.launch.supervisor.roster import Roster
+from outlast.launch.supervisor.nodes import NodePool
+from outlast.launch.supervisor.previous_job import inherit
+from outlast.launch.supervisor.requests import RequestHandler
 from outlast.launch.supervisor.starting import buddies_of, choose_source
 from outlast.launch.supervisor.supervisor import Supervisor
-from outlast.launch.waiting import Changes, Tasks
+from outlast.launch.waiting import Condition, Tasks
 from outlast.run.checkpoint.snapshot import Damaged
+from outlast.run.control.opening import open_run
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.link import messages as rank
-from outlast.run.opening import open_run
 from support.scripted_run import settings_for
 from support.snapshots import snapshot_bytes
 from support.storage import Storage
@@ -39,7 +39,7 @@ PAUSE = Verdict("none", ("a pause",), planned=True)
 
 @pytest.fixture
 def storage(monkeypatch, tmp_path):
-    monkeypatch.setattr(saves, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(committing, "_RETRY_SECONDS", 0)
     return Storage(monkeypatch, tmp_path)
 
 
@@ -72,60 +72,75 @@ class RanklessRun:
     def __init__(self, folder, storage, *overrides):
         self.settings = settings_for(folder, *CLUSTER, *overrides)
         self.run, self.storage, self.events = RunDirectory(folder), storage, []
-        self.mends_storage, self.fleet, self._keepers = True, Keepers(), []
+        self.mends_storage, self.connections, self._keepers = True, Keepers(), []
 
     async def start(self, nodes=2):
         self.journal, past = open_run(self.settings, self._observe)
         self.state, self._bugs = self.journal.state, []
         scheduler = SimpleNamespace(nodes=NODES, job=None, real_nodes=False)
-        parts = scheduler, self.run, self.journal, self.fleet, Changes(), Tasks(self._bugs.append)
+        parts = (
+            scheduler,
+            self.run,
+            self.journal,
+            self.connections,
+            Condition(),
+            Tasks(self._bugs.append),
+        )
         self.context = context = Context(self.settings, (), *parts, snapshots=True)
-        self.roster = Roster(context, NODES, None)
-        self.desk, self.milestones = Desk(context, self.roster), Milestones(context)
-        await inherit(context, self.roster, past)
-        await self.desk.look()
-        await self.desk.steer()
+        self.pool = NodePool(context, NODES, None)
+        self.handler, self.milestones = (
+            RequestHandler(context, self.pool),
+            Milestones(context),
+        )
+        await inherit(context, self.pool, past)
+        await self.handler.look()
+        await self.handler.steer()
         for node in NODES[:nodes]:
             await self.join(node)
-        self.roster.begin(list(NODES[:nodes]))
-        parts = self.roster, self.desk, self.milestones, self.run.shelf.steps()
+        self.pool.begin(list(NODES[:nodes]))
+        parts = self.pool, self.handler, self.milestones, self.run.checkpoints.steps()
         self.supervisor = Supervisor(context, *parts)
         self.saves = self.supervisor._saves
         return await self.launch()
 
     async def join(self, node):
         def tell_supervisor(message):
-            if node in self.fleet.nodes:
-                self.fleet.on_message(node, message)
+            if node in self.connections.nodes:
+                self.connections.on_message(node, message)
 
         def tell_rank(number, message):
             if isinstance(message, rank.Copied):
                 self._copied.release()
 
-        keeper = Keeper(self.run.shelf, b"secret", tell_supervisor, tell_rank, self._bugs.append)
+        keeper = Keeper(
+            self.run.checkpoints, b"secret", tell_supervisor, tell_rank, self._bugs.append
+        )
         address = await keeper.peers.listen("127.0.0.1")
-        self.fleet.nodes[node], self.context.facts[node] = keeper, wire.Prepared(0, 0, address)
+        self.connections.nodes[node], self.context.facts[node] = (
+            keeper,
+            wire.Prepared(0, 0, address),
+        )
         self._keepers.append(keeper)
-        if self.fleet.lost.pop(node, None):
-            self.roster.readmit(node, "it is back")
+        if self.connections.lost.pop(node, None):
+            self.pool.readmit(node, "it is back")
 
     async def launch(self):
         """Gives the verdict if the supervisor will not launch."""
-        context, active, attempt = self.context, self.roster.active, self.state.attempt + 1
+        context, active, attempt = self.context, self.pool.active, self.state.attempt + 1
         in_memory = self.supervisor._experience.in_memory
         if isinstance(
             resumed := await choose_source(context, self.saves, active, in_memory), Verdict
         ):
             return resumed
         self.journal.write(ev.Launched(attempt, len(active), {n: [1] for n in active}, "DP"))
-        buddies, self._copied = buddies_of(context, self.roster), asyncio.Semaphore(0)
-        for node, keeper in self.fleet.nodes.items():
+        buddies, self._copied = buddies_of(context, self.pool), asyncio.Semaphore(0)
+        for node, keeper in self.connections.nodes.items():
             keeper.buddy = context.facts[buddies[node]].peer_address if node in buddies else None
             own = [active.index(node)] if node in active else []
             keeper.begin(resumed.name if resumed else None, own)
         for number, node in enumerate(active):
             size = len(snapshot_bytes(1, number, len(active)))
-            await self.fleet.nodes[node].lend(number, rank.NeedSlots(3, size))
+            await self.connections.nodes[node].lend(number, rank.NeedSlots(3, size))
         for _ in active if resumed else ():
             await self._copied.acquire()
         step = resumed.step if resumed else await self._load_from_disk()
@@ -139,7 +154,7 @@ class RanklessRun:
         self.storage.mend()  # ranks that cannot read are restarted until they can
         for step in sorted(self.saves.steps, reverse=True):
             try:
-                self.run.shelf.open(step).verify()
+                self.run.checkpoints.open(step).verify()
             except Damaged as error:
                 self.saves.reject(step, str(error))
                 await self.saves.settle()
@@ -149,12 +164,15 @@ class RanklessRun:
 
     async def train(self, steps=1, save=False):
         """Takes a snapshot at each step, and saves the milestones and, if asked, the last."""
-        active, attempt = self.roster.active, self.state.attempt
+        active, attempt = self.pool.active, self.state.attempt
         for step in range(self.state.step + 1, (last := self.state.step + steps) + 1):
             self.journal.write(ev.Step(attempt, step, 1.0, 0.1))
             to_disk = self.settings.checkpoint.is_milestone(step) or (save and step == last)
             for number, node in enumerate(active):
-                keeper, key = self.fleet.nodes[node], wire.Key(step, attempt, len(active), number)
+                keeper, key = (
+                    self.connections.nodes[node],
+                    wire.Key(step, attempt, len(active), number),
+                )
                 content = snapshot_bytes(step, number, len(active), attempt)
                 slots = await keeper.vault.provide(number, 3, len(content))
                 oldest = min(slots, key=lambda slot: slot.key.step if slot.key else 0)
@@ -167,7 +185,7 @@ class RanklessRun:
         assert self._bugs == []
 
     async def halt(self):
-        held = {node: await keeper.settle() for node, keeper in self.fleet.nodes.items()}
+        held = {node: await keeper.settle() for node, keeper in self.connections.nodes.items()}
         whole = [each for each in complete_sets(held) if not self.state.is_void(each.attempt)]
         self.supervisor._experience.in_memory = whole
 
@@ -176,13 +194,13 @@ class RanklessRun:
         await self.halt()
         decision = await self.supervisor._decide(verdict)
         self.supervisor._record(self.supervisor._attempt, verdict, decision)
-        await self.desk.look()
+        await self.handler.look()
         await self.supervisor._steer()
         return await self.launch()
 
     async def lose(self, node):
-        del self.fleet.nodes[node]
-        self.fleet.lost[node] = "it was killed"
+        del self.connections.nodes[node]
+        self.connections.lost[node] = "it was killed"
         return await self.restart(Verdict("node_lost", ("killed",), None, (node,), "hardware"))
 
     async def stop(self):
@@ -195,9 +213,9 @@ class RanklessRun:
     async def die(self):
         """The supervisor is killed, and its agents write what they hold."""
         await self.halt()
-        self.fleet.on_message = lambda node, message: None
-        for number, node in enumerate(self.roster.active):
-            await self.fleet.nodes[node].flush_unasked([number])
+        self.connections.on_message = lambda node, message: None
+        for number, node in enumerate(self.pool.active):
+            await self.connections.nodes[node].flush_unasked([number])
         await self.close()
 
     async def close(self):

@@ -17,7 +17,7 @@ from outlast.run.checkpoint.stored import CheckpointReader
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
-from outlast.run.weights import Region, weight_shapes
+from outlast.run.model.weights import Region, weight_shapes
 
 OUTLAST = str(Path(sys.executable).with_name("outlast"))
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -142,8 +142,8 @@ class Run:
 
     def state(self, step=None):
         """A digest of every weight's masters and moments, from the newest checkpoint."""
-        shelf = self.directory.shelf
-        checkpoint = shelf.open(step or shelf.steps()[-1])
+        checkpoints = self.directory.checkpoints
+        checkpoint = checkpoints.open(step or checkpoints.steps()[-1])
         reader = CheckpointReader(checkpoint, checkpoint.verify())
         return {
             (name, part): hashlib.sha256(reader.read(Region(name, 0, 0, *shape), part)).hexdigest()

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from outlast.run.control.opening import open_run
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
-from outlast.run.opening import open_run
 from outlast.run.settings import load_settings
 from support.snapshots import snapshot_bytes
 
@@ -42,10 +42,12 @@ class ScriptedRun:
         return self
 
     def save(self, step=None):
-        step, shelf = step or self.head, RunDirectory(self.root).shelf
-        if step not in shelf.steps():
-            shelf.write_shard(self.attempt, step, 0, snapshot_bytes(step, attempt=self.attempt))
-            shelf.commit(self.attempt, step)
+        step, checkpoints = step or self.head, RunDirectory(self.root).checkpoints
+        if step not in checkpoints.steps():
+            checkpoints.write_shard(
+                self.attempt, step, 0, snapshot_bytes(step, attempt=self.attempt)
+            )
+            checkpoints.commit(self.attempt, step)
         return self.write(ev.Saved(step, 4096, 1.5))
 
     def crash(self, node="node1", exclude=False):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from outlast.run.course.data import find_data
 from outlast.run.data import load_tokenizer
 from outlast.run.directory import RunDirectory
 from outlast.run.journal.state import RunState
+from outlast.run.schedule.data import find_data
 from outlast.run.settings import load_settings
 from outlast.train.prepare.job import Job
 
@@ -47,11 +47,11 @@ def texts(prefix):
     return [bytes(document[:-1]).decode() for document in found]
 
 
-def recorded(settings, turns=()):
+def recorded(settings, edits=()):
     """Records the files that are there now, as a run's first start does."""
     run = RunDirectory.of(settings)
     run.root.mkdir(parents=True, exist_ok=True)
-    record = find_data(settings, RunState(turns=list(turns))).with_checksums(settings)
+    record = find_data(settings, RunState(edits=list(edits))).with_checksums(settings)
     record.write(run)
     return record
 

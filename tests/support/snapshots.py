@@ -3,7 +3,7 @@
 import numpy as np
 
 from outlast.run.checkpoint.snapshot import PARTS, Block, Counters, Header, Snapshot, seal
-from outlast.run.weights import Region
+from outlast.run.model.weights import Region
 
 WHOLE = Region("weight", 0, 0, 6, 10)
 

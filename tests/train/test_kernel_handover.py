@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed import HashStore
 
-from outlast.run import kernel_cache
 from outlast.run.errors import UserError
+from outlast.run.runtime import kernel_cache
 from outlast.run.settings import load_settings
 from outlast.train import kernel_handover
 from outlast.train.kernel_handover import KernelHandover
@@ -26,11 +26,11 @@ class Job:
             (node / f"kernel of stage {index // 2}").write_text(node.name)
 
     def start(self, call):
-        store, orders = HashStore(), SimpleNamespace(device="cuda", ranks=8)
+        store, config = HashStore(), SimpleNamespace(device="cuda", ranks=8)
         for rank in range(8):
             self._monkeypatch.setenv(kernel_cache.FOLDER, str(self.nodes[rank // 2]))
             link = SimpleNamespace(
-                assignment=SimpleNamespace(rank=rank, orders=orders),
+                assignment=SimpleNamespace(rank=rank, config=config),
                 send=lambda record: self.warnings.append(record.event.text),
             )
             call(KernelHandover(self.settings, link, store))

@@ -6,11 +6,11 @@ import math
 
 import pytest
 
+from outlast.run import requests
 from outlast.run.checkpoint.snapshot import PARTS
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
-from outlast.run.steering import requests
 from support.in_turn import train_in_turn
 
 pytestmark = pytest.mark.slow
@@ -140,7 +140,7 @@ def test_bf16_resumes_bit_for_bit(folder, name):
     straight, resumed = folder / f"straight-{name}", folder / f"resumed-{name}"
     assert [each.step for each in events(resumed, ev.Restored)] == [0, 2]
     assert curve(resumed) == curve(straight)
-    ours, theirs = (RunDirectory(run).shelf.open(4) for run in (resumed, straight))
+    ours, theirs = (RunDirectory(run).checkpoints.open(4) for run in (resumed, straight))
     for rank in range(4):
         for part in PARTS:
             assert (ours.snapshot(rank).part(part) == theirs.snapshot(rank).part(part)).all()

@@ -1,6 +1,6 @@
 import pytest
 
-from outlast.run.learning_rate import learning_rate
+from outlast.run.schedule.learning_rate import learning_rate
 from outlast.run.settings import load_settings
 
 SCHEDULE = "optimizer={lr: 2, warmup_steps: 10, schedule_steps: 110, final_lr_fraction: 0.1}"

@@ -20,7 +20,7 @@ def test_it_saves_stops_and_is_resumed_under_supervision(run, tmp_path):
     run.until(lambda: run.events(ev.Saved))
     assert "stopped at step" in outlast("stop", run.path).stdout
     run.finish()
-    losses, stopped = run.losses(), run.directory.shelf.steps()[-1]
+    losses, stopped = run.losses(), run.directory.checkpoints.steps()[-1]
     assert len(losses) == stopped
     assert "grad norm" in run.output
 

@@ -24,7 +24,7 @@ def _one_rank(monkeypatch):
 
 
 def opened(folder, *overrides):
-    link = solo_link.SoloLink(settings_for(folder, *overrides), HashStore(), 0)
+    link = solo_link.StandaloneClient(settings_for(folder, *overrides), HashStore(), 0)
     assert link.open("cpu", None)
     (path,) = link.request_slots(1, len(snapshot_bytes(1))).paths
     with Path(path).open("r+b") as file:
@@ -34,7 +34,7 @@ def opened(folder, *overrides):
 
 def make(link, step, loss=1.0, save=False):
     link.step = step
-    link.record(ev.Step(link.assignment.orders.attempt, step, loss, 0.1))
+    link.record(ev.Step(link.assignment.config.attempt, step, loss, 0.1))
     if save:
         link.memory[:] = snapshot_bytes(step)
         link.writing.add(0)
@@ -43,14 +43,17 @@ def make(link, step, loss=1.0, save=False):
 
 
 def test_it_resumes_from_what_a_dead_supervisors_agents_saved(tmp_path):
-    died, shelf = ScriptedRun(settings_for(tmp_path)).launch(), RunDirectory(tmp_path).shelf
+    died, checkpoints = (
+        ScriptedRun(settings_for(tmp_path)).launch(),
+        RunDirectory(tmp_path).checkpoints,
+    )
     died.train(20).end("failed")
     for step in (10, 20):
-        shelf.write_shard(1, step, 0, snapshot_bytes(step))
-    shelf.commit(1, 10)
+        checkpoints.write_shard(1, step, 0, snapshot_bytes(step))
+    checkpoints.commit(1, 10)
     link = opened(tmp_path)
     link.finish()
-    assert (link.assignment.orders.disk_steps, shelf.pending()) == ([20, 10], [])
+    assert (link.assignment.config.disk_steps, checkpoints.pending()) == ([20, 10], [])
 
 
 def test_it_marks_milestones_and_prunes_the_rest(tmp_path):
@@ -59,14 +62,14 @@ def test_it_marks_milestones_and_prunes_the_rest(tmp_path):
         for step in steps:
             make(link, step, save=True)
         link.finish()
-    assert RunDirectory(tmp_path).shelf.steps() == [2, 4, 9]
+    assert RunDirectory(tmp_path).checkpoints.steps() == [2, 4, 9]
 
 
 def test_a_spike_pins_the_checkpoint_before_it_and_divergence_ends_the_run(tmp_path):
     link, step = opened(tmp_path, "numerics.divergence_steps=5", "checkpoint.keep=1"), 0
     while not link.stop_requested and step < 100:
         make(link, step := step + 1, loss=1.0 if step < 42 else 9.0, save=step % 5 == 0)
-    assert (step, RunDirectory(tmp_path).shelf.steps()) == (47, [40, 45])
+    assert (step, RunDirectory(tmp_path).checkpoints.steps()) == (47, [40, 45])
     with pytest.raises(KnownFailure, match="since step 42") as failure:
         link.finish()
     link.fail(failure.value)
@@ -79,7 +82,7 @@ def test_a_stop_waits_for_room(tmp_path, storage, monkeypatch):
     make(link, 1, save=True)
     monkeypatch.setattr(solo_link.time, "sleep", lambda seconds: storage.mend())
     link.finish()
-    assert (run.shelf.steps(), read_state(run.journal).state) == ([1], "stopped")
+    assert (run.checkpoints.steps(), read_state(run.journal).state) == ([1], "stopped")
     notices = [event.text for event in read_events(run.journal) if isinstance(event, ev.Notice)]
     assert any("step 1 was not saved: [Errno 28]" in text for text in notices)
 

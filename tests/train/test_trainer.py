@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from outlast.run.weights import Region, weight_shapes
+from outlast.run.model.weights import Region, weight_shapes
 from outlast.train.model.initial import SeededWeights
 from support.plain_llama import logits_of
 

@@ -5,15 +5,15 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from ...run.checkpoint.missing import how_to_go_on
 from ...run.checkpoint.snapshot import PARTS, Counters, Damaged, Index, Snapshot
 from ...run.checkpoint.stored import CheckpointReader, StoredCheckpoint
 from ...run.directory import RunDirectory
-from ...run.files import is_there, look_again
-from ...run.link.base import Link
+from ...run.link.base import ControlClient
 from ...run.link.messages import Rejected
+from ...run.model.weights import WeightSource
+from ...run.saving.missing import how_to_go_on
 from ...run.settings import Settings
-from ...run.weights import WeightSource
+from ...run.system.files import is_there, look_again
 from ..failures import KnownFailure
 from ..model.initial import SeededWeights
 from .state import ShardedState
@@ -22,7 +22,7 @@ Source = Literal["start", "memory", "disk"]
 
 
 def restore(
-    state: ShardedState, in_memory: Snapshot | None, settings: Settings, link: Link
+    state: ShardedState, in_memory: Snapshot | None, settings: Settings, link: ControlClient
 ) -> tuple[Counters, Source]:
     source: Source
     if in_memory is not None:
@@ -30,7 +30,7 @@ def restore(
             raise RuntimeError("the snapshot in memory was taken in another layout")
         state.load_own(in_memory)
         counters, source = in_memory.counters, "memory"
-    elif link.assignment.orders.disk_steps:
+    elif link.assignment.config.disk_steps:
         counters, source = _load_newest(state, settings, link), "disk"
     else:
         state.load_part("master", _initial_weights(settings).read)
@@ -47,9 +47,9 @@ def _initial_weights(settings: Settings) -> WeightSource:
     return open_weights(settings)
 
 
-def _load_newest(state: ShardedState, settings: Settings, link: Link) -> Counters:
+def _load_newest(state: ShardedState, settings: Settings, link: ControlClient) -> Counters:
     run, problems = RunDirectory.of(settings), []
-    for step in link.assignment.orders.disk_steps:
+    for step in link.assignment.config.disk_steps:
         try:
             indexes = _verify_together(run, step)
         except Damaged as error:
@@ -57,11 +57,11 @@ def _load_newest(state: ShardedState, settings: Settings, link: Link) -> Counter
                 link.send(Rejected(step, str(error)))
             problems.append(f"step {step}: {error}")
             continue
-        return _load(state, run.shelf.open(step), indexes)
+        return _load(state, run.checkpoints.open(step), indexes)
     raise KnownFailure(
         "storage",
         f"every checkpoint is damaged or gone ({problems[0]}). What is left of them is set aside "
-        f"in {run.shelf.damaged}. {how_to_go_on(run)}",
+        f"in {run.checkpoints.damaged}. {how_to_go_on(run)}",
         final=True,
     )
 
@@ -70,8 +70,8 @@ def _verify_together(run: RunDirectory, step: int) -> list[Index]:
     """Each shard is verified by one rank, its own where the layout is the same."""
     mine: list[Index] | str
     try:
-        look_again(run.shelf.folder)
-        checkpoint = run.shelf.open(step)
+        look_again(run.checkpoints.folder)
+        checkpoint = run.checkpoints.open(step)
         shards = range(dist.get_rank(), checkpoint.ranks, dist.get_world_size())
         mine = [checkpoint.verify_shard(shard) for shard in shards]
     except Damaged as error:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...run.checkpoint.snapshot import Counters
-from ...run.course import Course
-from ...run.link.base import Link
+from ...run.link.base import ControlClient
+from ...run.schedule import TrainingSchedule
 from ..vote import Ballot
 from .staging import Stager
 
@@ -27,12 +27,14 @@ def _is_due(step: int, last: int, every: int) -> bool:
 
 
 class Saver:
-    def __init__(self, course: Course, link: Link, stager: Stager, step: int) -> None:
-        self._course, self._link, self._stager = course, link, stager
+    def __init__(
+        self, schedule: TrainingSchedule, link: ControlClient, stager: Stager, step: int
+    ) -> None:
+        self._schedule, self._link, self._stager = schedule, link, stager
         self._last_snapshot = step
         # Not `step`: a save that the failure cut short is due again.
         self._last_save = max(
-            (n for n in link.assignment.orders.disk_steps if n <= step), default=0
+            (n for n in link.assignment.config.disk_steps if n <= step), default=0
         )
         self._disk_is_slow = False
         # A snapshot's slot is kept until every rank's buddy holds the next snapshot.
@@ -59,12 +61,12 @@ class Saver:
 
     def plan(self, step: int, vote: Ballot) -> Plan:
         """A slow buddy or disk puts the copy off; only stops and milestones wait for the disk."""
-        last = vote.stop or step == self._course.last_step
-        required = last or self._course.base.checkpoint.is_milestone(step)
+        last = vote.stop or step == self._schedule.last_step
+        required = last or self._schedule.base.checkpoint.is_milestone(step)
         to_disk = required or (vote.disk_due and not vote.disk_busy)
         if vote.disk_due and (vote.disk_busy or step % max(self._link.intervals.disk, 1) == 0):
             self._disk_is_slow = vote.disk_busy
-        possible = self._link.assignment.orders.snapshots and not vote.buddy_behind
+        possible = self._link.assignment.config.snapshots and not vote.buddy_behind
         return Plan(possible and (vote.memory_due or to_disk), to_disk, not vote.buddy_behind)
 
     def save(self, counters: Counters, plan: Plan) -> None:

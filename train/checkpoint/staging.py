@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...run.checkpoint.snapshot import Counters, Snapshot
-from ...run.host_memory import OWN_SLOTS
-from ...run.link.base import Link
+from ...run.link.base import ControlClient
 from ...run.link.messages import Staged, Staging
+from ...run.saving.host_memory import OWN_SLOTS
 from .. import private
 from .state import ShardedState
 
@@ -26,12 +26,16 @@ def _map(path: str) -> mmap.mmap:
 
 class Stager:
     def __init__(
-        self, state: ShardedState, link: Link, device: torch.device, halfway: Callable[[int], None]
+        self,
+        state: ShardedState,
+        link: ControlClient,
+        device: torch.device,
+        halfway: Callable[[int], None],
     ) -> None:
         self._state, self._link, self._device, self._halfway = state, link, device, halfway
         self._backend: Any = torch.get_device_module(device)
         self._tensors = state.tensors()
-        count = OWN_SLOTS if link.assignment.orders.snapshots else 1
+        count = OWN_SLOTS if link.assignment.config.snapshots else 1
         slots = link.request_slots(count, state.header.size)
         self.count = len(slots.paths)
         self.restored_slot = slots.restored

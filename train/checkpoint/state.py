@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...run.checkpoint.snapshot import PARTS, Block, Header, Part, Snapshot
+from ...run.model.weights import Region, is_norm
 from ...run.settings.schema import Model
-from ...run.weights import Region, is_norm
 from .. import private
 from ..model.names import TensorShare, named_parameters, regions_of
 from ..trainer import Trainer

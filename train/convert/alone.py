@@ -18,7 +18,7 @@ def start_alone(settings: Settings) -> tuple[Settings, torch.device]:
     for library in ("GLOO", "NCCL"):
         os.environ[f"{library}_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     hide_engine()  # the model is built from torch's layers
     kind: Device = "cuda" if settings.train.device != "cpu" and torch.cuda.is_available() else "cpu"
     if kind == "cpu":
@@ -26,7 +26,7 @@ def start_alone(settings: Settings) -> tuple[Settings, torch.device]:
 
         adapt_megatron()
 
-    from ...run.layout import Layout
+    from ...run.model.layout import Layout
     from ...run.settings.schema import Parallel
     from ..groups import claim_device, join_world, split_world
 

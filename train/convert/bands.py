@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ...run.errors import UserError
-from ...run.weights import Region, WeightSource
+from ...run.model.weights import Region, WeightSource
 
 BAND_ELEMENTS = 32 * 2**20
 

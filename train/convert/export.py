@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 import torch
 
-from ...run.errors import UserError, complain
-from ...run.files import sync_folder
+from ...run.errors import UserError
+from ...run.model.weights import WeightSource
 from ...run.settings import Settings
 from ...run.settings.data import BYTES
 from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, llama_config
 from ...run.settings.tokenizer_files import TOKENIZER
-from ...run.weights import WeightSource
+from ...run.system.files import sync_folder
+from ...run.system.logs import log
 from .configs import generation_config, model_config
 from .hugging_face import write_safetensors
 from .special_tokens import Source, SpecialTokens, UnknownTokenizer
@@ -53,10 +54,10 @@ def write_model(
 def _write_description(settings: Settings, folder: Path) -> dict[str, Any]:
     """Writes the tokenizer and generation_config.json, and gives the content of config.json."""
     try:
-        special = SpecialTokens.of(settings, complain)
+        special = SpecialTokens.of(settings, log.warning)
     except UnknownTokenizer as error:
-        complain(f"the export has no tokenizer: {error}")
-        source = Source.of(settings, complain)
+        log.warning(f"the export has no tokenizer: {error}")
+        source = Source.of(settings, log.warning)
         if GENERATION_CONFIG in source.files:
             write_json(folder / GENERATION_CONFIG, source.read(GENERATION_CONFIG))
         unknown = {"bos_token_id": None, "eos_token_id": None}

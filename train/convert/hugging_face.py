@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from ...run.errors import UserError
+from ...run.model.pretrained_tensors import locate_tensors, stored_shapes
+from ...run.model.weights import EMBEDDING, OUTPUT, Region, WeightSource, is_norm, weight_shapes
 from ...run.settings.pretrained_files import WEIGHTS, WEIGHTS_INDEX
-from ...run.settings.pretrained_tensors import locate_tensors, stored_shapes
 from ...run.settings.schema import Model
-from ...run.weights import EMBEDDING, OUTPUT, Region, WeightSource, is_norm, weight_shapes
 from .bands import bands, read_as
 
 SHARD_BYTES = 5 * 10**9

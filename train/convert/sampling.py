@@ -7,13 +7,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from ...run.arithmetic import parameters
 from ...run.data import Tokenizer
 from ...run.errors import UserError
-from ...run.layout import Layout
+from ...run.model.arithmetic import parameters
+from ...run.model.layout import Layout
+from ...run.model.weights import WeightSource
 from ...run.settings import Settings
-from ...run.units import size
-from ...run.weights import WeightSource
+from ...run.text import size
 from ..model.config import transformer_config, weight_dtype
 from ..model.llama import build_chunks
 from ..model.names import TensorShare, named_parameters, regions_of

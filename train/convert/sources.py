@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from ...run.checkpoint.readers import reading
 from ...run.checkpoint.snapshot import Damaged
 from ...run.checkpoint.stored import CheckpointReader
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.model.weights import WeightSource
+from ...run.saving.readers import reading
 from ...run.settings import Settings
 from ...run.settings.pretrained import check_shape
 from ...run.settings.pretrained_files import find_source, is_torch_dist
-from ...run.weights import WeightSource
 
 
 def open_weights(settings: Settings) -> WeightSource:
@@ -49,7 +49,7 @@ def checkpoint_weights(
 def _verified(
     run: RunDirectory, step: int | None, warn: Callable[[str], None], holds: ExitStack
 ) -> tuple[int, WeightSource]:
-    steps = run.shelf.steps()
+    steps = run.checkpoints.steps()
     if not steps:
         raise UserError(f"{run.root} has no checkpoint yet")
     if step is not None and step not in steps:
@@ -58,7 +58,7 @@ def _verified(
     for candidate in reversed(steps) if step is None else [step]:
         holds.enter_context(reading(run, candidate))
         try:
-            checkpoint = run.shelf.open(candidate)
+            checkpoint = run.checkpoints.open(candidate)
             return candidate, CheckpointReader(checkpoint, checkpoint.verify())
         except Damaged as error:
             problem = f"the checkpoint of step {candidate} is damaged: {error}"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...run.course.data import find_data
 from ...run.data.boundaries import Boundaries
 from ...run.data.record import DataRecord, earlier_catalogues
 from ...run.data.shard import Shard, read_shard
@@ -16,6 +15,7 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.events import Changed
 from ...run.journal.reading import read_state
+from ...run.schedule.data import find_data
 from ...run.settings import Settings
 from ...run.settings.copies import Copy
 from ...run.settings.data import BYTES
@@ -110,7 +110,7 @@ def _shards(settings: Settings, warn: Warn) -> list[Shard]:
     if record := DataRecord.read(run):
         return record.shards
     state = read_state(run.journal)
-    blends = {turn.data for turn in state.turns if isinstance(turn, Changed)}
+    blends = {edit.data for edit in state.edits if isinstance(edit, Changed)}
     blends |= {state.started.data} if state.started else set()
     if cached := [each for each in earlier_catalogues(run) if each.fingerprint in blends]:
         return [_with_opening_token(shard) for each in cached for shard in each.shards]

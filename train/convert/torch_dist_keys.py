@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...run.model.weights import Region, is_norm
 from ...run.settings.schema import Model
-from ...run.weights import Region, is_norm
 from ..model.names import TensorShare, regions_of
 
 LAYERS = "decoder.layers."

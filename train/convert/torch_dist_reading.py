@@ -15,10 +15,10 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from ...run.errors import UserError
+from ...run.model.pretrained_tensors import check_tensors
+from ...run.model.weights import Region
 from ...run.settings.llama_config import CONFIG
-from ...run.settings.pretrained_tensors import check_tensors
 from ...run.settings.schema import Model
-from ...run.weights import Region
 from .torch_dist_keys import LAYERS, Matrix, matrices, moved
 
 _UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingError)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...run.course import Course
 from ...run.data import load_tokenizer
 from ...run.data.record import DataRecord
+from ...run.schedule import TrainingSchedule
 from .stream import Stream
 
 BETWEEN_DOCUMENTS = "<|end of text|>"
@@ -23,11 +23,11 @@ class Shown:
     tokens: list[int]
 
 
-def read_batch(course: Course, record: DataRecord, step: int) -> list[Shown]:
-    stream = Stream(course, lambda _: None, record.with_checksums(course.base))
-    tokenizer = load_tokenizer(course.base.data.tokenizer)
+def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> list[Shown]:
+    stream = Stream(schedule, lambda _: None, record.with_checksums(schedule.base))
+    tokenizer = load_tokenizer(schedule.base.data.tokenizer)
     batch = []
-    for row, index in enumerate(course.samples(step)):
+    for row, index in enumerate(schedule.samples(step)):
         tokens = stream.sample(index)
         source, position, shard = stream.origin(index)
         documents = np.split(tokens, np.flatnonzero(tokens == shard.closing_token) + 1)

@@ -22,8 +22,8 @@ from ...run.data.order import permute, seed_from
 from ...run.data.shard import Shard
 from ...run.data.tokenizer import Tokens
 from ...run.directory import RunDirectory
-from ...run.files import replacing
 from ...run.settings import Settings
+from ...run.system.files import replacing
 from .shuffled import Index, ShuffledShard, StoredArray, build_index, index_size, read_tokens
 
 INDEX_VERSION = 1

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ...run.course import Course
 from ...run.data.catalogue import in_parallel
 from ...run.data.locating import verified
 from ...run.data.record import DataRecord
 from ...run.data.shard import Shard
 from ...run.directory import RunDirectory
+from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
 from .corpus import Corpus, Taken, build_indexes
 
@@ -19,7 +19,7 @@ from .corpus import Corpus, Taken, build_indexes
 class Stream:
     def __init__(
         self,
-        course: Course,
+        schedule: TrainingSchedule,
         announce: Callable[[str], None] | None = None,
         record: DataRecord | None = None,
     ) -> None:
@@ -27,14 +27,14 @@ class Stream:
 
         With `announce`, it first checks every file, and builds the indexes that are missing.
         """
-        record = record or DataRecord.read(RunDirectory.of(course.base)) or DataRecord()
+        record = record or DataRecord.read(RunDirectory.of(schedule.base)) or DataRecord()
         if announce:
             in_parallel(verified, record.shards)
-        self._course = course
+        self._schedule = schedule
         self._starts: list[int] = []
         self._corpora: list[Corpus] = []
         taken: Taken = {}
-        for settings, start, stop in _blends(course):
+        for settings, start, stop in _blends(schedule):
             catalogue = record.catalogue(settings)
             if announce:
                 build_indexes(settings, catalogue, announce, stop - start, taken)
@@ -52,12 +52,12 @@ class Stream:
         return corpus.origin(inside)
 
     def corpus_at(self, step: int) -> Corpus:
-        return self._find(self._course.position(step) - 1)[0]
+        return self._find(self._schedule.position(step) - 1)[0]
 
     def epochs(self) -> dict[str, float]:
         """How often each source has been read by the run's end."""
         epochs: dict[str, float] = {}
-        for corpus, (_, start, stop) in zip(self._corpora, _blends(self._course), strict=True):
+        for corpus, (_, start, stop) in zip(self._corpora, _blends(self._schedule), strict=True):
             epochs |= corpus.epochs(stop - start)
         return epochs
 
@@ -70,9 +70,9 @@ class Stream:
         return self._corpora[number], index - self._starts[number]
 
 
-def _blends(course: Course) -> Iterator[tuple[Settings, int, int]]:
+def _blends(schedule: TrainingSchedule) -> Iterator[tuple[Settings, int, int]]:
     """Each with where it starts and stops in the stream."""
-    legs = course.blends
-    starts = [course.position(leg.first_step - 1) for leg in legs]
-    stops = [*starts[1:], course.position(course.last_step)]
-    return zip((leg.settings for leg in legs), starts, stops, strict=True)
+    spans = schedule.blends
+    starts = [schedule.position(span.first_step - 1) for span in spans]
+    stops = [*starts[1:], schedule.position(schedule.last_step)]
+    return zip((span.settings for span in spans), starts, stops, strict=True)

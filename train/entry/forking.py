@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from importlib import import_module
 
-from ...run.processes import name_process
+from ...run.system.processes import name_process
 from . import supervised
 
 # Three quarters of a rank's imports. Megatron is not here, because importing it starts CUDA.

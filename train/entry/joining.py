@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ...run.directory import RunDirectory
-from ...run.environment import allow_pinned_memory
 from ...run.link import messages as msg
-from ...run.link.to_agent import AgentLink
-from ...run.processes import die_with_parent
+from ...run.link.to_agent import AgentClient
+from ...run.runtime.environment import allow_pinned_memory
 from ...run.settings import Settings
-from ...run.software import rank_software
+from ...run.system.processes import die_with_parent
+from ...run.system.software import rank_software
 from ..failures import describe_failure
 from .warming import warm
 
@@ -26,34 +26,34 @@ _MAX_TRACEBACK = 20_000
 _hosted_stores: list["TCPStore"] = []
 
 
-def connect() -> AgentLink:
+def connect() -> AgentClient:
     die_with_parent()
     faulthandler.enable()
     allow_pinned_memory()
-    return AgentLink()
+    return AgentClient()
 
 
-def take_place(link: AgentLink, imports: Callable[[], object]) -> Settings:
+def take_place(link: AgentClient, imports: Callable[[], object]) -> Settings:
     """Imports, waits for the assignment, and sets torchrun's variables to match it."""
     warm(imports)
     if link.local_rank == 0:  # now, since the files may be edited while a standby waits
         rank_software()
     assignment = link.await_assignment(_host_store() if link.local_rank == 0 else None)
-    orders, rank = assignment.orders, assignment.rank
-    settings = Settings.model_validate_json(orders.settings)
+    config, rank = assignment.config, assignment.rank
+    settings = Settings.model_validate_json(config.settings)
     run, per_node = RunDirectory.of(settings), settings.cluster.ranks_per_node
-    log = run.rank_log(orders.attempt, rank)
+    log = run.rank_log(config.attempt, rank)
     variables = {
         "RANK": rank,
         "ROLE_RANK": rank,
         "GROUP_RANK": rank // per_node,
-        "WORLD_SIZE": orders.ranks,
-        "ROLE_WORLD_SIZE": orders.ranks,
-        "GROUP_WORLD_SIZE": orders.ranks // per_node,
-        "MASTER_ADDR": orders.store[0],
-        "MASTER_PORT": orders.store[1],
+        "WORLD_SIZE": config.ranks,
+        "ROLE_WORLD_SIZE": config.ranks,
+        "GROUP_WORLD_SIZE": config.ranks // per_node,
+        "MASTER_ADDR": config.store[0],
+        "MASTER_PORT": config.store[1],
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RESTART_COUNT": orders.attempt - 1,
+        "TORCHELASTIC_RESTART_COUNT": config.attempt - 1,
         # torch makes no folder for it, and the incident's does not exist yet.
         "TORCH_FR_DUMP_TEMP_FILE": log.with_name("flight-recorder-"),
     }
@@ -63,7 +63,7 @@ def take_place(link: AgentLink, imports: Callable[[], object]) -> Settings:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(file.fileno(), stream.fileno())
-    print(f"attempt {orders.attempt}, rank {rank}, on {assignment.node}, pid {os.getpid()}")
+    print(f"attempt {config.attempt}, rank {rank}, on {assignment.node}, pid {os.getpid()}")
     return settings
 
 
@@ -82,7 +82,7 @@ def _host_store() -> int:
     return port
 
 
-def report_failure(link: AgentLink, error: BaseException) -> NoReturn:
+def report_failure(link: AgentClient, error: BaseException) -> NoReturn:
     """Stays alive afterwards: an exit would make every peer fail too, and muddy the evidence."""
     failed = describe_failure(error)
     failed.text = failed.text[-_MAX_TRACEBACK:]

@@ -9,7 +9,7 @@ import msgspec
 
 from ...run.link import messages as msg
 from ...run.link.framing import LENGTH, body_length, frame
-from ...run.processes import die_with_parent, name_process
+from ...run.system.processes import die_with_parent, name_process
 
 
 def leave_reserve(warning: str | None) -> bool:
@@ -37,7 +37,7 @@ def leave_reserve(warning: str | None) -> bool:
 def _sleep(warning: str | None) -> msg.Wake | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as link:
         link.connect("\0" + os.environ[msg.AGENT_SOCKET])
-        link.sendall(frame(msg.InReserve(warning)))
+        link.sendall(frame(msg.ForkServerReady(warning)))
         # Not sooner: until the agent can know of it, it is to die with its torchrun's group.
         os.setsid()
         if prefix := link.recv(LENGTH.size, socket.MSG_WAITALL):

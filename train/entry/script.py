@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ...run.link.messages import Done
-from ...run.link.to_agent import AgentLink
+from ...run.link.to_agent import AgentClient
 from .joining import connect, report_failure, take_place, wait_for_the_end
 
 
@@ -26,7 +26,7 @@ def _run(command: list[str]) -> None:
         runpy.run_path(command[0], run_name="__main__")
 
 
-def _finish(link: AgentLink) -> None:
+def _finish(link: AgentClient) -> None:
     link.enter("done")
     # The agent kills the ranks once all are done, so do what the interpreter's exit would have.
     logging.shutdown()
@@ -48,7 +48,7 @@ def main(command: list[str]) -> None:
         from ..watch.probe import watch_script
 
         watch_script(link, settings)
-        link.describe_device = lambda: describe_script_device(settings, link.assignment.orders)
+        link.describe_device = lambda: describe_script_device(settings, link.assignment.config)
         # Registered first, so it runs after the script's own exit handlers.
         atexit.register(_finish, link)
         link.enter("script")

@@ -6,12 +6,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ...run.devices import choose_device
-from ...run.engine import may_use_engine
-from ...run.environment import training_environment
 from ...run.errors import UserError
 from ...run.link.messages import Device
+from ...run.runtime.devices import choose_device
+from ...run.runtime.environment import training_environment
 from ...run.settings import Settings, load_settings
+from ...run.settings.engine import may_use_engine
+from ...run.system.logs import configure_logging, log
 from .supervised import import_training
 from .warming import warm
 
@@ -19,10 +20,11 @@ USAGE = "usage: torchrun … -m outlast.train CONFIG [key=value…]"
 
 
 def main(arguments: Sequence[str]) -> int:
+    configure_logging(times=not sys.stdout.isatty())
     try:
         _train(_settings(arguments))
     except UserError as error:
-        print(f"outlast: {error}", file=sys.stderr)
+        log.error(error)
         return 2
     return 0
 
@@ -60,12 +62,12 @@ def _train(settings: Settings) -> None:
     import torch.distributed as dist
 
     from ..rank import train
-    from .solo_link import SoloLink
+    from .solo_link import StandaloneClient
 
     shared, rank, _ = next(dist.rendezvous("env://"))
     # torchrun keeps its store over restarts, and the last attempt's addresses would hang this one.
     store = dist.PrefixStore(f"outlast/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", shared)
-    link = SoloLink(settings, store, rank)
+    link = StandaloneClient(settings, store, rank)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(link, "stop_requested", True))
     if not link.open(device, notice):

@@ -12,47 +12,48 @@ from datetime import timedelta
 import msgspec
 from torch.distributed import Store
 
-from ...run import linux
-from ...run.checkpoint.missing import checkpoints_are_lost, explain_lost_checkpoints
-from ...run.checkpoint.orphans import await_orphans
+from ...run import requests
 from ...run.checkpoint.snapshot import Damaged, seal
-from ...run.checkpoint.store import CheckpointStore
-from ...run.course import Course
+from ...run.control.applying import EditApplier
+from ...run.control.loss_monitor import LossMonitor
+from ...run.control.opening import open_run
 from ...run.directory import RunDirectory
-from ...run.errors import UserError, complain
-from ...run.intervals import Pacer
+from ...run.errors import UserError
 from ...run.journal import events as ev
+from ...run.journal.progress import ProgressPrinter
 from ...run.journal.state import RunState
 from ...run.journal.writing import Journal
-from ...run.layout import Layout
 from ...run.link import messages as msg
-from ...run.link.base import Link
-from ...run.loss_watch import LossWatch
-from ...run.opening import open_run
-from ...run.outages import once_storage_answers
-from ...run.progress import ProgressPrinter, say
+from ...run.link.base import ControlClient
+from ...run.link.suspension import Suspensions
+from ...run.model.layout import Layout
+from ...run.saving.intervals import IntervalTuner
+from ...run.saving.missing import checkpoints_are_lost, explain_lost_checkpoints
+from ...run.saving.orphans import await_orphans
+from ...run.saving.store import CheckpointStore
+from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
-from ...run.steering import requests
-from ...run.steering.helm import Helm
-from ...run.suspension import Suspensions
-from ...run.units import duration
+from ...run.system import linux
+from ...run.system.logs import log
+from ...run.system.outages import once_storage_answers
+from ...run.text import duration
 from ..failures import KnownFailure
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 5.0
 
 
-class SoloLink(Link):
+class StandaloneClient(ControlClient):
     def __init__(self, settings: Settings, store: Store, rank: int) -> None:
         super().__init__()
         self._settings, self._store, self._rank = settings, store, rank
         self._run = RunDirectory.of(settings)
-        self._pacer = Pacer(settings, snapshots=False, with_buddies=False)
+        self._tuner = IntervalTuner(settings, snapshots=False, with_buddies=False)
         self._journal: Journal | None = None
         self._last_step = 0
         self._save_error: str | None = None
         self._saves = itertools.count()
-        self._losses = LossWatch(settings.numerics)
+        self._losses = LossMonitor(settings.numerics)
         self._suspensions = Suspensions()
         self._divergence: str | None = None
         self._recording, self._storing = threading.Lock(), threading.Lock()
@@ -61,12 +62,12 @@ class SoloLink(Link):
         """Rank 0 opens the run, and tells the others. False if it is already finished."""
         if self._rank == 0:
             try:
-                answer: msg.Orders | str | None = self._open_run(device, notice)
+                answer: msg.AttemptConfig | str | None = self._open_run(device, notice)
             except UserError as error:
                 answer = str(error)
             self._store.set("orders", msgspec.json.encode(answer).decode())
         self._store.wait(["orders"], timedelta(seconds=self._settings.watchdog.startup_seconds))
-        answer = msgspec.json.decode(self._store.get("orders"), type=msg.Orders | str | None)
+        answer = msgspec.json.decode(self._store.get("orders"), type=msg.AttemptConfig | str | None)
         if isinstance(answer, str):
             raise UserError(answer)
         if answer is not None:
@@ -74,7 +75,7 @@ class SoloLink(Link):
             self.report_suspensions()
         return answer is not None
 
-    def _open_run(self, device: msg.Device, notice: str | None) -> msg.Orders | None:
+    def _open_run(self, device: msg.Device, notice: str | None) -> msg.AttemptConfig | None:
         settings = self._settings
         opened = open_run(settings, ProgressPrinter().show)
         if opened is None:
@@ -87,9 +88,9 @@ class SoloLink(Link):
             self.fail(error)
             raise UserError(str(error)) from None
         state = self._journal.state
-        course = Course.of(settings, state)
-        self._last_step = course.last_step
-        self._blend_starts = {leg.first_step for leg in course.blends[1:]}
+        schedule = TrainingSchedule.of(settings, state)
+        self._last_step = schedule.last_step
+        self._blend_starts = {span.first_step for span in schedule.blends[1:]}
         if settings.checkpoint.milestone_command:
             self._write(ev.Notice("warning", "only `outlast run` starts the milestones' jobs"))
         if notice:
@@ -98,18 +99,18 @@ class SoloLink(Link):
         # Only rank 0's pid is known here.
         pids = {os.uname().nodename: [os.getpid()]}
         self._write(ev.Launched(past.attempt + 1, settings.ranks, pids, layout, self._last_step))
-        return msg.Orders(
+        return msg.AttemptConfig(
             settings="",
             attempt=past.attempt + 1,
             ranks=settings.ranks,
             device=device,
             store=("", 0),
-            intervals=self._pacer.intervals(0, 0),
+            intervals=self._tuner.intervals(0, 0),
             snapshots=False,
             memory_step=None,
-            disk_steps=self._run.shelf.steps()[::-1],
+            disk_steps=self._run.checkpoints.steps()[::-1],
             faults=[],
-            turns=state.turns,
+            edits=state.edits,
             evaluated_step=state.evaluated_step,
             known=None,
         )
@@ -118,13 +119,13 @@ class SoloLink(Link):
         """Commits what the last start left, and applies the changes and rewinds that wait."""
         settings = self._settings
         if not past.ended:
-            await_orphans(self._run.shelf, past.agents.values())
+            await_orphans(self._run.checkpoints, past.agents.values())
         store = self._checkpoints = CheckpointStore(settings, journal, starts_jobs=False)
         patience = settings.watchdog.storage_seconds
-        for event in once_storage_answers(lambda: store.recover(past), patience, say):
+        for event in once_storage_answers(lambda: store.recover(past), patience, log.warning):
             self._write(event)
         store.clear_pending()
-        Helm(self._run, settings, journal).steer()
+        EditApplier(self._run, settings, journal).steer()
         if checkpoints_are_lost(self._run, journal.state):
             raise UserError(explain_lost_checkpoints(self._run, journal.state.saved_step))
 
@@ -136,18 +137,18 @@ class SoloLink(Link):
                 self._slot = mmap.mmap(descriptor, 0)
                 self.receive(msg.Slots([f"/proc/self/fd/{descriptor}"], None, []))
             case msg.Staged():
-                self._pacer.snapshot_seconds.append(message.seconds)
+                self._tuner.snapshot_seconds.append(message.seconds)
                 threading.Thread(target=self._save, args=(message.step,), daemon=True).start()
             case msg.Rejected() if self._journal:
                 self._write(
-                    ev.Notice("warning", self._run.shelf.reject(message.step, message.reason))
+                    ev.Notice("warning", self._run.checkpoints.reject(message.step, message.reason))
                 )
             case msg.Record() if self._journal:
                 if event := self._suspensions.for_journal(message.event, self._journal.now()):
                     self._write(event)
                 if isinstance(event, ev.Step):
-                    self._pacer.step_seconds.append(event.seconds)
-                    self.intervals = self._pacer.intervals(0, 0)
+                    self._tuner.step_seconds.append(event.seconds)
+                    self.intervals = self._tuner.intervals(0, 0)
                     self._watch_loss(event)
                     with contextlib.suppress(OSError):  # the next step looks again
                         self.stop_requested |= bool(requests.who_asked_to_stop(self._run))
@@ -170,7 +171,7 @@ class SoloLink(Link):
             why = "under plain torchrun, a run can only be stopped; then change or rewind it"
             self._write(ev.Answered(asked.name, asked.by, False, why))
             assert self._journal
-            Helm(self._run, self._settings, self._journal).file_away(asked)
+            EditApplier(self._run, self._settings, self._journal).remove_request(asked)
 
     def _write(self, *events: ev.AnyEvent) -> None:
         if self._journal:
@@ -179,14 +180,14 @@ class SoloLink(Link):
                     self._journal.write(event)
 
     def _save(self, step: int) -> None:
-        began, attempt = time.perf_counter(), self.assignment.orders.attempt
+        began, attempt = time.perf_counter(), self.assignment.config.attempt
         written, problem = f"written/{next(self._saves)}", None
         try:
             seal(self._slot)
-            self._run.shelf.write_shard(attempt, step, self._rank, self._slot)
+            self._run.checkpoints.write_shard(attempt, step, self._rank, self._slot)
         except (OSError, Damaged) as error:
             problem = str(error)
-            complain(f"rank {self._rank} could not save step {step}: {error}")
+            log.warning(f"rank {self._rank} could not save step {step}: {error}")
         self._store.add(written, 1)
         if self._journal:
             # Polled, because a blocking wait would hold the store against the main thread.
@@ -210,7 +211,7 @@ class SoloLink(Link):
             return
         self._save_error = None
         self._write(*events)
-        self._pacer.write_seconds.extend(e.seconds for e in events if isinstance(e, ev.Saved))
+        self._tuner.write_seconds.extend(e.seconds for e in events if isinstance(e, ev.Saved))
         self._tidy(lambda: self._checkpoints.prune(step))
 
     def _tidy(self, work: Callable[[], object]) -> None:
@@ -246,7 +247,7 @@ class SoloLink(Link):
         if self._divergence:
             raise KnownFailure("numerics", self._divergence, final=True)
         finished = self.step >= self._last_step
-        self._end(ev.Ended("finished", "") if finished else ev.Ended("stopped", "as asked"))
+        self._end(ev.Ended("finished", "") if finished else ev.Ended.as_asked())
 
     def fail(self, error: Exception) -> None:
         self._end(ev.Ended("failed", str(error)))

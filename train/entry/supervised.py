@@ -4,8 +4,8 @@ import os
 import sys
 from importlib import import_module
 
-from ...run.engine import WITHOUT_ENGINE
 from ...run.link.messages import DEVICE
+from ...run.settings.engine import WITHOUT_ENGINE
 from ..engine import hide_engine, load_engine
 from .joining import connect, report_failure, take_place, wait_for_the_end
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
-from ...run import linux
 from ...run.link.messages import FORK_RANKS
-from ...run.processes import die_with_parent
+from ...run.system import linux
+from ...run.system.processes import die_with_parent
 from . import forking
 from .reserve import leave_reserve
 from .warming import warm

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ...run.link.messages import STANDBY
-from ...run.processes import nice_session
+from ...run.system.processes import nice_session
 
 _LOWEST = 19
 

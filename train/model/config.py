@@ -8,7 +8,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 from torch.nn.functional import silu
 
-from ...run.layout import Layout
+from ...run.model.layout import Layout
 from ...run.settings import Settings
 from .kernels import Kernels
 

@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
+from ...run.model.weights import Region, is_norm, weight_shapes
 from ...run.settings.schema import Model
-from ...run.weights import Region, is_norm, weight_shapes
 
 # Each band has a seed of its own, so a rank draws little more than its share.
 _BAND_ROWS = 32

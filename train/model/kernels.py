@@ -1,9 +1,9 @@
 """Which kernels a run uses. Asking for ones that are missing or broken is an error."""
 
-from ...run.engine import HOW_TO_INSTALL, may_use_engine
 from ...run.errors import UserError
 from ...run.link.messages import Device
 from ...run.settings import Settings
+from ...run.settings.engine import HOW_TO_INSTALL, may_use_engine
 from ...run.settings.kernels import Kernels as Kernels
 from ...run.settings.kernels import check_kernels, needs_engine
 from ..engine import has_engine, load_engine

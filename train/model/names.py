@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...run.model.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region, layer_weight
 from ...run.settings.schema import Model
-from ...run.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region, layer_weight
 
 # Transformer Engine keeps each norm inside the linear layer that follows it.
 _NORMS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...run.data.shard import NOTE
 from ...run.errors import UserError
-from ...run.globbing import matching
+from ...run.system.globbing import matching
 from .readers import format_by_name
 
 

@@ -17,7 +17,7 @@ from ...run.data.shard import Note, Provenance, read_note, read_shard
 from ...run.data.tokenizer import Tokenizer, Vocabulary
 from ...run.data.writer import ShardWriter, is_half_published, publish
 from ...run.errors import UserError
-from ...run.globbing import matching_in
+from ...run.system.globbing import matching_in
 from .inputs import share_out
 from .lane import PROBLEMS_SHOWN, Lane, stamp
 from .parallel import run_lanes

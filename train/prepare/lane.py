@@ -19,7 +19,7 @@ from ...run.data.catalogue import digest
 from ...run.data.tokenizer import Tokenizer, Tokens, Vocabulary
 from ...run.data.writer import ShardWriter, holds
 from ...run.errors import UserError
-from ...run.files import write_atomically
+from ...run.system.files import write_atomically
 from .readers import Block, Reading, read_blocks
 
 SAVE_EVERY_SECONDS = 2.0

@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from ...run.compression import UNREADABLE
 from ...run.errors import UserError
-from ...run.small_files import MALFORMED
+from ...run.system.compression import UNREADABLE
+from ...run.system.small_files import MALFORMED
 from .streams import CHUNK_BYTES, line_blocks
 
 Format = Literal["jsonl", "parquet", "text"]

@@ -4,8 +4,8 @@ import errno
 from collections.abc import Iterator
 from io import BufferedReader
 
-from ...run.compression import decompressed
-from ...run.encodings import as_utf8
+from ...run.system.compression import decompressed
+from ...run.system.encodings import as_utf8
 
 # Larger blocks are no faster. Saved progress counts blocks, so its version must change with this.
 CHUNK_BYTES = 1 << 17

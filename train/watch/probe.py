@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ...run.directory import RunDirectory
 from ...run.link.messages import EvidenceKept, KeepEvidence, Probe, Probed, Traffic
-from ...run.link.to_agent import AgentLink
+from ...run.link.to_agent import AgentClient
 from ...run.settings import Settings
 from . import recorder
 from .traffic import TrafficLog
@@ -20,14 +20,14 @@ _STORE_SECONDS = 0.4
 
 
 def watch(
-    link: AgentLink, settings: Settings, more_traffic: Callable[[], list[Traffic]] = list
+    link: AgentClient, settings: Settings, more_traffic: Callable[[], list[Traffic]] = list
 ) -> TrafficLog:
     traffic = TrafficLog()
     traffic.install()
-    orders, rank = link.assignment.orders, link.assignment.rank
+    config, rank = link.assignment.config, link.assignment.rank
     # A connection of its own, since the main thread may be holding the usual one.
     store = dist.TCPStore(
-        *orders.store, timeout=timedelta(seconds=settings.watchdog.startup_seconds)
+        *config.store, timeout=timedelta(seconds=settings.watchdog.startup_seconds)
     )
 
     def on_beat() -> None:
@@ -44,7 +44,7 @@ def watch(
             group = user_buffer_group(settings, rank)
             link.send(Probed(link.beat(), counted, traffic.off_script, _answers(store), group))
         else:
-            folder = RunDirectory.of(settings).evidence(orders.attempt)
+            folder = RunDirectory.of(settings).evidence(config.attempt)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"rank-{rank}.flight.json").write_bytes(recorder.dump())
             link.send(EvidenceKept())
@@ -53,7 +53,7 @@ def watch(
     return traffic
 
 
-def watch_script(link: AgentLink, settings: Settings) -> None:
+def watch_script(link: AgentClient, settings: Settings) -> None:
     """A script's collectives count as progress: it may do much that it does not report."""
     traffic = watch(link, settings, recorder.recorded_traffic)
     on_beat, seen = link.on_beat, 0

@@ -32,7 +32,7 @@ def total() -> float:
 
 
 def install() -> None:
-    from outlast.run.link.base import Link
+    from outlast.run.link.base import ControlClient
     from outlast.train.watch import traffic
 
     def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
@@ -40,9 +40,9 @@ def install() -> None:
         original, outer = metered(getattr(owner, name), -1), metered(around)
         setattr(owner, name, lambda *arguments, **options: outer(original, *arguments, **options))
 
-    record, marks = metered(Link.record), {}
+    record, marks = metered(ControlClient.record), {}
 
-    def record_and_mark(link: Link, event: Any) -> None:
+    def record_and_mark(link: ControlClient, event: Any) -> None:
         record(link, event)
         if link.assignment.rank == 0 and link.step in (FIRST_STEP, LAST_STEP):
             marks[link.step] = total()
@@ -50,7 +50,11 @@ def install() -> None:
                 per_step = (marks[LAST_STEP] - marks[FIRST_STEP]) / (LAST_STEP - FIRST_STEP)
                 Path(os.environ["OUTLAST_METER"]).write_text(str(per_step))
 
-    traffic._wrap, Link.record, Link.enter = wrap, record_and_mark, metered(Link.enter)
+    traffic._wrap, ControlClient.record, ControlClient.enter = (
+        wrap,
+        record_and_mark,
+        metered(ControlClient.enter),
+    )
     for name in ("begin_step", "end_step"):
         setattr(traffic.TrafficLog, name, metered(getattr(traffic.TrafficLog, name)))
 

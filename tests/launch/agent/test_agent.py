@@ -15,7 +15,7 @@ from support.scripted_run import ScriptedRun, settings_for
 SUPERVISOR = """
 import asyncio, sys
 from outlast.launch.local import LocalScheduler
-from outlast.launch.supervisor.fleet import Fleet
+from outlast.launch.supervisor.connections import Fleet
 from outlast.launch.waiting import Changes
 from outlast.run.settings import load_settings
 
@@ -94,4 +94,4 @@ def test_an_agent_that_outlives_a_finished_run_leaves_nothing(run, ending):
         await serve_node("a", address, b"secret")
 
     asyncio.run(scenario())
-    assert run.directory.shelf.last_words("a").exists() == (ending == "stopped")
+    assert run.directory.checkpoints.unreported_steps("a").exists() == (ending == "stopped")

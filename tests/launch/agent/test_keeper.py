@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from outlast.launch.agent.keeper import Keeper
-from outlast.launch.judgement.snapshots import complete_sets
+from outlast.launch.policy.snapshots import complete_sets
 from outlast.launch.protocol import Fetch, Key, Warn
-from outlast.run.checkpoint.shelf import Shelf
+from outlast.run.checkpoint.folder import CheckpointFolder
 from outlast.run.link import messages as rank
 from support.snapshots import snapshot_bytes
 
@@ -18,9 +18,9 @@ RANKS = 4
 
 
 class Node:
-    def __init__(self, number, shelf):
+    def __init__(self, number, checkpoints):
         self.number, self.said, self.copied = number, [], asyncio.Event()
-        self.keeper = Keeper(shelf, b"secret", self.said.append, self._hear, pytest.fail)
+        self.keeper = Keeper(checkpoints, b"secret", self.said.append, self._hear, pytest.fail)
 
     def _hear(self, _, message):
         if isinstance(message, rank.Copied):
@@ -40,7 +40,7 @@ class Node:
 
 
 async def ring(folder):
-    nodes = [Node(number, Shelf(folder)) for number in range(RANKS)]
+    nodes = [Node(number, CheckpointFolder(folder)) for number in range(RANKS)]
     for node in nodes:
         node.address = await node.keeper.peers.listen("127.0.0.1")
     for node in nodes:
@@ -121,8 +121,8 @@ def test_orphaned_agents_flush_a_whole_step_even_with_one_of_them_gone(tmp_path)
             await node.keeper.flush_unasked([node.number])
 
     asyncio.run(main())
-    Shelf(tmp_path).commit(1, 1)
-    assert len(Shelf(tmp_path).open(1).verify()) == RANKS
+    CheckpointFolder(tmp_path).commit(1, 1)
+    assert len(CheckpointFolder(tmp_path).open(1).verify()) == RANKS
 
 
 def test_memory_of_another_size_is_freed_at_once_after_transfers_were_cut_short(tmp_path):

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from outlast.launch.diagnosis import advice_for, classify
-from outlast.run.causes import Cause
+from outlast.run.journal.causes import Cause
 
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:1"
 

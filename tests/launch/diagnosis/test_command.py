@@ -5,7 +5,7 @@ import msgspec
 
 from outlast.run.journal.events import VERSION, Ended, Incident, Started
 from outlast.run.journal.reading import SEGMENT, epoch_folder
-from outlast.run.processes import ProcessId
+from outlast.run.system.processes import ProcessId
 from support.in_process import outlast
 
 CASE = Path(__file__).parent / "cases/xid79-one-gpu-peers-louder"

@@ -14,7 +14,7 @@ from outlast.launch.health.burn_in import (
     pair_test,
 )
 from outlast.launch.health.gpus import Gpu
-from outlast.run.burn_in import BurnInResult
+from outlast.run.runtime.burn_in import BurnInResult
 
 HERE = "127.0.0.1"
 

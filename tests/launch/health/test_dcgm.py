@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from outlast.launch.health.commands import Outcome
 from outlast.launch.health.dcgm import judge_outcome, judge_report
+from outlast.run.system.commands import CommandResult
 
 
 def report(name="memory", summary=None, **result):
@@ -57,5 +57,5 @@ def test_other_text_is_refused(text):
 
 @pytest.mark.parametrize(("status", "severity"), [(238, "exclude"), (235, "warning")])
 def test_without_a_report_only_some_exit_statuses_are_a_verdict(status, severity):
-    (finding,) = judge_outcome(Outcome(status, "", "Error"))
+    (finding,) = judge_outcome(CommandResult(status, "", "Error"))
     assert finding.severity == severity

@@ -11,8 +11,8 @@ from outlast.launch.simulation.replay import Scenario, replay
 from outlast.launch.simulation.stretch import Stretch
 from outlast.report.figures import figures
 from outlast.report.summary import fold_events
-from outlast.run.intervals import Intervals
 from outlast.run.journal import events as ev
+from outlast.run.saving.intervals import Intervals
 from outlast.run.settings import load_settings
 from support.journals import running
 

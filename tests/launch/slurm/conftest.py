@@ -9,9 +9,9 @@ import pytest
 from outlast.launch.scheduler import Exclusions
 from outlast.launch.slurm import commands
 from outlast.launch.slurm.batch_script import SUBMISSION
+from outlast.launch.slurm.job_chain import JobChain
 from outlast.launch.slurm.queue import find_job
 from outlast.launch.slurm.submission import Submission
-from outlast.launch.slurm.succession import Succession
 from outlast.run.directory import RunDirectory
 from outlast.run.settings import load_settings
 from support.cluster import SCRIPT, start_cluster
@@ -76,7 +76,7 @@ class Site:
         return urgent
 
     def after(self, job=None):
-        return Succession(self.settings, self.submission, job or self.job, restarts=0)
+        return JobChain(self.settings, self.submission, job or self.job, restarts=0)
 
 
 @pytest.fixture(scope="module")

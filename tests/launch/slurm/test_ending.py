@@ -107,8 +107,8 @@ def test_each_way_in_which_a_job_cannot_start_is_told_with_its_reason():
         data = prepared(cluster.work / "pool/text", numbered("w", 200))
         given = [f"data.paths={cluster.work}/pool", "train.device=cpu", notifying(told)]
         begun = ScriptedRun(settings_for(run.path, *given)).launch().train(10)
-        run.directory.shelf.write_shard(1, 10, 0, snapshot_bytes(10))
-        run.directory.shelf.commit(1, 10)
+        run.directory.checkpoints.write_shard(1, 10, 0, snapshot_bytes(10))
+        run.directory.checkpoints.commit(1, 10)
         begun.save().end("stopped")
 
         def reason_of(job):

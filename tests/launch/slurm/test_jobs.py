@@ -167,7 +167,7 @@ def test_a_reboot_costs_one_agent_and_no_one_waits_for_agents_that_died_with_the
         for node in ("n3", "n1"):
             cluster.do("kill", node)
         run.until(lambda: "the run goes on in job" in sentinel_logs(run, first))
-        assert run.directory.shelf.last_words("n4").exists()
+        assert run.directory.checkpoints.unreported_steps("n4").exists()
 
 
 def test_a_first_job_whose_agents_a_reboot_ends_before_they_have_joined_has_a_next():

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from outlast.launch.slurm import sentinel
-from outlast.launch.slurm.posts import Posts
+from outlast.launch.slurm.posts import SentinelPool
 from outlast.run.errors import UserError
 from outlast.run.journal.events import VERSION, Started
 from outlast.run.journal.state import RunState
-from outlast.run.processes import ProcessId
+from outlast.run.system.processes import ProcessId
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_the_batch_host_keeps_a_sentinel_besides_three_that_are_far_apart():
         started.append(node)
         return SimpleNamespace(has_exited=lambda node: False)
 
-    posts = Posts(list("abcdefg"), "a", start)
+    posts = SentinelPool(list("abcdefg"), "a", start)
     asyncio.run(posts.fill())
     assert sorted(started) == ["a", "b", "e", "g"]
     for node in "ag":

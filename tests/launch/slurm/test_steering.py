@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from outlast.run import requests
 from outlast.run.journal import events as ev
-from outlast.run.steering import requests
 from support.cluster import ClusterRun, start_cluster
 from support.runs import OUTLAST, TINY
 
@@ -30,7 +30,7 @@ def test_a_queued_run_takes_requests_and_a_milestone_waits_for_its_slurm_job():
         assert "when it next starts" in said
         cluster.login("scontrol", "release", job)
         run.until(lambda: run.events(ev.Ended)[-1].state == "finished")
-        assert run.directory.shelf.steps() == [7, 13]
+        assert run.directory.checkpoints.steps() == [7, 13]
 
         cluster.until(lambda: job not in cluster.jobs("running,completing"))
         (held,) = cluster.jobs("pending")
@@ -40,5 +40,5 @@ def test_a_queued_run_takes_requests_and_a_milestone_waits_for_its_slurm_job():
         cluster.login(OUTLAST, "change", run.path, "--cool-down", 1)
         run.submit(*options[:-1], "checkpoint.milestone_every_steps=0")
         cluster.until_empty()
-        assert run.directory.shelf.steps() == [14]
+        assert run.directory.checkpoints.steps() == [14]
         assert f"the job for step 7 failed: job {held} ended as FAILED" in run.notices()

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from outlast.launch.history import Record, write_record
-from outlast.launch.judgement.verdict import Verdict
+from outlast.launch.policy.verdict import Verdict
 from outlast.run.link.messages import Failed
 from support.fleet_model import FLAPS, NO_DATA, PORT_DOWN, SCRIPT, XID, Cluster
 
@@ -44,7 +44,7 @@ async def test_a_port_that_is_down_for_seconds_does_not_even_end_the_attempt(clu
     cluster.show(PORT_DOWN, cluster.nodes[nodes], seconds=15)
     assert await job.train(HOUR) is None
     assert "this has passed: port a is DOWN" in job.notices()
-    assert (job.roster.excluded, cluster.records(), cluster.drained) == (set(), [], [])
+    assert (job.pool.excluded, cluster.records(), cluster.drained) == (set(), [], [])
 
 
 @in_a_loop
@@ -56,8 +56,8 @@ async def test_a_switch_that_reboots_is_waited_for(cluster):
     decision = await job.fail(0, failed=PEER_GONE)
     assert (decision.action, decision.active) == ("swap", ["n0", "n1", "n2", "n4"])
     await job.train(HOUR)
-    assert job.roster.spares == ["n3"]
-    assert (job.roster.excluded, cluster.records(), cluster.drained) == (set(), [], [])
+    assert job.pool.spares == ["n3"]
+    assert (job.pool.excluded, cluster.records(), cluster.drained) == (set(), [], [])
 
 
 @in_a_loop
@@ -66,7 +66,7 @@ async def test_the_next_job_avoids_a_switch_that_stays_down_and_nothing_is_recor
     await job.train(60)
     cluster.show(PORT_DOWN, ["n1", "n2"])
     assert (await job.fail(0, failed=PEER_GONE)).action == "requeue"
-    assert job.roster.exclusions().avoided == {"n1", "n2"}
+    assert job.pool.exclusions().avoided == {"n1", "n2"}
     job.end()
     cluster.show(PORT_DOWN, ["n7"])  # under the same switch
     await (await cluster.start(["n0", "n3", "n4", "n5", "n7"], FOUR)).train(HOUR)
@@ -92,7 +92,7 @@ async def test_a_port_that_stays_down_on_one_node_is_blamed_after_minutes(cluste
 async def test_a_check_that_fails_everywhere_blames_nobody(cluster, nodes, finding):
     cluster.show(finding, cluster.nodes)
     job = await cluster.start(cluster.nodes[:nodes], f"cluster.nodes={nodes}")
-    assert (job.roster.active, cluster.records(), cluster.drained) == ([], [], [])
+    assert (job.pool.active, cluster.records(), cluster.drained) == ([], [], [])
 
 
 @in_a_loop
@@ -112,11 +112,11 @@ async def test_flaps_cost_a_swap_only_where_they_single_a_node_out(cluster, node
 async def test_a_node_that_is_worse_than_its_peers_from_the_start_is_found(cluster, ports):
     cluster.ports["n0"] = ports
     job = await cluster.start(cluster.nodes[:5], FOUR)
-    assert job.roster.active == ["n1", "n2", "n3", "n4"]
+    assert job.pool.active == ["n1", "n2", "n3", "n4"]
     assert "where most nodes have 8 compute ports active, with 3200 Gb/s" in job.notices()
     cluster.ports["n0"] = [400.0] * 8
     await job.train(60)
-    assert (job.roster.sound_spares, cluster.records()) == (["n0"], [])
+    assert (job.pool.sound_spares, cluster.records()) == (["n0"], [])
     cluster.ports["n0"] = ports
     await (await cluster.start(cluster.nodes[:5], FOUR)).train(HOUR)
     assert blamed(cluster) == (["n0"], [])
@@ -159,7 +159,7 @@ async def test_a_script_that_always_crashes_leaves_no_node_blamed(cluster, runs)
 async def test_a_node_that_a_job_cannot_spare_is_judged_by_the_next_job(cluster, change, excluded):
     job = await cluster.start(["n0"])
     assert await fail_until_the_job_ends(job) == "requeue"
-    assert job.roster.exclusions().avoided == {"n0"}
+    assert job.pool.exclusions().avoided == {"n0"}
     await (await cluster.start(["n1"], *change)).train(HOUR)
     assert (cluster.excluded(), cluster.drained) == (excluded, excluded)
 
@@ -179,7 +179,7 @@ async def test_a_nan_on_a_lone_node_is_the_models_whichever_rank_reports_it(clus
 async def test_a_nan_that_stays_with_a_node_counts_only_if_it_goes_with_it(cluster, recurs):
     job = await cluster.start(cluster.nodes[:5], FOUR)
     for _ in range(2):
-        decision = await job.fail(job.roster.active.index("n1"), failed=NAN)
+        decision = await job.fail(job.pool.active.index("n1"), failed=NAN)
     assert decision.exclude == ("n1",)
     if recurs:
         assert (await job.fail(0, failed=NAN)).action == "stop"
@@ -200,7 +200,7 @@ async def test_slowness_counts_against_a_node_unless_it_follows_the_rank(cluster
         assert job.supervisor._pauses._for_a_swap(again) is None
     await job.train(HOUR)
     assert blamed(cluster) == (([], []) if follows else (["n1"], ["n1"]))
-    assert job.roster.excluded == (set() if follows else {"n1"})
+    assert job.pool.excluded == (set() if follows else {"n1"})
 
 
 @in_a_loop
@@ -212,9 +212,9 @@ async def test_data_that_only_one_node_lacks_costs_a_swap(cluster, blind, action
     assert (await job.fail(0, failed=DATA_GONE)).action == action
     if action == "swap":
         await job.train(HOUR / 2)
-        assert job.roster.spares == []
+        assert job.pool.spares == []
         await job.train(HOUR)
-        assert job.roster.spares == ["n0"]
+        assert job.pool.spares == ["n0"]
     assert (cluster.records(), cluster.drained) == ([], [])
 
 
@@ -227,7 +227,7 @@ async def test_a_loss_is_recorded_only_alone_and_before_a_witness(cluster, nodes
     await job.lose(*lost)
     await job.train(HOUR)
     assert blamed(cluster) == (recorded, recorded)
-    assert job.roster.exclusions().avoided == set(lost)
+    assert job.pool.exclusions().avoided == set(lost)
 
 
 @in_a_loop
@@ -253,7 +253,7 @@ async def test_history_follows_the_hardware(cluster, gpus, is_new):
     assert cluster.exclusions().without_rebooted(booted).nodes == set()
     job = await cluster.start(cluster.nodes[:5], FOUR)
     out = set() if is_new else {"n1"}
-    assert job.roster.excluded == cluster.exclusions().without_rebooted(booted).nodes == out
+    assert job.pool.excluded == cluster.exclusions().without_rebooted(booted).nodes == out
 
 
 @in_a_loop
@@ -269,7 +269,7 @@ async def test_history_yields_the_nodes_that_a_job_needs_if_they_pass(cluster, n
         write_record(cluster.folder / "history", record)
     cluster.show(XID, ["n3"])
     job = await cluster.start(cluster.nodes[:5], f"cluster.nodes={needed}", "cluster.min_nodes=1")
-    assert job.roster.active == ["n0", *used]
+    assert job.pool.active == ["n0", *used]
 
 
 class Campaign:
@@ -295,12 +295,12 @@ class Campaign:
             free.sort(key=lambda node: node != self.bad)  # others' jobs shun it, so it is idle
             nodes = self.dice.sample(free[: self.size], min(self.size, len(free)))
             self.job = await cluster.start(nodes, FOUR, "numerics.on_nan=skip")
-            if not self.job.roster.active:
+            if not self.job.pool.active:
                 self.leave()
         return self.job
 
     def leave(self, resubmitted=False):
-        self.avoid = self.cluster.exclusions() if resubmitted else self.job.roster.exclusions()
+        self.avoid = self.cluster.exclusions() if resubmitted else self.job.pool.exclusions()
         self.job.end()
         self.job = None
         self.cluster.now += 120
@@ -313,16 +313,16 @@ class Campaign:
         end = self.cluster.now + seconds
         while self.cluster.now < end:
             job = await self.running()
-            if self.bad not in job.roster.active or not isinstance(self.defect, str):
+            if self.bad not in job.pool.active or not isinstance(self.defect, str):
                 self.heed(await job.train(end - self.cluster.now))
             else:
                 failed = NAN if self.defect == "nan" else None
-                self.heed(await job.fail(job.roster.active.index(self.bad), failed=failed))
+                self.heed(await job.fail(job.pool.active.index(self.bad), failed=failed))
 
     async def outage(self):
         nodes = self.dice.sample(self.cluster.nodes, self.dice.randint(1, 8))
         job, finding = await self.running(), self.dice.choice([PORT_DOWN, SCRIPT, FLAPS])
-        ours = set(nodes).intersection(job.roster.active).difference([self.bad])
+        ours = set(nodes).intersection(job.pool.active).difference([self.bad])
         if len(ours) < 2:  # on one node it must be brief, or it would be that node's fault
             self.cluster.show(PORT_DOWN, nodes, self.dice.uniform(5, 200))
         else:
@@ -332,7 +332,7 @@ class Campaign:
 
     async def power_cut(self):
         job = await self.running()
-        nodes = self.dice.sample(sorted(job.fleet.nodes), self.dice.randint(2, 3))
+        nodes = self.dice.sample(sorted(job.connections.nodes), self.dice.randint(2, 3))
         self.heed(await job.lose(*nodes))
         for node in nodes if self.job else ():
             await job.revive(node)
@@ -344,7 +344,7 @@ class Campaign:
         # One that went away having met only one node would be that node's, for all anyone can tell.
         while len(homes) < 2 or self.dice.random() < 0.7:
             job = await self.running()
-            home, attempt = job.roster.active[ranks[0]], job.state.attempt
+            home, attempt = job.pool.active[ranks[0]], job.state.attempt
             was_training = job.state.state == "training"
             self.heed(await job.fail(*ranks, failed=failed))
             if was_training or job.state.attempt > attempt:

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from outlast.launch import protocol as wire
-from outlast.launch.judgement.limits import HangLimits
+from outlast.launch.policy.limits import HangLimits
 from outlast.launch.supervisor import watchdog as module
-from outlast.run.intervals import Pacer
 from outlast.run.link.messages import Beat, Probed, Traffic
+from outlast.run.saving.intervals import IntervalTuner
 from outlast.run.settings import load_settings
 
 WAITING, BEHIND = [Traffic("dp", 8, 8, 7, True, "sum")], [Traffic("dp", 7, 7, 7, False, "sum")]
@@ -22,18 +22,21 @@ class TwoNodes:
         self.now, self.warnings = 1000.0, []
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = load_settings("toy", ["cluster.nodes=2", *overrides])
-        self._pacer, self._limits = Pacer(settings, True, True), HangLimits(settings.watchdog)
+        self._tuner, self._limits = (
+            IntervalTuner(settings, True, True),
+            HangLimits(settings.watchdog),
+        )
         self._context = SimpleNamespace(
             settings=settings,
             device="cpu",
-            fleet=SimpleNamespace(awake_since=0.0, ask=self._answer),
+            connections=SimpleNamespace(awake_since=0.0, ask=self._answer),
             journal=SimpleNamespace(ranks={}),
             warn=self.warnings.append,
         )
         self.restart(0)
 
     def restart(self, step):
-        self.watchdog = module.Watchdog(self._context, ["a", "b"], self._pacer, self._limits)
+        self.watchdog = module.Watchdog(self._context, ["a", "b"], self._tuner, self._limits)
         self.traffic, self.silent, self.stalled_until = {0: BEHIND, 1: WAITING}, {}, 0.0
         self.step = step
         self.stand_at((step, "first_step"), (step, "first_step"))
@@ -46,7 +49,7 @@ class TwoNodes:
         for _ in range(steps):
             self.now, self.step = self.now + seconds, self.step + 1
             self.watchdog.stepped(self.step, seconds)
-            self._pacer.step_seconds.append(seconds)
+            self._tuner.step_seconds.append(seconds)
             self.stand_at(*[(self.step, "training")] * 2, busy=busy)
 
     def wait(self, seconds):

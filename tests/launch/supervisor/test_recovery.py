@@ -37,7 +37,7 @@ def undisturbed(tmp_path_factory):
     with Run(tmp_path_factory.mktemp("undisturbed") / "run") as run:
 
         def after(steps):
-            if steps > max(run.directory.shelf.steps(), default=0):
+            if steps > max(run.directory.checkpoints.steps(), default=0):
                 settings = ["cluster.ranks_per_node=2", "checkpoint.keep_every_steps=1"]
                 run.start("toy", *COURSE, *settings, f"train.steps={steps + 80}").finish()
             return run.losses()[:steps], run.state(steps)
@@ -163,7 +163,7 @@ def test_a_killed_node_or_rank_costs_one_step_at_most_and_damage_is_caught(run, 
         {"kind": "hang", "step": 12, "rank": 0},
     )
     run.start("toy", *settings, *cluster, "train.steps=13", rehearsed)
-    shelf = run.directory.shelf
+    checkpoints = run.directory.checkpoints
 
     def damage_memory_at(step, nodes):
         run.until(lambda: [f for f in run.events(ev.FaultFired) if f.fault["step"] == step])
@@ -180,9 +180,9 @@ def test_a_killed_node_or_rank_costs_one_step_at_most_and_damage_is_caught(run, 
     os.kill(run.rank_pids()[0], signal.SIGKILL)
 
     damage_memory_at(12, ["node1", "node2"])
-    flip_a_bit(shelf.path(10) / "rank-00001.safetensors")
-    os.truncate(shelf.path(8) / "rank-00000.safetensors", 9000)
-    (shelf.path(6) / "rank-00001.safetensors").unlink()
+    flip_a_bit(checkpoints.path(10) / "rank-00001.safetensors")
+    os.truncate(checkpoints.path(8) / "rank-00000.safetensors", 9000)
+    (checkpoints.path(6) / "rank-00001.safetensors").unlink()
     listed = outlast("checkpoints", run.path, "--json", status=1).stdout
     assert listed.count('"valid": false') == 3
     os.kill(run.rank_pids()[0], signal.SIGKILL)
@@ -193,7 +193,7 @@ def test_a_killed_node_or_rank_costs_one_step_at_most_and_damage_is_caught(run, 
     assert all(each["steps_lost"] <= 1 for each in run.report()["incidents"][:2])
     for words in ("is damaged in memory", "fails its checksum", "has 9,000 bytes", "is missing"):
         assert words in run.output
-    assert len(list((shelf.folder / "damaged").iterdir())) == 3
+    assert len(list((checkpoints.folder / "damaged").iterdir())) == 3
     assert_undisturbed(run, undisturbed)
 
 
@@ -209,7 +209,7 @@ def test_a_run_outlives_stops_a_dead_supervisor_and_a_disk_that_refuses(run, und
     run.finish()
     assert (run.status()["state"], run.status()["step"]) == (
         "stopped",
-        run.directory.shelf.steps()[-1],
+        run.directory.checkpoints.steps()[-1],
     )
 
     # Its last steps are never heard of, and must still end up in the journal.
@@ -225,7 +225,7 @@ def test_a_run_outlives_stops_a_dead_supervisor_and_a_disk_that_refuses(run, und
 
     run.start(*command, "checkpoint.every_steps=2").until_step(attempt=3)
     assert restores(run)[-1][1] > resumed + 1
-    blocked = run.directory.shelf.folder / "pending"
+    blocked = run.directory.checkpoints.folder / "pending"
     run.until(lambda: block(blocked))
     run.until(lambda: sum("could not be saved" in warning for warning in run.warnings()) >= 2)
     outlast("checkpoints", run.path)
@@ -274,7 +274,7 @@ def test_a_nan_is_replayed_never_saved_and_skipped_if_it_recurs(run, undisturbed
     assert (run.losses()[:5], run.state(5)) == undisturbed(5)
     assert all(map(math.isfinite, run.losses()))
     assert [each.step for each in run.events(ev.Saved)] == list(range(1, 9))
-    assert run.directory.shelf.open(8).snapshot(0).counters.samples == 9 * 12
+    assert run.directory.checkpoints.open(8).snapshot(0).counters.samples == 9 * 12
 
 
 def test_a_node_lost_during_a_milestones_write_or_the_last_one_costs_neither(run):
@@ -288,7 +288,7 @@ def test_a_node_lost_during_a_milestones_write_or_the_last_one_costs_neither(run
     run.finish()
     ((_, resumed),) = restores(run)
     assert f"Step {resumed} is pinned in its place" in run.output
-    assert run.directory.shelf.is_pinned(resumed)
+    assert run.directory.checkpoints.is_pinned(resumed)
 
     run.start("toy", *settings, "train.steps=33", faults(slow | {"step": 32}))
     run.until_step(33)
@@ -296,4 +296,4 @@ def test_a_node_lost_during_a_milestones_write_or_the_last_one_costs_neither(run
     os.kill(run.agent_pid("node0"), signal.SIGKILL)
     run.finish()
     assert run.events(ev.Incident)[-1].cause == "node_lost"
-    assert run.directory.shelf.steps()[-1] == len(run.losses()) == 33
+    assert run.directory.checkpoints.steps()[-1] == len(run.losses()) == 33

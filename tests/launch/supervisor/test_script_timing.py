@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from outlast.launch.protocol import Fate
+from outlast.launch.protocol import RankExit
 from outlast.launch.supervisor.script import ScriptPauses, failure_to_save
 from outlast.run.journal.events import Step
 from outlast.run.link.messages import Failed
@@ -22,16 +22,16 @@ def test_a_pause_is_charged_once_whichever_ranks_made_it_and_timed_the_step():
     assert charged(1) == (1, 30), "timed by a rank that had paused before its last report"
 
 
-FULL = Fate(0, Failed("Traceback (most recent call last):\nOSError: No space left on device\n"))
+FULL = RankExit(0, Failed("Traceback (most recent call last):\nOSError: No space left on device\n"))
 
 
 @pytest.mark.parametrize(
     ("fates", "told"),
     [
         ([FULL], "rank 0 raised OSError: No space left on device"),
-        ([FULL, Fate(1, exit_code=-signal.SIGTERM)], None),
-        ([Fate(0, Failed("Traceback (most recent call last):\nSystemExit: 143\n"))], None),
+        ([FULL, RankExit(1, exit_code=-signal.SIGTERM)], None),
+        ([RankExit(0, Failed("Traceback (most recent call last):\nSystemExit: 143\n"))], None),
     ],
 )
-def test_a_save_that_fails_is_told_from_an_exit_on_the_signal(fates, told):
-    assert failure_to_save(fates) == told
+def test_a_save_that_fails_is_told_from_an_exit_on_the_signal(rank_exits, told):
+    assert failure_to_save(rank_exits) == told

@@ -4,7 +4,7 @@ from outlast.launch.topology.flows import node_flows
 from outlast.launch.topology.formats import Topology
 from outlast.launch.topology.placement import place, rank_spares
 from outlast.run.errors import UserError
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.plan.stage import stages
 from outlast.run.plan.traffic import bytes_sent
 from support.placement import brute_force, cluster, crossing, settings_for, small_case

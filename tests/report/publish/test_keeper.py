@@ -12,9 +12,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from outlast.report.publish import publishing
+from outlast.run.control.opening import open_run
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
-from outlast.run.opening import open_run
 from support.runs import wait_for
 from support.scripted_run import ScriptedRun, settings_for
 from support.wandb_file import OfflineRun, curve

@@ -35,7 +35,7 @@ def test_permute_is_a_permutation(size):
 
 
 def test_permute_mixes_and_depends_on_the_seed():
-    orders = [[permute(index, 244_000_000, seed) for index in range(2000)] for seed in (1, 2)]
-    correlations = np.corrcoef([range(2000), *orders])
+    config = [[permute(index, 244_000_000, seed) for index in range(2000)] for seed in (1, 2)]
+    correlations = np.corrcoef([range(2000), *config])
     assert abs(correlations - np.eye(3)).max() < 0.08
-    assert np.histogram(orders[0], 10, (0, 244_000_000))[0].min() > 150
+    assert np.histogram(config[0], 10, (0, 244_000_000))[0].min() > 150

@@ -16,7 +16,7 @@ from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events, read_state
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal, refuse_if_live
-from outlast.run.processes import ProcessId
+from outlast.run.system.processes import ProcessId
 from support.journals import running
 
 WRITER = """
@@ -25,7 +25,7 @@ from pathlib import Path
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal
-from outlast.run.processes import ProcessId
+from outlast.run.system.processes import ProcessId
 journal = Journal(Path(sys.argv[1]), 1, RunState(), lambda event: None)
 journal.write(ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", []))
 journal.sync()

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from outlast.run.arithmetic import flops_per_token, parameters
-from outlast.run.layout import Layout
+from outlast.run.model.arithmetic import flops_per_token, parameters
+from outlast.run.model.layout import Layout
 from outlast.run.plan.cards import CARDS
 from outlast.run.plan.fit import fit
 from outlast.run.plan.memory import memory

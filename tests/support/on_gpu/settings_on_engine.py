@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.settings import Settings
 from outlast.train.entry.supervised import import_training
 

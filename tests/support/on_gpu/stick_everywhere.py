@@ -17,10 +17,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from outlast.launch.judgement.hangs import judge_hang
-from outlast.run.environment import training_environment, watch_environment
-from outlast.run.layout import Layout
+from outlast.launch.policy.hangs import judge_hang
 from outlast.run.link.messages import Beat, Probed
+from outlast.run.model.layout import Layout
+from outlast.run.runtime.environment import training_environment, watch_environment
 from outlast.run.settings import load_settings
 from outlast.train.entry.forking import import_shared
 from outlast.train.entry.supervised import import_training

@@ -5,19 +5,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from outlast.run.checkpoint.snapshot import Counters
-from outlast.run.course import Course
 from outlast.run.link import messages as msg
-from outlast.run.link.base import Link
+from outlast.run.link.base import ControlClient
+from outlast.run.schedule import TrainingSchedule
 from outlast.train.checkpoint.saving import Saver
 from outlast.train.checkpoint.staging import Stager
 
 
-class SlotsInFiles(Link):
+class SlotsInFiles(ControlClient):
     """Holds each copy back until the rank says that it is saving."""
 
     def __init__(self, folder):
         super().__init__()
-        self.assignment = SimpleNamespace(orders=SimpleNamespace(snapshots=True, disk_steps=[]))
+        self.assignment = SimpleNamespace(config=SimpleNamespace(snapshots=True, disk_steps=[]))
         self.folder, self.saving = folder, threading.Event()
 
     def send(self, message):
@@ -44,7 +44,7 @@ def test_a_slot_is_opened_when_it_is_first_used_and_that_wait_is_no_hang(tmp_pat
     with one_rank() as rank:
         link = SlotsInFiles(tmp_path)
         stager = Stager(rank.state, link, CPU, lambda _: None)
-        saver = Saver(Course(rank.settings, []), link, stager, 0)
+        saver = Saver(TrainingSchedule(rank.settings, []), link, stager, 0)
         link.enter("training")
         saver.before_update()
         assert (stager.count, link.mapped()) == (3, set())

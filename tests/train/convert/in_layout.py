@@ -53,12 +53,12 @@ def save_with_megatron(loop, folder, stacked):
         torch.zeros(4),
         replica_id=torch.distributed.get_rank(),
     )
-    arguments = Namespace(rotary_base=loop.course.base.model.rope_theta, swiglu=True)
+    arguments = Namespace(rotary_base=loop.schedule.base.model.rope_theta, swiglu=True)
     dist_checkpointing.save({"model": model, "optimizer": moment, "args": arguments}, str(folder))
 
 
 def run_and_record(loop, restored, run=Loop.run):
-    beside = Path(loop.course.base.run.dir).parent
+    beside = Path(loop.schedule.base.run.dir).parent
     save_logits(loop.trainer, beside / "before.npy")
     run(loop, restored)
     for replica in loop.trainer.replicas:

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from outlast.run.checkpoint.snapshot import Block, Counters, Header, Snapshot, seal
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
+from outlast.run.model.weights import EMBEDDING, Region, weight_shapes
 from outlast.run.settings import load_settings
-from outlast.run.weights import EMBEDDING, Region, weight_shapes
 from outlast.train.convert.export import new_folder, write_model
 from outlast.train.convert.sources import checkpoint_weights
 
@@ -29,8 +29,8 @@ def run(tmp_path):
         Snapshot(content, header).label(Counters(1, step, step))
         Snapshot(content).part("master")[:] = step
         seal(content)
-        run.shelf.write_shard(1, step, 0, content)
-        run.shelf.commit(1, step)
+        run.checkpoints.write_shard(1, step, 0, content)
+        run.checkpoints.commit(1, step)
     return run
 
 
@@ -54,7 +54,7 @@ def test_the_dtype_follows_the_run_unless_asked(run, tmp_path, precision, asked,
 
 
 def test_a_damaged_checkpoint_is_passed_over_aloud_or_refused(run, tmp_path):
-    (shard,) = run.shelf.path(131_072).glob("*.safetensors")
+    (shard,) = run.checkpoints.path(131_072).glob("*.safetensors")
     with shard.open("r+b") as file:
         file.seek(100_000)
         file.write(b"\xff")
@@ -66,7 +66,7 @@ def test_a_damaged_checkpoint_is_passed_over_aloud_or_refused(run, tmp_path):
     export(run, tmp_path / "out", warn=warnings.append)
     assert (load_file(tmp_path / "out" / "model.safetensors")[EMBEDDING] == 2).all()
     assert len(warnings) == 1 and "131072" in warnings[0]
-    assert run.shelf.steps() == [1, 2, 131_072]
+    assert run.checkpoints.steps() == [1, 2, 131_072]
 
 
 @pytest.mark.parametrize("form", ["hf", "megatron"])

@@ -10,11 +10,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from outlast.run.errors import UserError
+from outlast.run.model.pretrained_tensors import stored_shapes
+from outlast.run.model.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region
 from outlast.run.settings import dump_settings, load_settings
 from outlast.run.settings.llama_config import SHAPE, read_shape
 from outlast.run.settings.pretrained import fetch_weights
-from outlast.run.settings.pretrained_tensors import stored_shapes
-from outlast.run.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region
 from outlast.train.convert.sources import open_weights
 
 CONFIG = {

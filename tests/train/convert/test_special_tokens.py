@@ -9,12 +9,12 @@ import pytest
 import tokenizers
 import torch
 
-from outlast.run.course.data import check_run_data
 from outlast.run.data import check_data, load_tokenizer, sample
 from outlast.run.data.record import DataRecord
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal.state import RunState
+from outlast.run.schedule.data import check_run_data
 from outlast.train.convert.special_tokens import SpecialTokens
 from support import one_rank  # noqa: F401 (it adapts Megatron, which `sampling` imports)
 from support.in_process import outlast

@@ -9,11 +9,11 @@ import pytest
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
 
-from outlast.run.environment import collective_timeout, training_environment
 from outlast.run.errors import UserError
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.plan.memory import layers_in_flight
 from outlast.run.plan.stage import stages
+from outlast.run.runtime.environment import collective_timeout, training_environment
 from outlast.run.settings import load_settings
 from outlast.train.model.config import data_parallel_config, optimizer_config, transformer_config
 from outlast.train.model.kernels import choose_kernels

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from outlast.run.errors import UserError
-from outlast.run.layout import Layout
+from outlast.run.model.layout import Layout
 from outlast.run.plan.stage import Stage
 from outlast.run.settings import load_settings
 from outlast.run.settings.kernels import broken_kernel_rules

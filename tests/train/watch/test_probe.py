@@ -10,8 +10,8 @@ from outlast.train.watch import probe, recorder
 
 def test_a_collective_that_began_since_the_last_heartbeat_is_progress(monkeypatch):
     store, sent = dist.TCPStore("127.0.0.1", 0, is_master=True), []
-    orders = SimpleNamespace(store=("127.0.0.1", store.port))
-    link = SimpleNamespace(assignment=SimpleNamespace(orders=orders, rank=0), send=sent.append)
+    config = SimpleNamespace(store=("127.0.0.1", store.port))
+    link = SimpleNamespace(assignment=SimpleNamespace(config=config, rank=0), send=sent.append)
     link.beat = lambda: Beat(0, "script", time.monotonic() - link.moved_at)
     monkeypatch.setattr(probe.TrafficLog, "install", lambda self: None)
     probe.watch_script(link, load_settings("toy"))

@@ -1,0 +1,128 @@
+"""The one rule for blame: a node is at fault only on evidence that singles it out. Pure.
+
+1. What several nodes show at once is an outage or a setting (`is_shared`).
+2. What passes by itself is no fault (`is_own_fault`).
+3. What follows the work to another node is software's (`left_behind`), so strikes exclude a node
+   only once the same work has run well elsewhere (`has_run_well`).
+4. A tie blames nobody (`is_own_loss`).
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...run.journal.causes import Cause
+from ..health.findings import Finding
+from ..health.trends import WINDOW_SECONDS
+from ..history import Record
+from ..history.standing import DAY
+from .verdict import Verdict
+
+# GPUs fail independently, so a large job finds a few bad ones at once by chance.
+_NODES_PER_CHANCE_FAULT = 20
+_SHORTEST_TRIAL_SECONDS = 600.0
+_TRIAL_MARGIN = 3
+
+
+def is_shared(cause: Cause, nodes: int, among: int = 0) -> bool:
+    """Whether so many nodes, of `among`, that fail alike at once point to what they share."""
+    by_chance = among // _NODES_PER_CHANCE_FAULT if cause == "gpu_hardware" else 0
+    return nodes > max(by_chance, 1)
+
+
+def singles_out(finding: Finding, nodes: int, among: int) -> bool:
+    """Whether a finding that `nodes` of `among` nodes show is evidence against each of them."""
+    has_control = nodes < among or not finding.may_be_a_setting
+    return has_control and not is_shared(finding.cause, nodes, among)
+
+
+def is_own_loss(lost_together: int, witnesses: int) -> bool:
+    """Whether a lost node is at fault.
+
+    `witnesses` are the other hosts that the supervisor still hears. With none, its own link is as
+    likely to be the one that failed.
+    """
+    return witnesses > 0 and not is_shared("node_lost", lost_together)
+
+
+@dataclass
+class Sighting:
+    """A finding on a node, from when it was reported until it was cleared."""
+
+    node: str
+    finding: Finding
+    began: float
+    ended: float = math.inf
+    blamed: bool = False
+    """It has been put down to its node, and so makes no other node's finding look shared."""
+    inherited: bool = False
+    """It was there when the job began, and the job before had ended in an outage of its kind."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the job's nodes show, to weigh one sighting against."""
+
+    sightings: Sequence[Sighting]
+    """Of the same check, oldest first."""
+    nodes: int
+    now: float
+    polled_until: float
+    """Every node has looked for what had begun by then."""
+    poll_seconds: float
+    outage_seconds: float
+
+
+def is_own_fault(sighting: Sighting, evidence: Evidence) -> bool:
+    """Whether the node alone shows it, and has for long enough."""
+    finding = sighting.finding
+    if sighting.inherited or sighting.began > evidence.polled_until:
+        return False
+    if finding.may_pass and evidence.now - sighting.began < evidence.outage_seconds:
+        return False
+    alike = {sighting.node}
+    for other in reversed(evidence.sightings):
+        if not other.blamed and _goes_with(other, sighting, evidence):
+            alike.add(other.node)
+            if not singles_out(finding, len(alike), evidence.nodes):
+                return False
+    return singles_out(finding, len(alike), evidence.nodes)
+
+
+def _goes_with(other: Sighting, sighting: Sighting, evidence: Evidence) -> bool:
+    if other.finding.severity == "warning":
+        # One outage may take a counter over its threshold on only one of the nodes.
+        together = abs(other.began - sighting.began) <= 2 * evidence.poll_seconds
+        recent = evidence.now - other.began < WINDOW_SECONDS
+        return sighting.finding.severity == "swap" and together and recent
+    # Nodes recover from an outage one by one, and the last of them is no worse than the rest.
+    return evidence.now - other.ended < evidence.outage_seconds
+
+
+def left_behind(verdict: Verdict, step: int | None, strikes: Iterable[Record]) -> list[Record]:
+    """The work's strikes against other nodes for the same fault: in that rank, or at that step.
+
+    `step` is given only if the run has not got past it.
+    """
+    return [
+        strike
+        for strike in strikes
+        if strike.node not in verdict.nodes and strike.cause == verdict.cause
+        if (verdict.rank is not None and strike.rank == verdict.rank)
+        or (step is not None and strike.step == step)
+    ]
+
+
+def has_run_well(strikes: Sequence[Record], quiet_seconds: float, step: int | None) -> bool:
+    """Whether the work has gone without a suspect's fault for longer than luck would explain.
+
+    It has reached `step`, which is None for a script that reports none.
+    """
+    times = [strike.time for strike in strikes[-2:]]
+    needed = max(_TRIAL_MARGIN * (times[-1] - times[0]), _SHORTEST_TRIAL_SECONDS)
+    return quiet_seconds >= needed and (step is None or step >= (strikes[-1].step or 0))
+
+
+def is_known_bug(cause: Cause, clears: Iterable[Record], now: float) -> bool:
+    """Whether such a fault has followed this work lately, so that a strike would prove nothing."""
+    return any(clear.cause == cause and now - clear.time < DAY for clear in clears)

@@ -1,0 +1,229 @@
+"""Answers people's requests. Each stays in its file until it has been, so no failure loses one."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from ...run import requests
+from ...run.control.applying import EditApplier
+from ...run.errors import UserError
+from ...run.journal import events as ev
+from ...run.link import messages as rank
+from ...run.requests import PendingRequest
+from ...run.saving.readers import readers_after
+from ...run.text import duration
+from .. import protocol as wire
+from ..policy.verdict import Verdict
+from ..waiting import in_thread
+from .connections import TICK_SECONDS
+from .context import Context
+from .nodes import NodePool
+
+
+@dataclass
+class _Open:
+    asked: PendingRequest
+    after: int
+    """The step that the run had made when it was asked."""
+    failed_saves: int
+    told: int | None = None
+    """The attempt whose ranks have been told."""
+    refusal: str = ""
+    waits_for: str = ""
+    """For a rewind: who is reading a checkpoint that it would move. Training goes on meanwhile."""
+
+
+class RequestHandler:
+    def __init__(self, context: Context, pool: NodePool) -> None:
+        self._context, self._pool, self._state = context, pool, context.journal.state
+        self._applier = EditApplier(context.run, context.settings, context.journal)
+        self._open: dict[str, _Open] = {}
+        self._lock = asyncio.Lock()
+
+    async def await_stops(self) -> ev.Ended:
+        """Apart from the other requests, any of which may be stuck on storage."""
+        context = self._context
+        while True:
+            with contextlib.suppress(OSError):  # the journal's writer reports failing storage
+                if await in_thread(context.journal.is_superseded):
+                    return ev.Ended("failed", "another supervisor has taken over")
+                if not context.stop_is_final and (
+                    by := await in_thread(requests.who_asked_to_stop, context.run)
+                ):
+                    context.journal.write(ev.Answered("stop", by, True, "stopping"))
+                    context.ask_to_stop()
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def serve(self) -> ev.Ended:
+        while True:
+            await self.look()
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def look(self) -> None:
+        async with self._lock:
+            try:
+                waiting = await in_thread(requests.waiting, self._context.run)
+                readers = await in_thread(self._readers_in_the_way, waiting)
+            except OSError:  # as above
+                return
+            self._open = {a.name: self._open[a.name] for a in waiting if a.name in self._open}
+            for asked in waiting:
+                if asked.name not in self._open:
+                    await self._admit(asked, awaits_reader=asked.name in readers)
+            for name, each in self._open.items():
+                reader = readers.get(name, "")
+                if reader and reader != each.waits_for:
+                    self._context.inform(f"the rewind waits, since {reader}")
+                each.waits_for = reader
+            asks = (each.asked.request for each in self._open.values())
+            self._context.rewind_waits = any(isinstance(ask, requests.Rewind) for ask in asks)
+            for each in list(self._open.values()):
+                if answer := self._pursue(each):
+                    await self._answer(each.asked, *answer)
+
+    def _readers_in_the_way(self, waiting: list[PendingRequest]) -> dict[str, str]:
+        """By the name of each rewind that has one."""
+        return {
+            asked.name: str(readers[0])
+            for asked in waiting
+            if isinstance(asked.request, requests.Rewind)
+            and (readers := readers_after(self._context.run, asked.request.step))
+        }
+
+    def _ready_edits(self) -> list[PendingRequest]:
+        """The changes and rewinds, in order, up to the first that must wait."""
+        ready = itertools.takewhile(lambda each: not each.waits_for, self._open.values())
+        return [each.asked for each in ready if each.asked.steers]
+
+    def reason_to_pause(self) -> Verdict | None:
+        """For a request that needs the ranks to end at a step boundary."""
+        for each in filter(lambda each: not each.refusal, self._open.values()):
+            by, request = each.asked.by, each.asked.request
+            if isinstance(request, requests.Swap) and request.node in self._pool.active:
+                evidence = (f"{by} asked for {request.node} to be swapped",)
+                return Verdict("none", evidence, None, (request.node,), "hardware", planned=True)
+            if each.asked in self._ready_edits():
+                kind = type(request).__name__.lower()
+                return Verdict("none", (f"{by} asked for a {kind}",), planned=True)
+        return None
+
+    @property
+    def has_edits(self) -> bool:
+        return any(each.asked.steers for each in self._open.values())
+
+    @property
+    def can_rewind(self) -> bool:
+        return any(isinstance(asked.request, requests.Rewind) for asked in self._ready_edits())
+
+    async def refuse_rewinds(self, why: str) -> None:
+        async with self._lock:
+            for asked in self._ready_edits():
+                if isinstance(asked.request, requests.Rewind):
+                    await self._answer(asked, False, why)
+
+    async def steer(self, rewinds: bool = True) -> None:
+        """Only while no rank is training. For rewinds, no save may be under way either."""
+        async with self._lock:
+            for asked in self._ready_edits():
+                if isinstance(asked.request, requests.Rewind) and not rewinds:
+                    return
+                self._context.journal.write(outcome := await self._consider(asked))
+                if not isinstance(outcome, ev.Answered):
+                    self._context.journal.write(await self._carry_out(outcome))
+                await self._close(asked)
+
+    async def _consider(self, asked: PendingRequest) -> ev.Changed | ev.Rewound | ev.Answered:
+        patience = self._context.settings.watchdog.startup_seconds
+        try:
+            return await asyncio.wait_for(in_thread(self._applier.consider, asked), patience)
+        except TimeoutError:
+            why = f"its files could not be read within {duration(patience)}"
+            return ev.Answered(asked.name, asked.by, False, why)
+
+    async def _carry_out(self, edit: ev.Changed | ev.Rewound) -> ev.Answered:
+        """Stalled storage is waited out, as everywhere else."""
+        context, warned = self._context, False
+        deadline = time.monotonic() + context.settings.watchdog.storage_seconds
+        while True:
+            try:
+                return await in_thread(self._applier.carry_out, edit)
+            except UserError as error:
+                if time.monotonic() > deadline or context.stop != "no":
+                    raise
+                if not warned:
+                    context.warn(f"waiting for storage: {error}")
+                warned = True
+            await asyncio.sleep(TICK_SECONDS)
+
+    def refuse_swap(self, node: str) -> None:
+        for each in self._open.values():
+            if each.asked.request == requests.Swap(node):
+                each.refusal = f"no spare can take {node}'s place, within recovery.max_exclusions"
+
+    async def _admit(self, asked: PendingRequest, *, awaits_reader: bool) -> None:
+        if asked.name in self._state.answers:
+            return await self._close(asked)
+        # Refused now, it costs no restart. Behind another turn, it can be judged only after that.
+        if asked.steers and not (self.has_edits or awaits_reader):
+            outcome = await self._consider(asked)
+            if isinstance(outcome, ev.Answered):
+                return await self._answer(asked, False, outcome.text)
+        self._open[asked.name] = _Open(asked, self._state.step, self._context.failed_saves)
+        return None
+
+    def _pursue(self, each: _Open) -> tuple[bool, str] | None:
+        """Gives the answer, once there is one."""
+        context, state, request = self._context, self._state, each.asked.request
+        if each.refusal:
+            return False, each.refusal
+        match request:
+            case str():
+                return False, f"{each.asked.name} is no request: {request}"
+            case requests.Stop():
+                if not context.can_requeue or request.job not in (
+                    None,
+                    state.started and state.started.job,
+                ):
+                    return False, "it was meant to stop an earlier job"
+                context.ask_to_stop()
+                return True, "stopping"
+            case requests.Save() | requests.Norms() | requests.Swap() if context.script:
+                return False, f"{context.run.root} supervises a script, which takes no requests"
+            case requests.Save():
+                if state.saved_step > each.after:
+                    return True, f"saved step {state.saved_step}"
+                if context.failed_saves > each.failed_saves:
+                    return False, "the save failed; the run's output says why"
+                self._tell_ranks(each, "save")
+            case requests.Norms():
+                if state.norms and state.norms.step > each.after:
+                    return True, f"measured the norms at step {state.norms.step}"
+                self._tell_ranks(each, "norms")
+            case requests.Swap() if self._pool.active:
+                return self._pursue_swap(request.node, each.asked.by)
+        return None
+
+    def _pursue_swap(self, node: str, by: str) -> tuple[bool, str] | None:
+        if node not in self._context.scheduler.nodes:
+            return False, f"{node[:100]} is not one of the run's nodes; `outlast status` lists them"
+        if node in self._pool.active:
+            return None
+        self._pool.exclude(node, f"as {by} asked")
+        return True, f"{node} is out for the rest of this job"
+
+    def _tell_ranks(self, each: _Open, what: Literal["save", "norms"]) -> None:
+        if self._state.state == "training" and each.told != self._state.attempt:
+            each.told, each.after = self._state.attempt, min(each.after, self._state.step)
+            message = wire.TellRanks(rank.Wanted(what, each.after))
+            self._context.connections.send(self._pool.active, message)
+
+    async def _answer(self, asked: PendingRequest, granted: bool, text: str) -> None:
+        self._context.journal.write(ev.Answered(asked.name, asked.by, granted, text))
+        await self._close(asked)
+
+    async def _close(self, asked: PendingRequest) -> None:
+        self._open.pop(asked.name, None)
+        await in_thread(self._applier.remove_request, asked)

@@ -1,0 +1,208 @@
+"""A run's checkpoints folder: writing, committing, setting aside and retention."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Buffer, Container, Mapping
+from pathlib import Path
+
+import msgspec
+
+from ..settings.schema import Checkpoint
+from ..system.files import is_there, names_in, sync_folder, write_atomically
+from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, checksum, is_intact
+from .stored import (
+    MANIFEST,
+    Manifest,
+    Shard,
+    StoredCheckpoint,
+    checkpoint_name,
+    map_file,
+    shard_name,
+)
+
+PIN = "pinned"
+HOLD = "held"
+KEPT = "kept"
+
+
+def _listed(shard: Path) -> Shard:
+    """Read, not mapped: a page fault on each of a thousand would hold the supervisor's GIL."""
+    try:
+        with shard.open("rb", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            if size < CHECKSUM_BYTES:
+                raise Damaged(f"{shard.name} is empty")
+            file.seek(-CHECKSUM_BYTES, os.SEEK_END)
+            return Shard(size, checksum(file.read(CHECKSUM_BYTES)))
+    except FileNotFoundError:
+        raise Damaged(f"{shard.name} is missing") from None
+
+
+def _ranks_of(save: Path) -> int:
+    return Header.parse(map_file(save / shard_name(0))).index.ranks
+
+
+class CheckpointFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pending = folder / "pending"
+
+    def path(self, step: int) -> Path:
+        return self.folder / checkpoint_name(step)
+
+    def steps(self) -> list[int]:
+        """Committed steps, oldest first."""
+        names = (re.fullmatch(r"step-(\d+)", name) for name in names_in(self.folder))
+        return sorted(int(name[1]) for name in names if name)
+
+    def open(self, step: int) -> StoredCheckpoint:
+        checkpoint = StoredCheckpoint(self.path(step))
+        if checkpoint.manifest.step != step or not checkpoint.ranks:
+            raise Damaged(f"{MANIFEST} does not describe step {step}")
+        return checkpoint
+
+    def pending_path(self, attempt: int, step: int) -> Path:
+        """Each attempt writes to its own folders, so stale ranks cannot spoil a newer save."""
+        return self._pending / f"attempt-{attempt}-step-{step}"
+
+    def pending(self) -> list[tuple[int, int]]:
+        """Attempt and step of each save that was begun and not committed."""
+        names = (
+            re.fullmatch(r"attempt-(\d+)-step-(\d+)", name) for name in names_in(self._pending)
+        )
+        return sorted((int(name[1]), int(name[2])) for name in names if name)
+
+    def unreported_steps(self, node: str = "*") -> Path:
+        """Where an agent that has lost its supervisor leaves the steps that it could not report."""
+        return self._pending / f"steps-{node}.json"
+
+    def write_shard(self, attempt: int, step: int, rank: int, snapshot: Buffer) -> None:
+        if not is_intact(snapshot):
+            raise Damaged(f"rank {rank}'s snapshot of step {step} fails its checksum in memory")
+        folder = self.pending_path(attempt, step)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / shard_name(rank), snapshot)
+
+    def is_complete(self, attempt: int, step: int) -> bool:
+        """Whether a pending save has every rank's shard. A shard appears whole or not at all."""
+        folder = self.pending_path(attempt, step)
+        if shard_name(0) not in (names := set(names_in(folder))):
+            return False
+        try:
+            return names.issuperset(map(shard_name, range(_ranks_of(folder))))
+        except Damaged:
+            return False
+
+    def commit(self, attempt: int, step: int, marks: Mapping[str, str] | None = None) -> int:
+        """Makes a checkpoint of a complete save, and gives its bytes. Raises Damaged if not.
+
+        `marks` are the names and texts of the files that keep it, which appear along with it.
+        """
+        folder, path = self.pending_path(attempt, step), self.path(step)
+        shards = tuple(_listed(folder / shard_name(rank)) for rank in range(_ranks_of(folder)))
+        for name, text in (marks or {}).items():
+            (folder / name).write_text(text)
+        for name in {PIN, HOLD, KEPT}.intersection(names_in(path)):  # the step was saved twice
+            shutil.copyfile(path / name, folder / name)
+        write_atomically(folder / MANIFEST, msgspec.json.encode(Manifest(VERSION, step, shards)))
+        replaced = self._hide(path) if is_there(path) else None
+        try:
+            folder.rename(path)
+        except OSError:
+            if replaced:
+                replaced.rename(path)
+            raise
+        sync_folder(self.folder)
+        if replaced:
+            shutil.rmtree(replaced, ignore_errors=True)
+        return sum(shard.bytes for shard in shards)
+
+    def discard(self, attempt: int, step: int) -> None:
+        shutil.rmtree(self.pending_path(attempt, step), ignore_errors=True)
+
+    def discard_all_pending(self) -> None:
+        shutil.rmtree(self._pending, ignore_errors=True)
+
+    @property
+    def damaged(self) -> Path:
+        return self.folder / "damaged"
+
+    def reject(self, step: int, reason: str) -> str:
+        """Moves a damaged checkpoint to where nothing loads or removes it, and says so."""
+        if not is_there(self.path(step)):
+            return f"the checkpoint of step {step} has vanished from {self.folder}"
+        aside = self.damaged / f"{checkpoint_name(step)}-{secrets.token_hex(3)}"
+        aside.parent.mkdir(exist_ok=True)
+        self.path(step).rename(aside)
+        return f"the checkpoint of step {step} is damaged: {reason}. It was set aside as {aside}"
+
+    def pin(self, step: int, reason: str) -> None:
+        """Keeps a checkpoint from retention until the user removes the file."""
+        write_atomically(self.path(step) / PIN, f"{reason}\n".encode())
+
+    def unpin(self, step: int) -> None:
+        (self.path(step) / PIN).unlink(missing_ok=True)
+
+    def is_pinned(self, step: int) -> bool:
+        return is_there(self.path(step) / PIN)
+
+    def keep(self, step: int) -> None:
+        """Marks a milestone that stays for good, whatever the settings later say."""
+        (self.path(step) / KEPT).touch()
+
+    def is_kept(self, step: int) -> bool:
+        return is_there(self.path(step) / KEPT)
+
+    def hold_path(self, step: int) -> Path:
+        """While this file exists, a milestone's job needs the checkpoint."""
+        return self.path(step) / HOLD
+
+    def is_held(self, step: int) -> bool:
+        return is_there(self.hold_path(step))
+
+    def holder(self, step: int) -> bytes:
+        """The hold's content, which names the job's command. Empty until that has been started."""
+        try:
+            return self.hold_path(step).read_bytes()
+        except FileNotFoundError:
+            return b""
+
+    @property
+    def rewound(self) -> Path:
+        return self.folder / "rewound"
+
+    def set_aside_after(self, step: int, name: str) -> Path | None:
+        """Moves later checkpoints and saves to where nothing loads or removes them."""
+        later = [self.path(each) for each in self.steps() if each > step]
+        later += [self.pending_path(*save) for save in self.pending() if save[1] > step]
+        if not later:
+            return None
+        aside = self.rewound / name
+        aside.mkdir(parents=True, exist_ok=True)
+        for path in later:
+            taken = is_there(aside / path.name)
+            path.rename(aside / (f"{path.name}-{secrets.token_hex(3)}" if taken else path.name))
+        sync_folder(self.folder)
+        return aside
+
+    def prune(
+        self, retention: Checkpoint, just_committed: int, spared: Container[int] = ()
+    ) -> list[int]:
+        """Removes what retention no longer keeps. Only a fresh commit pushes older ones out."""
+        older = [step for step in self.steps() if step <= just_committed][: -retention.keep]
+        removed = [
+            step
+            for step in older
+            if not (step in spared or retention.is_kept(step))
+            and not (self.is_kept(step) or self.is_pinned(step) or self.is_held(step))
+        ]
+        for step in removed:
+            shutil.rmtree(self._hide(self.path(step)))
+        return removed
+
+    def _hide(self, checkpoint: Path) -> Path:
+        """A kill halfway through a removal must not leave what looks like a checkpoint."""
+        self._pending.mkdir(exist_ok=True)
+        return checkpoint.rename(self._pending / f"removed-{secrets.token_hex(4)}")

@@ -1,0 +1,125 @@
+"""Applies changes and rewinds, for whoever holds the journal while no rank is training."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import overload
+
+from .. import requests
+from ..directory import RunDirectory
+from ..errors import UserError
+from ..journal import events as ev
+from ..journal.state import RunState
+from ..journal.writing import Journal
+from ..requests import Change, PendingRequest, Rewind
+from ..saving.readers import readers_after
+from ..schedule import TrainingSchedule
+from ..schedule.data import record_change, recorded_data
+from ..settings import Settings
+from .changing import plan_change
+from .rewinding import finish_rewind, plan_rewind
+
+
+@overload
+def plan_edit(
+    run: RunDirectory, settings: Settings, state: RunState, request: Change
+) -> ev.Changed: ...
+@overload
+def plan_edit(
+    run: RunDirectory, settings: Settings, state: RunState, request: Rewind
+) -> ev.Rewound: ...
+def plan_edit(
+    run: RunDirectory, settings: Settings, state: RunState, request: Change | Rewind
+) -> ev.Changed | ev.Rewound:
+    """Raises UserError if it cannot be done. Writes nothing."""
+    if state.started and state.started.script:
+        raise UserError(f"{run.root} supervises a script, which has its own settings and saves")
+    schedule = TrainingSchedule.of(settings, state)
+    if isinstance(request, Rewind):
+        if (
+            state.rewound
+            and request.step > state.furthest_step
+            and request.step in run.checkpoints.steps()
+        ):
+            raise UserError(f"step {request.step} goes with the rewind to {state.rewound.step}")
+        return plan_rewind(schedule, run.checkpoints, state.attempt, request)
+    # A dead supervisor's agents may have saved steps that it never heard of.
+    saved = [step for attempt, step in run.checkpoints.pending() if not state.is_void(attempt)]
+    return plan_change(
+        schedule,
+        max([state.furthest_step, *saved]),
+        request,
+        lambda: recorded_data(settings, state),
+    )
+
+
+def after_pending_edits(
+    run: RunDirectory, settings: Settings, state: RunState, new: Change | Rewind
+) -> tuple[RunState, list[str]]:
+    """The state that a new request will meet, and what comes before it."""
+    state, ahead = state.copy(), []
+    for asked in requests.waiting(run):
+        if isinstance(asked.request, Change | Rewind) and asked.name not in state.answers:
+            if asked.request == new:
+                raise UserError(
+                    f"{asked.by} has asked for that already: {run.requests / asked.name}"
+                )
+            with contextlib.suppress(UserError):  # it will be refused
+                state.apply(edit := plan_edit(run, settings, state, asked.request))
+                kind = "a rewind to" if isinstance(edit, ev.Rewound) else "a change from"
+                ahead.append(
+                    f"First comes {kind} step {edit.step}, which {asked.by} has asked for."
+                )
+    return state, ahead
+
+
+@dataclass
+class EditApplier:
+    run: RunDirectory
+    settings: Settings
+    journal: Journal
+
+    def steer(self) -> None:
+        """Applies or refuses each one that waits. The supervisor takes these steps in threads."""
+        for asked in requests.waiting(self.run):
+            if asked.name in self.journal.state.answers:
+                self.remove_request(asked)
+            elif asked.steers:
+                self.journal.write(outcome := self.consider(asked))
+                if not isinstance(outcome, ev.Answered):
+                    self.journal.write(self.carry_out(outcome))
+                self.remove_request(asked)
+
+    def consider(self, asked: PendingRequest) -> ev.Changed | ev.Rewound | ev.Answered:
+        assert isinstance(asked.request, Change | Rewind)
+        try:
+            edit = plan_edit(self.run, self.settings, self.journal.state, asked.request)
+            if isinstance(edit, ev.Rewound) and (readers := readers_after(self.run, edit.step)):
+                raise UserError(f"{readers[0]}. Rewind once that has ended.")
+        except (UserError, OSError) as error:
+            return ev.Answered(asked.name, asked.by, False, str(error))
+        edit.request, edit.by = asked.name, asked.by
+        return edit
+
+    def carry_out(self, edit: ev.Changed | ev.Rewound) -> ev.Answered:
+        """Once it is journalled."""
+        if not self.journal.sync():
+            raise UserError(f"the journal in {self.run.journal} cannot be written")
+        if isinstance(edit, ev.Changed):
+            record_change(self.settings, self.journal.state)
+            text = f"changed from step {edit.step}: {', '.join(edit.values)}"
+            return ev.Answered(edit.request, edit.by, True, text)
+        text = f"went back to step {edit.step}"
+        if edit.skip:
+            text += f", without the batches of steps {edit.skip.first_step}-{edit.skip.last_step}"
+        try:
+            aside = finish_rewind(self.run.checkpoints, self.journal.state)
+        except OSError as error:
+            raise UserError(f"the later checkpoints cannot be set aside: {error}") from None
+        if aside:
+            text += f". Later checkpoints are in {aside}, until you delete them"
+        return ev.Answered(edit.request, edit.by, True, text)
+
+    def remove_request(self, asked: PendingRequest) -> None:
+        """Once it is answered. Whoever asked takes the file's going as the sign to look."""
+        if self.journal.sync():
+            requests.remove(self.run, asked.name)

@@ -1,0 +1,119 @@
+"""Checks a change of settings against the run's past."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..data import check_data
+from ..data.record import DataRecord
+from ..errors import UserError
+from ..journal.events import Changed
+from ..requests import Change
+from ..runtime.mounts import require_mounted
+from ..schedule import TrainingSchedule
+from ..schedule.learning_rate import learning_rate
+from ..schedule.values import SCHEDULE, dotted, with_values
+from ..settings import Settings
+from ..settings.rules import broken_rules
+
+
+class NoChange(UserError):
+    pass
+
+
+def plan_change(
+    schedule: TrainingSchedule, made: int, change: Change, data: Callable[[], DataRecord]
+) -> Changed:
+    """Raises UserError with the way out.
+
+    `made` is the last step that cannot be altered. `data` gives the files that the run reads.
+    """
+    step = made + 1 if change.step is None else change.step
+    if not made < step <= schedule.last_step + 1:
+        first, last = made + 1, schedule.last_step + 1
+        steps = f"step {first}" if first == last else f"any step from {first} to {last}"
+        why = (
+            f"the run has already made step {made}, and its past cannot be changed"
+            if step <= made
+            else f"the run ends at step {schedule.last_step}"
+        )
+        back = " To change it earlier, `outlast rewind` first." if 0 < step <= made else ""
+        raise UserError(f"a change from step {step}: {why}. It can begin at {steps}.{back}")
+    before = schedule.at(step)
+    values = _cool_down(before, step, change.cool_down) | change.values
+    old, new = dotted(before), dotted(with_values(before, values))
+    changed = Changed(step, {key: new[key] for key in values if new[key] != old[key]})
+    if not changed.values:
+        raise NoChange(f"step {step} has these settings already, so nothing would change")
+    after = schedule.edited(changed)
+    _check_spans(after, step)
+    if change.cool_down:
+        _check_undisturbed(after, step)
+    if "data.paths" in changed.values:
+        record = data().including(after.at(step))
+        changed.data = check_data(after.at(step), record)
+        require_mounted(schedule.base, after.at(step).data.all_paths)
+        _check_sources(after, record)
+    return changed
+
+
+def _cool_down(settings: Settings, step: int, steps: int | None) -> dict[str, Any]:
+    """A straight line from the rate before `step` down to nothing, and then the end."""
+    if steps is None:
+        return {}
+    rate, end = learning_rate(settings, step - 1) if step > 1 else 0.0, step - 1 + steps
+    if not steps or not rate:
+        raise UserError(
+            "a cool-down needs at least one step, and a learning rate to come down from"
+        )
+    return {
+        "optimizer.lr": rate,
+        "optimizer.final_lr_fraction": 0.0,
+        "optimizer.schedule": "wsd",
+        "optimizer.schedule_steps": end,
+        "optimizer.warmup_steps": min(settings.optimizer.warmup_steps, step - 1),
+        "optimizer.decay_fraction": steps / end,
+        "train.steps": end,
+    }
+
+
+def _check_spans(schedule: TrainingSchedule, step: int) -> None:
+    if (end := schedule.at(step).train.steps) < step:
+        raise UserError(
+            f"train.steps={end}: the run would end before step {step}, where the change begins. "
+            f"Try train.steps={step} or more."
+        )
+    for span in schedule.spans:
+        if span.first_step >= step and (problems := broken_rules(span.settings)):
+            raise UserError("\n".join(problems))
+
+
+def _check_undisturbed(schedule: TrainingSchedule, step: int) -> None:
+    wanted = dotted(schedule.at(step))
+    for span in schedule.spans:
+        values = dotted(span.settings)
+        if span.first_step > step and any(values[key] != wanted[key] for key in SCHEDULE):
+            raise UserError(
+                f"the change to the schedule at step {span.first_step} would upset this cool-down. "
+                "Begin it there, or end it before."
+            )
+
+
+def _check_sources(schedule: TrainingSchedule, record: DataRecord) -> None:
+    """A source is known by its contents. One that gained or lost files would begin again."""
+    homes: dict[str, tuple[str, str]] = {}
+    for span in schedule.blends:
+        sources = record.including(span.settings).catalogue(span.settings).sources
+        for source in sources:
+            identity = source.identity
+            for shard in source.shards:
+                name, home = homes.get(shard.identity, (source.name, identity))
+                if home != identity:
+                    raise UserError(
+                        f"data.paths: {shard.prefix} is in {name} too, among other files, so its "
+                        "samples would repeat. Keep each source's files as they are, and add new "
+                        "ones as a source of their own."
+                    )
+        for source in sources:
+            homes |= dict.fromkeys(
+                (shard.identity for shard in source.shards), (source.name, source.identity)
+            )

@@ -1,0 +1,153 @@
+"""A new run from another's checkpoint. It appears whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..checkpoint.snapshot import Damaged
+from ..checkpoint.stored import MANIFEST, shard_name
+from ..directory import RunDirectory
+from ..errors import UserError
+from ..journal import events as ev
+from ..journal.reading import read_state
+from ..journal.state import RunState
+from ..journal.writing import Journal
+from ..requests import Change, open_for_requests, user_name
+from ..schedule import TrainingSchedule, check_schedule
+from ..schedule.data import RunData, check_run_data
+from ..schedule.values import CHANGEABLE, SCHEDULE
+from ..settings import Settings, load_settings, store_settings
+from ..settings.copies import Copy
+from ..system.files import sync_folder
+from ..system.processes import ProcessId
+from .changing import NoChange, plan_change
+from .rewinding import require_checkpoint
+
+
+@dataclass(frozen=True)
+class Fork:
+    source: RunDirectory
+    step: int
+    schedule: TrainingSchedule
+    """Before the fork's own change."""
+    changed: ev.Changed | None
+    data: RunData
+    notes: list[str]
+    """Other settings that differ from the source's."""
+
+
+def plan_fork(
+    source: RunDirectory, step: int, output: Path, values: Mapping[str, Any], cool_down: int | None
+) -> Fork:
+    """Values that belong to the course change after `step`. The others are the fork's settings."""
+    state = read_state(source.journal)
+    if state.started and state.started.script:
+        raise UserError(f"{source.root} supervises a script, which has its own saves")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} exists. Choose a new folder.")
+    require_checkpoint(source.checkpoints, step)
+    if step > state.furthest_step:
+        raise UserError(f"step {step} was discarded by a rewind")
+    others = {key: value for key, value in values.items() if key not in CHANGEABLE}
+    others = {"faults": [], "wandb.name": None, **others, "run.dir": str(output)}
+    overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in others.items()]
+    settings = load_settings(str(source.settings), overrides)
+    change = Change({key: values[key] for key in values if key in CHANGEABLE}, None, cool_down)
+    own = {*change.values, *(SCHEDULE if cool_down else ())}
+    edits = [_without(edit, own, step) for edit in state.edits]
+    past = replace(state, step=step, edits=edits)
+    data = check_run_data(settings, past, source)
+    notes = check_schedule(past, settings, data.fingerprint, [])
+    schedule = TrainingSchedule(settings, edits)
+    try:
+        changed = plan_change(schedule, step, change, lambda: data.record) if own else None
+    except NoChange:  # a control, which only leaves out the source's later changes
+        changed = None
+    differences = [note for note in notes if note.split()[0] in values]
+    if changed:
+        blend = schedule.edited(changed).at(changed.step)
+        data = replace(data, record=data.record.including(blend))
+    return Fork(source, step, schedule, changed, data, differences)
+
+
+def _without(
+    edit: ev.Changed | ev.Skipped, own: Container[str], step: int
+) -> ev.Changed | ev.Skipped:
+    """What the fork sets itself, the source's later changes must not undo."""
+    if isinstance(edit, ev.Skipped) or edit.step <= step:
+        return edit
+    values = {key: value for key, value in edit.values.items() if key not in own}
+    return msgspec.structs.replace(edit, values=values, data=edit.data * ("data.paths" in values))
+
+
+def make_fork(fork: Fork) -> None:
+    require_checkpoint(fork.source.checkpoints, fork.step, verify=True)
+    output = Path(fork.schedule.base.run.dir)
+    draft = RunDirectory(output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial"))
+    try:
+        size = _take_checkpoint(fork, draft)
+        settings = _take_copies(fork, draft)
+        store_settings(draft.root, settings)
+        fork.data.record.with_checksums().write(draft)
+        open_for_requests(draft)
+        _begin_journal(fork, draft, settings, size)
+        draft.root.rename(output)
+        sync_folder(output.parent)
+    except Damaged as error:
+        raise UserError(f"the checkpoint of step {fork.step} is damaged: {error}") from None
+    except OSError as error:
+        raise UserError(f"cannot make {output}: {error.strerror} ({error.filename})") from None
+    finally:
+        shutil.rmtree(draft.root, ignore_errors=True)
+
+
+def _take_checkpoint(fork: Fork, draft: RunDirectory) -> int:
+    original, folder = fork.source.checkpoints.open(fork.step), draft.checkpoints.path(fork.step)
+    folder.mkdir(parents=True)
+    for name in [*map(shard_name, range(original.ranks)), MANIFEST]:
+        try:  # a committed file is never written again, so the two runs can share it
+            (folder / name).hardlink_to(original.folder / name)
+        except OSError:  # another file system, or another user's file
+            with (original.folder / name).open("rb") as old, (folder / name).open("wb") as new:
+                shutil.copyfileobj(old, new)
+                new.flush()
+                os.fsync(new.fileno())
+    sync_folder(folder)
+    return sum(shard.bytes for shard in original.manifest.shards)
+
+
+def _take_copies(fork: Fork, draft: RunDirectory) -> Settings:
+    """Takes the source's copies of its tokenizer and configs, which must not go when it does."""
+    settings, kept = fork.schedule.base, Copy.of_tokenizer(fork.source.root).folder
+    for folder in (kept, Copy.of_source(fork.source.root).folder):
+        if folder.is_dir():
+            shutil.copytree(folder, draft.root / folder.name)
+    if settings.data.tokenizer != str(kept):
+        return settings
+    data = settings.data.model_copy(update={"tokenizer": f"{settings.run.dir}/{kept.name}"})
+    return settings.model_copy(update={"data": data})
+
+
+def _begin_journal(fork: Fork, draft: RunDirectory, settings: Settings, size: int) -> None:
+    journal = Journal(draft.journal, 1, RunState(), lambda event: None)
+    try:
+        me, dumped = ProcessId.current(), settings.model_dump(mode="json")
+        journal.write(
+            ev.Started(ev.VERSION, {}, me, dumped, fork.data.fingerprint, [], trains=False)
+        )
+        journal.write(ev.Forked(str(fork.source.root), fork.step, fork.schedule.edits))
+        journal.write(ev.Saved(fork.step, size, 0.0))
+        if fork.changed:
+            journal.write(msgspec.structs.replace(fork.changed, by=user_name(os.getuid())))
+        done = fork.step == TrainingSchedule.of(settings, journal.state).last_step
+        journal.write(ev.Ended("finished", "") if done else ev.Ended.as_asked())
+        if not journal.sync():
+            raise UserError(f"the journal in {draft.journal} cannot be written")
+    finally:
+        journal.close()

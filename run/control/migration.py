@@ -1,0 +1,100 @@
+"""Makes private the commands that an earlier release has left readable in a run's folder."""
+
+import fnmatch
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from ..directory import RunDirectory
+from ..errors import UserError
+from ..journal.reading import SEGMENT, epoch_folder, epochs
+from ..journal.state import FOLD
+from ..settings.commands import COMMANDS, commands_in, without_arguments, without_commands
+from ..settings.stored import SETTINGS, store_tree
+from ..settings.yaml_text import parse_yaml
+from ..system.files import names_in, replacing
+from ..system.logs import log
+from ..system.small_files import MALFORMED, MAX_JSON_BYTES
+
+_KEYS = "|".join(map(re.escape, COMMANDS)).encode()
+# A resumed run announced each setting that had changed, with both of its values.
+_CHANGE = re.compile(rb'("text":"(?:%s)) was (?:[^"\\]|\\.)*"' % _KEYS)
+
+
+class _FirstLine(msgspec.Struct):
+    settings: dict[str, object]
+    script: list[str]
+
+
+def hide_stored_commands(run: RunDirectory, last_epoch: int) -> None:
+    """No supervisor may be writing up to that epoch. With nothing to hide, this writes nothing."""
+    try:
+        _hide(run, last_epoch)
+    except (OSError, UserError) as error:
+        log.warning(f"commands in the run's older files stay readable: {error}")
+
+
+def _hide(run: RunDirectory, last_epoch: int) -> None:
+    ended = [epoch for epoch in epochs(run.journal) if epoch <= last_epoch]
+    segments = [epoch_folder(run.journal, epoch) / SEGMENT for epoch in ended]
+    exposed = [index for index, segment in enumerate(segments) if _begins_with_commands(segment)]
+    for name in filter(str.isdecimal, names_in(run.root / "jobs")):
+        _hide_submission(run.root / "jobs" / name)
+    if not exposed:
+        return
+    _hide_settings(run.root)
+    for name in fnmatch.filter(names_in(run.root / "logs"), "milestone-*.log"):
+        (run.root / "logs" / name).chmod(0o600)
+    for name in names_in(run.root / "wandb"):  # its own files hold the config that was sent
+        if name.startswith(("run-", "offline-run-")):
+            (run.root / "wandb" / name).chmod(0o700)
+    # A later segment may announce that they have gone. Newest first, so that the next start still
+    # finds the rest after a kill.
+    for segment in reversed(segments[exposed[0] :]):
+        segment.with_name(FOLD).unlink(missing_ok=True)
+        if segment.exists():
+            _rewrite(segment)
+
+
+def _begins_with_commands(segment: Path) -> bool:
+    try:
+        with segment.open("rb") as file:
+            first = msgspec.json.decode(file.readline(MAX_JSON_BYTES), type=_FirstLine)
+    except (FileNotFoundError, *MALFORMED):  # its supervisor was killed at once
+        return False
+    return bool(commands_in(first.settings)) or first.script != without_arguments(first.script)
+
+
+def _hide_submission(folder: Path) -> None:
+    script = folder / "train.sbatch"
+    if script.exists() and script.stat().st_mode & 0o077:
+        _hide_settings(folder)
+        (folder / "options.json").chmod(0o600)
+        script.chmod(0o600)
+
+
+def _hide_settings(folder: Path) -> None:
+    store_tree(folder, parse_yaml((folder / SETTINGS).read_bytes(), str(folder / SETTINGS)))
+
+
+def _rewrite(segment: Path) -> None:
+    """Each line keeps its length, since later segments say how many of these bytes count."""
+    with segment.open("rb") as old, replacing(segment) as new:
+        for number, line in enumerate(old):
+            if (text := line.removesuffix(b"\n")) != line:
+                hidden = _CHANGE.sub(rb'\1 has changed"', text) if number else _first_line(text)
+                line = hidden.ljust(len(text)) + b"\n"
+            new.write(line)
+        shutil.copymode(segment, new.name)
+
+
+def _first_line(text: bytes) -> bytes:
+    try:
+        first = msgspec.json.decode(text)
+    except MALFORMED:
+        return text
+    first["settings"] = without_commands(first["settings"])
+    first["script"] = without_arguments(first["script"])
+    return msgspec.json.encode(first)

@@ -1,0 +1,71 @@
+"""What a change will do, in words."""
+
+from collections.abc import Callable
+
+from ..data import source_tokens
+from ..data.record import DataRecord
+from ..journal.events import Changed
+from ..schedule import TrainingSchedule
+from ..schedule.data import unused_files
+from ..schedule.learning_rate import learning_rate
+from ..schedule.values import dotted
+from ..settings import Settings
+from ..settings.explain import show
+from ..text import si
+
+
+def preview(
+    before: TrainingSchedule, changed: Changed, data: Callable[[], DataRecord]
+) -> list[str]:
+    """`data` gives the files that the run reads."""
+    step, after = changed.step, before.edited(changed)
+    old, lines = dotted(before.at(step)), [f"From step {changed.step}:"]
+    for key, value in changed.values.items():
+        if key == "data.paths":
+            record = data().including(after.at(step))
+            blends = (_blend(schedule.at(step), record) for schedule in (before, after))
+            lines.append(f"  {key}: {' -> '.join(blends)}")
+            lines += [f"  warning: {warning}" for warning in unused_files(record)]
+        else:
+            lines.append(f"  {key}: {show(old[key])} -> {show(value)}")
+    if _length(before) != _length(after):
+        lines.append(f"The run: {_length(before)} -> {_length(after)}")
+    steps = sorted({max(step - 1, 1), step, (step + after.last_step) // 2, after.last_step})
+    rates = [(each, _rate(before, each), _rate(after, each)) for each in steps]
+    if any(was != now for _, was, now in rates):
+        lines.append("The learning rate:")
+        lines += [f"  at step {each}: {was} -> {now}" for each, was, now in rates]
+    later = {span.first_step for span in after.spans if span.first_step > step}
+    for each in sorted(later):
+        was, now = dotted(after.at(each - 1)), dotted(after.at(each))
+        keys = ", ".join(key for key in now if now[key] != was[key])
+        lines.append(f"At step {each}, an earlier change still sets {keys}.")
+    for span in before.spans:
+        if span.first_step > after.last_step:
+            lines.append(
+                f"The change at step {span.first_step} is not reached, unless the run grows."
+            )
+    if "data.paths" in changed.values or _samples(after) > _samples(before):
+        lines.append(
+            "New data is indexed while the ranks wait, unless `outlast index` has done it."
+        )
+    return lines
+
+
+def _blend(settings: Settings, record: DataRecord) -> str:
+    return ", ".join(f"{each.name} {each.weight:.1%}" for each in source_tokens(settings, record))
+
+
+def _samples(schedule: TrainingSchedule) -> int:
+    return schedule.trained(schedule.last_step)
+
+
+def _length(schedule: TrainingSchedule) -> str:
+    tokens = _samples(schedule) * schedule.base.train.seq_len
+    return f"{schedule.last_step:,} steps and {si(tokens)} tokens"
+
+
+def _rate(schedule: TrainingSchedule, step: int) -> str:
+    return (
+        f"{learning_rate(schedule.at(step), step):.4g}" if step <= schedule.last_step else "ended"
+    )

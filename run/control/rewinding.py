@@ -1,0 +1,61 @@
+"""Going back to a checkpoint. The journal decides it, and moving the later ones aside follows."""
+
+from pathlib import Path
+
+from ..checkpoint.folder import CheckpointFolder
+from ..checkpoint.snapshot import Damaged
+from ..checkpoint.stored import StoredCheckpoint
+from ..errors import UserError
+from ..journal.events import Rewound, Skipped
+from ..journal.state import RunState
+from ..requests import Rewind
+from ..schedule import TrainingSchedule
+
+
+def require_checkpoint(
+    checkpoints: CheckpointFolder, step: int, *, verify: bool = False
+) -> StoredCheckpoint:
+    """Raises UserError with the steps that would do."""
+    steps, problem = checkpoints.steps(), f"there is no checkpoint of step {step}"
+    if step in steps:
+        try:
+            checkpoint = checkpoints.open(step)
+            if verify:
+                checkpoint.verify()
+            return checkpoint
+        except Damaged as error:
+            problem = f"the checkpoint of step {step} is damaged: {error}"
+    others = ", ".join(str(each) for each in steps if each != step)
+    raise UserError(
+        f"{problem}. " + (f"These steps have one: {others}." if others else "None has.")
+    )
+
+
+def plan_rewind(
+    schedule: TrainingSchedule, checkpoints: CheckpointFolder, attempt: int, rewind: Rewind
+) -> Rewound:
+    if rewind.step:  # step 0 is the initial weights, which need none
+        require_checkpoint(checkpoints, rewind.step)
+    if rewind.skip is None:
+        return Rewound(rewind.step, attempt)
+    first, last = rewind.skip
+    if not rewind.step < first <= last <= schedule.last_step:
+        raise UserError(
+            f"the batches of steps {first}-{last} cannot be skipped. After going back to step "
+            f"{rewind.step}, those from step {rewind.step + 1} to {schedule.last_step} can."
+        )
+    for span in schedule.blends:
+        if first < span.first_step <= last:
+            raise UserError(
+                f"the blend changes at step {span.first_step}, and a skip must lie on one side of "
+                f"that: try {first}-{span.first_step - 1} or {span.first_step}-{last}."
+            )
+    return Rewound(rewind.step, attempt, Skipped(first, last))
+
+
+def finish_rewind(checkpoints: CheckpointFolder, state: RunState) -> Path | None:
+    """Harmless to repeat, so each start does. Gives where it put checkpoints, if there were any."""
+    rewound = state.rewound
+    if rewound is None or state.attempt > rewound.attempt:
+        return None
+    return checkpoints.set_aside_after(rewound.step, f"attempt-{rewound.attempt}")

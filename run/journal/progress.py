@@ -1,0 +1,153 @@
+"""What a run prints as it goes: a progress line in steady columns, and whatever else happens."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ..system.logs import log
+from ..text import at_step, duration, percent, plural, si, size
+from . import events as ev
+from .speed import Speed, step_seconds
+from .writing import guarded
+
+_COLUMNS = {"step": 13, "loss": 8, "grad norm": 9, "tokens/s": 9, "MFU": 6, "ETTR": 6, "left": 9}
+_LINE_SECONDS = 2.0
+ACTIONS: dict[ev.Action, str] = {
+    "restart": "restarting in place",
+    "swap": "swapping in a spare",
+    "shrink": "going on with fewer nodes",
+    "grow": "going on with more nodes",
+    "requeue": "going on in a new job",
+    "replay": "replaying the step",
+    "skip_batch": "skipping the batch",
+    "stop": "stopping",
+}
+
+
+def describe_incident(incident: ev.Incident) -> str:
+    rank = "" if incident.rank is None else f" of rank {incident.rank}"
+    node = f" on {incident.suspect}" if incident.suspect else ""
+    if incident.action == "grow":
+        return f"a node is back {at_step(incident.step)}"
+    cause = "a request" if incident.cause == "none" else incident.cause
+    killed = " (the script was killed while it saved)" if incident.killed_saving else ""
+    return f"{cause}{rank}{node} {at_step(incident.step)}{killed}"
+
+
+def incident_and_action(incident: ev.Incident) -> str:
+    return f"{describe_incident(incident)}: {ACTIONS[incident.action]}"
+
+
+def _row(cells: list[str]) -> str:
+    return " ".join(cell.rjust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+class ProgressPrinter:
+    def __init__(self, ettr: Callable[[], float | None] = lambda: None) -> None:
+        self._ettr = ettr
+        self._last_step: int | None = None
+        self._ranks = 0
+        self._setup: ev.Restored | None = None
+        self._step_before = 0
+        self._recent: deque[Speed] = deque(maxlen=20)
+        self._shown_at = -math.inf
+        self._heading_due = True
+        # Output can block, after Ctrl-S or on stalled storage, and whoever reports must not.
+        self._terminal = ThreadPoolExecutor(1, "progress")
+        self.show = guarded(self._show)
+        """Prints what there is to say of an event, and never raises."""
+
+    def _show(self, event: ev.AnyEvent) -> None:
+        for line in self._lines(event):
+            self._terminal.submit(log.info, line)
+
+    def close(self) -> None:
+        self._terminal.shutdown()
+
+    def _lines(self, event: ev.AnyEvent) -> list[str]:
+        match event:
+            case ev.Step():
+                return self._step(event)
+            case ev.Launched():
+                self._ranks, self._last_step = event.ranks, event.last_step
+                nodes = (
+                    ", ".join(event.pids) if len(event.pids) <= 8 else f"{len(event.pids)} nodes"
+                )
+                ranks = plural(event.ranks, "rank")
+                return [f"attempt {event.attempt}: {ranks} ({event.layout}) on {nodes}"]
+            case ev.Starting() if "restoring" in event.seconds:
+                phases = (f"{name} {seconds:.1f}" for name, seconds in event.seconds.items())
+                return [f"set up in {duration(sum(event.seconds.values()))}: {', '.join(phases)}"]
+            case ev.Restored():
+                return self._restored(event)
+            case ev.Suspended():
+                return [f"resumed after {duration(event.seconds)} of suspension"]
+            case ev.Saved():
+                return [f"saved step {event.step} ({size(event.bytes)})"]
+            case ev.Evaluated():
+                losses = ", ".join(f"{name} {loss:.4f}" for name, loss in event.losses.items())
+                return [f"validation loss at step {event.step}: {losses}"]
+            case ev.Incident():
+                self._heading_due = True
+                evidence = [f"    {line}" for line in event.evidence]
+                return [incident_and_action(event), *evidence]
+            case ev.NodeExcluded():
+                return [f"excluded {event.node}: {event.reason}"]
+            case ev.NodeReadmitted():
+                return [f"readmitted {event.node}: {event.reason}"]
+            case ev.Answered():
+                return [f"{'for' if event.granted else 'refused'} {event.by}: {event.text}"]
+            case ev.FaultFired():
+                return [f"rehearsing a fault: {event.fault['kind']}"]
+            case ev.Notice():
+                warning = "warning: " if event.level == "warning" else ""
+                return [f"{warning}{event.node + ': ' if event.node else ''}{event.text}"]
+        return []
+
+    def _restored(self, setup: ev.Restored) -> list[str]:
+        lines = []
+        if self._setup is None:
+            lines = [
+                f"{setup.device}, with {setup.kernels}",
+                f"MFU is against {si(setup.peak_flops, ' ')}FLOP/s per rank: {setup.peak_source}",
+            ]
+        self._setup, self._step_before = setup, setup.step
+        self._recent.clear()
+        if setup.step:
+            lines.append(f"resumed after step {setup.step}, from {setup.source}")
+        return lines
+
+    def _step(self, step: ev.Step) -> list[str]:
+        if self._setup is None:
+            return []
+        speed = self._speed(step, self._setup)
+        self._recent.append(speed)
+        recently_shown = step.t - self._shown_at < _LINE_SECONDS and not self._heading_due
+        if recently_shown and step.step != self._last_step:
+            return []
+        heading = [_row(list(_COLUMNS))] if self._heading_due else []
+        self._shown_at, self._heading_due = step.t, False
+        last, rate = self._last_step, speed.tokens_per_second
+        usual = sum(each.step_seconds for each in self._recent) / len(self._recent)
+        cells = [
+            f"{step.step}/{last}" if last else str(step.step),
+            _cell(step.loss, ".4f"),
+            _cell(step.grad_norm, ".3f"),
+            si(rate) if rate else "-",
+            percent(speed.mfu),
+            percent(self._ettr()),
+            duration((last - step.step) * usual) if last else "-",
+        ]
+        return [*heading, _row(cells)]
+
+    def _speed(self, step: ev.Step, setup: ev.Restored) -> Speed:
+        """Since the last step that was reported, which for a script may be several ago."""
+        steps, self._step_before = max(step.step - self._step_before, 1), step.step
+        tokens = steps * (step.tokens or setup.tokens_per_step)
+        flops, peak_flops = tokens * setup.flops_per_token, setup.peak_flops * self._ranks
+        return Speed(steps, tokens, flops, step_seconds(step), peak_flops)

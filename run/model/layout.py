@@ -1,0 +1,74 @@
+"""How a number of ranks shares the model and the batch."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ..settings import Settings
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    pipeline: int
+    context: int
+    virtual_stages: int
+    data: int
+    micro_batches: int
+    """Per replica and step. After a shrink, the last ones may be padding with no weight."""
+
+    @classmethod
+    def of(cls, settings: Settings, ranks: int) -> "Layout":
+        parallel, train = settings.parallel, settings.train
+        sizes = parallel.tensor, parallel.pipeline, parallel.context, parallel.virtual_stages
+        layout = cls(*sizes, data=ranks // parallel.replica_ranks, micro_batches=1)
+        return layout.for_batch(train.global_batch, train.micro_batch)
+
+    def for_batch(self, samples: int, micro_batch: int) -> "Layout":
+        return replace(self, micro_batches=math.ceil(samples / (self.data * micro_batch)))
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.context * self.data
+
+    @property
+    def interleave_group(self) -> int:
+        """Micro-batches that pass one virtual stage in a row.
+
+        Megatron refuses a last group that is shorter than the pipeline.
+        """
+        for group in range(self.pipeline, self.micro_batches):
+            if not 0 < self.micro_batches % group < self.pipeline:
+                return group
+        return max(self.micro_batches, self.pipeline)
+
+    def chunk_layers(self, layers: int) -> tuple[int, ...]:
+        """The layers of each model chunk, in the model's order. Stages take chunks in turn."""
+        return _split(layers, self.pipeline, self.virtual_stages)
+
+    def stage_chunks(self, layers: int, stage: int) -> tuple[int, ...]:
+        """The layers of each of one stage's chunks."""
+        return self.chunk_layers(layers)[stage :: self.pipeline]
+
+    def __str__(self) -> str:
+        sizes = {"TP": self.tensor, "PP": self.pipeline, "CP": self.context}
+        parts = [f"{name} {size}" for name, size in sizes.items() if size > 1]
+        if self.virtual_stages > 1:
+            parts.append(f"{self.virtual_stages} virtual stages")
+        return ", ".join([*parts, f"DP {self.data}"])
+
+
+@cache
+def _split(layers: int, pipeline: int, virtual_stages: int) -> tuple[int, ...]:
+    """Chunks differ by one layer at most, and so do stages.
+
+    The last chunk is the first to be shortened, as it also computes the output layer. Then come the
+    earliest ones, whose stages have the embedding and the most activations in flight.
+    """
+    count = pipeline * virtual_stages
+    longest = math.ceil(layers / count)
+    chunks = [longest] * count
+    for number in range(longest * count - layers):
+        turn, place = divmod(number, pipeline)
+        chunks[turn * pipeline + place - 1 if place else -1 - turn * pipeline] -= 1
+    return tuple(chunks)

@@ -1,0 +1,140 @@
+"""What people ask of a run, as files in its directory. They are data, and name no command."""
+
+import contextlib
+import os
+import pwd
+import re
+import secrets
+import stat
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from .directory import RunDirectory
+from .errors import UserError
+from .system.files import look_again, names_in, write_atomically
+
+MAX_BYTES = 1_000_000
+_NAME = re.compile(r"\d{1,20}-[0-9a-f]{8}\.json")
+
+Step = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+
+
+class _Request(msgspec.Struct, tag_field="kind", tag=str.lower, kw_only=True, frozen=True):
+    version: Literal[1] = 1
+
+
+class Save(_Request, frozen=True):
+    pass
+
+
+class Norms(_Request, frozen=True):
+    pass
+
+
+class Swap(_Request, frozen=True):
+    node: str
+
+
+class Stop(_Request, frozen=True):
+    """For a queued job that is someone else's, and so cannot be cancelled."""
+
+    job: str | None
+    """Unless set, whichever starts next."""
+
+
+class Change(_Request, frozen=True):
+    values: dict[str, Any]
+    step: Step | None = None
+    """Unless set, the first step that has not been made."""
+    cool_down: Step | None = None
+
+
+class Rewind(_Request, frozen=True):
+    step: Step
+    skip: tuple[Step, Step] | None = None
+
+
+Request = Save | Norms | Swap | Stop | Change | Rewind
+
+
+@dataclass(frozen=True)
+class PendingRequest:
+    name: str
+    by: str
+    request: Request | str
+    """Or why the file holds none."""
+
+    @property
+    def steers(self) -> bool:
+        """Whether it can be applied only while no rank is training."""
+        return isinstance(self.request, Change | Rewind)
+
+
+def open_for_requests(run: RunDirectory) -> None:
+    """Whoever may write to the run's directory may ask, whatever the owner's umask."""
+    with contextlib.suppress(FileExistsError):
+        run.requests.mkdir()
+        run.requests.chmod(stat.S_IMODE(run.root.stat().st_mode))
+
+
+def leave(run: RunDirectory, request: Request) -> str:
+    """Gives its name."""
+    name = f"{time.time_ns()}-{secrets.token_hex(4)}.json"
+    umask = os.umask(0o022)  # the run's owner must be able to read it
+    try:
+        open_for_requests(run)
+        write_atomically(run.requests / name, msgspec.json.encode(request))
+    except OSError as error:
+        raise UserError(f"cannot write to {run.requests}: {error.strerror}") from None
+    finally:
+        os.umask(umask)
+    return name
+
+
+def waiting(run: RunDirectory) -> list[PendingRequest]:
+    """Oldest first. Raises OSError if the folder cannot be read."""
+    found = []
+    for name in names_in(run.requests):
+        if _NAME.fullmatch(name):
+            with contextlib.suppress(FileNotFoundError):  # withdrawn
+                found.append(_read(run, name))
+    return found
+
+
+def who_asked_to_stop(run: RunDirectory) -> str | None:
+    """A stop is only an empty file, so that `touch` can ask for one, on a full disk too."""
+    look_again(run.requests)
+    try:
+        return user_name(run.stop_request.lstat().st_uid)
+    except FileNotFoundError:
+        return None
+
+
+def remove(run: RunDirectory, name: str) -> None:
+    """One that stays is harmless, since the journal knows that it was answered."""
+    with contextlib.suppress(OSError):
+        (run.requests / name).unlink()
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
+
+
+def _read(run: RunDirectory, name: str) -> PendingRequest:
+    path = run.requests / name
+    found = path.lstat()
+    by = user_name(found.st_uid)
+    # A link would be read with the owner's rights, and a pipe would never end.
+    if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_BYTES:
+        return PendingRequest(name, by, f"it is not a plain file of at most {MAX_BYTES:,} bytes")
+    try:
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            return PendingRequest(name, by, msgspec.json.decode(file.read(MAX_BYTES), type=Request))
+    except (PermissionError, msgspec.MsgspecError, ValueError, RecursionError) as error:
+        return PendingRequest(name, by, f"it cannot be read: {str(error)[:200]}")

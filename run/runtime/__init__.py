@@ -1,0 +1,1 @@
+"""What a rank's process needs from its machine: devices, variables, mounts and compiled kernels."""

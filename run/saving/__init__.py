@@ -1,0 +1,1 @@
+"""When a run saves, and which of its checkpoints it commits, keeps and recovers."""

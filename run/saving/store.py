@@ -1,0 +1,211 @@
+"""Commits, prunes and recovers a run's checkpoints, under a supervisor or plain torchrun alike."""
+
+import contextlib
+import errno
+import fnmatch
+import math
+import time
+
+import msgspec
+
+from .. import requests
+from ..checkpoint.folder import HOLD, KEPT, PIN
+from ..checkpoint.snapshot import Damaged
+from ..directory import RunDirectory
+from ..journal import events as ev
+from ..journal.reading import read_events
+from ..journal.state import RunState
+from ..journal.writing import Journal
+from ..settings import Settings
+from ..system.files import is_there, names_in
+from ..system.logs import log
+from ..system.outages import await_room
+from .readers import commands_reading
+from .retention import kept_by_history, policy_of
+
+
+class CheckpointStore:
+    """For whoever holds the run's journal, one call at a time.
+
+    The methods block on storage, so a supervisor calls them in threads. That is why they give
+    their events back, for the caller to journal. A storage error is raised, and removes nothing.
+    """
+
+    def __init__(self, settings: Settings, journal: Journal, *, starts_jobs: bool) -> None:
+        """`starts_jobs` says whether anyone will start the milestones' jobs and end their holds."""
+        self._run, self._journal, self._starts_jobs = (
+            RunDirectory.of(settings),
+            journal,
+            starts_jobs,
+        )
+        self._checkpoints, self._policy = self._run.checkpoints, settings.checkpoint
+        self._patience = settings.watchdog.storage_seconds
+        self._kept: set[int] = set()
+        self._pinned: set[int] = set()
+        """Both are also marked on disk, but a full disk must not cost a checkpoint its place."""
+        self._rewound, self._device = journal.state.rewound, self._run.root.stat().st_dev
+
+    def recover(self, past: RunState) -> list[ev.AnyEvent]:
+        """Commits what the last start left pending. Comes before all else, and can be repeated.
+
+        `past` is the state that it left. Follow this with `clear_pending`.
+        """
+        checkpoints, events = self._checkpoints, list[ev.AnyEvent]()
+        self._mark_kept(past)
+        newest = max(checkpoints.steps(), default=0)
+        if left := self._complete_saves():
+            await_room(checkpoints.folder, self._patience, log.warning)
+            attempt, step = left[-1]
+            events += self._commit_milestones_before(step)
+            if step > newest or self._is_missing_milestone(step):
+                events += self._commit(attempt, step, 0.0)
+        # Not only those: the last start may have died between a commit and its event.
+        steps = checkpoints.steps()
+        saves = [self._saved(step) for step in steps if step > past.saved_step]
+        return [
+            *self._unreported_steps(past, max(steps, default=0)),
+            *filter(None, saves),
+            *(event for event in events if not isinstance(event, ev.Saved)),
+        ]
+
+    def clear_pending(self) -> None:
+        """Once the events from `recover` are journalled, since some of them lie there."""
+        if self._journal.sync():
+            self._checkpoints.discard_all_pending()
+
+    def commit(self, attempt: int, step: int, write_seconds: float) -> list[ev.AnyEvent]:
+        """Ends a save whose writers are all done. Raises Damaged if it lacks a shard.
+
+        An incomplete save is removed, since it would only keep a full disk full. A complete one
+        that cannot be committed stays, for another try or the next start.
+        """
+        checkpoints, began = self._checkpoints, time.monotonic()
+        self._forget_rewound()
+        self._require_mounted()
+        if self._journal.is_superseded():
+            return []
+        if self._journal.state.is_void(attempt):
+            checkpoints.discard(attempt, step)
+            return []
+        if not checkpoints.is_complete(attempt, step):
+            checkpoints.discard(attempt, step)
+            raise Damaged("not every rank's shard was written")
+        # The journal first: a checkpoint ahead of it would leave a gap in the run's steps.
+        self._journal.sync()
+        events = self._commit_milestones_before(step)
+        for other in checkpoints.pending():
+            if other[::-1] < (step, attempt):
+                checkpoints.discard(*other)
+        return events + self._commit(attempt, step, write_seconds + time.monotonic() - began)
+
+    def prune(self, just_committed: int) -> list[int]:
+        """Removes what retention no longer keeps, and gives those steps."""
+        spared = self._kept | self._pinned | {each.step for each in commands_reading(self._run)}
+        for asked in requests.waiting(self._run):
+            if isinstance(asked.request, requests.Rewind):  # the newer ones are about to go
+                spared |= {step for step in self._checkpoints.steps() if step <= asked.request.step}
+        return self._checkpoints.prune(self._policy, just_committed, spared)
+
+    def pin_before(self, spike: int) -> list[ev.AnyEvent]:
+        """Keeps the last checkpoint before a loss spike, for a rewind to go back to."""
+        step = max((each for each in self._checkpoints.steps() if each < spike), default=None)
+        if step is None:
+            return []
+        try:
+            self._checkpoints.pin(step, f"before the loss spike at step {spike}")
+        except OSError as error:
+            self._pinned.add(step)
+            text = f"the checkpoint of step {step} cannot be pinned ({error.strerror})"
+            return [ev.Notice("warning", f"{text}, so it is kept only until the run next starts")]
+        return [ev.Notice("info", f"the checkpoint of step {step} is pinned")]
+
+    def _require_mounted(self) -> None:
+        """Where a mount is lost, writers make the run's folder anew on the disk beneath it."""
+        root = self._run.root
+        if not is_there(self._run.journal) and root.stat().st_dev != self._device:
+            raise OSError(errno.ENOTCONN, "the run's file system is not mounted", str(root))
+
+    def _forget_rewound(self) -> None:
+        """After a rewind, a later checkpoint is another one under the same name."""
+        if (rewound := self._journal.state.rewound) and rewound is not self._rewound:
+            self._rewound = rewound
+            self._kept = {step for step in self._kept if step <= rewound.step}
+            self._pinned = {step for step in self._pinned if step <= rewound.step}
+
+    def _commit(self, attempt: int, step: int, seconds: float) -> list[ev.AnyEvent]:
+        began, marks, notices = time.monotonic(), dict[str, str](), list[ev.AnyEvent]()
+        if self._policy.is_kept(step) or step in self._kept:
+            marks[KEPT] = ""
+        if self._starts_jobs and self._policy.has_job(step):
+            marks[HOLD] = ""
+        if lost := self._milestone_lost_before(step):  # the ranks will not come by it again
+            text = f"the milestone at step {lost} was lost before it reached the disk"
+            notices.append(ev.Notice("warning", f"{text}. Step {step} is pinned in its place"))
+            marks[PIN] = f"{text}\n"
+        size = self._checkpoints.commit(attempt, step, marks)
+        return [ev.Saved(step, size, seconds + time.monotonic() - began), *notices]
+
+    def _milestone_lost_before(self, step: int) -> int | None:
+        saved = [*self._checkpoints.steps(), self._journal.state.saved_step]
+        if max(saved) >= step:
+            return None
+        return next(filter(self._policy.is_milestone, range(max(saved) + 1, step)), None)
+
+    def _commit_milestones_before(self, step: int) -> list[ev.AnyEvent]:
+        events = []
+        for attempt, earlier in self._complete_saves(before=step):
+            if self._is_missing_milestone(earlier):
+                events += self._commit(attempt, earlier, 0.0)
+        return events
+
+    def _is_missing_milestone(self, step: int) -> bool:
+        is_milestone = self._policy.is_milestone(step) or step in self._kept
+        return is_milestone and step not in self._checkpoints.steps()
+
+    def _complete_saves(self, before: float = math.inf) -> list[tuple[int, int]]:
+        """Attempt and step of each pending save that could be committed, oldest first."""
+        saves = [
+            (attempt, step)
+            for attempt, step in self._checkpoints.pending()
+            if step < before
+            and not self._journal.state.is_void(attempt)
+            and self._checkpoints.is_complete(attempt, step)
+        ]
+        return sorted(saves, key=lambda save: save[::-1])
+
+    def _mark_kept(self, past: RunState) -> None:
+        """Marks what any of the run's settings have kept for good, and has no mark yet."""
+        checkpoints = self._checkpoints
+        committed = [step for step in checkpoints.steps() if not checkpoints.is_kept(step)]
+        if not (steps := {*committed, *(step for _, step in checkpoints.pending())}):
+            return
+        self._kept = kept_by_history(read_events(self._run.journal), steps)
+        self._kept |= set(filter(self._policy.is_kept, committed))
+        if past.started:  # its agents may have saved steps that it never heard of
+            unheard = (step for step in steps if step > past.furthest_step)
+            self._kept |= set(filter(policy_of(past.started).is_kept, unheard))
+        for step in self._kept.intersection(committed):
+            with contextlib.suppress(OSError):  # each start finds it in the journal again
+                checkpoints.keep(step)
+
+    def _saved(self, step: int) -> ev.Saved | None:
+        try:
+            shards = self._checkpoints.open(step).manifest.shards
+        except Damaged:  # the ranks will say so, and set it aside
+            return None
+        return ev.Saved(step, sum(shard.bytes for shard in shards), 0.0)
+
+    def _unreported_steps(self, past: RunState, saved: int) -> list[ev.Step]:
+        """The steps up to `saved` that agents could no longer tell their supervisor of."""
+        pattern, steps = self._checkpoints.unreported_steps(), list[ev.Step]()
+        for name in fnmatch.filter(names_in(pattern.parent), pattern.name):
+            with contextlib.suppress(msgspec.MsgspecError):
+                told = pattern.with_name(name).read_bytes()
+                steps += msgspec.json.decode(told, type=list[ev.Step])
+        steps.sort(key=lambda step: (step.step, step.attempt))
+        last_attempts = {step.step: step for step in steps}.values()
+        return [
+            step
+            for step in last_attempts
+            if past.step < step.step <= saved and not past.is_void(step.attempt)
+        ]

@@ -1,0 +1,237 @@
+"""The data of every blend in a run's course: found, checked against its record, and recorded."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ..data import check_data
+from ..data.boundaries import boundary_warnings
+from ..data.catalogue import Paths, scan_source
+from ..data.checksums import DataChanged
+from ..data.locating import OtherData, Sources, find_by_fingerprint, find_in_place, find_moved
+from ..data.prefixes import list_prefixes
+from ..data.record import DataRecord, earlier_catalogues
+from ..data.shard import Shard
+from ..directory import RunDirectory
+from ..errors import UserError
+from ..journal.events import Changed
+from ..journal.state import RunState
+from ..settings import Settings
+from ..settings.data import SAMPLE
+from ..settings.stored import relocated_path
+from ..system.outages import is_an_outage
+from ..text import plural
+from .schedule import TrainingSchedule
+
+_SHOWN_FILES = 3
+
+
+@dataclass(frozen=True)
+class RunData:
+    record: DataRecord
+    fingerprint: str
+    """Of the first blend's sample order."""
+    warnings: list[str]
+
+
+def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> RunData:
+    """Raises UserError for data that has changed, or cannot be trained on. Writes nothing.
+
+    `run` holds the record, if that is not `run.dir`, as for a fork.
+    """
+    record = find_data(settings, past, run)
+    fingerprints = [check_data(blend, record) for blend in _blends(settings, past)]
+    warnings = [] if past.furthest_step else boundary_warnings(record.shards, settings)
+    if past.furthest_step and (before := DataRecord.read(run or RunDirectory.of(settings))):
+        warnings += _partly_compared(before, record)
+    return RunData(record, fingerprints[0], warnings + unused_files(record))
+
+
+def find_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> DataRecord:
+    """The files that the run began with, as they lie now. Before its first step, all there are."""
+    if past.started is None or past.started.script or past.furthest_step == 0:
+        return _as_it_is(settings, past, DataRecord.of(settings, {}))
+    run = run or RunDirectory.of(settings)
+    record = DataRecord.read(run)
+    found = _find_first_blend(settings, record) if record else {}
+    recorded = record.by_paths if record else {}
+    if not record:
+        found = _prove(run, settings, past.started.data, {}, "data.paths")
+    for span in TrainingSchedule.of(settings, past).blends:
+        for paths in (source.path for source in span.settings.data.paths):
+            if record and paths in recorded and paths not in found:
+                try:
+                    found[paths] = _find_later_source(paths, settings, record, found, run)
+                except DataChanged as error:
+                    raise UserError(f"in the blend from step {span.first_step}, {error}") from None
+        found |= _later_blend(run, span.settings, span.first_step, past, found)
+    return DataRecord.of(settings, found)
+
+
+def data_problem(settings: Settings, state: RunState) -> str | None:
+    """Why the next start would refuse the data, as things are now."""
+    if state.started and state.started.script:
+        return None
+    try:
+        find_data(settings, state)
+    except (UserError, OSError) as error:
+        return None if is_an_outage(error) else str(error)
+    return None
+
+
+def data_ahead(settings: Settings, past: RunState) -> DataRecord:
+    """As `find_data`, but for `index` and `plan`, which may be given a future blend."""
+    try:
+        return find_data(settings, past)
+    except OtherData:
+        record = DataRecord.read(RunDirectory.of(settings)) or DataRecord()
+        found = {
+            source.paths: find_in_place(source.shards, source.paths, settings)
+            for source in record.only(_blends(settings, past)).sources
+            if SAMPLE not in source.paths
+            and record.validation_fraction == settings.data.validation_fraction
+        }
+        return _as_it_is(settings, past, DataRecord.of(settings, found))
+
+
+def recorded_data(settings: Settings, state: RunState) -> DataRecord:
+    """The files that the run reads, with no look at them if its record is current."""
+    record = DataRecord.read(RunDirectory.of(settings))
+    if record and record.is_current(settings):
+        return record.only(_blends(settings, state))
+    return find_data(settings, state)
+
+
+def record_change(settings: Settings, state: RunState) -> None:
+    """Records the sources as the last turn leaves them. The journal's holder calls it."""
+    run, before = RunDirectory.of(settings), replace(state, edits=state.edits[:-1])
+    if _paths(settings, state) == _paths(settings, before):
+        return
+    record = recorded_data(settings, before)
+    found = record.by_paths
+    for span in TrainingSchedule.of(settings, state).blends:
+        found |= _later_blend(run, span.settings, span.first_step, state, found)
+    sources = DataRecord.of(settings, found).only(_blends(settings, state))
+    try:
+        sources.with_checksums(settings).write(run)
+    except OSError as error:
+        raise UserError(f"the new blend cannot be recorded in {run.root}: {error}") from None
+
+
+def unused_files(record: DataRecord) -> list[str]:
+    """A warning, if the run's paths now match files that it does not read."""
+    used = {SAMPLE, *(shard.prefix for shard in record.shards)}
+    matched: set[str] = set()
+    for source in record.sources:
+        there = {prefix for path in source.paths for prefix in list_prefixes(path)}
+        if there & used:  # otherwise the source has moved, and these are what it left behind
+            matched |= there
+    if not (unused := sorted(matched - used)):
+        return []
+    return [
+        f"data.paths matches {plural(len(unused), 'shard')} that the run did not begin with, and "
+        f"leaves unused: {_listed(unused)}. To train on new files, add them as a source of their "
+        "own with `outlast change RUN data.paths=…`"
+    ]
+
+
+def _partly_compared(before: DataRecord, now: DataRecord) -> list[str]:
+    def mtimes(record: DataRecord) -> set[tuple[str, int]]:
+        sums = ((shard.prefix, shard.checksums[0]) for shard in record.shards if shard.checksums)
+        return {(prefix, each.times[0]) for prefix, each in sums if not each.is_whole}
+
+    if not (touched := sorted(prefix for prefix, _ in mtimes(now) - mtimes(before))):
+        return []
+    return [
+        f"{plural(len(touched), 'shard')} with a new path or mtime seemed unchanged, but the data "
+        f"is too large to compare whole: {_listed(touched)}"
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN_FILES]) + ", …" * (len(names) > _SHOWN_FILES)
+
+
+def _find_first_blend(settings: Settings, record: DataRecord) -> Sources:
+    """A source at other paths than before takes the place of the one with its number."""
+    wanted, recorded = [source.path for source in settings.data.paths], record.by_paths
+    if len(wanted) != len(record.first_blend):
+        raise OtherData(
+            f"data.paths has {plural(len(wanted), 'source')}, and the run began with "
+            f"{len(record.first_blend)}. Restore the setting, or start a new run with another "
+            "run.dir. `outlast change` alters the blend from a step on."
+        )
+    if settings.data.validation_fraction != record.validation_fraction:
+        raise OtherData(
+            f"data.validation_fraction was {record.validation_fraction} and is now "
+            f"{settings.data.validation_fraction}, which would change the run's sample order. "
+            "Restore it, or start a new run with another run.dir."
+        )
+    return {
+        paths: (find_in_place if paths == old else find_moved)(recorded[old], paths, settings)
+        for paths, old in zip(wanted, record.first_blend, strict=True)
+    }
+
+
+def _find_later_source(
+    paths: Paths, settings: Settings, record: DataRecord, first: Sources, run: RunDirectory
+) -> list[Shard]:
+    """A change's paths are fixed in the journal, so its shards follow the run's moves by record.
+
+    They follow a source of the `first` blend that has the same files, or else the run's folder.
+    """
+    recorded = record.by_paths
+    prefixes = [shard.prefix for shard in recorded[paths]]
+    for source, old in zip(settings.data.paths, record.first_blend, strict=True):
+        if prefixes == [shard.prefix for shard in recorded[old]]:
+            return first[source.path]
+    before = Path(record.folder or run.root)
+    shards = [
+        msgspec.structs.replace(shard, prefix=relocated_path(shard.prefix, before, run.root))
+        for shard in recorded[paths]
+    ]
+    return find_in_place(shards, paths, settings)
+
+
+def _later_blend(
+    run: RunDirectory, blend: Settings, step: int, state: RunState, known: Sources
+) -> Sources:
+    """The shards of those sources that are not `known`."""
+    lacking = [source.path for source in blend.data.paths if source.path not in known]
+    given = {t.step: t.data for t in state.edits if isinstance(t, Changed) and t.data}
+    if lacking and step in given:
+        return _prove(run, blend, given[step], known, f"the blend from step {step}")
+    return {paths: scan_source(paths, blend) for paths in lacking}
+
+
+def _prove(
+    run: RunDirectory, blend: Settings, fingerprint: str, known: Sources, name: str
+) -> Sources:
+    earlier = list(earlier_catalogues(run))
+    if (found := find_by_fingerprint(fingerprint, blend, known, earlier)) is not None:
+        return found
+    for source in blend.data.paths:
+        if source.path not in known:
+            scan_source(source.path, blend)  # names a file that is missing or damaged
+    raise OtherData(
+        f"the files in {name}, with their weights and data.validation_fraction, are not the ones "
+        f"that {run.root} was given, and it has no list of those. Restore them and take away any "
+        "that were added since, or start a new run with another run.dir."
+    )
+
+
+def _as_it_is(settings: Settings, state: RunState, record: DataRecord) -> DataRecord:
+    for blend in _blends(settings, state):
+        record = record.including(blend)
+    return record
+
+
+def _blends(settings: Settings, state: RunState) -> list[Settings]:
+    """The run's own comes first, even if a change has replaced it from step 1."""
+    spans = TrainingSchedule.of(settings, state).blends
+    return [settings, *(span.settings for span in spans if span.settings.data != settings.data)]
+
+
+def _paths(settings: Settings, state: RunState) -> set[tuple[str, ...]]:
+    return {source.path for blend in _blends(settings, state) for source in blend.data.paths}

@@ -1,0 +1,107 @@
+"""Each step's settings and samples, as a function of the first settings and the journal's turns.
+
+Nothing here depends on what has been run, so a recovery meets each change at the same step.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..journal.events import Changed, Skipped
+from ..journal.state import RunState
+from ..settings import Settings
+from .values import dotted, with_values
+
+
+@dataclass(frozen=True)
+class Span:
+    """Steps that share their settings."""
+
+    first_step: int
+    settings: Settings
+    trained_before: int
+    """Samples, not counting skipped ones."""
+
+
+class TrainingSchedule:
+    def __init__(self, base: Settings, edits: Sequence[Changed | Skipped] = ()) -> None:
+        self.base, self.edits = base, list(edits)
+        self.spans = [Span(1, base, 0)]
+        self._skipped: list[range] = []
+        values: dict[int, dict[str, Any]] = {}
+        # In the journal's order, since a skip means the samples that its steps had at the time.
+        for edit in edits:
+            if isinstance(edit, Skipped):
+                self._skip(edit)
+            else:
+                # A value that holds anyway withdraws the step's own, and must not outlast it.
+                held = dotted(self.at(edit.step - 1) if edit.step > 1 else base)
+                merged = values.get(edit.step, {}) | edit.values
+                values[edit.step] = {k: v for k, v in merged.items() if held.get(k, ...) != v}
+                self._lay_out(values)
+
+    @classmethod
+    def of(cls, settings: Settings, state: RunState) -> "TrainingSchedule":
+        return cls(settings, state.edits)
+
+    def edited(self, edit: Changed | Skipped) -> "TrainingSchedule":
+        return TrainingSchedule(self.base, [*self.edits, edit])
+
+    @property
+    def last_step(self) -> int:
+        return self.spans[-1].settings.train.steps
+
+    def at(self, step: int) -> Settings:
+        return self._span(step).settings
+
+    def changes_at(self, step: int) -> bool:
+        return step > 1 and self._span(step).first_step == step
+
+    def trained(self, steps: int) -> int:
+        """The samples in the first `steps` steps."""
+        span = self._span(steps + 1)
+        return (
+            span.trained_before + (steps + 1 - span.first_step) * span.settings.train.global_batch
+        )
+
+    def samples(self, step: int) -> list[int]:
+        """Where the step's batch lies in the run's stream of samples."""
+        return list(map(self._in_stream, range(self.trained(step - 1), self.trained(step))))
+
+    def position(self, steps: int) -> int:
+        """How far the first `steps` steps read the stream, skipped samples included."""
+        return self._in_stream(self.trained(steps) - 1) + 1
+
+    @property
+    def blends(self) -> list[Span]:
+        """The legs with which another blend of sources begins."""
+        before = [None, *(span.settings.data.paths for span in self.spans)]
+        pairs = zip(self.spans, before, strict=False)
+        return [span for span, paths in pairs if span.settings.data.paths != paths]
+
+    def _span(self, step: int) -> Span:
+        return self.spans[
+            bisect_right(self.spans, max(step, 1), key=lambda span: span.first_step) - 1
+        ]
+
+    def _lay_out(self, values: dict[int, dict[str, Any]]) -> None:
+        self.spans = [Span(1, self.base, 0)]
+        for step in sorted(values):
+            if step > self.last_step + 1:  # the run has been cut short before it
+                break
+            span = Span(step, with_values(self.at(step), values[step]), self.trained(step - 1))
+            if span.settings != self.at(step):
+                self.spans = [*(each for each in self.spans if each.first_step < step), span]
+
+    def _skip(self, skipped: Skipped) -> None:
+        start = self._in_stream(self.trained(skipped.first_step - 1))
+        stop = self.position(skipped.last_step)
+        others = [span for span in self._skipped if not start <= span.start < stop]
+        self._skipped = sorted([*others, range(start, stop)], key=lambda span: span.start)
+
+    def _in_stream(self, number: int) -> int:
+        for span in self._skipped:
+            if span.start <= number:
+                number += len(span)
+        return number

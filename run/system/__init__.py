@@ -1,0 +1,1 @@
+"""The operating system, as Outlast needs it: files, processes, retries and logs."""

@@ -1,0 +1,57 @@
+"""Which code trains a run. The journal records it, so that a bend in a curve can be traced."""
+
+import contextlib
+import functools
+import hashlib
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+
+PACKAGES = ("cli", "configs", "launch", "report", "run", "slurm", "train")
+"""Outlast's own, which lie side by side in `CODE`."""
+CODE = Path(__file__).parents[2]
+
+_LIBRARIES = ("torch", "megatron-core", "transformer-engine", "triton", "numpy", "tokenizers")
+
+
+@functools.cache
+def rank_software() -> dict[str, str]:
+    """The hash of Outlast's source, and the libraries' versions. Cached, as imports are."""
+    return {"code": _own_code()} | _installed()
+
+
+def supervisor_software(script: Sequence[str], *, in_image: bool) -> dict[str, str]:
+    """What the supervisor can tell. The libraries in a container image are the ranks' to report."""
+    found = {"code": _own_code()} | ({} if in_image else _installed())
+    if script and Path(script[0]).is_file():
+        found["script"] = _digest([Path(script[0])])
+    return found
+
+
+def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    changes = [
+        f"{name} was {before[name]} and is now {version}"
+        for name, version in now.items()
+        if before.get(name, version) != version
+    ]
+    return f"the software has changed: {', '.join(changes)}" if changes else None
+
+
+def _own_code() -> str:
+    return _digest(file for name in PACKAGES for file in sorted((CODE / name).rglob("*.py")))
+
+
+def _installed() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("outlast", *_LIBRARIES):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:12]
