@@ -126,18 +126,20 @@ class Pair(Message):
 
 
 class TellRanks(Message):
-    message: link.SetIntervals | link.Stop | link.Wanted
+    message: link.SetIntervals | link.Stop | link.Requested
 
 
 class Heartbeat(Message):
     attempt: int
-    beats: dict[int, link.Beat]
+    beats: dict[int, link.Heartbeat]
 
 
 class RankSaid(Message):
     attempt: int
     rank: int
-    message: link.Record | link.Paused | link.NotFinite | link.Rejected | link.Staged | link.Done
+    message: (
+        link.JournalEvent | link.Paused | link.NotFinite | link.Rejected | link.Staged | link.Done
+    )
 
 
 class RankFailed(Message):
@@ -150,7 +152,7 @@ class Probe(Message):
 
 
 class Probes(Message):
-    answers: dict[int, link.Probed]
+    answers: dict[int, link.ProbeReply]
     silent: dict[int, Silence]
     storage_answers: bool
 

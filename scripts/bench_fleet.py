@@ -70,13 +70,13 @@ class SimulatedAgent:
                 self._launched.set_result(time.monotonic())
             case wire.Probe():
                 beats = self._beats()
-                answers = {n: link.Probed(beats[n], self._counts[n]) for n in self._ranks}
+                answers = {n: link.ProbeReply(beats[n], self._counts[n]) for n in self._ranks}
                 return wire.Probes(answers, {}, True)
             case wire.Halt():
                 return wire.Halted([], [], [])
         return wire.Acknowledged()
 
-    def _traffic(self, rank: int) -> Iterator[link.Traffic]:
+    def _traffic(self, rank: int) -> Iterator[link.CollectiveCounts]:
         """All wait in their data-parallel group, but the culprit's neighbours wait for it."""
         half, first = self._world // 2, rank - rank % TENSOR
         neighbours, peer = tuple(range(first, first + TENSOR)), (rank + half) % self._world
@@ -89,10 +89,12 @@ class SimulatedAgent:
             (f"model {first % half}", (), False),
             ("world", (), False),
         ]:
-            yield link.Traffic(name, 9 + waiting, 9 + waiting, 9, waiting, "all_reduce", members)
+            yield link.CollectiveCounts(
+                name, 9 + waiting, 9 + waiting, 9, waiting, "all_reduce", members
+            )
 
-    def _beats(self) -> dict[int, link.Beat]:
-        beat = link.Beat(self._step, "training", time.monotonic() - self._moved_at, 2.5)
+    def _beats(self) -> dict[int, link.Heartbeat]:
+        beat = link.Heartbeat(self._step, "training", time.monotonic() - self._moved_at, 2.5)
         return dict.fromkeys(self._ranks, beat)
 
     async def _beat(self) -> None:
@@ -103,14 +105,14 @@ class SimulatedAgent:
 
     async def _train(self) -> None:
         began = await asyncio.shield(self._launched)
-        self._say(link.Record(ev.Restored(1, 0, "start", "simulated", "", 1.0, "", 1.0, 1)))
+        self._say(link.JournalEvent(ev.Restored(1, 0, "start", "simulated", "", 1.0, "", 1.0, 1)))
         for step in range(1, LAST_STEP + 1):
             await asyncio.sleep(began + step * STEP_SECONDS - time.monotonic())
             self._step, self._moved_at = step, time.monotonic()
-            self._say(link.Record(ev.Step(1, step, 1 / step, STEP_SECONDS)))
+            self._say(link.JournalEvent(ev.Step(1, step, 1 / step, STEP_SECONDS)))
             self._say(link.Staged(0, step, True, False, 0.03))
 
-    def _say(self, message: link.Record | link.Staged) -> None:
+    def _say(self, message: link.JournalEvent | link.Staged) -> None:
         self._channel.send(wire.RankSaid(1, self._ranks[0], message))
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ..run.journal.events import FaultFired
 from ..run.link.base import ControlClient
-from ..run.link.messages import Record
+from ..run.link.messages import JournalEvent
 from ..run.settings import Settings
 from ..run.settings.schema import Fault
 from . import private
@@ -55,7 +55,7 @@ class Rehearsal:
             on_time = step == fault.step if moment == "step" else step >= fault.step
             if fault.during == moment and on_time:
                 del self._pending[index]
-                self._link.send(Record(FaultFired(index, fault.model_dump())))
+                self._link.send(JournalEvent(FaultFired(index, fault.model_dump())))
                 self._cause(fault, batch)
                 return
 

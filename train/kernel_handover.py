@@ -14,7 +14,7 @@ from ..run.directory import RunDirectory
 from ..run.errors import UserError
 from ..run.journal.events import Notice
 from ..run.link.base import ControlClient
-from ..run.link.messages import Record
+from ..run.link.messages import JournalEvent
 from ..run.runtime import kernel_cache
 from ..run.settings import Settings
 
@@ -86,4 +86,4 @@ class KernelHandover:
                 f"the compiled kernels in {self._archive} could not be {done} ({reason}). "
                 "Training goes on, and a node that lacks them compiles its own"
             )
-            self._link.send(Record(Notice("warning", text)))
+            self._link.send(JournalEvent(Notice("warning", text)))

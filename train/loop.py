@@ -13,7 +13,7 @@ from ..run.directory import RunDirectory
 from ..run.errors import UserError
 from ..run.journal.events import Step
 from ..run.link.base import ControlClient
-from ..run.link.messages import Done, Record
+from ..run.link.messages import Done, JournalEvent
 from ..run.schedule import TrainingSchedule
 from ..run.schedule.learning_rate import learning_rate
 from .batches import Batches
@@ -136,7 +136,7 @@ class Loop:
         self._norms_step, settings = step, self.schedule.at(step)
         norms = measure_norms(self.state, settings, step, grad_norm, self.trainer.device)
         if self.link.assignment.rank == 0:
-            self.link.send(Record(norms))
+            self.link.send(JournalEvent(norms))
 
     def _check_hardware(self, step: int) -> None:
         """Before the vote, so that no rank saves a step that this device helped to compute."""

@@ -16,10 +16,10 @@ def profiled(settings: Settings, link: ControlClient, step: int) -> Iterator[Non
     if step not in settings.profile.steps or rank not in settings.profile.ranks:
         yield
         return
-    link.enter("saving")  # starting and writing a trace are slow, and no hang
+    link.enter("profiling")  # starting and writing a trace are slow, and no hang
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield
-        link.enter("saving")
+        link.enter("profiling")
     folder = RunDirectory.of(settings).profiles
     folder.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(folder / f"step-{step}-rank-{rank}.json.gz"))

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ..run.journal.events import Restored
 from ..run.link.base import ControlClient
-from ..run.link.messages import Record
+from ..run.link.messages import JournalEvent
 from ..run.model.arithmetic import flops_per_token
 from ..run.model.layout import Layout
 from ..run.runtime.environment import collective_timeout
@@ -64,7 +64,7 @@ def train(
         network, allowed = measure_network(device), settings.cluster.allow_sockets
         notices = judge_network(network, device.type, allowed, is_new_run)
         for notice in notices if link.assignment.rank == 0 else ():
-            link.send(Record(notice))
+            link.send(JournalEvent(notice))
     timer.end("communicators", device)
 
     batches = Batches(settings, layout, kernels, stream, device)

@@ -33,11 +33,11 @@ class Member:
     channel: Channel
     stacks_descriptor: int
     connected: bool = True
-    warm: rank.Warm | None = None
-    beat: rank.Beat | None = None
+    warm: rank.ImportsDone | None = None
+    beat: rank.Heartbeat | None = None
     beat_at: float = field(default_factory=time.monotonic)
     failed: rank.Failed | None = None
-    probed: rank.Probed | None = None
+    probed: rank.ProbeReply | None = None
     evidence_kept: bool = False
     done: bool = False
 
@@ -105,12 +105,12 @@ class Crew:
 
     def _hear(self, member: Member, message: rank.FromRank) -> None:
         match message:
-            case rank.Beat():
+            case rank.Heartbeat():
                 member.beat, member.beat_at = message, time.monotonic()
                 return
-            case rank.Warm():
+            case rank.ImportsDone():
                 member.warm = message
-            case rank.Probed():
+            case rank.ProbeReply():
                 member.probed = message
             case rank.EvidenceKept():
                 member.evidence_kept = True

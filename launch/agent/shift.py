@@ -68,7 +68,7 @@ class Shift:
     def members(self) -> dict[int, Member]:
         return {self.ranks[local]: member for local, member in self.crew.members.items()}
 
-    def beats(self) -> dict[int, rank.Beat]:
+    def beats(self) -> dict[int, rank.Heartbeat]:
         now = time.monotonic()
         return {
             number: replace(beat, still_seconds=beat.still_seconds + now - member.beat_at)
@@ -111,8 +111,14 @@ class Shift:
                 self._keeper.staged(key, message)
                 if member.local_rank == 0:
                     self._tell_supervisor(wire.RankSaid(self.attempt, number, message))
-            case rank.Record() | rank.Paused() | rank.NotFinite() | rank.Rejected() | rank.Done():
+            case (
+                rank.JournalEvent()
+                | rank.Paused()
+                | rank.NotFinite()
+                | rank.Rejected()
+                | rank.Done()
+            ):
                 self._tell_supervisor(wire.RankSaid(self.attempt, number, message))
-                if isinstance(message, rank.Record) and isinstance(message.event, Step):
+                if isinstance(message, rank.JournalEvent) and isinstance(message.event, Step):
                     self._steps.append(message.event)
                     self._has_stepped = True

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-from ...run.link.messages import Device, Phase, Probed
+from ...run.link.messages import Device, Phase, ProbeReply
 from ...run.settings.schema import Watchdog
 from ..protocol import Silence
 from .verdict import Verdict
 from .waits import Waits, trace_waits
 
-STORAGE_PHASES: frozenset[Phase] = frozenset({"indexing", "restoring", "data", "saving"})
+STORAGE_PHASES: frozenset[Phase] = frozenset(
+    {"indexing", "restoring", "data", "saving", "profiling"}
+)
 
 _MOST_EVIDENCE = 4
 # InfiniBand tries again for about 30 s before NCCL hears of it, and then names the peer.
@@ -25,7 +27,7 @@ def has_frozen_rank(silent: Mapping[int, Silence], seconds: float = 0.0) -> bool
     return any(each.state in _FROZEN_STATES and each.seconds >= seconds for each in silent.values())
 
 
-def is_anyone_waiting(answers: Mapping[int, Probed]) -> bool:
+def is_anyone_waiting(answers: Mapping[int, ProbeReply]) -> bool:
     return any(traffic.waiting for answer in answers.values() for traffic in answer.traffic)
 
 
@@ -35,7 +37,9 @@ def waits_for_network(watchdog: Watchdog, verdict: Verdict, still_seconds: float
     return verdict.test_fabric and in_time
 
 
-def waits_for_storage(answers: Mapping[int, Probed], silent: Mapping[int, Silence]) -> list[int]:
+def waits_for_storage(
+    answers: Mapping[int, ProbeReply], silent: Mapping[int, Silence]
+) -> list[int]:
     """The ranks that are reading or writing. A page fault on a mapped file holds the GIL."""
     for silence in silent.values():
         building = (silence.phase, silence.state) == ("indexing", "running")
@@ -52,7 +56,7 @@ def waits_for_storage(answers: Mapping[int, Probed], silent: Mapping[int, Silenc
 
 
 def judge_hang(
-    answers: Mapping[int, Probed],
+    answers: Mapping[int, ProbeReply],
     silent: Mapping[int, Silence],
     node_of: Callable[[int], str],
     still_seconds: float,
@@ -95,7 +99,7 @@ def judge_hang(
     return replace(verdict, rank=rank, nodes=tuple(nodes), blame="strike")
 
 
-def _user_buffer_group(answers: Mapping[int, Probed], rank: int) -> set[int]:
+def _user_buffer_group(answers: Mapping[int, ProbeReply], rank: int) -> set[int]:
     return set(answers[rank].user_buffer_group) if rank in answers else set()
 
 
@@ -108,7 +112,7 @@ def _halted(silent: Mapping[int, Silence]) -> dict[int, str]:
 
 
 def _waiting_for_nobody(
-    answers: Mapping[int, Probed], silent: Collection[int], waits: Waits
+    answers: Mapping[int, ProbeReply], silent: Collection[int], waits: Waits
 ) -> dict[int, str]:
     """The ends of the chains of waits, but for those that may wait unseen for a silent rank."""
     return {
@@ -119,7 +123,7 @@ def _waiting_for_nobody(
 
 
 def _shown_up(
-    answers: Mapping[int, Probed], silent: Mapping[int, Silence], waits: Waits
+    answers: Mapping[int, ProbeReply], silent: Mapping[int, Silence], waits: Waits
 ) -> dict[int, str]:
     """The strongest of the other kinds of evidence that names anyone."""
     ends = _waiting_for_nobody(answers, (), waits)
@@ -142,7 +146,7 @@ def _stalled_transfers(waits: Waits, node_of: Callable[[int], str]) -> list[str]
     ]
 
 
-def _left_over(answers: Mapping[int, Probed], waits: Waits) -> dict[int, str]:
+def _left_over(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
     """Weaker evidence: the ranks that are not where the others are."""
     return (
         {rank: reason for rank, reason in waits.unfinished.items() if rank not in waits.blocked}
@@ -156,22 +160,22 @@ def _describe_silence(rank: int, silence: Silence) -> str:
     return f"rank {rank} has been silent for {silence.seconds:.1f} s; its process is {state}"
 
 
-def _cut_off(answers: Mapping[int, Probed]) -> dict[int, str]:
+def _cut_off(answers: Mapping[int, ProbeReply]) -> dict[int, str]:
     cut = [rank for rank, answer in answers.items() if not answer.reaches_store]
     if len(cut) == len(answers) > 1:
         return {0: "no rank can reach the store that rank 0 hosts"}
     return {rank: f"rank {rank} cannot reach the attempt's store, and others can" for rank in cut}
 
 
-def _off_script(answers: Mapping[int, Probed], waits: Waits) -> dict[int, str]:
+def _off_script(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
     places = waits.blocked | waits.inside
-    astray = [rank for rank in places if answers[rank].off_script]
+    astray = [rank for rank in places if answers[rank].sequence_mismatch]
     if 2 * len(astray) > len(answers):
         return {}
     return {rank: f"rank {rank} is in {places[rank]}, unlike in the step before" for rank in astray}
 
 
-def _outside(answers: Mapping[int, Probed], waits: Waits) -> dict[int, str]:
+def _outside(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
     """Where the counts say nothing: a lone rank, or the few that others' first call waits for."""
     if len(answers) > 1 and (waits.blocked or not waits.inside):
         return {}

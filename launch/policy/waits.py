@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...run.link.messages import Probed, Traffic
+from ...run.link.messages import CollectiveCounts, ProbeReply
 
 
 @dataclass
@@ -28,9 +28,9 @@ class Waits:
         return self.blocked.keys() | self.inside.keys() | self.unfinished.keys()
 
 
-def trace_waits(answers: Mapping[int, Probed]) -> Waits:
+def trace_waits(answers: Mapping[int, ProbeReply]) -> Waits:
     """Linear in the number of ranks, however large their groups are."""
-    channels: dict[str, dict[int, Traffic]] = defaultdict(dict)
+    channels: dict[str, dict[int, CollectiveCounts]] = defaultdict(dict)
     for rank, answer in answers.items():
         for traffic in answer.traffic:
             channels[traffic.channel][rank] = traffic
@@ -38,7 +38,7 @@ def trace_waits(answers: Mapping[int, Probed]) -> Waits:
     for name, members in channels.items():
         # A recorder's group lists no members, and its absentees may never have used it.
         everyone = next(iter(members.values())).members or members
-        unused = Traffic(name, 0, 0, 0, False, "")
+        unused = CollectiveCounts(name, 0, 0, 0, False, "")
         _trace(
             name, {rank: members.get(rank, unused) for rank in everyone if rank in answers}, waits
         )
@@ -46,7 +46,7 @@ def trace_waits(answers: Mapping[int, Probed]) -> Waits:
     return waits
 
 
-def _trace_user_buffers(answers: Mapping[int, Probed], waits: Waits) -> None:
+def _trace_user_buffers(answers: Mapping[int, ProbeReply], waits: Waits) -> None:
     """Adds the waits inside user buffers' kernels, which no count shows.
 
     The ranks of such a group make the same calls. So one that is in none of them, and has
@@ -65,7 +65,7 @@ def _trace_user_buffers(answers: Mapping[int, Probed], waits: Waits) -> None:
             waits.awaited.setdefault(last, f"rank {rank} waits for rank {last} in user buffers")
 
 
-def _trace(channel: str, members: Mapping[int, Traffic], waits: Waits) -> None:
+def _trace(channel: str, members: Mapping[int, CollectiveCounts], waits: Waits) -> None:
     # The host may be waiting for an operation that its own GPU has yet to reach.
     within = {
         rank: traffic

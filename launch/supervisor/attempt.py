@@ -208,7 +208,7 @@ class Attempt:
                 self._context.changes.notify_all()
             case wire.RankSaid(message=rank.Rejected() as rejected):
                 self._saves.reject(rejected.step, rejected.reason)
-            case wire.RankSaid(message=rank.Record() as record):
+            case wire.RankSaid(message=rank.JournalEvent() as record):
                 self._record(record.event, record.seconds_ago)
 
     def _record(self, event: ev.AnyEvent, seconds_ago: float) -> None:

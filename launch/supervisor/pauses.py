@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...run.link.messages import Wanted
+from ...run.link.messages import Requested
 from .. import protocol as wire
 from ..policy.recovery import may_grow
 from ..policy.verdict import Verdict
@@ -68,7 +68,7 @@ class Pauses:
         elif now < self._retry_at:
             return
         else:
-            wanted = wire.TellRanks(Wanted("save", context.journal.state.step))
+            wanted = wire.TellRanks(Requested("save", context.journal.state.step))
             context.connections.send(self.pool.active, wanted)
         doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
         self._retry_seconds = min(doubled, _LONGEST_RETRY_SECONDS)

@@ -217,7 +217,7 @@ class RequestHandler:
     def _tell_ranks(self, each: _Open, what: Literal["save", "norms"]) -> None:
         if self._state.state == "training" and each.told != self._state.attempt:
             each.told, each.after = self._state.attempt, min(each.after, self._state.step)
-            message = wire.TellRanks(rank.Wanted(what, each.after))
+            message = wire.TellRanks(rank.Requested(what, each.after))
             self._context.connections.send(self._pool.active, message)
 
     async def _answer(self, asked: PendingRequest, granted: bool, text: str) -> None:

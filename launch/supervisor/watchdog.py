@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from ...run.link.messages import Beat, Phase, Probed
+from ...run.link.messages import Heartbeat, Phase, ProbeReply
 from ...run.saving.intervals import IntervalTuner
 from ...run.text import duration
 from .. import protocol as wire
@@ -33,7 +33,7 @@ class Watchdog:
     ) -> None:
         self._context, self._active, self._tuner, self._limits = context, active, tuner, limits
         self._settings = context.settings.watchdog
-        self._beats: dict[int, Beat] = {}
+        self._beats: dict[int, Heartbeat] = {}
         self._finished: set[int] = set()
         self._moved_at = self._probed_at = self._surveyed_at = time.monotonic()
         self._storage_stalled_at = self._warned_of_storage_at = float("-inf")
@@ -43,7 +43,7 @@ class Watchdog:
     def node_of(self, rank: int) -> str:
         return self._active[rank // self._context.settings.cluster.ranks_per_node]
 
-    def hear(self, beats: dict[int, Beat]) -> None:
+    def hear(self, beats: dict[int, Heartbeat]) -> None:
         now = time.monotonic()
         for rank, beat in beats.items():
             self._beats[rank] = beat
@@ -71,7 +71,7 @@ class Watchdog:
     def _step_under_way(self) -> int:
         return max((beat.step for beat in self._beats.values()), default=0) + 1
 
-    def _limit(self, answers: Mapping[int, Probed]) -> float:
+    def _limit(self, answers: Mapping[int, ProbeReply]) -> float:
         step = self._step_under_way()
         # A frozen rank's last heartbeat may be from long ago, in a more lenient phase. That cannot
         # be so of one that has just answered, nor of a pause, whose end is reported at once.

@@ -42,12 +42,12 @@ class ControlClient(ABC):
         if self.local_rank == 0:
             if self._suspension_watch:
                 self._suspension_watch.catch_up()
-            self.send(msg.Record(event, seconds_ago))
+            self.send(msg.JournalEvent(event, seconds_ago))
 
     def report_suspensions(self) -> None:
         """From now on, tells the journal's writer whenever this rank has not run for a while."""
         self._suspension_watch = SuspensionWatch(
-            lambda seconds: self.send(msg.Record(ev.Suspended(seconds)))
+            lambda seconds: self.send(msg.JournalEvent(ev.Suspended(seconds)))
         )
 
     def enter(self, phase: msg.Phase) -> None:
@@ -80,6 +80,6 @@ class ControlClient(ABC):
                     self.intervals = message.intervals
                 case msg.Stop():
                     self.stop_requested = True
-                case msg.Wanted():
+                case msg.Requested():
                     self.wanted[message.what] = max(self.wanted[message.what], message.after)
             self._changed.notify_all()

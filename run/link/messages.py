@@ -1,4 +1,8 @@
-"""What a rank and its agent tell each other."""
+"""The messages that a rank and its agent exchange. `FromRank` and `ToRank` list them.
+
+A snapshot takes four: the rank sends `Staging` and `Staged` around its copy into a slot, and the
+agent answers with `Copied` once the buddy holds it, and with `Written` once the disk does.
+"""
 
 import signal
 from typing import Literal
@@ -16,7 +20,8 @@ DEVICE = "OUTLAST_DEVICE"
 STANDBY = "OUTLAST_STANDBY"
 FORK_RANKS = "OUTLAST_FORK_RANKS"
 HEED_SIGTERM = "OUTLAST_HEED_SIGTERM"
-# Asks for stacks. Slurm and users' scripts have their own uses for SIGUSR1 and SIGUSR2.
+# Makes a rank write its stacks. Slurm and users' scripts have their own uses for SIGUSR1
+# and SIGUSR2.
 STACKS_SIGNAL = signal.SIGRTMIN + 7
 
 Device = Literal["cpu", "cuda"]
@@ -28,50 +33,59 @@ Phase = Literal[
     "data",
     "training",
     "saving",
+    "profiling",
     "evaluating",
     "script",
     "paused",
     "done",
 ]
+"""What a rank is doing. The watchdog chooses its time limit by it."""
 
 
 class Message(msgspec.Struct, tag=True):
-    pass
+    """The base of all messages. Each is sent with the name of its class."""
 
 
 class Hello(Message):
+    """A rank's first message, which tells the agent whose connection this is."""
+
     local_rank: int
     stacks_descriptor: int
     """The file that the rank's stacks go to, on STACKS_SIGNAL."""
 
 
 class ForkServerReady(Message):
-    """Instead of Hello, from a copy of a torchrun that sleeps until it is sent Wake."""
+    """A fork server's first message, in place of `Hello`. It then sleeps until it gets `Wake`."""
 
     warning: str | None
 
 
 class Wake(Message):
+    """Tells a fork server to become the node's next torchrun, with these further variables."""
+
     environment: dict[str, str]
 
 
-class Warm(Message):
-    """Imports are done. Local rank 0 has also opened a store that the attempt may use."""
+class ImportsDone(Message):
+    """The rank has done its imports, and waits for its `Assignment`."""
 
     store_port: int | None
+    """The port of a store that the attempt may use. Only local rank 0 opens one."""
 
 
-class Beat(Message, gc=False):
+class Heartbeat(Message, gc=False):
+    """Says where a rank is. A thread sends it, so it goes on while the main thread is stuck."""
+
     step: int
     phase: Phase
     still_seconds: float
-    """Since the rank last made progress."""
+    """The time since the rank last made progress."""
     busy_seconds: float = 0.0
     """A recent step's time, less its waits for other ranks."""
 
 
-class Record(Message):
-    """For the journal."""
+class JournalEvent(Message):
+    """Carries an event to the supervisor, which writes it to the journal."""
 
     event: (
         ev.Starting
@@ -90,7 +104,7 @@ class Paused(Message):
     """A script's rank has come to the end of a `Tracker.pause`."""
 
     total_seconds: float
-    """Of all its pauses in this attempt."""
+    """The length of all its pauses in this attempt."""
 
 
 class NotFinite(Message):
@@ -108,17 +122,21 @@ class Rejected(Message):
 
 
 class NeedSlots(Message):
+    """Asks the agent for shared memory in which to stage snapshots. It answers with `Slots`."""
+
     count: int
     bytes: int
 
 
 class Staging(Message):
-    """What this slot held is being overwritten."""
+    """The rank is about to overwrite this slot, so the snapshot in it is no longer valid."""
 
     slot: int
 
 
 class Staged(Message):
+    """The slot holds a whole snapshot, which the agent is to send to the buddy, disk or both."""
+
     slot: int
     step: int
     to_buddy: bool
@@ -128,26 +146,31 @@ class Staged(Message):
 
 
 class Failed(Message):
+    """The rank has raised an exception, and waits to be ended."""
+
     text: str
     cause: Cause | None = None
-    """Where the rank knows. Otherwise the text is diagnosed."""
+    """The cause, if the rank knows it. Otherwise the supervisor diagnoses the text."""
     final: bool = False
-    """Another attempt could not help."""
+    """Whether another attempt would fail in the same way."""
     collateral: bool = False
+    """Whether the rank only suffers from a fault that began in another."""
 
 
 class Done(Message):
+    """The rank has finished, or has stopped as asked, after this step."""
+
     step: int
 
 
-class Traffic(msgspec.Struct, frozen=True, gc=False):
+class CollectiveCounts(msgspec.Struct, frozen=True, gc=False):
     """A rank's operations in one group, or in one direction with one peer.
 
     NCCL calls return once they are queued, so the GPU can be far behind the host.
     """
 
     channel: str
-    """The same on every member."""
+    """The name of the group or direction, which is the same on every member."""
     enqueued: int
     started: int
     completed: int
@@ -158,26 +181,28 @@ class Traffic(msgspec.Struct, frozen=True, gc=False):
     """Left out for large groups, whose members are then those that report it."""
 
 
-class Probed(Message):
-    beat: Beat
-    traffic: list[Traffic]
-    off_script: bool = False
-    """Its calls in this step differ from those in the step before."""
+class ProbeReply(Message):
+    """A rank's answer to `Probe`, from which the watchdog works out who waits for whom."""
+
+    beat: Heartbeat
+    traffic: list[CollectiveCounts]
+    sequence_mismatch: bool = False
+    """Whether its collectives in this step differ from those in the step before."""
     reaches_store: bool = True
     user_buffer_group: tuple[int, ...] = ()
-    """The ranks that it also trades with through user buffers, which `traffic` does not show."""
+    """The ranks that it reaches through user buffers, whose transfers `traffic` does not show."""
 
 
 class EvidenceKept(Message):
-    pass
+    """The rank has written its flight recorder's dump, as `KeepEvidence` asked."""
 
 
 FromRank = (
     Hello
     | ForkServerReady
-    | Warm
-    | Beat
-    | Record
+    | ImportsDone
+    | Heartbeat
+    | JournalEvent
     | Paused
     | NotFinite
     | Rejected
@@ -186,7 +211,7 @@ FromRank = (
     | Staged
     | Failed
     | Done
-    | Probed
+    | ProbeReply
     | EvidenceKept
 )
 
@@ -204,7 +229,7 @@ class AttemptConfig(msgspec.Struct):
     memory_step: int | None
     """The step to resume from the agent's memory."""
     disk_steps: list[int]
-    """Otherwise, checkpoints to try, newest first."""
+    """The checkpoints to try, newest first, if there is no `memory_step`."""
     faults: list[int]
     """Indexes of the faults that have yet to happen."""
     edits: list[ev.Changed | ev.Skipped]
@@ -215,12 +240,16 @@ class AttemptConfig(msgspec.Struct):
 
 
 class Assignment(Message):
+    """Gives a waiting process its rank in an attempt."""
+
     rank: int
     node: str
     config: AttemptConfig
 
 
 class Slots(Message):
+    """The agent's answer to `NeedSlots`: one file of shared memory for each slot."""
+
     paths: list[str]
     restored: int | None
     """The slot that holds `AttemptConfig.memory_step`."""
@@ -239,26 +268,30 @@ class Written(Message):
 
 
 class SetIntervals(Message):
+    """Changes how many steps pass between snapshots, and between checkpoints."""
+
     intervals: Intervals
 
 
 class Stop(Message):
-    """Save at the next step boundary, and end there."""
+    """Asks the ranks to save at the next step boundary, and to end there."""
 
 
-class Wanted(Message):
-    """A save, or the norms, of some step after this one."""
+class Requested(Message):
+    """Asks the ranks to save, or to measure the norms of, some step later than `after`."""
 
     what: Literal["save", "norms"]
     after: int
 
 
 class Probe(Message):
-    pass
+    """Asks a rank that may be hung for a `ProbeReply`."""
 
 
 class KeepEvidence(Message):
-    pass
+    """Asks a rank to write its flight recorder's dump before it is ended."""
 
 
-ToRank = Assignment | Slots | Copied | Written | SetIntervals | Stop | Wanted | Probe | KeepEvidence
+ToRank = (
+    Assignment | Slots | Copied | Written | SetIntervals | Stop | Requested | Probe | KeepEvidence
+)

@@ -43,7 +43,7 @@ class AgentClient(ControlClient):
         AgentClient.current = self
 
     def await_assignment(self, store_port: int | None) -> msg.Assignment:
-        self.send(msg.Warm(store_port))
+        self.send(msg.ImportsDone(store_port))
         self.wait_until(lambda: hasattr(self, "assignment"))
         if os.environ.pop(msg.HEED_SIGTERM, None):  # it inherited its torchrun's deafness
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -52,8 +52,10 @@ class AgentClient(ControlClient):
         self.report_suspensions()
         return self.assignment
 
-    def beat(self) -> msg.Beat:
-        return msg.Beat(self.step, self.phase, time.monotonic() - self.moved_at, self.busy_seconds)
+    def beat(self) -> msg.Heartbeat:
+        return msg.Heartbeat(
+            self.step, self.phase, time.monotonic() - self.moved_at, self.busy_seconds
+        )
 
     def send(self, message: msg.FromRank) -> None:
         try:
@@ -70,7 +72,7 @@ class AgentClient(ControlClient):
 
     def _answer_unaided(self, question: msg.Probe | msg.KeepEvidence) -> None:
         probed = isinstance(question, msg.Probe)
-        self.send(msg.Probed(self.beat(), []) if probed else msg.EvidenceKept())
+        self.send(msg.ProbeReply(self.beat(), []) if probed else msg.EvidenceKept())
 
     def _keep_beating(self) -> None:
         while True:

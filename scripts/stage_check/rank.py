@@ -81,7 +81,7 @@ class _Link(ControlClient):
             known=None,
         )
         self.receive(msg.Assignment(rank, "emulated", config))
-        self.receive(msg.Wanted("norms", 0))
+        self.receive(msg.Requested("norms", 0))
 
     def send(self, message: msg.FromRank) -> None:
         """Nobody is listening."""

@@ -143,7 +143,7 @@ class StandaloneClient(ControlClient):
                 self._write(
                     ev.Notice("warning", self._run.checkpoints.reject(message.step, message.reason))
                 )
-            case msg.Record() if self._journal:
+            case msg.JournalEvent() if self._journal:
                 if event := self._suspensions.for_journal(message.event, self._journal.now()):
                     self._write(event)
                 if isinstance(event, ev.Step):

@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from ...run.directory import RunDirectory
-from ...run.link.messages import EvidenceKept, KeepEvidence, Probe, Probed, Traffic
+from ...run.link.messages import CollectiveCounts, EvidenceKept, KeepEvidence, Probe, ProbeReply
 from ...run.link.to_agent import AgentClient
 from ...run.settings import Settings
 from . import recorder
@@ -20,7 +20,7 @@ _STORE_SECONDS = 0.4
 
 
 def watch(
-    link: AgentClient, settings: Settings, more_traffic: Callable[[], list[Traffic]] = list
+    link: AgentClient, settings: Settings, more_traffic: Callable[[], list[CollectiveCounts]] = list
 ) -> TrafficLog:
     traffic = TrafficLog()
     traffic.install()
@@ -42,7 +42,9 @@ def watch(
             # Or a collective that a script has only just begun would look as old as the last one.
             link.on_beat()
             group = user_buffer_group(settings, rank)
-            link.send(Probed(link.beat(), counted, traffic.off_script, _answers(store), group))
+            link.send(
+                ProbeReply(link.beat(), counted, traffic.sequence_mismatch, _answers(store), group)
+            )
         else:
             folder = RunDirectory.of(settings).evidence(config.attempt)
             folder.mkdir(parents=True, exist_ok=True)

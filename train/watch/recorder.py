@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ...run.link.messages import Traffic
+from ...run.link.messages import CollectiveCounts
 
 
 def dump(entries: bool = True) -> bytes:
@@ -23,7 +23,7 @@ def total_enqueued() -> int:
     return sum(int(status["last_enqueued_collective"]) + 1 for status in statuses.values())
 
 
-def recorded_traffic() -> list[Traffic]:
+def recorded_traffic() -> list[CollectiveCounts]:
     """Collectives that Python never sees, such as those of torch's DistributedDataParallel."""
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for entry in json.loads(dump()).get("entries", []):
@@ -37,5 +37,7 @@ def recorded_traffic() -> list[Traffic]:
         completed = current["collective_seq_id"] - bool(unfinished)
         channel = f"recorded {description} group {name}"
         operation = current["profiling_name"].partition(":")[2]
-        traffic.append(Traffic(channel, enqueued, enqueued, completed, bool(unfinished), operation))
+        traffic.append(
+            CollectiveCounts(channel, enqueued, enqueued, completed, bool(unfinished), operation)
+        )
     return traffic

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...run.link.messages import Traffic
+from ...run.link.messages import CollectiveCounts
 
 # A pattern, because torch renames the variants from release to release.
 _COLLECTIVES = re.compile(
@@ -42,11 +42,11 @@ class _Channel:
     operations: deque[str] = field(default_factory=lambda: deque(maxlen=1024))
     """The latest ones' names."""
 
-    def report(self) -> Traffic:
+    def report(self) -> CollectiveCounts:
         back = min(max(self.enqueued - self.completed, 1), len(self.operations))
         waiting = self.awaited > self.completed or (self.calling and self.started == self.enqueued)
         counts = self.enqueued, self.started, self.completed
-        return Traffic(self.name, *counts, waiting, self.operations[-back], self.members)
+        return CollectiveCounts(self.name, *counts, waiting, self.operations[-back], self.members)
 
 
 type _Operations = list[tuple[_Channel, int]]
@@ -118,11 +118,11 @@ class TrafficLog:
         _wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
         _wrap(dist.Work, "wait", self._wait)
 
-    def report(self) -> list[Traffic]:
+    def report(self) -> list[CollectiveCounts]:
         return [channel.report() for channel in list(self._channels.values()) if channel.enqueued]
 
     @property
-    def off_script(self) -> bool:
+    def sequence_mismatch(self) -> bool:
         usual = self._usual_calls
         return self._in_step and bool(usual) and self._calls != usual[: len(self._calls)]
 

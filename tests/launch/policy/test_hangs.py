@@ -2,16 +2,18 @@ import pytest
 
 from outlast.launch.policy.hangs import judge_hang, waits_for_network, waits_for_storage
 from outlast.launch.protocol import Silence
-from outlast.run.link.messages import Beat, Probed, Traffic
+from outlast.run.link.messages import CollectiveCounts, Heartbeat, ProbeReply
 from outlast.run.settings.schema import Watchdog
 
 
 def at(channel, enqueued, started, completed, operation="allreduce"):
-    return Traffic(channel, enqueued, started, completed, enqueued > completed, operation)
+    return CollectiveCounts(channel, enqueued, started, completed, enqueued > completed, operation)
 
 
 def judge(*ranks, silent=(), phase="training", per_node=2):
-    answers = {rank: Probed(Beat(5, phase, 9), list(each)) for rank, each in enumerate(ranks)}
+    answers = {
+        rank: ProbeReply(Heartbeat(5, phase, 9), list(each)) for rank, each in enumerate(ranks)
+    }
     answers = {rank: answer for rank, answer in answers.items() if rank not in dict(silent)}
     return judge_hang(answers, dict(silent), lambda rank: f"node{rank // per_node}", 9)
 
@@ -100,14 +102,19 @@ def test_a_script_in_which_nobody_waits_may_just_be_computing():
 
 
 def test_a_rank_that_reads_is_waited_for_unless_another_is_frozen():
-    answers = {0: Probed(Beat(5, "training", 9), []), 1: Probed(Beat(5, "data", 9), [])}
+    answers = {
+        0: ProbeReply(Heartbeat(5, "training", 9), []),
+        1: ProbeReply(Heartbeat(5, "data", 9), []),
+    }
     assert waits_for_storage(answers, {}) == [1]
     assert waits_for_storage({0: answers[0]}, {1: Silence(9, "disk-sleep", "data")}) == [1]
     assert waits_for_storage(answers, {2: Silence(9, "stopped", "data")}) == []
 
 
 def test_a_restore_that_is_stuck_in_a_collective_is_no_wait_for_storage():
-    answers = {rank: Probed(Beat(0, "restoring", 9), [at("dp", 1, 1, 0)]) for rank in range(2)}
+    answers = {
+        rank: ProbeReply(Heartbeat(0, "restoring", 9), [at("dp", 1, 1, 0)]) for rank in range(2)
+    }
     assert waits_for_storage(answers, {}) == []
 
 
@@ -127,7 +134,7 @@ def test_the_chain_of_waits_outweighs_the_silence_of_a_live_rank(state):
 def judge_with_user_buffers(*ranks, silent=()):
     """Each node is a tensor-parallel group of two."""
     answers = {
-        rank: Probed(Beat(5, "training", 9), each, user_buffer_group=(rank & ~1, rank | 1))
+        rank: ProbeReply(Heartbeat(5, "training", 9), each, user_buffer_group=(rank & ~1, rank | 1))
         for rank, each in enumerate(ranks)
         if rank not in dict(silent)
     }

@@ -16,7 +16,7 @@ from outlast.run import requests
 from outlast.run.checkpoint.snapshot import is_intact
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
-from outlast.run.link.messages import Wanted
+from outlast.run.link.messages import Requested
 from support.rankless import PAUSE, RanklessRun
 from support.rankless import storage as storage
 
@@ -54,7 +54,7 @@ async def test_growth_waits_for_a_save_while_training_goes_on(tmp_path, storage,
     assert [each.action for each in live.events if isinstance(each, ev.Incident)] == ["restart"]
 
     assert (plan(None), plan(None)) == (None, None)
-    assert live.connections.sent == [wire.TellRanks(Wanted("save", 5))]
+    assert live.connections.sent == [wire.TellRanks(Requested("save", 5))]
     storage.mend()
     await live.train(save=True)
     await live.restart(plan(None))
@@ -217,7 +217,7 @@ async def test_a_save_is_answered_only_by_a_save_after_a_fall_back(tmp_path, sto
     name = requests.leave(live.run, requests.Save())
     await live.handler.look()
     assert name not in live.state.answers
-    assert live.connections.sent == [wire.TellRanks(Wanted("save", 3))]
+    assert live.connections.sent == [wire.TellRanks(Requested("save", 3))]
     await live.train(save=True)
     await live.handler.look()
     assert (live.state.answers[name].text, live.run.checkpoints.steps()) == ("saved step 4", [2, 4])

@@ -8,11 +8,14 @@ import pytest
 from outlast.launch import protocol as wire
 from outlast.launch.policy.limits import HangLimits
 from outlast.launch.supervisor import watchdog as module
-from outlast.run.link.messages import Beat, Probed, Traffic
+from outlast.run.link.messages import CollectiveCounts, Heartbeat, ProbeReply
 from outlast.run.saving.intervals import IntervalTuner
 from outlast.run.settings import load_settings
 
-WAITING, BEHIND = [Traffic("dp", 8, 8, 7, True, "sum")], [Traffic("dp", 7, 7, 7, False, "sum")]
+WAITING, BEHIND = (
+    [CollectiveCounts("dp", 8, 8, 7, True, "sum")],
+    [CollectiveCounts("dp", 7, 7, 7, False, "sum")],
+)
 
 
 class TwoNodes:
@@ -69,11 +72,11 @@ class TwoNodes:
         return pytest.approx(self.wait(10_000)[1], abs=1.5)
 
     def _beat(self, rank):
-        return Beat(*self._places[rank], self.now - self._moved_at, self._busy[rank])
+        return Heartbeat(*self._places[rank], self.now - self._moved_at, self._busy[rank])
 
     async def _answer(self, requests, expected, seconds):
         """As an agent does: the ranks answer at once, and storage is given 1.5 s."""
-        answers = [{rank: Probed(self._beat(rank), self.traffic[rank])} for rank in (0, 1)]
+        answers = [{rank: ProbeReply(self._beat(rank), self.traffic[rank])} for rank in (0, 1)]
         self.now += min(max(self.stalled_until - self.now, 0), 1.5)
         answered, still = self.now >= self.stalled_until, self.now - self._moved_at
         return {

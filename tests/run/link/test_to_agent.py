@@ -43,7 +43,7 @@ def receive(link):
 def test_a_rank_in_its_exit_handlers_answers_a_probe_and_lives():
     with lingering_rank() as (rank, link):
         link.sendall(frame(msg.Probe()))
-        assert isinstance(receive(link), msg.Probed)
+        assert isinstance(receive(link), msg.ProbeReply)
         rank.communicate(b"\n")
         assert rank.returncode == 0
 

@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from outlast.launch.policy.hangs import judge_hang
-from outlast.run.link.messages import Beat, Probed
+from outlast.run.link.messages import Heartbeat, ProbeReply
 from outlast.run.model.layout import Layout
 from outlast.run.runtime.environment import training_environment, watch_environment
 from outlast.run.settings import load_settings
@@ -91,7 +91,7 @@ def serve(rank, store, steps, questions):
                 continue
             log.clock.poll()
             group = user_buffer_group(settings, rank)
-            probed = Probed(Beat(1, "training", 30), log.report(), user_buffer_group=group)
+            probed = ProbeReply(Heartbeat(1, "training", 30), log.report(), user_buffer_group=group)
             questions.send((probed, gate.closed))
 
     threading.Thread(target=answer, daemon=True).start()

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from outlast.run.link.messages import Beat, Probe
+from outlast.run.link.messages import Heartbeat, Probe
 from outlast.run.settings import load_settings
 from outlast.train.watch import probe, recorder
 
@@ -12,7 +12,7 @@ def test_a_collective_that_began_since_the_last_heartbeat_is_progress(monkeypatc
     store, sent = dist.TCPStore("127.0.0.1", 0, is_master=True), []
     config = SimpleNamespace(store=("127.0.0.1", store.port))
     link = SimpleNamespace(assignment=SimpleNamespace(config=config, rank=0), send=sent.append)
-    link.beat = lambda: Beat(0, "script", time.monotonic() - link.moved_at)
+    link.beat = lambda: Heartbeat(0, "script", time.monotonic() - link.moved_at)
     monkeypatch.setattr(probe.TrafficLog, "install", lambda self: None)
     probe.watch_script(link, load_settings("toy"))
     link.on_beat()
