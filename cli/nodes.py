@@ -9,7 +9,7 @@ from ..run.errors import UserError
 from .arguments import AsJson, local_path
 
 if TYPE_CHECKING:
-    from ..launch.history import Record, Standing
+    from ..launch.history import NodeRecord, Standing
 
 _MOST_DAYS = 3650
 
@@ -87,12 +87,12 @@ def _node_names(arguments: list[str]) -> list[str]:
 
 def _edits(
     action: Action, names: list[str], reason: str, days: float | None, known: set[str]
-) -> list["Record"]:
+) -> list["NodeRecord"]:
     import getpass
     import os
     import time
 
-    from ..launch.history import Record
+    from ..launch.history import NodeRecord
     from ..run.text import printable
 
     if not names:
@@ -104,7 +104,7 @@ def _edits(
     except (KeyError, OSError):  # A container may have no name for its user.
         user = f"uid {os.getuid()}"
     return [
-        Record(
+        NodeRecord(
             "exclude" if action == Action.exclude else "forgive",
             name,
             time.time(),

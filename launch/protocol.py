@@ -5,14 +5,15 @@ import msgspec
 from ..run.link import messages as link
 from ..run.system.processes import ProcessId
 from .channel import Address
-from .health.findings import Finding, Reading
+from .health.findings import GpuSummary, HealthFinding
 
 SECRET = "OUTLAST_SECRET"
 # In place of a node's name, where one command starts the agents of many.
 OWN_NAME = "-"
+KILL_SECONDS = 60.0
 
 
-class Key(msgspec.Struct, frozen=True, order=True, array_like=True):
+class SnapshotKey(msgspec.Struct, frozen=True, order=True, array_like=True):
     """Names a snapshot. Those of different attempts are never mixed, even at one step."""
 
     step: int
@@ -21,7 +22,7 @@ class Key(msgspec.Struct, frozen=True, order=True, array_like=True):
     rank: int
 
     @property
-    def set(self) -> tuple[int, int, int]:
+    def set_id(self) -> tuple[int, int, int]:
         return self.step, self.attempt, self.ranks
 
 
@@ -37,23 +38,23 @@ class RankExit(msgspec.Struct):
     """The end of its log, if it died without a word."""
 
 
-class Silence(msgspec.Struct):
+class SilentRank(msgspec.Struct):
     seconds: float
     state: str
     """The process's, as the kernel has it."""
     phase: link.Phase
 
 
-class Message(msgspec.Struct, tag=True, kw_only=True):
+class ControlMessage(msgspec.Struct, tag=True, kw_only=True):
     id: int = 0
 
 
-class Join(Message):
+class Join(ControlMessage):
     node: str
     agent: ProcessId
 
 
-class Prepare(Message):
+class Prepare(ControlMessage):
     settings: str
     script: list[str]
     former: ProcessId | None = None
@@ -62,7 +63,7 @@ class Prepare(Message):
     """The node must be able to open these."""
 
 
-class Prepared(Message):
+class Prepared(ControlMessage):
     gpus: int = 0
     free_memory: int = 0
     peer_address: Address = ("", 0)
@@ -71,47 +72,47 @@ class Prepared(Message):
     gpu_uuids: list[str] = []
 
 
-class Configure(Message):
+class Configure(ControlMessage):
     device: link.Device
     standby: bool
 
 
-class Check(Message):
+class CheckHealth(ControlMessage):
     thorough: bool
     data_files: list[str] = []
     """The node must be able to open these."""
 
 
-class Findings(Message):
-    """The answer to Check, and also sent unasked."""
+class HealthReport(ControlMessage):
+    """The answer to CheckHealth, and also sent unasked."""
 
-    findings: list[Finding]
-    reading: Reading | None = None
+    findings: list[HealthFinding]
+    reading: GpuSummary | None = None
     port_rates: list[float] | None = None
     """Of the active compute ports, in Gb/s."""
 
 
-class WarmUp(Message):
+class WarmUp(ControlMessage):
     attempt: int
     first_rank: int
 
 
-class Warmed(Message):
+class WarmedUp(ControlMessage):
     pids: list[int]
     store: Address
 
 
-class Fetch(Message):
+class FetchSnapshots(ControlMessage):
     """Get a verified copy of each snapshot: the node's own, or from one of these holders."""
 
-    holders: list[tuple[Key, list[Address]]]
+    holders: list[tuple[SnapshotKey, list[Address]]]
 
 
-class Fetched(Message):
+class SnapshotsFetched(ControlMessage):
     complete: bool
 
 
-class Launch(Message):
+class Launch(ControlMessage):
     """Goes to every node. Those with no ranks in the attempt get no orders."""
 
     config: link.AttemptConfig | None
@@ -121,20 +122,20 @@ class Launch(Message):
     excluded: bool
 
 
-class Pair(Message):
+class SetBuddy(ControlMessage):
     buddy: Address | None
 
 
-class TellRanks(Message):
+class TellRanks(ControlMessage):
     message: link.SetIntervals | link.Stop | link.Requested
 
 
-class Heartbeat(Message):
+class Heartbeat(ControlMessage):
     attempt: int
     beats: dict[int, link.Heartbeat]
 
 
-class RankSaid(Message):
+class RankMessage(ControlMessage):
     attempt: int
     rank: int
     message: (
@@ -142,120 +143,124 @@ class RankSaid(Message):
     )
 
 
-class RankFailed(Message):
+class RankFailed(ControlMessage):
     attempt: int
     rank_exit: RankExit
 
 
-class Probe(Message):
+class ProbeRanks(ControlMessage):
     pass
 
 
-class Probes(Message):
+class ProbeResults(ControlMessage):
     answers: dict[int, link.ProbeReply]
-    silent: dict[int, Silence]
+    silent: dict[int, SilentRank]
     storage_answers: bool
 
 
-class KeepEvidence(Message):
+class CollectEvidence(ControlMessage):
     ask_nccl: bool
 
 
-class Halt(Message):
+class Halt(ControlMessage):
     drop_unready: bool = False
     """Ranks that were never launched are kept for the next attempt, unless they are stuck."""
 
 
-class Halted(Message):
+class Halted(ControlMessage):
     rank_exits: list[RankExit]
-    held: list[Key]
-    findings: list[Finding]
+    held: list[SnapshotKey]
+    findings: list[HealthFinding]
 
 
-class Flush(Message):
+class FlushSnapshots(ControlMessage):
     """Write these snapshots to disk, and answer when no write is left."""
 
-    keys: list[Key]
+    keys: list[SnapshotKey]
 
 
-class ShardWritten(Message):
-    key: Key
+class ShardWritten(ControlMessage):
+    key: SnapshotKey
     seconds: float
     error: str | None
     copy_is_lost: bool = False
     """The node's copy is damaged or gone, so storage is not at fault and no retry can help."""
 
 
-class OfferPairTest(Message):
+class ChoosePairTestAddress(ControlMessage):
     pass
 
 
-class PairTest(Message):
+class PairTestAddress(ControlMessage):
+    address: Address
+
+
+class RunPairTest(ControlMessage):
     """As a reply, where the first node will listen; as a request, one node's half."""
 
     address: Address
     rank: int = 0
 
 
-class PairTested(Message):
+class PairTestResult(ControlMessage):
     passed: bool | None
     detail: str
 
 
-class Rehearse(Message):
+class InjectFault(ControlMessage):
     kind: str
     seconds: float
 
 
-class Warn(Message):
+class AgentWarning(ControlMessage):
     text: str
 
 
-class Acknowledged(Message):
+class Acknowledged(ControlMessage):
     pass
 
 
-class Terminated(Message):
+class SigtermReceived(ControlMessage):
     """The agent got SIGTERM. The supervisor sends it back, to show that it is in charge."""
 
 
-class Dismiss(Message):
+class Shutdown(ControlMessage):
     pass
 
 
 ToAgent = (
     Prepare
     | Configure
-    | Check
+    | CheckHealth
     | WarmUp
-    | Fetch
+    | FetchSnapshots
     | Launch
-    | Pair
+    | SetBuddy
     | TellRanks
-    | Probe
-    | KeepEvidence
+    | ProbeRanks
+    | CollectEvidence
     | Halt
-    | Flush
-    | OfferPairTest
-    | PairTest
-    | Rehearse
-    | Terminated
-    | Dismiss
+    | FlushSnapshots
+    | ChoosePairTestAddress
+    | RunPairTest
+    | InjectFault
+    | SigtermReceived
+    | Shutdown
 )
 FromAgent = (
     Prepared
-    | Findings
-    | Warmed
-    | Fetched
+    | HealthReport
+    | WarmedUp
+    | SnapshotsFetched
     | Heartbeat
-    | RankSaid
+    | RankMessage
     | RankFailed
-    | Probes
+    | ProbeResults
     | Halted
     | ShardWritten
-    | PairTest
-    | PairTested
-    | Warn
-    | Terminated
+    | PairTestAddress
+    | PairTestResult
+    | AgentWarning
+    | SigtermReceived
     | Acknowledged
 )

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 HardwareCause = Literal["gpu_hardware", "interconnect"]
 
 
-class Verdict(NamedTuple):
+class XidMeaning(NamedTuple):
     meaning: str
     excludes: bool = False
     cause: HardwareCause = "gpu_hardware"
@@ -21,54 +21,54 @@ _NVLINK5 = range(144, 151)
 RECOVERY_ACTION = 154
 _FELL_OFF_THE_BUS = 79
 
-XIDS: dict[int, Verdict] = {
-    8: Verdict("a channel stopped making progress"),
-    11: Verdict("invalid push buffer"),
-    13: Verdict("graphics engine exception, usually an application bug"),
-    25: Verdict("illegal push buffer"),
-    31: Verdict("memory page fault, usually an application bug"),
-    32: Verdict("corrupted push buffer"),
-    37: Verdict("driver firmware error"),
-    38: Verdict("driver firmware watchdog timeout"),
-    **dict.fromkeys((39, 40, 41), Verdict("copy engine exception")),
-    43: Verdict("a channel was stopped after an application's fault"),
-    44: Verdict("fault during a context switch"),
-    45: Verdict("clean-up after another error, or after a kill"),
-    46: Verdict("the GPU stopped processing", True),
-    48: Verdict("double-bit ECC error", True),
-    54: Verdict("auxiliary power is missing", True),
-    62: Verdict("an internal micro-controller halted", True),
-    63: Verdict("a memory row was marked for remapping"),
-    64: Verdict("row remapping failed", True),
-    **dict.fromkeys((66, 67), Verdict("illegal access by the driver")),
-    69: Verdict("graphics engine class error"),
-    74: Verdict("NVLink error", True, "interconnect"),
-    79: Verdict("the GPU fell off the bus", True),
-    80: Verdict("corrupted data was sent to the GPU"),
-    92: Verdict("many single-bit ECC errors"),
-    93: Verdict("InfoROM wear limit reached"),
-    94: Verdict("contained memory error"),
-    95: Verdict("uncontained memory error", True),
-    109: Verdict("context switch timeout", True),
-    110: Verdict("security fault", True),
-    119: Verdict("the GPU's system processor (GSP) timed out", True),
-    120: Verdict("error in the GPU's system processor (GSP)", True),
-    121: Verdict("corrected chip-to-chip link errors", False, "interconnect"),
-    136: Verdict("link training failed", True, "interconnect"),
-    137: Verdict("illegal access to a peer over NVLink, usually an application bug"),
-    140: Verdict("unrecovered ECC error", True),
-    141: Verdict("fast-path error that needs no action"),
-    143: Verdict("the GPU failed to initialise", True),
+XIDS: dict[int, XidMeaning] = {
+    8: XidMeaning("a channel stopped making progress"),
+    11: XidMeaning("invalid push buffer"),
+    13: XidMeaning("graphics engine exception, usually an application bug"),
+    25: XidMeaning("illegal push buffer"),
+    31: XidMeaning("memory page fault, usually an application bug"),
+    32: XidMeaning("corrupted push buffer"),
+    37: XidMeaning("driver firmware error"),
+    38: XidMeaning("driver firmware watchdog timeout"),
+    **dict.fromkeys((39, 40, 41), XidMeaning("copy engine exception")),
+    43: XidMeaning("a channel was stopped after an application's fault"),
+    44: XidMeaning("fault during a context switch"),
+    45: XidMeaning("clean-up after another error, or after a kill"),
+    46: XidMeaning("the GPU stopped processing", True),
+    48: XidMeaning("double-bit ECC error", True),
+    54: XidMeaning("auxiliary power is missing", True),
+    62: XidMeaning("an internal micro-controller halted", True),
+    63: XidMeaning("a memory row was marked for remapping"),
+    64: XidMeaning("row remapping failed", True),
+    **dict.fromkeys((66, 67), XidMeaning("illegal access by the driver")),
+    69: XidMeaning("graphics engine class error"),
+    74: XidMeaning("NVLink error", True, "interconnect"),
+    79: XidMeaning("the GPU fell off the bus", True),
+    80: XidMeaning("corrupted data was sent to the GPU"),
+    92: XidMeaning("many single-bit ECC errors"),
+    93: XidMeaning("InfoROM wear limit reached"),
+    94: XidMeaning("contained memory error"),
+    95: XidMeaning("uncontained memory error", True),
+    109: XidMeaning("context switch timeout", True),
+    110: XidMeaning("security fault", True),
+    119: XidMeaning("the GPU's system processor (GSP) timed out", True),
+    120: XidMeaning("error in the GPU's system processor (GSP)", True),
+    121: XidMeaning("corrected chip-to-chip link errors", False, "interconnect"),
+    136: XidMeaning("link training failed", True, "interconnect"),
+    137: XidMeaning("illegal access to a peer over NVLink, usually an application bug"),
+    140: XidMeaning("unrecovered ECC error", True),
+    141: XidMeaning("fast-path error that needs no action"),
+    143: XidMeaning("the GPU failed to initialise", True),
     # These exclude only when the line says "Fatal".
-    **dict.fromkeys(_NVLINK5, Verdict("NVLink 5 error", False, "interconnect")),
-    151: Verdict("the GPU could not rotate its encryption keys", True),
+    **dict.fromkeys(_NVLINK5, XidMeaning("NVLink 5 error", False, "interconnect")),
+    151: XidMeaning("the GPU could not rotate its encryption keys", True),
     # Excludes unless the new action is "None".
-    RECOVERY_ACTION: Verdict("the GPU's recovery action changed"),
-    155: Verdict("an NVLink went down", True, "interconnect"),
-    156: Verdict("a GPU resource was retired", True),
-    158: Verdict("fatal timeout in the GPU", True),
-    171: Verdict("uncorrectable DRAM error", True),
-    172: Verdict("uncorrectable SRAM error", True),
+    RECOVERY_ACTION: XidMeaning("the GPU's recovery action changed"),
+    155: XidMeaning("an NVLink went down", True, "interconnect"),
+    156: XidMeaning("a GPU resource was retired", True),
+    158: XidMeaning("fatal timeout in the GPU", True),
+    171: XidMeaning("uncorrectable DRAM error", True),
+    172: XidMeaning("uncorrectable SRAM error", True),
 }
 
 _ALWAYS_FATAL_SXIDS = frozenset({10003, 12020, 22003, 22011, *range(23001, 23018)})
@@ -94,13 +94,13 @@ class Xid:
         return f"{'SXid' if self.switch else 'Xid'} {self.code}"
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> XidMeaning:
         fatal = bool(_FATAL.search(self.detail))
         if self.switch:
             fatal = fatal or self.code in _ALWAYS_FATAL_SXIDS
             meaning = "fatal NVSwitch error" if fatal else "non-fatal NVSwitch error"
-            return Verdict(meaning, fatal, "interconnect")
-        verdict = XIDS.get(self.code, Verdict("a code that Outlast does not know"))
+            return XidMeaning(meaning, fatal, "interconnect")
+        verdict = XIDS.get(self.code, XidMeaning("a code that Outlast does not know"))
         if self.code in _NVLINK5:
             return verdict._replace(excludes=fatal)
         if self.code == RECOVERY_ACTION:

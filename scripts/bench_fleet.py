@@ -44,7 +44,7 @@ class SimulatedAgent:
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as group:
             chores = [group.create_task(self._beat()), group.create_task(self._train())]
-            while not isinstance(request := await self._channel.receive(_decoder), wire.Dismiss):
+            while not isinstance(request := await self._channel.receive(_decoder), wire.Shutdown):
                 reply = self._answer(request)
                 if request.id:
                     reply.id = request.id
@@ -53,25 +53,25 @@ class SimulatedAgent:
                 chore.cancel()
         self._channel.close()
 
-    def _answer(self, request: wire.ToAgent) -> wire.Message:
+    def _answer(self, request: wire.ToAgent) -> wire.ControlMessage:
         match request:
             case wire.Prepare():
                 return wire.Prepared(0, 1 << 60, ("127.0.0.1", 1))
-            case wire.Check():
-                return wire.Findings([])
+            case wire.CheckHealth():
+                return wire.HealthReport([])
             case wire.WarmUp():
                 self._ranks = range(request.first_rank, request.first_rank + PER_NODE)
                 # Ahead of time, since real agents do not take turns on one core to answer a probe.
                 self._counts = {
                     n: msgspec.Raw(msgspec.json.encode(list(self._traffic(n)))) for n in self._ranks
                 }
-                return wire.Warmed(list(self._ranks), ("127.0.0.1", 1))
+                return wire.WarmedUp(list(self._ranks), ("127.0.0.1", 1))
             case wire.Launch() if not self._launched.done():
                 self._launched.set_result(time.monotonic())
-            case wire.Probe():
+            case wire.ProbeRanks():
                 beats = self._beats()
                 answers = {n: link.ProbeReply(beats[n], self._counts[n]) for n in self._ranks}
-                return wire.Probes(answers, {}, True)
+                return wire.ProbeResults(answers, {}, True)
             case wire.Halt():
                 return wire.Halted([], [], [])
         return wire.Acknowledged()
@@ -113,7 +113,7 @@ class SimulatedAgent:
             self._say(link.Staged(0, step, True, False, 0.03))
 
     def _say(self, message: link.JournalEvent | link.Staged) -> None:
-        self._channel.send(wire.RankSaid(1, self._ranks[0], message))
+        self._channel.send(wire.RankMessage(1, self._ranks[0], message))
 
 
 def simulate(nodes: list[str], supervisor: Address, secret: bytes) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from outlast.launch.health.gpus import visible_gpus
-from outlast.launch.health.monitor import Monitor
+from outlast.launch.health.monitor import HealthMonitor
 from outlast.launch.health.trends import WINDOW_SECONDS
 from outlast.run.settings.health import Health
 
@@ -23,7 +23,7 @@ POLLS = 100
 
 def poll_share(settings: Health, gpus: int) -> float:
     now = 0.0
-    monitor = Monitor(settings, gpus, [Path.cwd()], clock=lambda: now)
+    monitor = HealthMonitor(settings, gpus, [Path.cwd()], clock=lambda: now)
     costs = []
     # Only polls with a full window of samples count.
     for _ in range(int(WINDOW_SECONDS / settings.poll_seconds) + POLLS):

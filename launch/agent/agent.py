@@ -18,15 +18,16 @@ from ...run.system.files import write_atomically
 from ...run.system.processes import ProcessId
 from .. import protocol as wire
 from ..channel import Address, Channel
-from ..health.burn_in import free_port, pair_test
-from ..health.findings import DATA, Finding
+from ..health.findings import DATA, HealthFinding
 from ..health.gpus import visible_gpus
-from ..health.monitor import Monitor
+from ..health.monitor import HealthMonitor
+from ..health.pair_test import free_port, pair_test
+from ..protocol import KILL_SECONDS
 from ..waiting import Condition, Tasks, in_thread
 from . import inquest, machine
-from .crews import KILL_SECONDS, Crews
+from .crews import Crews
 from .foreman import Foreman
-from .keeper import Keeper
+from .snapshots import SnapshotReplicator
 
 HEARTBEAT_SECONDS = 0.5
 PAIR_TEST_SECONDS = 60.0
@@ -66,7 +67,9 @@ class Agent:
         self._run = RunDirectory.of(self._settings)
         self._host: str = channel.socket.getsockname()[0]
         self._changes, self._tasks = Condition(), Tasks(_crash)
-        self._keeper = Keeper(self._run.checkpoints, secret, channel.send, self._tell_rank, _crash)
+        self._keeper = SnapshotReplicator(
+            self._run.checkpoints, secret, channel.send, self._tell_rank, _crash
+        )
         self._foreman = Foreman(node, self._run, self._keeper, self._tasks, channel.send)
         self._standby_allowed, self._echoes = False, 0
 
@@ -78,7 +81,7 @@ class Agent:
             )
         request: wire.ToAgent = prepare
         try:
-            while not isinstance(request, wire.Dismiss):
+            while not isinstance(request, wire.Shutdown):
                 self._tasks.start(self._answer(request))
                 request = await self._channel.receive(_decoder)
         except OSError:
@@ -91,44 +94,44 @@ class Agent:
         if request.id:
             self._channel.send(msgspec.structs.replace(reply or wire.Acknowledged(), id=request.id))
 
-    async def _obey(self, request: wire.ToAgent) -> wire.Message | None:
+    async def _obey(self, request: wire.ToAgent) -> wire.ControlMessage | None:
         shift = self._foreman.shift
         match request:
             case wire.Prepare():
                 return await self._prepare(request)
             case wire.Configure():
                 await self._configure(request)
-            case wire.Check():
+            case wire.CheckHealth():
                 return await in_thread(self._check, request)
             case wire.WarmUp():
                 return await self._foreman.warm_up(request, self._host)
-            case wire.Fetch():
-                return wire.Fetched(await self._keeper.fetch(request))
+            case wire.FetchSnapshots():
+                return wire.SnapshotsFetched(await self._keeper.fetch(request))
             case wire.Launch():
                 await self._foreman.launch(request)
-            case wire.Pair():
+            case wire.SetBuddy():
                 self._keeper.buddy = request.buddy
             case wire.TellRanks(message=rank.Stop()) if self._script:
                 self._foreman.signal_ranks(signal.SIGTERM)  # as torchrun itself would ask
             case wire.TellRanks() if shift:
                 shift.crew.tell_all(request.message)
-            case wire.Probe() if shift:
+            case wire.ProbeRanks() if shift:
                 return await inquest.probe(shift, self._run, self._changes)
-            case wire.KeepEvidence() if shift:
+            case wire.CollectEvidence() if shift:
                 await inquest.keep_evidence(shift, self._run, self._changes, request.ask_nccl)
             case wire.Halt():
                 return await self._halt(request.drop_unready)
-            case wire.Flush():
+            case wire.FlushSnapshots():
                 await self._keeper.flush(request.keys)
-            case wire.OfferPairTest():
-                return wire.PairTest((self._host, free_port(self._host)))
-            case wire.PairTest():
+            case wire.ChoosePairTestAddress():
+                return wire.PairTestAddress((self._host, free_port(self._host)))
+            case wire.RunPairTest():
                 half = request.rank, *request.address, PAIR_TEST_SECONDS, self._gpus
                 result = await in_thread(pair_test, *half)
-                return wire.PairTested(result.passed, result.detail)
-            case wire.Rehearse():
+                return wire.PairTestResult(result.passed, result.detail)
+            case wire.InjectFault():
                 self._rehearse(request)
-            case wire.Terminated():
+            case wire.SigtermReceived():
                 self._echoes += 1
                 self._changes.notify_all()
         return None
@@ -136,7 +139,7 @@ class Agent:
     async def _pass_on_sigterm(self) -> None:
         """A supervisor that does not answer now will not have anything saved, so this does."""
         echoes = self._echoes
-        self._channel.send(wire.Terminated())
+        self._channel.send(wire.SigtermReceived())
         if not await self._changes.until(lambda: self._echoes > echoes, _ECHO_SECONDS):
             self._channel.close()
 
@@ -150,7 +153,7 @@ class Agent:
             await in_thread(machine.require_readable, prepare.data_files)
         except UserError as error:
             return wire.Prepared(error=str(error))
-        address, gpus = await self._keeper.peers.listen(host), await in_thread(visible_gpus)
+        address, gpus = await self._keeper.transport.listen(host), await in_thread(visible_gpus)
         # A job that shares the node sees some of its GPUs, and the next job would see others.
         uuids = [gpu.uuid for gpu in gpus] if self._settings.slurm.exclusive else []
         memory, switches = machine.free_memory(), machine.topology_address()
@@ -165,7 +168,7 @@ class Agent:
     async def _configure(self, configure: wire.Configure) -> None:
         settings, self._standby_allowed = self._settings, configure.standby
         self._gpus = settings.cluster.ranks_per_node if configure.device == "cuda" else 0
-        self._monitor = Monitor(settings.health, self._gpus, [self._run.root])
+        self._monitor = HealthMonitor(settings.health, self._gpus, [self._run.root])
         crews = Crews(
             settings, self._script, configure.device, self._host, self._changes, self._warn
         )
@@ -173,14 +176,14 @@ class Agent:
         self._foreman.crews = crews
         self._tasks.start(self._watch_health())
 
-    def _check(self, check: wire.Check) -> wire.Findings:
+    def _check(self, check: wire.CheckHealth) -> wire.HealthReport:
         ours = [process.pid for process in psutil.Process().children(recursive=True)]
         findings = self._monitor.check(ours, diagnostics=check.thorough)
         try:
             machine.require_readable(check.data_files)
         except UserError as error:
-            findings.append(Finding(DATA, "exclude", "storage", None, str(error)))
-        return wire.Findings(findings, port_rates=self._monitor.port_rates)
+            findings.append(HealthFinding(DATA, "exclude", "storage", None, str(error)))
+        return wire.HealthReport(findings, port_rates=self._monitor.port_rates)
 
     async def _halt(self, drop_unready: bool) -> wire.Halted:
         halted = await self._foreman.halt(drop_unready)
@@ -224,12 +227,12 @@ class Agent:
             findings = await in_thread(self._monitor.poll)
             if findings or self._monitor.reading:
                 rates = self._monitor.port_rates
-                self._channel.send(wire.Findings(findings, self._monitor.reading, rates))
+                self._channel.send(wire.HealthReport(findings, self._monitor.reading, rates))
 
     def _tell_rank(self, number: int, message: rank.ToRank) -> None:
         self._foreman.tell(number, message)
 
-    def _rehearse(self, fault: wire.Rehearse) -> None:
+    def _rehearse(self, fault: wire.InjectFault) -> None:
         match fault.kind:
             case "kill_node":
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -242,4 +245,4 @@ class Agent:
                 self._keeper.disk_delay = fault.seconds
 
     def _warn(self, text: str) -> None:
-        self._channel.send(wire.Warn(text))
+        self._channel.send(wire.AgentWarning(text))

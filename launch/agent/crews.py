@@ -11,12 +11,12 @@ from ...run.settings import Settings
 from ...run.settings.engine import WITHOUT_ENGINE, may_use_engine
 from ...run.text import size
 from ..health.gpus import used_memory
+from ..protocol import KILL_SECONDS
 from ..topology import numa
 from ..waiting import Condition, in_thread
 from .crew import Crew
 from .torchruns import Torchruns
 
-KILL_SECONDS = 60.0
 _RESPAWN_SECONDS = 30.0
 _POLL_SECONDS = 0.1
 _HURRY_SECONDS = 0.3

@@ -9,13 +9,14 @@ from ...run.directory import RunDirectory
 from ...run.journal.events import Step
 from ...run.link import messages as rank
 from .. import protocol as wire
-from ..health.findings import UNKILLABLE, Finding
+from ..health.findings import UNKILLABLE, HealthFinding
+from ..protocol import KILL_SECONDS
 from ..waiting import Tasks
 from . import inquest
 from .crew import Crew
-from .crews import KILL_SECONDS, Crews
-from .keeper import Keeper
+from .crews import Crews
 from .shift import Shift
+from .snapshots import SnapshotReplicator
 
 _REMEMBERED_STEPS = 10_000
 
@@ -25,9 +26,9 @@ class Foreman:
         self,
         node: str,
         run: RunDirectory,
-        keeper: Keeper,
+        keeper: SnapshotReplicator,
         tasks: Tasks,
-        tell_supervisor: Callable[[wire.Message], None],
+        tell_supervisor: Callable[[wire.ControlMessage], None],
     ) -> None:
         self._node, self._run, self._keeper = node, run, keeper
         self._tasks, self._tell_supervisor = tasks, tell_supervisor
@@ -51,7 +52,7 @@ class Foreman:
         if self.crews and (self.shift.settled if self.shift else self._idle):
             self._tasks.start(self.crews.keep_warm())
 
-    async def warm_up(self, claim: wire.WarmUp, host: str) -> wire.Warmed | None:
+    async def warm_up(self, claim: wire.WarmUp, host: str) -> wire.WarmedUp | None:
         assert self.crews
         self._warming, self._idle = asyncio.current_task(), False
 
@@ -67,7 +68,7 @@ class Foreman:
         await self.crews.await_free_gpus()
         members = [crew.members[local_rank] for local_rank in range(crew.size)]
         port = members[0].warm.store_port if members[0].warm else None
-        return wire.Warmed([member.process.pid for member in members], (host, port or 0))
+        return wire.WarmedUp([member.process.pid for member in members], (host, port or 0))
 
     async def launch(self, launch: wire.Launch) -> None:
         assert self.crews
@@ -88,7 +89,7 @@ class Foreman:
             rank_exits, failed_to_start = shift.rank_exits(), shift.failed_to_start
             if shift.config and (stuck := await shift.crew.kill(KILL_SECONDS)):
                 message = f"processes {stuck} outlived SIGKILL by {KILL_SECONDS:g} s"
-                findings.append(Finding(UNKILLABLE, "exclude", "hang", None, message))
+                findings.append(HealthFinding(UNKILLABLE, "exclude", "hang", None, message))
             shift.crew.on_change = lambda: None
             if failed_to_start and self.crews:
                 await self.crews.dismiss()  # the fault may lie in the imports that forks inherit

@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.05
 _DUMP_SECONDS = 0.3
 
 
-async def probe(shift: Shift, run: RunDirectory, changes: Condition) -> wire.Probes:
+async def probe(shift: Shift, run: RunDirectory, changes: Condition) -> wire.ProbeResults:
     members = {number: member for number, member in shift.members().items() if not member.done}
     for member in members.values():
         member.probed = None
@@ -34,7 +34,7 @@ async def probe(shift: Shift, run: RunDirectory, changes: Condition) -> wire.Pro
     await _await_answers(list(members.values()), lambda member: member.probed, changes)
     answers = {number: member.probed for number, member in shift.members().items() if member.probed}
     silent = {number: _silence(member) for number, member in members.items() if not member.probed}
-    return wire.Probes(answers, silent, await storage is not None)
+    return wire.ProbeResults(answers, silent, await storage is not None)
 
 
 async def keep_evidence(
@@ -95,12 +95,12 @@ async def _await_answers(
         pass
 
 
-def _silence(member: Member) -> wire.Silence:
+def _silence(member: Member) -> wire.SilentRank:
     state = "gone"
     with contextlib.suppress(psutil.Error):
         state = psutil.Process(member.process.pid).status()
     phase = member.beat.phase if member.beat else "starting"
-    return wire.Silence(time.monotonic() - member.beat_at, state, phase)
+    return wire.SilentRank(time.monotonic() - member.beat_at, state, phase)
 
 
 async def _bounded[T](work: Callable[..., T], *arguments: object) -> T | None:

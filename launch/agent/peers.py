@@ -9,9 +9,9 @@ import msgspec
 from ...run.checkpoint.snapshot import is_intact
 from ...run.saving.host_memory import BUDDY_SLOTS, OWN_SLOTS
 from ..channel import Address, Channel
-from ..protocol import Key
+from ..protocol import SnapshotKey
 from ..waiting import Tasks, in_thread
-from .vault import Slot, Vault
+from .vault import Slot, SnapshotBuffers
 
 # A transfer gets this long, and longer by its size at a rate that any cluster's network beats.
 _BASE_SECONDS = 20.0
@@ -20,12 +20,12 @@ _INLINE_BYTES = 8_000_000
 
 
 class Offer(msgspec.Struct, tag=True):
-    key: Key
+    key: SnapshotKey
     bytes: int
 
 
 class Ask(msgspec.Struct, tag=True):
-    key: Key
+    key: SnapshotKey
 
 
 _requests: msgspec.json.Decoder[Offer | Ask] = msgspec.json.Decoder(Offer | Ask)
@@ -42,9 +42,11 @@ def _deadline(size: int) -> asyncio.Timeout:
     return asyncio.timeout(_BASE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND)
 
 
-class Peers:
-    def __init__(self, vault: Vault, secret: bytes, on_error: Callable[[BaseException], None]):
-        self._vault, self._secret = vault, secret
+class SnapshotTransport:
+    def __init__(
+        self, buffers: SnapshotBuffers, secret: bytes, on_error: Callable[[BaseException], None]
+    ):
+        self._vault, self._secret = buffers, secret
         self._arrivals = Tasks(on_error)
         self.accepting = False
         """False between attempts, so that what the supervisor was told is held stays held."""
@@ -57,7 +59,7 @@ class Peers:
         self.accepting = False
         await self._arrivals.cancel()
 
-    async def push(self, buddy: Address, key: Key, slot: Slot) -> bool:
+    async def push(self, buddy: Address, key: SnapshotKey, slot: Slot) -> bool:
         """Whether it arrived intact. Raises OSError if the buddy cannot be reached."""
         async with _deadline(slot.size), self._connection(buddy) as channel:
             channel.send(Offer(key, slot.size))
@@ -66,7 +68,7 @@ class Peers:
             await channel.send_bulk(slot.memory)
             return await channel.receive(_yes_or_no)
 
-    async def pull(self, holder: Address, key: Key) -> bool:
+    async def pull(self, holder: Address, key: SnapshotKey) -> bool:
         async with self._connection(holder) as channel:
             channel.send(Ask(key))
             async with _deadline(0):

@@ -12,8 +12,8 @@ from ...run.link import messages as rank
 from .. import protocol as wire
 from ..waiting import Tasks
 from .crew import Crew, Member
-from .keeper import Keeper
 from .machine import out_of_memory_kills
+from .snapshots import SnapshotReplicator
 
 _SETTLING_SECONDS = 10.0
 _START_UP = ("starting", "indexing", "restoring", "first_step")
@@ -24,10 +24,10 @@ class Shift:
         self,
         crew: Crew,
         claim: wire.WarmUp,
-        keeper: Keeper,
+        keeper: SnapshotReplicator,
         tasks: Tasks,
         steps: deque[Step],
-        tell_supervisor: Callable[[wire.Message], None],
+        tell_supervisor: Callable[[wire.ControlMessage], None],
     ) -> None:
         self.crew, self.attempt = crew, claim.attempt
         self.ranks = range(claim.first_rank, claim.first_rank + crew.size)
@@ -107,10 +107,10 @@ class Shift:
             case rank.Staging():
                 self._keeper.staging(number, message.slot)
             case rank.Staged() if self.config:
-                key = wire.Key(message.step, self.attempt, self.config.ranks, number)
+                key = wire.SnapshotKey(message.step, self.attempt, self.config.ranks, number)
                 self._keeper.staged(key, message)
                 if member.local_rank == 0:
-                    self._tell_supervisor(wire.RankSaid(self.attempt, number, message))
+                    self._tell_supervisor(wire.RankMessage(self.attempt, number, message))
             case (
                 rank.JournalEvent()
                 | rank.Paused()
@@ -118,7 +118,7 @@ class Shift:
                 | rank.Rejected()
                 | rank.Done()
             ):
-                self._tell_supervisor(wire.RankSaid(self.attempt, number, message))
+                self._tell_supervisor(wire.RankMessage(self.attempt, number, message))
                 if isinstance(message, rank.JournalEvent) and isinstance(message.event, Step):
                     self._steps.append(message.event)
                     self._has_stepped = True

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Container
 
 from ...run.system import linux
-from ..protocol import Key
+from ..protocol import SnapshotKey
 from ..waiting import in_thread
 
 
 class Slot:
     def __init__(self, size: int) -> None:
-        self.key: Key | None = None
+        self.key: SnapshotKey | None = None
         """Set only while the slot holds a whole, sealed snapshot."""
         self.writes = 0
         self.size = size
@@ -30,16 +30,16 @@ class Slot:
         os.close(self._descriptor)
 
 
-class Vault:
+class SnapshotBuffers:
     """Slots by the rank whose snapshots they hold, whether it runs here or on a buddy."""
 
     def __init__(self) -> None:
         self._slots: dict[int, list[Slot]] = defaultdict(list)
 
-    def held(self) -> list[Key]:
+    def held(self) -> list[SnapshotKey]:
         return [slot.key for slots in self._slots.values() for slot in slots if slot.key]
 
-    def find(self, key: Key) -> Slot | None:
+    def find(self, key: SnapshotKey) -> Slot | None:
         return next((slot for slot in self._slots[key.rank] if slot.key == key), None)
 
     async def provide(self, rank: int, count: int, size: int) -> list[Slot]:
@@ -56,14 +56,14 @@ class Vault:
         if not idle or (len(slots) < most and all(slot.key for slot in idle)):
             slots.append(slot := await in_thread(Slot, size))
             return slot
-        slot = min(idle, key=lambda slot: slot.key.set if slot.key else ())
+        slot = min(idle, key=lambda slot: slot.key.set_id if slot.key else ())
         slot.key = None
         return slot
 
     def keep_only(self, resumed: tuple[int, int, int] | None, own_ranks: Container[int]) -> None:
         """Forgets the steps that a new attempt leaves behind. Own slots stay, for reuse."""
         for key in self.held():
-            if key.set != resumed and (slot := self.find(key)):
+            if key.set_id != resumed and (slot := self.find(key)):
                 slot.key = None
         for rank, slots in self._slots.items():
             if rank not in own_ranks:

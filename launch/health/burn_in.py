@@ -1,7 +1,5 @@
 """Starts train/burn_in.py, which needs torch, in other processes, and judges what it reports."""
 
-import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,16 +11,16 @@ import msgspec
 
 from ...run.errors import UserError
 from ...run.journal.causes import Cause
-from ...run.runtime.burn_in import CANNOT_TEST, BurnInResult
+from ...run.runtime.burn_in import BurnInResult
 from ...run.system.commands import run_command
-from .findings import Finding
+from .findings import HealthFinding
 from .gpus import Gpu
 
 # For importing torch from a cold shared filesystem, and for NCCL's start.
 STARTUP_SECONDS = 240.0
 SLOW_SHARE = 0.7
 
-_MODULE = "outlast.train.burn_in"
+MODULE = "outlast.train.burn_in"
 _CPU_RANKS = 2
 _ON_LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -31,13 +29,7 @@ _ON_LOOPBACK = {
 }
 
 
-class PairResult(msgspec.Struct, frozen=True):
-    passed: bool | None
-    """None where the test could not be made."""
-    detail: str
-
-
-def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], list[Finding]]:
+def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], list[HealthFinding]]:
     """On these GPUs, or with none on the CPU."""
     if find_spec("torch") is None:
         raise UserError("a burn-in needs torch, which is not installed here")
@@ -49,7 +41,7 @@ def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], li
             *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file,is_host=true"),
             *(f"--rdzv-endpoint={folder / 'rendezvous'}", "--local-addr=127.0.0.1"),
             *(f"--log-dir={folder / 'logs'}", "--redirects=2"),
-            *("-m", _MODULE, "node", "--device", "cuda" if gpus else "cpu"),
+            *("-m", MODULE, "node", "--device", "cuda" if gpus else "cpu"),
             *("--seconds", str(seconds), "--folder", name),
         ]
         # By UUID, because CUDA may number the GPUs otherwise than NVML does.
@@ -60,7 +52,7 @@ def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], li
         if outcome.status != 0:
             why = _first_error(folder / "logs") or outcome.last_output
             message = f"the burn-in did not finish: {why}"
-            return [], [Finding("burn_in", "exclude", "crash", None, message)]
+            return [], [HealthFinding("burn_in", "exclude", "crash", None, message)]
         results = [
             msgspec.json.decode((folder / f"{rank}.json").read_bytes(), type=BurnInResult)
             for rank in range(ranks)
@@ -77,11 +69,13 @@ def _first_error(logs: Path) -> str:
     return ""
 
 
-def judge_burn_in(results: Sequence[BurnInResult], gpus: Sequence[int]) -> Iterator[Finding]:
+def judge_burn_in(results: Sequence[BurnInResult], gpus: Sequence[int]) -> Iterator[HealthFinding]:
     """Speed is judged against the node's other GPUs, so no table of cards is needed."""
     if any("all_reduce" in result.wrong for result in results):
         # Every rank gets the wrong sum, so it names none.
-        yield Finding("burn_in", "exclude", "interconnect", None, "an all-reduce gave a wrong sum")
+        yield HealthFinding(
+            "burn_in", "exclude", "interconnect", None, "an all-reduce gave a wrong sum"
+        )
     for test, rates in [
         ("matmul", [result.matmul_flops for result in results]),
         ("memory", [result.memory_bytes_per_second for result in results]),
@@ -92,36 +86,7 @@ def judge_burn_in(results: Sequence[BurnInResult], gpus: Sequence[int]) -> Itera
             cause: Cause = "gpu_hardware" if gpus else "numerics"
             if test in result.wrong:
                 message = f"{device} gave a wrong answer in the {test} test"
-                yield Finding("burn_in", "exclude", cause, gpu, message, test)
+                yield HealthFinding("burn_in", "exclude", cause, gpu, message, test)
             elif gpus and (share := rate / median(rates)) < SLOW_SHARE:
                 message = f"{device} ran the {test} test at {share:.0%} of the node's median speed"
-                yield Finding("burn_in", "swap", "straggler", gpu, message, test)
-
-
-def free_port(address: str) -> int:
-    """For rank 0 of a pair test to offer its partner."""
-    family = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0][0]
-    with socket.create_server((address, 0), family=family) as listener:
-        return int(listener.getsockname()[1])
-
-
-def pair_test(rank: int, address: str, port: int, seconds: float, gpus: int) -> PairResult:
-    """This node's half. The address is rank 0's. `seconds` are for meeting, and for each GPU."""
-    if find_spec("torch") is None:
-        return PairResult(None, "torch is not installed")
-    command = [
-        *(sys.executable, "-m", _MODULE, "pair", f"--rank={rank}", f"--address={address}"),
-        *(f"--port={port}", f"--timeout={seconds}", f"--gpus={gpus}"),
-    ]
-    outcome = run_command(command, (1 + max(gpus, 1)) * seconds + STARTUP_SECONDS)
-    if outcome.status == -signal.SIGALRM:
-        stage = (outcome.output.splitlines() or ["waiting for the partner"])[-1]
-        return PairResult(False, f"no result within {seconds:g} s ({stage})")
-    # It has its own alarm, so with no status it never got past importing: storage, most likely.
-    passed = None if outcome.status in (None, CANNOT_TEST) else outcome.status == 0
-    return PairResult(passed, outcome.last_output)
-
-
-def both_passed(first: PairResult, second: PairResult) -> bool | None:
-    """A half that could not start makes its partner time out, which is no evidence either."""
-    return None if None in (first.passed, second.passed) else bool(first.passed and second.passed)
+                yield HealthFinding("burn_in", "swap", "straggler", gpu, message, test)

@@ -8,7 +8,7 @@ import msgspec
 
 from ...run.journal.causes import Cause
 from ...run.system.commands import CommandResult, run_command
-from .findings import Finding, Severity, unchecked
+from .findings import HealthFinding, Severity, unchecked
 
 SECONDS_BY_LEVEL = {0: 0, 1: 300, 2: 1200, 3: 3600, 4: 10_800}
 
@@ -52,25 +52,25 @@ class _Diagnostic(msgspec.Struct):
     runtime_error: str = ""
 
 
-def run_dcgm(level: int, only_gpus: Sequence[int] | None) -> list[Finding]:
+def run_dcgm(level: int, only_gpus: Sequence[int] | None) -> list[HealthFinding]:
     chosen = [] if only_gpus is None else ["-i", ",".join(map(str, only_gpus))]
     command = ["dcgmi", "diag", "-r", str(level), "-j", *chosen]
     findings = judge_outcome(run_command(command, SECONDS_BY_LEVEL[level]))
     return [f for f in findings if only_gpus is None or f.gpu is None or f.gpu in only_gpus]
 
 
-def judge_outcome(outcome: CommandResult) -> list[Finding]:
+def judge_outcome(outcome: CommandResult) -> list[HealthFinding]:
     try:
         findings = judge_report(outcome.output)
     except ValueError:
         findings = [unchecked("dcgm", f"dcgmi gave no verdict: {outcome.last_output}")]
     verdict = _VERDICTS_BY_STATUS.get(outcome.status or 0)
     if verdict and all(finding.severity != "exclude" for finding in findings):
-        return [Finding("dcgm", "exclude", "gpu_hardware", None, f"dcgmi {verdict}")]
+        return [HealthFinding("dcgm", "exclude", "gpu_hardware", None, f"dcgmi {verdict}")]
     return findings
 
 
-def judge_report(text: str) -> list[Finding]:
+def judge_report(text: str) -> list[HealthFinding]:
     """Raises ValueError if the text is not such a report."""
     diagnostic = _parse(text)
     tests = [test for category in diagnostic.test_categories for test in category.tests]
@@ -94,7 +94,7 @@ def _parse(text: str) -> _Diagnostic:
     raise ValueError(f"it has no {_ROOTS[0]!r} or {_ROOTS[1]!r} key")
 
 
-def _judge_test(test: _Test) -> Iterator[Finding]:
+def _judge_test(test: _Test) -> Iterator[HealthFinding]:
     results, summary = list(test.results), test.test_summary
     # The summary repeats the worst result, unless the error belongs to no device.
     if summary and (summary.warnings or all(r.status != summary.status for r in results)):
@@ -109,7 +109,7 @@ def _judge_test(test: _Test) -> Iterator[Finding]:
         cause: Cause = "interconnect" if _LINKS.search(f"{test.name} {said}") else "gpu_hardware"
         message = f"DCGM's {test.name} test: {said or result.status}"
         for gpu in _gpus(result) or [None]:
-            yield Finding("dcgm", severity, cause, gpu, message, test.name)
+            yield HealthFinding("dcgm", severity, cause, gpu, message, test.name)
 
 
 def _severity(status: str, levels: set[int | None]) -> Severity | None:

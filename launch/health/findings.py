@@ -19,7 +19,7 @@ _MAY_PASS = ("infiniband_down", "infiniband_count", PEERS, "nvlink_fabric", "scr
 _MAY_BE_A_SETTING = ("gpu_count", "infiniband_count", "nvlink_fabric", "script", DATA)
 
 
-class Finding(msgspec.Struct, frozen=True):
+class HealthFinding(msgspec.Struct, frozen=True):
     check: str
     severity: Severity
     cause: Cause
@@ -45,7 +45,7 @@ class Finding(msgspec.Struct, frozen=True):
         return self.check in _MAY_BE_A_SETTING
 
 
-class Reading(msgspec.Struct, frozen=True):
+class GpuSummary(msgspec.Struct, frozen=True):
     """A node's GPUs in a few numbers, for dashboards. None where no GPU reports that one."""
 
     gpus: int
@@ -57,6 +57,6 @@ class Reading(msgspec.Struct, frozen=True):
     throttled_gpus: int
 
 
-def unchecked(check: str, why: str) -> Finding:
+def unchecked(check: str, why: str) -> HealthFinding:
     """A check that could not be made says nothing about the node."""
-    return Finding(check, "warning", "none", None, why)
+    return HealthFinding(check, "warning", "none", None, why)

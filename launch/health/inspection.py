@@ -12,16 +12,16 @@ from ...run.system.small_files import read_text
 from ...run.text import plural
 from .burn_in import burn_in
 from .dcgm import judge_report
-from .findings import Finding, Reading
+from .findings import GpuSummary, HealthFinding
+from .gpu_rules import judge_count
 from .gpus import driverless_gpus, has_gpus, visible_gpus
-from .judge_gpus import judge_count
-from .monitor import Monitor
+from .monitor import HealthMonitor
 
 
 class Inspection(msgspec.Struct, frozen=True):
     checked: str
-    findings: list[Finding]
-    reading: Reading | None = None
+    findings: list[HealthFinding]
+    reading: GpuSummary | None = None
     burn_in: list[BurnInResult] = []
     gpu_uuids: list[str] = []
     port_rates: list[float] | None = None
@@ -33,7 +33,7 @@ def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None)
     if gpus is None and not has_gpus():
         gpus = driverless_gpus()
     expected = int(has_gpus()) if gpus is None else gpus
-    monitor = Monitor(settings, expected)
+    monitor = HealthMonitor(settings, expected)
     findings = monitor.check() + monitor.earlier_errors()
     # A run only warns of a missing NVML library. Here, it is how a node with no driver looks.
     counted = {*settings.ignore, *(finding.check for finding in findings)}

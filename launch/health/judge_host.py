@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from ...run.journal.causes import Cause
 from ...run.text import size
 from ..xid import Xid, parse_xid
-from .findings import Finding, Severity
+from .findings import HealthFinding, Severity
 from .samples import DiskSample
 
 LOW_BYTES = 1_000_000_000
@@ -19,16 +19,16 @@ _KERNEL_WARNINGS: list[tuple[str, Cause, re.Pattern[str]]] = [
 _PCI_ADDRESS = re.compile(r"([0-9a-f]+):([0-9a-f]+):([0-9a-f]+)")
 
 
-def judge_xid(xid: Xid, gpu: int | None) -> Finding:
+def judge_xid(xid: Xid, gpu: int | None) -> HealthFinding:
     verdict = xid.verdict
     severity: Severity = "exclude" if verdict.excludes else "warning"
     message = str(xid) if gpu is None else f"GPU {gpu} had {xid}"
-    return Finding(xid.name.lower().replace(" ", "_"), severity, verdict.cause, gpu, message)
+    return HealthFinding(xid.name.lower().replace(" ", "_"), severity, verdict.cause, gpu, message)
 
 
 def judge_kernel_lines(
     lines: Iterable[str], addresses: Mapping[int, str], *, whole_machine: bool
-) -> Iterator[Finding]:
+) -> Iterator[HealthFinding]:
     """The log is the machine's, so an Xid counts only at one of our GPUs' PCI addresses."""
     ours = {_slot(address): index for index, address in addresses.items()}
     for line in lines:
@@ -39,10 +39,12 @@ def judge_kernel_lines(
                 yield judge_xid(xid, None)
             elif xid.switch:
                 verdict = xid.verdict
-                yield Finding(f"sxid_{xid.code}", "warning", verdict.cause, None, str(xid))
+                yield HealthFinding(f"sxid_{xid.code}", "warning", verdict.cause, None, str(xid))
         for check, cause, pattern in _KERNEL_WARNINGS:
             if match := pattern.search(line):
-                yield Finding(check, "warning", cause, None, f"the kernel says: {match[0][:300]}")
+                yield HealthFinding(
+                    check, "warning", cause, None, f"the kernel says: {match[0][:300]}"
+                )
 
 
 def _slot(address: str) -> tuple[int, ...]:
@@ -51,9 +53,11 @@ def _slot(address: str) -> tuple[int, ...]:
     return tuple(int(part, 16) for part in match.groups()) if match else ()
 
 
-def judge_disk(check: str, disk: DiskSample) -> Iterator[Finding]:
+def judge_disk(check: str, disk: DiskSample) -> Iterator[HealthFinding]:
     """Only a full disk of the node's own is worth a swap: one that is small is so everywhere."""
     if disk.total and disk.free < LOW_BYTES:
         full = disk.nodes_own and disk.free < FULL_SHARE * disk.total
         message = f"{disk.path} has {size(disk.free)} free of {size(disk.total)}"
-        yield Finding(check, "swap" if full else "warning", "storage", None, message, disk.path)
+        yield HealthFinding(
+            check, "swap" if full else "warning", "storage", None, message, disk.path
+        )

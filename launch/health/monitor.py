@@ -14,12 +14,12 @@ from ...run.system.commands import GRACE_SECONDS
 from ...run.system.timeouts import TimeLimit
 from ..xid import Xid
 from . import dcgm, host
-from .findings import Finding, Reading, unchecked
+from .findings import GpuSummary, HealthFinding, unchecked
+from .gpu_rules import judge_count, judge_gpus, judge_processes, summarise
 from .gpus import NVML_SECONDS
-from .judge_gpus import judge_count, judge_gpus, judge_processes, summarise
+from .infiniband import compute_ports, judge_ceilings, judge_port, judge_port_count
 from .judge_host import judge_disk, judge_kernel_lines, judge_xid
 from .nvml import Nvml
-from .ports import compute_ports, judge_ceilings, judge_port, judge_port_count
 from .samples import GpuSample, PortSample, Series
 from .site_check import run_site_check
 from .trends import WINDOW_SECONDS, extended
@@ -29,13 +29,13 @@ _ONLY_BEFORE_A_LAUNCH = ("leftover_processes", "script")
 
 
 def longest_check_seconds(settings: Health, folders: int = 1) -> float:
-    """How long `Monitor.check` takes if all that it calls is stuck."""
+    """How long `HealthMonitor.check` takes if all that it calls is stuck."""
     programs = dcgm.SECONDS_BY_LEVEL[settings.dcgm_level] + settings.script_seconds
     # NVML twice, the kernel log, InfiniBand, scratch space and shared memory.
     return (6 + folders) * NVML_SECONDS + programs + 4 * GRACE_SECONDS
 
 
-class Monitor:
+class HealthMonitor:
     """`check` and `poll` block, but never for ever, and any thread may call them.
 
     `gpus` is how many are expected. With none, the hardware is not looked at.
@@ -52,7 +52,7 @@ class Monitor:
         infiniband: Path = host.INFINIBAND,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.reading: Reading | None = None
+        self.reading: GpuSummary | None = None
         """From the last check or poll; None if that could read no GPU."""
         self.port_rates: list[float] | None = None
         """Of the active compute ports, in Gb/s. None unless they are known to be this job's."""
@@ -63,13 +63,15 @@ class Monitor:
         self._gpus: dict[int, Series[GpuSample]] = {}
         self._ports: dict[str, Series[PortSample]] = {}
         self._fastest: dict[str, PortSample] = {}
-        self._clearable: dict[object, Finding] = {}
-        self._fatal_events: dict[object, Finding] = {}
+        self._clearable: dict[object, HealthFinding] = {}
+        self._fatal_events: dict[object, HealthFinding] = {}
         self._last_seen: dict[object, float] = {}
         self._sources: dict[str, TimeLimit] = {}
         self._lock = threading.Lock()
 
-    def check(self, own_pids: Collection[int] = (), *, diagnostics: bool = True) -> list[Finding]:
+    def check(
+        self, own_pids: Collection[int] = (), *, diagnostics: bool = True
+    ) -> list[HealthFinding]:
         """Before a launch: every standing reason to swap or exclude, and the new warnings.
 
         `diagnostics=False` leaves out dcgmi, which takes minutes and needs idle GPUs.
@@ -88,20 +90,20 @@ class Monitor:
             found += run_site_check(settings.script, settings.script_seconds)
         return self._report(found, repeat_standing=True) + self._cleared(found, unpolled=())
 
-    def poll(self) -> list[Finding]:
+    def poll(self) -> list[HealthFinding]:
         """While training: only what has not been reported yet, and what has cleared."""
         found = self._sample_hardware() if self._expected_gpus else []
         found += self._sample_disks()
         news = self._report(found, repeat_standing=False)
         return news + self._cleared(found, unpolled=_ONLY_BEFORE_A_LAUNCH)
 
-    def earlier_errors(self) -> list[Finding]:
+    def earlier_errors(self) -> list[HealthFinding]:
         """After a check: fatal Xids from before it, as warnings, for a reset may have followed."""
         if not self._expected_gpus:
             return []
         log = host.KernelLog(Path(self._settings.kernel_log), from_start=True)
 
-        def read() -> Iterable[Finding]:
+        def read() -> Iterable[HealthFinding]:
             while lines := log.new_lines():
                 yield from self._judge_lines(lines)
             log.close()
@@ -113,7 +115,7 @@ class Monitor:
         ]
         return self._report(found, repeat_standing=False)
 
-    def _sample_hardware(self) -> list[Finding]:
+    def _sample_hardware(self) -> list[HealthFinding]:
         found = self._guarded("nvml", self._sample_gpus)
         if any(finding.check == "nvml" for finding in found):
             self.reading = None
@@ -127,7 +129,7 @@ class Monitor:
             found += [*events, *self._fatal_events.values()]
         return found + self._guarded("infiniband", self._sample_ports)
 
-    def _sample_gpus(self) -> Iterable[Finding]:
+    def _sample_gpus(self) -> Iterable[HealthFinding]:
         samples = self._nvml.sample()
         now = self._clock()
         self._gpus = {g.index: extended(self._gpus.get(g.index, []), now, g) for g in samples}
@@ -135,7 +137,7 @@ class Monitor:
         yield from judge_count(len(samples), self._expected_gpus)
         yield from judge_gpus(list(self._gpus.values()), self._settings.max_temperature)
 
-    def _sample_ports(self) -> Iterable[Finding]:
+    def _sample_ports(self) -> Iterable[HealthFinding]:
         now = self._clock()
         for port in host.sample_ports(self._infiniband, known=list(self._ports)):
             self._ports[port.name] = extended(self._ports.get(port.name, []), now, port)
@@ -155,8 +157,8 @@ class Monitor:
         self.port_rates = rates if ours else None
         return [f if ours or not f.subject else replace(f, severity="warning") for f in found]
 
-    def _sample_disks(self) -> list[Finding]:
-        def sample(check: str, path: Path, own: bool) -> Iterable[Finding]:
+    def _sample_disks(self) -> list[HealthFinding]:
+        def sample(check: str, path: Path, own: bool) -> Iterable[HealthFinding]:
             return judge_disk(check, host.sample_disk(path, may_be_nodes_own=own))
 
         disks = [("disk", folder, False) for folder in self._folders]
@@ -171,15 +173,15 @@ class Monitor:
             for finding in self._guarded(check, partial(sample, check, path, own), str(path))
         ]
 
-    def _judge_lines(self, lines: list[str]) -> Iterable[Finding]:
+    def _judge_lines(self, lines: list[str]) -> Iterable[HealthFinding]:
         return judge_kernel_lines(lines, self._nvml.addresses, whole_machine=self._whole_machine())
 
     def _whole_machine(self) -> bool:
         return self._nvml.sees_whole_machine or "CUDA_VISIBLE_DEVICES" not in os.environ
 
     def _guarded(
-        self, check: str, look: Callable[[], Iterable[Finding]], subject: str = ""
-    ) -> list[Finding]:
+        self, check: str, look: Callable[[], Iterable[HealthFinding]], subject: str = ""
+    ) -> list[HealthFinding]:
         """Each source has its own thread, so one that is stuck does not blind the others."""
         name = subject or check
         bounded = self._sources.setdefault(name, TimeLimit("it", self._call_seconds))
@@ -188,9 +190,9 @@ class Monitor:
         except Exception as error:  # Whatever goes wrong with watching, training goes on.
             return [replace(unchecked(check, f"{name} cannot be read: {error}"), subject=subject)]
 
-    def _report(self, found: list[Finding], *, repeat_standing: bool) -> list[Finding]:
+    def _report(self, found: list[HealthFinding], *, repeat_standing: bool) -> list[HealthFinding]:
         now = self._clock()
-        reported: dict[object, Finding] = {}
+        reported: dict[object, HealthFinding] = {}
         with self._lock:
             for finding in found:
                 if finding.check in self._settings.ignore:
@@ -203,7 +205,9 @@ class Monitor:
                     reported.setdefault(key, finding)
         return list(reported.values())
 
-    def _cleared(self, found: list[Finding], unpolled: Collection[str]) -> list[Finding]:
+    def _cleared(
+        self, found: list[HealthFinding], unpolled: Collection[str]
+    ) -> list[HealthFinding]:
         """Says which reasons to swap, and which faults that may pass, no longer show."""
         showing = {
             finding.topic: finding
@@ -227,12 +231,12 @@ class Monitor:
         return [replace(finding, severity="cleared") for finding in gone]
 
 
-def _source(finding: Finding) -> str:
+def _source(finding: HealthFinding) -> str:
     """The name under which it is reported that the finding's source cannot be read."""
     if finding.check.startswith("infiniband"):
         return "infiniband"
     return finding.check if finding.check in ("disk", "shared_memory", "script") else "nvml"
 
 
-def _key(finding: Finding) -> object:
+def _key(finding: HealthFinding) -> object:
     return finding.check, finding.severity, finding.cause, finding.gpu, finding.subject

@@ -1,13 +1,13 @@
 """The site's own check."""
 
 from ...run.system.commands import run_command
-from .findings import Finding, unchecked
+from .findings import HealthFinding, unchecked
 
 # A shell's "cannot execute" and "not found", and above them deaths by signal.
 _FIRST_STATUS_WITHOUT_A_VERDICT = 126
 
 
-def run_site_check(script: str, seconds: float) -> list[Finding]:
+def run_site_check(script: str, seconds: float) -> list[HealthFinding]:
     outcome = run_command([script], seconds)
     if outcome.status == 0:
         return []
@@ -15,4 +15,4 @@ def run_site_check(script: str, seconds: float) -> list[Finding]:
         why = outcome.last_output or f"status {outcome.status}"
         return [unchecked("script", f"{script} gave no verdict: {why}")]
     message = f"{script} exited with {outcome.status}: {outcome.last_output or 'no output'}"
-    return [Finding("script", "exclude", "gpu_hardware", None, message)]
+    return [HealthFinding("script", "exclude", "gpu_hardware", None, message)]

@@ -2,12 +2,12 @@
 
 from .exclusions import Exclusions
 from .folder import default_history_folder, read_records, write_record
-from .records import Record
+from .records import NodeRecord
 from .standing import Standing, excluded_nodes, standings
 
 __all__ = [
     "Exclusions",
-    "Record",
+    "NodeRecord",
     "Standing",
     "default_history_folder",
     "excluded_nodes",

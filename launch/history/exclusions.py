@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .records import Record
+from .records import NodeRecord
 from .standing import standings
 
 
@@ -17,7 +17,7 @@ class Exclusions:
     """When the GPUs of these nodes were last listed, for those whose records name their GPUs."""
 
     @classmethod
-    def of(cls, records: Sequence[Record], now: float) -> "Exclusions":
+    def of(cls, records: Sequence[NodeRecord], now: float) -> "Exclusions":
         out = {
             node: [record for record in standing.records if record.kind == "exclude"]
             for node, standing in standings(records, now).items()
@@ -44,7 +44,7 @@ class Exclusions:
         return Exclusions(self.unfit - rebooted, self.avoided - rebooted)
 
 
-def _may_be_over(exclusion: Record) -> bool:
+def _may_be_over(exclusion: NodeRecord) -> bool:
     """Whether a node that passes its checks again is worth a try. One that miscomputed is not."""
     if exclusion.seconds != "auto":
         return False

@@ -10,7 +10,7 @@ from ...run.errors import UserError
 from ...run.system.files import write_atomically
 from ...run.system.paths import absolute
 from ...run.system.small_files import read_json
-from .records import Record
+from .records import NodeRecord
 
 
 def default_history_folder() -> Path:
@@ -24,11 +24,11 @@ def default_history_folder() -> Path:
     return (state if state.is_absolute() else Path.home() / ".local/state") / "outlast/nodes"
 
 
-def write_record(folder: Path, record: Record) -> None:
+def write_record(folder: Path, record: NodeRecord) -> None:
     """Raises OSError, or ValueError for a record that could not be read back."""
     content = msgspec.json.encode(record)
     try:
-        msgspec.json.decode(content, type=Record)
+        msgspec.json.decode(content, type=NodeRecord)
     except msgspec.ValidationError as error:
         raise ValueError(f"not a valid record for node {record.node!r}: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,7 @@ def write_record(folder: Path, record: Record) -> None:
     write_atomically(folder / name, content + b"\n")
 
 
-def read_records(folder: Path) -> tuple[list[Record], list[str]]:
+def read_records(folder: Path) -> tuple[list[NodeRecord], list[str]]:
     """The records, and a line for each file that was skipped. Raises OSError for the folder."""
     try:
         paths = sorted(path for path in folder.iterdir() if path.suffix == ".json")
@@ -45,7 +45,7 @@ def read_records(folder: Path) -> tuple[list[Record], list[str]]:
     records, skipped = [], []
     for path in paths:
         try:
-            records.append(read_json(path, Record))
+            records.append(read_json(path, NodeRecord))
         except (OSError, ValueError) as error:
             skipped.append(f"skipped {path}, which is damaged or from a newer Outlast: {error}")
     return records, skipped

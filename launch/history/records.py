@@ -21,11 +21,11 @@ type Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 # seen:    these are the node's GPUs now
 # pass:    the node passed a health check
 # forgive: everything before is forgotten
-Kind = Literal["strike", "suspect", "exclude", "clear", "return", "seen", "pass", "forgive"]
+RecordKind = Literal["strike", "suspect", "exclude", "clear", "return", "seen", "pass", "forgive"]
 
 
-class Record(msgspec.Struct, frozen=True):
-    kind: Kind
+class NodeRecord(msgspec.Struct, frozen=True):
+    kind: RecordKind
     node: Annotated[str, msgspec.Meta(pattern=NODE_NAME)]
     time: Seconds
     """Unix time."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .records import Record
+from .records import NodeRecord
 
 DAY = 86_400.0
 STRIKE_SECONDS = 7 * DAY
@@ -25,39 +25,39 @@ class Standing:
     state: State = "good"
     until: float = math.inf
     """When the state ends by itself."""
-    records: tuple[Record, ...] = ()
+    records: tuple[NodeRecord, ...] = ()
     """The evidence for the state."""
     offences: tuple[float, ...] = ()
     """When each remembered exclusion began."""
 
 
-def standings(records: Iterable[Record], now: float) -> dict[str, Standing]:
+def standings(records: Iterable[NodeRecord], now: float) -> dict[str, Standing]:
     """Of every node with a record, sorted by name. The records may come in any order."""
     return {node: _fold(_valid(own), now) for node, own in _by_node(records).items()}
 
 
-def excluded_nodes(records: Iterable[Record], now: float) -> list[str]:
+def excluded_nodes(records: Iterable[NodeRecord], now: float) -> list[str]:
     return [node for node, found in standings(records, now).items() if found.state == "excluded"]
 
 
-def valid_records(records: Iterable[Record]) -> list[Record]:
+def valid_records(records: Iterable[NodeRecord]) -> list[NodeRecord]:
     """Those that no later record has voided, by node and then by time."""
     return [record for own in _by_node(records).values() for record in _valid(own)]
 
 
-def strike_ends(strike: Record) -> float:
+def strike_ends(strike: NodeRecord) -> float:
     return strike.time + (STRIKE_SECONDS if isinstance(strike.seconds, str) else strike.seconds)
 
 
-def _by_node(records: Iterable[Record]) -> dict[str, list[Record]]:
-    by_node: dict[str, list[Record]] = defaultdict(list)
+def _by_node(records: Iterable[NodeRecord]) -> dict[str, list[NodeRecord]]:
+    by_node: dict[str, list[NodeRecord]] = defaultdict(list)
     # A set, so that a run may list a record that it has also read back from the folder.
     for record in sorted(set(records), key=lambda record: (record.time, repr(record))):
         by_node[record.node].append(record)
     return dict(sorted(by_node.items()))
 
 
-def _valid(records: Sequence[Record]) -> list[Record]:
+def _valid(records: Sequence[NodeRecord]) -> list[NodeRecord]:
     gpus = next((record.gpus for record in reversed(records) if record.gpus), ())
     voiding = [record for record in records if record.kind in ("clear", "return", "forgive")]
     return [
@@ -73,7 +73,7 @@ def _were_replaced(before: Sequence[str], now: Sequence[str]) -> bool:
     return bool(set(before) - set(now)) and bool(set(now) - set(before))
 
 
-def _voids(later: Record, record: Record) -> bool:
+def _voids(later: NodeRecord, record: NodeRecord) -> bool:
     """A voided record never happened, and neither did an exclusion that rested on strikes."""
     if later.kind == "forgive":
         return record.time < later.time
@@ -89,7 +89,7 @@ def _voids(later: Record, record: Record) -> bool:
     return record.kind in ("strike", "suspect")
 
 
-def _fold(records: Sequence[Record], now: float) -> Standing:
+def _fold(records: Sequence[NodeRecord], now: float) -> Standing:
     standing = Standing()
     for record in records:
         standing = _after(_aged(standing, record.time), record)
@@ -103,7 +103,7 @@ def _aged(standing: Standing, now: float) -> Standing:
     return replace(standing if now < standing.until else Standing(), offences=offences)
 
 
-def _after(standing: Standing, record: Record) -> Standing:
+def _after(standing: Standing, record: NodeRecord) -> Standing:
     strikes = standing.records if standing.state in ("struck", "suspect") else ()
     match record.kind, standing.state:
         case "forgive", _:
@@ -129,7 +129,7 @@ def _after(standing: Standing, record: Record) -> Standing:
     return standing
 
 
-def _sentence(record: Record, offences: int) -> float:
+def _sentence(record: NodeRecord, offences: int) -> float:
     if record.seconds == "auto":
         doublings = min(max(offences - 1, 0), 32)
         return min(FIRST_EXCLUSION_SECONDS * 2.0**doublings, LONGEST_EXCLUSION_SECONDS)

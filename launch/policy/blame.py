@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...run.journal.causes import Cause
-from ..health.findings import Finding
+from ..health.findings import HealthFinding
 from ..health.trends import WINDOW_SECONDS
-from ..history import Record
+from ..history import NodeRecord
 from ..history.standing import DAY
 from .verdict import Verdict
 
@@ -30,7 +30,7 @@ def is_shared(cause: Cause, nodes: int, among: int = 0) -> bool:
     return nodes > max(by_chance, 1)
 
 
-def singles_out(finding: Finding, nodes: int, among: int) -> bool:
+def singles_out(finding: HealthFinding, nodes: int, among: int) -> bool:
     """Whether a finding that `nodes` of `among` nodes show is evidence against each of them."""
     has_control = nodes < among or not finding.may_be_a_setting
     return has_control and not is_shared(finding.cause, nodes, among)
@@ -50,7 +50,7 @@ class Sighting:
     """A finding on a node, from when it was reported until it was cleared."""
 
     node: str
-    finding: Finding
+    finding: HealthFinding
     began: float
     ended: float = math.inf
     blamed: bool = False
@@ -99,7 +99,9 @@ def _goes_with(other: Sighting, sighting: Sighting, evidence: Evidence) -> bool:
     return evidence.now - other.ended < evidence.outage_seconds
 
 
-def left_behind(verdict: Verdict, step: int | None, strikes: Iterable[Record]) -> list[Record]:
+def left_behind(
+    verdict: Verdict, step: int | None, strikes: Iterable[NodeRecord]
+) -> list[NodeRecord]:
     """The work's strikes against other nodes for the same fault: in that rank, or at that step.
 
     `step` is given only if the run has not got past it.
@@ -113,7 +115,7 @@ def left_behind(verdict: Verdict, step: int | None, strikes: Iterable[Record]) -
     ]
 
 
-def has_run_well(strikes: Sequence[Record], quiet_seconds: float, step: int | None) -> bool:
+def has_run_well(strikes: Sequence[NodeRecord], quiet_seconds: float, step: int | None) -> bool:
     """Whether the work has gone without a suspect's fault for longer than luck would explain.
 
     It has reached `step`, which is None for a script that reports none.
@@ -123,6 +125,6 @@ def has_run_well(strikes: Sequence[Record], quiet_seconds: float, step: int | No
     return quiet_seconds >= needed and (step is None or step >= (strikes[-1].step or 0))
 
 
-def is_known_bug(cause: Cause, clears: Iterable[Record], now: float) -> bool:
+def is_known_bug(cause: Cause, clears: Iterable[NodeRecord], now: float) -> bool:
     """Whether such a fault has followed this work lately, so that a strike would prove nothing."""
     return any(clear.cause == cause and now - clear.time < DAY for clear in clears)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ...run.journal.causes import Cause
 from ..diagnosis import classify
-from ..health.findings import UNKILLABLE, Finding
+from ..health.findings import UNKILLABLE, HealthFinding
 from ..protocol import RankExit
 from .blame import is_shared
 from .verdict import Verdict
@@ -87,7 +87,7 @@ def _describe_exit(code: int | None) -> str:
 
 def judge_ending(
     lost: Mapping[str, str],
-    findings: Mapping[str, Sequence[Finding]],
+    findings: Mapping[str, Sequence[HealthFinding]],
     deaths: Sequence[Death],
     suspicion: Verdict | None,
 ) -> Verdict | None:
@@ -127,7 +127,7 @@ def judge_ending(
     return Verdict(cause, first.evidence, collateral=everyone, test_fabric=cause == "interconnect")
 
 
-def judge_findings(findings: Mapping[str, Sequence[Finding]]) -> Verdict | None:
+def judge_findings(findings: Mapping[str, Sequence[HealthFinding]]) -> Verdict | None:
     """Names the nodes that their findings keep from training, if there are any."""
     fatal = {
         node: finding
@@ -141,7 +141,7 @@ def judge_findings(findings: Mapping[str, Sequence[Finding]]) -> Verdict | None:
     return Verdict(cause, _listed(fatal), None, tuple(fatal), "hardware", by_health_check=True)
 
 
-def _listed(findings: Mapping[str, Finding]) -> tuple[str, ...]:
+def _listed(findings: Mapping[str, HealthFinding]) -> tuple[str, ...]:
     lines = [f"{node}: {finding.message}" for node, finding in findings.items()]
     more = [f"and {len(lines) - _MOST_EVIDENCE} more"] if lines[_MOST_EVIDENCE:] else []
     return (*lines[:_MOST_EVIDENCE], *more)

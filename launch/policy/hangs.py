@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...run.link.messages import Device, Phase, ProbeReply
 from ...run.settings.schema import Watchdog
-from ..protocol import Silence
+from ..protocol import SilentRank
 from .verdict import Verdict
 from .waits import Waits, trace_waits
 
@@ -22,7 +22,7 @@ _LIVE_STATES = ("running", "sleeping")
 _FROZEN_STATES = ("stopped", "zombie", "gone")
 
 
-def has_frozen_rank(silent: Mapping[int, Silence], seconds: float = 0.0) -> bool:
+def has_frozen_rank(silent: Mapping[int, SilentRank], seconds: float = 0.0) -> bool:
     """Whether a rank has been stopped or gone for so long. More patience would not help it."""
     return any(each.state in _FROZEN_STATES and each.seconds >= seconds for each in silent.values())
 
@@ -38,7 +38,7 @@ def waits_for_network(watchdog: Watchdog, verdict: Verdict, still_seconds: float
 
 
 def waits_for_storage(
-    answers: Mapping[int, ProbeReply], silent: Mapping[int, Silence]
+    answers: Mapping[int, ProbeReply], silent: Mapping[int, SilentRank]
 ) -> list[int]:
     """The ranks that are reading or writing. A page fault on a mapped file holds the GIL."""
     for silence in silent.values():
@@ -57,7 +57,7 @@ def waits_for_storage(
 
 def judge_hang(
     answers: Mapping[int, ProbeReply],
-    silent: Mapping[int, Silence],
+    silent: Mapping[int, SilentRank],
     node_of: Callable[[int], str],
     still_seconds: float,
     device: Device = "cpu",
@@ -103,7 +103,7 @@ def _user_buffer_group(answers: Mapping[int, ProbeReply], rank: int) -> set[int]
     return set(answers[rank].user_buffer_group) if rank in answers else set()
 
 
-def _halted(silent: Mapping[int, Silence]) -> dict[int, str]:
+def _halted(silent: Mapping[int, SilentRank]) -> dict[int, str]:
     return {
         rank: _describe_silence(rank, silence)
         for rank, silence in silent.items()
@@ -123,7 +123,7 @@ def _waiting_for_nobody(
 
 
 def _shown_up(
-    answers: Mapping[int, ProbeReply], silent: Mapping[int, Silence], waits: Waits
+    answers: Mapping[int, ProbeReply], silent: Mapping[int, SilentRank], waits: Waits
 ) -> dict[int, str]:
     """The strongest of the other kinds of evidence that names anyone."""
     ends = _waiting_for_nobody(answers, (), waits)
@@ -155,7 +155,7 @@ def _left_over(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str
     )
 
 
-def _describe_silence(rank: int, silence: Silence) -> str:
+def _describe_silence(rank: int, silence: SilentRank) -> str:
     state = "running, probably with the GIL held" if silence.state == "running" else silence.state
     return f"rank {rank} has been silent for {silence.seconds:.1f} s; its process is {state}"
 

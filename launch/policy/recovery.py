@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ...run.journal.events import Action, Incident
 from ...run.settings import Settings
 from ...run.text import duration, plural
-from ..history import Record
+from ..history import NodeRecord
 from .blame import left_behind
 from .verdict import Verdict
 
@@ -32,9 +32,9 @@ class Situation:
     stalls: int
     """Attempts in a row, this one included, that reached no new step."""
     is_script: bool = False
-    strikes: Sequence[Record] = ()
+    strikes: Sequence[NodeRecord] = ()
     """Those that this work has given and that still count, in earlier jobs too."""
-    clears: Sequence[Record] = ()
+    clears: Sequence[NodeRecord] = ()
     """Of the faults that have followed this work from one node to another."""
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..protocol import Key
+from ..protocol import SnapshotKey
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class CompleteSet:
 
     step: int
     attempt: int
-    holders: Mapping[Key, Sequence[str]]
+    holders: Mapping[SnapshotKey, Sequence[str]]
 
     @property
     def ranks(self) -> int:
@@ -24,12 +24,14 @@ class CompleteSet:
         return self.step, self.attempt, self.ranks
 
 
-def complete_sets(held: Mapping[str, Iterable[Key]]) -> list[CompleteSet]:
+def complete_sets(held: Mapping[str, Iterable[SnapshotKey]]) -> list[CompleteSet]:
     """Newest first."""
-    sets: dict[tuple[int, int, int], dict[Key, list[str]]] = defaultdict(lambda: defaultdict(list))
+    sets: dict[tuple[int, int, int], dict[SnapshotKey, list[str]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for node, keys in held.items():
         for key in keys:
-            sets[key.set][key].append(node)
+            sets[key.set_id][key].append(node)
     return [
         CompleteSet(step, attempt, dict(holders))
         for (step, attempt, ranks), holders in sorted(sets.items(), reverse=True)

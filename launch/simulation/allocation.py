@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...run.journal import events as ev
 from ...run.settings import Settings
-from ..history import Record
+from ..history import NodeRecord
 from ..policy.recovery import Decision, Situation, arrange
 from ..policy.verdict import Verdict
 from .faults import Fault
@@ -23,7 +23,7 @@ class Allocation:
         self.spares = list(nodes[settings.cluster.nodes :])
         self.stalls = 0
         self._incidents: list[ev.Incident] = []
-        self._strikes: list[Record] = []
+        self._strikes: list[NodeRecord] = []
         self._exclusions = 0
         self._news: list[ev.AnyEvent] = []
 
@@ -79,7 +79,7 @@ class Allocation:
         self._incidents.append(incident)
         self._strikes = [strike for strike in self._strikes if strike.node not in decision.clear]
         self._strikes += [
-            Record(
+            NodeRecord(
                 "strike", node, incident.t, incident.cause, rank=incident.rank, step=incident.step
             )
             for node in decision.strike

@@ -14,9 +14,9 @@ from ...run.errors import UserError
 from ...run.settings import Settings
 from .. import history
 from ..health.burn_in import STARTUP_SECONDS
-from ..health.findings import Finding
+from ..health.findings import HealthFinding
+from ..health.infiniband import judge_against_peers
 from ..health.monitor import longest_check_seconds
-from ..health.ports import judge_against_peers
 from ..policy.blame import singles_out
 from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
@@ -30,14 +30,14 @@ _OUTLAST = "from outlast.cli.main import main; main()"
 
 
 class _Report(msgspec.Struct):
-    findings: list[Finding]
+    findings: list[HealthFinding]
     gpu_uuids: tuple[str, ...] = ()
     port_rates: list[float] | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
-    failures: Sequence[Finding] = ()
+    failures: Sequence[HealthFinding] = ()
     problem: str | None = None
     """Why the node could not be checked, which says nothing about it."""
     gpu_uuids: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
     return outcomes
 
 
-def at_fault(outcomes: Mapping[str, Outcome]) -> dict[str, list[Finding]]:
+def at_fault(outcomes: Mapping[str, Outcome]) -> dict[str, list[HealthFinding]]:
     """A check that several nodes fail alike points at the settings, the image or the site."""
     checked = sum(outcome.problem is None for outcome in outcomes.values())
     counts = Counter(c for each in outcomes.values() for c in {f.check for f in each.failures})
@@ -87,13 +87,13 @@ def at_fault(outcomes: Mapping[str, Outcome]) -> dict[str, list[Finding]]:
 
 
 def exclude(
-    settings: Settings, node: str, findings: Sequence[Finding], gpus: tuple[str, ...]
+    settings: Settings, node: str, findings: Sequence[HealthFinding], gpus: tuple[str, ...]
 ) -> None:
     """Until a person forgives it, or its GPUs are replaced."""
     evidence = tuple(finding.message for finding in findings)
     source = f"the burn-in in job {os.environ['SLURM_JOB_ID']}"
     cause = findings[0].cause
-    record = history.Record(
+    record = history.NodeRecord(
         "exclude", node, time.time(), cause, evidence, source, "forever", gpus=gpus
     )
     try:

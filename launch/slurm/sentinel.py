@@ -169,7 +169,9 @@ class Sentinel:
     def _record_death(self) -> None:
         evidence = (f"it ran the supervisor of job {self._job.id}, and stopped answering",)
         source = str(self._run.root)
-        record = history.Record("exclude", self._home, time.time(), "node_lost", evidence, source)
+        record = history.NodeRecord(
+            "exclude", self._home, time.time(), "node_lost", evidence, source
+        )
         history.write_record(history_folder(self._settings), record)
 
     def _await_flushes(self, agents: dict[str, Address], busy: set[str]) -> None:

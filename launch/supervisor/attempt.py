@@ -14,11 +14,11 @@ from ...run.link.suspension import Suspensions
 from ...run.saving.intervals import Intervals, IntervalTuner
 from ...run.text import duration
 from .. import protocol as wire
-from ..agent.crews import KILL_SECONDS
 from ..policy.deaths import Death, judge_ending, not_from_the_dump, read_rank_exit
 from ..policy.limits import HangLimits
 from ..policy.snapshots import CompleteSet, complete_sets
 from ..policy.verdict import Verdict
+from ..protocol import KILL_SECONDS
 from .checkpoints import CheckpointCommitter
 from .connections import TICK_SECONDS
 from .context import Context
@@ -166,7 +166,7 @@ class Attempt:
             self._buddies = buddies
             for node in pool.active:
                 buddy = context.facts[buddies[node]].peer_address if node in buddies else None
-                context.connections.send([node], wire.Pair(buddy))
+                context.connections.send([node], wire.SetBuddy(buddy))
         if (intervals := self._pace()) != self._intervals:
             self._intervals = intervals
             context.connections.send(pool.active, wire.TellRanks(rank.SetIntervals(intervals)))
@@ -180,7 +180,7 @@ class Attempt:
         state = self._context.journal.state
         return self._experience.tuner.intervals(state.failures, state.step_seconds)
 
-    def hear(self, node: str, message: wire.Heartbeat | wire.RankSaid | wire.RankFailed) -> None:
+    def hear(self, node: str, message: wire.Heartbeat | wire.RankMessage | wire.RankFailed) -> None:
         if message.attempt != self.number:
             return
         match message:
@@ -192,23 +192,23 @@ class Attempt:
                 if self._stop_sent_at:
                     self._fates_since_stop.append(message.rank_exit)
                 self._context.changes.notify_all()
-            case wire.RankSaid(message=rank.Done()):
+            case wire.RankMessage(message=rank.Done()):
                 self._done.add(message.rank)
                 self._watchdog.finished(message.rank)
                 if self.complete:
                     self._context.changes.notify_all()
-            case wire.RankSaid(message=rank.Staged() as staged):
+            case wire.RankMessage(message=rank.Staged() as staged):
                 self._experience.tuner.snapshot_seconds.append(staged.seconds)
-            case wire.RankSaid(message=rank.Paused() as paused):
+            case wire.RankMessage(message=rank.Paused() as paused):
                 self._script_pauses.note(paused.total_seconds)
-            case wire.RankSaid(message=rank.NotFinite() as bad) if not self._not_finite:
+            case wire.RankMessage(message=rank.NotFinite() as bad) if not self._not_finite:
                 # No node is blamed: a rank's loss does not show where the NaN began.
                 evidence = f"rank {message.rank}: step {bad.step} has loss {bad.loss}"
                 self._not_finite, self.not_finite_step = Verdict("numerics", (evidence,)), bad.step
                 self._context.changes.notify_all()
-            case wire.RankSaid(message=rank.Rejected() as rejected):
+            case wire.RankMessage(message=rank.Rejected() as rejected):
                 self._saves.reject(rejected.step, rejected.reason)
-            case wire.RankSaid(message=rank.JournalEvent() as record):
+            case wire.RankMessage(message=rank.JournalEvent() as record):
                 self._record(record.event, record.seconds_ago)
 
     def _record(self, event: ev.AnyEvent, seconds_ago: float) -> None:
@@ -257,7 +257,7 @@ class Attempt:
             if fault.node and fault.step == step:
                 self._pool.rehearsed.add(node := self._pool.named(fault.node))
                 context.journal.write(ev.FaultFired(index, fault.model_dump()))
-                context.connections.send([node], wire.Rehearse(fault.kind, fault.seconds))
+                context.connections.send([node], wire.InjectFault(fault.kind, fault.seconds))
 
     def _watch_loss(self, step: ev.Step) -> None:
         if step.loss is None:
@@ -276,7 +276,9 @@ class Attempt:
         if self._suspicion and self._suspicion.cause == "hang" and context.journal.state.pids:
             self.kept_evidence = True
             on_gpus, first = context.device == "cuda", pool.active[0]
-            requests = {node: wire.KeepEvidence(on_gpus and node == first) for node in pool.active}
+            requests = {
+                node: wire.CollectEvidence(on_gpus and node == first) for node in pool.active
+            }
             await connections.ask(requests, wire.Acknowledged, _EVIDENCE_SECONDS)
         asked = dict.fromkeys(
             connections.nodes, wire.Halt(drop_unready=self._suspicion is not None)

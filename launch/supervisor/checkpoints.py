@@ -44,7 +44,7 @@ class CheckpointCommitter:
         self.problem: str | None = None
         """Why the last save failed, if it did."""
         self._open: dict[tuple[int, int, int], _Save] = defaultdict(_Save)
-        self._lost_copies: set[tuple[str, wire.Key]] = set()
+        self._lost_copies: set[tuple[str, wire.SnapshotKey]] = set()
         self._failed_writes: Counter[str] = Counter()
         self._waiting = False
         """For storage, which has been said once and is not said at every try."""
@@ -56,7 +56,7 @@ class CheckpointCommitter:
         return max(self.steps, default=0)
 
     def shard_written(self, node: str, shard: wire.ShardWritten) -> None:
-        key, save = shard.key, self._open[shard.key.set]
+        key, save = shard.key, self._open[shard.key.set_id]
         save.seconds = max(save.seconds, shard.seconds)
         if shard.error is None:
             save.written.add(key.rank)
@@ -69,7 +69,7 @@ class CheckpointCommitter:
             if shard.copy_is_lost:
                 self._lost_copies.add((node, key))
         if len(save.written) + len(save.failed) >= key.ranks:
-            del self._open[key.set]
+            del self._open[key.set_id]
             self._chore(self._close(key.step, key.attempt, save))
 
     def reject(self, step: int, reason: str) -> None:
@@ -147,13 +147,13 @@ class CheckpointCommitter:
                 f"to take it: make room in {self._checkpoints.folder}, or mend what refuses it"
             )
 
-    def _writers(self, snapshots: CompleteSet) -> dict[str, list[wire.Key]] | None:
+    def _writers(self, snapshots: CompleteSet) -> dict[str, list[wire.SnapshotKey]] | None:
         """Who is to write each missing shard. None if one of them is held by nobody.
 
         Nodes whose writes have failed come last, since storage may be broken on one alone.
         """
         written, nodes = self._open[snapshots.name].written, self._context.connections.nodes
-        keys: dict[str, list[wire.Key]] = defaultdict(list)
+        keys: dict[str, list[wire.SnapshotKey]] = defaultdict(list)
         for key, holders in snapshots.holders.items():
             if key.rank not in written:
                 able = [n for n in holders if n in nodes and (n, key) not in self._lost_copies]
@@ -170,9 +170,9 @@ class CheckpointCommitter:
             if not self.steps.issuperset(due):
                 await self.secure([resumed], wait=False)
 
-    async def _flush(self, keys: dict[str, list[wire.Key]]) -> None:
+    async def _flush(self, keys: dict[str, list[wire.SnapshotKey]]) -> None:
         patience = self._context.settings.watchdog.storage_seconds
-        requests = {node: wire.Flush(its_keys) for node, its_keys in keys.items()}
+        requests = {node: wire.FlushSnapshots(its_keys) for node, its_keys in keys.items()}
         await self._context.connections.ask(requests, wire.Acknowledged, patience)
         if self._chores:
             await asyncio.wait(self._chores, timeout=patience)

@@ -56,13 +56,16 @@ class AgentConnections:
         self._server, address = await Channel.listen(self._scheduler.host, secret, self._serve)
         self._scheduler.start(address, secret)
 
-    def send(self, nodes: Iterable[str], message: wire.Message) -> None:
+    def send(self, nodes: Iterable[str], message: wire.ControlMessage) -> None:
         for name in nodes:
             if node := self.connected.get(name):
                 node.channel.send(message)
 
-    async def ask[T: wire.Message](
-        self, requests: Mapping[str, wire.Message], expected: type[T], seconds: float | None = None
+    async def ask[T: wire.ControlMessage](
+        self,
+        requests: Mapping[str, wire.ControlMessage],
+        expected: type[T],
+        seconds: float | None = None,
     ) -> dict[str, T]:
         """The replies of the nodes that gave one before they were lost or the time was up."""
         calls = {}
@@ -131,7 +134,7 @@ class AgentConnections:
             self._scheduler.fence(name)
         self._dismissed = True
         self.awaited.clear()
-        self.send(self.connected, wire.Dismiss())
+        self.send(self.connected, wire.Shutdown())
         await self._changes.until(lambda: not self.connected, _EXIT_SECONDS)
         self._server.close()
         await self._scheduler.close()
@@ -153,7 +156,7 @@ class AgentConnections:
                 node.heard_at = time.monotonic()
                 if call := node.calls.pop(message.id, None):
                     call.set_result(message)
-                elif isinstance(message, wire.Terminated):
+                elif isinstance(message, wire.SigtermReceived):
                     channel.send(message)
                     self.on_sigterm(name)
                 elif name in self.nodes and not self._dismissed:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import protocol as wire
-from ..health.burn_in import PairResult, both_passed
-from ..health.pairs import Trial, culprits, next_round
+from ..health.pair_test import PairResult, PairTrial, both_passed, culprits, next_round
 from ..policy.verdict import Verdict
 from .context import Context
 
@@ -18,7 +17,7 @@ async def find_bad_link(context: Context, verdict: Verdict, nodes: Sequence[str]
     if len(nodes) < _FEWEST_NODES:
         return verdict
     context.inform(f"the network is suspected, so {len(nodes)} nodes are tested in pairs")
-    rounds: list[list[Trial]] = []
+    rounds: list[list[PairTrial]] = []
     while context.stop == "no" and (pairs := next_round(nodes, rounds)):
         rounds.append(await asyncio.gather(*(_trial(context, *pair) for pair in pairs)))
     found = culprits(nodes, rounds)
@@ -35,13 +34,15 @@ async def find_bad_link(context: Context, verdict: Verdict, nodes: Sequence[str]
     )
 
 
-async def _trial(context: Context, first: str, second: str) -> Trial:
-    offers = await context.connections.ask({first: wire.OfferPairTest()}, wire.PairTest)
+async def _trial(context: Context, first: str, second: str) -> PairTrial:
+    offers = await context.connections.ask(
+        {first: wire.ChoosePairTestAddress()}, wire.PairTestAddress
+    )
     halves = {
-        node: wire.PairTest(offer.address, rank)
+        node: wire.RunPairTest(offer.address, rank)
         for offer in offers.values()
         for rank, node in enumerate((first, second))
     }
-    replies = await context.connections.ask(halves, wire.PairTested)
+    replies = await context.connections.ask(halves, wire.PairTestResult)
     results = [PairResult(reply.passed, reply.detail) for reply in replies.values()]
-    return Trial(first, second, both_passed(*results) if len(results) == 2 else None)
+    return PairTrial(first, second, both_passed(*results) if len(results) == 2 else None)

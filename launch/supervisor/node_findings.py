@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from ...run.journal.events import Ended
-from ..health.findings import PEERS, Finding
-from ..health.ports import judge_against_peers
+from ..health.findings import PEERS, HealthFinding
+from ..health.infiniband import judge_against_peers
 from ..health.trends import WINDOW_SECONDS
 from ..policy.blame import Evidence, Sighting, is_own_fault
 from .context import Context
@@ -27,15 +27,15 @@ class NodeFindings:
         self._inherited: Collection[str] = ()
         self._port_rates: dict[str, list[float]] = {}
 
-    def of(self, node: str) -> list[Finding]:
+    def of(self, node: str) -> list[HealthFinding]:
         """The standing reasons to swap or exclude it."""
         return [each.finding for each in self._standing.get(node, {}).values()]
 
-    def fatal(self, node: str) -> list[Finding]:
+    def fatal(self, node: str) -> list[HealthFinding]:
         """Those that keep it from training."""
         return [finding for finding in self.of(node) if finding.severity == "exclude"]
 
-    def lasting(self, node: str) -> list[Finding]:
+    def lasting(self, node: str) -> list[HealthFinding]:
         """The fatal ones that no wait will mend."""
         return [finding for finding in self.fatal(node) if not finding.may_pass]
 
@@ -44,7 +44,7 @@ class NodeFindings:
         """Those that have standing findings."""
         return [node for node, found in self._standing.items() if found]
 
-    def add(self, node: str, finding: Finding) -> bool:
+    def add(self, node: str, finding: HealthFinding) -> bool:
         """Gives whether it is new."""
         standing, now = self._standing[node], self._context.journal.now()
         known = standing.get(finding.topic)
@@ -63,7 +63,7 @@ class NodeFindings:
         sightings.append(sighting)
         return True
 
-    def clear(self, node: str, chosen: Callable[[Finding], bool]) -> list[Finding]:
+    def clear(self, node: str, chosen: Callable[[HealthFinding], bool]) -> list[HealthFinding]:
         """Ends the chosen findings, and gives them."""
         ended = list(filter(chosen, self.of(node)))
         for finding in ended:
@@ -89,7 +89,7 @@ class NodeFindings:
                     inherited.update([each.finding.check] if each.inherited else ())
         return sorted(inherited.union(check for check in nodes if len(nodes[check]) > 1))
 
-    def own(self, node: str) -> list[Finding]:
+    def own(self, node: str) -> list[HealthFinding]:
         """Those that single the node out."""
         settings, now = self._context.settings, self._context.journal.now()
         poll_seconds = settings.health.poll_seconds
@@ -120,7 +120,7 @@ class NodeFindings:
             best = [] if anew else self._port_rates.get(node, [])
             self._port_rates[node] = max(rates, best, key=sum)
 
-    def compare_ports(self) -> dict[str, Finding]:
+    def compare_ports(self) -> dict[str, HealthFinding]:
         """Gives the nodes that are worse than their peers, and those that no longer are."""
         if PEERS in self._context.settings.health.ignore:
             return {}

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from ...run.journal.causes import Cause
 from .. import history
-from ..history import Record, Standing
-from ..history.records import Kind
+from ..history import NodeRecord, Standing
+from ..history.records import RecordKind
 from ..history.standing import strike_ends, valid_records
 from ..policy.blame import has_run_well, is_known_bug, left_behind
 from ..policy.verdict import Verdict
@@ -29,12 +29,12 @@ class NodeRecords:
     def __init__(self, context: Context, folder: Path | None) -> None:
         """Without a folder, the history lasts only as long as this supervisor."""
         self._context, self.folder = context, folder
-        self.known: list[Record] = []
+        self.known: list[NodeRecord] = []
         self._source = str(context.run.root)
-        self._unstored: set[Record] = set()
+        self._unstored: set[NodeRecord] = set()
         """Those of rehearsals, which count only within this job."""
-        self._losses: dict[str, Record] = {}
-        self._undrained: list[Record] = []
+        self._losses: dict[str, NodeRecord] = {}
+        self._undrained: list[NodeRecord] = []
         self._began = self._clocks()
         self._failed_at: dict[Cause, tuple[float, float]] = {}
 
@@ -51,19 +51,19 @@ class NodeRecords:
     def standings(self) -> dict[str, Standing]:
         return history.standings(self.known, time.time())
 
-    def new(self, kind: Kind, node: str, cause: Cause, evidence: Sequence[str]) -> Record:
+    def new(self, kind: RecordKind, node: str, cause: Cause, evidence: Sequence[str]) -> NodeRecord:
         facts = self._context.facts.get(node)
         gpus = tuple(facts.gpu_uuids) if facts else ()
-        return Record(kind, node, time.time(), cause, tuple(evidence), self._source, gpus=gpus)
+        return NodeRecord(kind, node, time.time(), cause, tuple(evidence), self._source, gpus=gpus)
 
-    def add(self, record: Record, *, lasting: bool = True) -> None:
+    def add(self, record: NodeRecord, *, lasting: bool = True) -> None:
         self.known.append(record)
         if not lasting:
             self._unstored.add(record)
         elif self.folder:
             self._context.tasks.start(self._store(self.folder, record))
 
-    def drain(self, record: Record) -> None:
+    def drain(self, record: NodeRecord) -> None:
         """Hands the node of an exclusion to the site, unless it was only rehearsed."""
 
         async def run(*arguments: str) -> None:
@@ -84,7 +84,7 @@ class NodeRecords:
         if loss := self._losses.pop(node, None):
             self.withdraw(loss, reason, rehearsed)
 
-    def withdraw(self, exclusion: Record, reason: str, rehearsed: bool) -> None:
+    def withdraw(self, exclusion: NodeRecord, reason: str, rehearsed: bool) -> None:
         """Voids an exclusion for a fault that has passed."""
         record = self.new("return", exclusion.node, exclusion.cause, [reason])
         self.add(
@@ -98,7 +98,7 @@ class NodeRecords:
             if (loss := self._undrained.pop(0)) is self._losses.get(loss.node):
                 self.drain(loss)
 
-    def strikes(self) -> list[Record]:
+    def strikes(self) -> list[NodeRecord]:
         """Those that this run, or any run of the same work, has given and that still count."""
         return [
             record
@@ -107,14 +107,16 @@ class NodeRecords:
             if record.source == self._source or record.work == self._work
         ]
 
-    def clears(self) -> list[Record]:
+    def clears(self) -> list[NodeRecord]:
         """Of the faults that have followed this work from one node to another."""
         return [each for each in self.known if each.kind == "clear" and each.work == self._work]
 
     def note_failure(self, cause: Cause) -> None:
         self._failed_at[cause] = self._clocks()
 
-    def strike(self, kind: Kind, node: str, verdict: Verdict, step: int, rehearsed: bool) -> None:
+    def strike(
+        self, kind: RecordKind, node: str, verdict: Verdict, step: int, rehearsed: bool
+    ) -> None:
         record = self.new(kind, node, verdict.cause, verdict.evidence)
         record = replace(record, work=self._work, rank=verdict.rank, step=step)
         if rehearsed or is_known_bug(verdict.cause, self.clears(), record.time):
@@ -130,7 +132,7 @@ class NodeRecords:
     def left_behind(self, verdict: Verdict) -> list[str]:
         return sorted({each.node for each in left_behind(verdict, None, self.strikes())})
 
-    def close_trials(self, active: Sequence[str]) -> list[Record]:
+    def close_trials(self, active: Sequence[str]) -> list[NodeRecord]:
         """Excludes the suspects without which the work has now run well, and gives the records."""
         state, exclusions = self._context.journal.state, []
         step = state.step if state.furthest_step or not self._context.script else None
@@ -162,7 +164,7 @@ class NodeRecords:
         parts = [settings, list(context.script), started.software if started else {}]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
-    async def _store(self, folder: Path, record: Record) -> None:
+    async def _store(self, folder: Path, record: NodeRecord) -> None:
         try:
             await in_thread(history.write_record, folder, record)
         except (OSError, ValueError) as error:

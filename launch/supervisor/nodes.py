@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from ...run.journal import events as ev
-from ..health.findings import UNKILLABLE, Finding, Reading, Severity
-from ..history import Exclusions, Record
+from ..health.findings import UNKILLABLE, GpuSummary, HealthFinding, Severity
+from ..history import Exclusions, NodeRecord
 from ..policy.recovery import Decision
 from ..policy.verdict import Verdict
 from ..topology.hostlist import compress
@@ -40,13 +40,13 @@ class NodePool:
         """Left out for what may be an outage. They come back when their findings clear."""
         self._blamed: set[str] = set()
         """Left out for findings that single them out."""
-        self._recorded: dict[tuple[str, str], Record] = {}
+        self._recorded: dict[tuple[str, str], NodeRecord] = {}
         """The exclusions for findings, by node and check. An ailing node may still be in use."""
         self._left_out_by_history: set[str] = set()
         """Or by strikes. They come back if those records are voided."""
         self._reserves: set[str] = set()
         """Left out, but better than none if they pass their checks."""
-        self._drained: dict[str, Finding] = {}
+        self._drained: dict[str, HealthFinding] = {}
         self._site_wide_drain = False
         self._first_order: list[str] = []
         self._readings: dict[str, dict[str, float | None]] = {}
@@ -148,7 +148,7 @@ class NodePool:
             if not self.findings.of(node):
                 self.records.add(self.records.new("pass", node, "none", ()))
 
-    def note(self, node: str, findings: Sequence[Finding]) -> None:
+    def note(self, node: str, findings: Sequence[HealthFinding]) -> None:
         for finding in findings:
             if finding.severity == "cleared":
                 self._clear(node, finding)
@@ -156,7 +156,7 @@ class NodePool:
                 self._context.warn(finding.message, node)
                 self._context.changes.notify_all()
 
-    def note_check(self, node: str, findings: Sequence[Finding]) -> None:
+    def note_check(self, node: str, findings: Sequence[HealthFinding]) -> None:
         """A check repeats all that stands, so what may pass and is not repeated has passed."""
         self.note(node, findings)
         repeated = {finding.topic for finding in findings if finding.severity != "cleared"}
@@ -164,7 +164,7 @@ class NodePool:
             if finding.may_pass and finding.topic not in repeated:
                 self._clear(node, finding)
 
-    def _clear(self, node: str, finding: Finding) -> None:
+    def _clear(self, node: str, finding: HealthFinding) -> None:
         lasting = self.findings.lasting(node)
         if not self.findings.clear(node, lambda f: f.topic == finding.topic and f not in lasting):
             return
@@ -187,7 +187,7 @@ class NodePool:
             # A script's ranks are not asked to wait for a step boundary.
             severity: Severity = "exclude" if self._context.script else "swap"
             message = "it got SIGTERM while the job goes on, so it is being shut down"
-            self.note(node, [Finding("evicted", severity, "node_lost", None, message)])
+            self.note(node, [HealthFinding("evicted", severity, "node_lost", None, message)])
 
     def note_drained(self, reasons: Mapping[str, str], of: int) -> None:
         """A drain lets running jobs finish, and one of most nodes says nothing about any."""
@@ -200,7 +200,7 @@ class NodePool:
             reasons = {}
         for node in reasons.keys() - self._drained.keys():
             message = f"the site is draining it: {reasons[node]}"
-            self._drained[node] = Finding("drained", "swap", "node_lost", None, message)
+            self._drained[node] = HealthFinding("drained", "swap", "node_lost", None, message)
             self.note(node, [self._drained[node]])
         for node in self._drained.keys() - reasons.keys():
             finding = self._drained.pop(node)
@@ -209,7 +209,7 @@ class NodePool:
             if fit and node in self.excluded - self.in_state("excluded"):
                 self.readmit(node, "the site no longer singles it out")
 
-    def note_reading(self, node: str, reading: Reading) -> None:
+    def note_reading(self, node: str, reading: GpuSummary) -> None:
         self._readings[node] = asdict(reading)
         period = max(
             self._context.settings.health.poll_seconds, _SECONDS_PER_READING * len(self._nodes)
@@ -342,13 +342,13 @@ class NodePool:
             if not self.findings.of(node):
                 self.readmit(node, reason)
 
-    def _blame(self, node: str, finding: Finding) -> None:
+    def _blame(self, node: str, finding: HealthFinding) -> None:
         self.exclude(node, finding.message)
         self.unblamed.discard(node)
         self._blamed.add(node)
         self.records.drain(self._record_finding(node, finding))
 
-    def _record_finding(self, node: str, finding: Finding) -> Record:
+    def _record_finding(self, node: str, finding: HealthFinding) -> NodeRecord:
         self.findings.mark_blamed(node)
         if (key := (node, finding.check)) not in self._recorded:
             record = self.records.new("exclude", node, finding.cause, [finding.message])

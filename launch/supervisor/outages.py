@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...run.text import duration
 from .. import protocol as wire
-from ..health.findings import DATA, Finding
+from ..health.findings import DATA, HealthFinding
 from ..health.monitor import longest_check_seconds
 from ..policy.blame import is_shared
 from ..policy.deaths import judge_findings
@@ -26,7 +26,7 @@ async def check_health(context: Context, pool: NodePool, nodes: list[str], thoro
 
     async def check(node: str) -> bool:
         lacks_data = any(finding.check == DATA for finding in pool.findings.of(node))
-        request = wire.Check(thorough, context.data_files if lacks_data else [])
+        request = wire.CheckHealth(thorough, context.data_files if lacks_data else [])
         # Noted at once, since a later poll may clear a finding while slower nodes are awaited.
         for reply in (await _ask(context, [node], request)).values():
             pool.note_check(node, reply.findings)
@@ -131,8 +131,8 @@ async def _test_fabric(context: Context, pool: NodePool, suspicion: Verdict) -> 
 
 async def _find_nodes_without_data(context: Context, pool: NodePool) -> Verdict | None:
     """Data that is missing on only some nodes is their lost mount, and not the user's mistake."""
-    replies = await _ask(context, pool.fit, wire.Check(False, context.data_files))
-    missing: dict[str, list[Finding]] = {
+    replies = await _ask(context, pool.fit, wire.CheckHealth(False, context.data_files))
+    missing: dict[str, list[HealthFinding]] = {
         node: [finding for finding in reply.findings if finding.check == DATA]
         for node, reply in replies.items()
     }
@@ -144,10 +144,10 @@ async def _find_nodes_without_data(context: Context, pool: NodePool) -> Verdict 
 
 
 async def _ask(
-    context: Context, nodes: Sequence[str], check: wire.Check
-) -> dict[str, wire.Findings]:
+    context: Context, nodes: Sequence[str], check: wire.CheckHealth
+) -> dict[str, wire.HealthReport]:
     patience = longest_check_seconds(context.settings.health)
-    return await context.connections.ask(dict.fromkeys(nodes, check), wire.Findings, patience)
+    return await context.connections.ask(dict.fromkeys(nodes, check), wire.HealthReport, patience)
 
 
 def _patience(context: Context, pool: NodePool, recovering: Sequence[str]) -> float:

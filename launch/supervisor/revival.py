@@ -61,7 +61,7 @@ async def _bring_back(context: Context, pool: NodePool, node: str) -> bool:
         pool.findings.clear(node, lambda _: True)  # nothing will poll it until the next try
         return False
     # Its ranks import now, so that the others will not have to wait for them.
-    warmed = await connections.ask({node: wire.WarmUp(0, 0)}, wire.Warmed, patience)
+    warmed = await connections.ask({node: wire.WarmUp(0, 0)}, wire.WarmedUp, patience)
     if not await connections.ask({node: wire.Halt()}, wire.Halted, patience) or not warmed:
         return False
     if node not in connections.connected:

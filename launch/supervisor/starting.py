@@ -52,7 +52,7 @@ async def start_attempt(
     per_node, patience = settings.cluster.ranks_per_node, settings.watchdog.startup_seconds
     claims = {node: wire.WarmUp(attempt, place * per_node) for place, node in enumerate(active)}
     warmed, resumed, _ = await asyncio.gather(
-        connections.ask(claims, wire.Warmed, patience),
+        connections.ask(claims, wire.WarmedUp, patience),
         choose_source(context, saves, active, in_memory),
         # The first attempt's nodes have just been checked.
         check_health(context, pool, active if context.journal.state.active else [], False),
@@ -129,12 +129,12 @@ async def _fetch(context: Context, active: Sequence[str], snapshots: CompleteSet
     per_node = context.settings.cluster.ranks_per_node
     if not context.snapshots or snapshots.ranks != len(active) * per_node:
         return False
-    fetches = {node: wire.Fetch([]) for node in active}
+    fetches = {node: wire.FetchSnapshots([]) for node in active}
     for key, holders in snapshots.holders.items():
         node = active[key.rank // per_node]
         others = [context.facts[holder].peer_address for holder in holders if holder != node]
         fetches[node].holders.append((key, others))
-    replies = await context.connections.ask(fetches, wire.Fetched)
+    replies = await context.connections.ask(fetches, wire.SnapshotsFetched)
     if sum(reply.complete for reply in replies.values()) == len(active):
         return True
     context.warn(f"not every rank can get step {snapshots.step} from memory")

@@ -232,14 +232,14 @@ class Supervisor:
 
     def _hear(self, node: str, message: wire.FromAgent) -> None:
         match message:
-            case wire.Heartbeat() | wire.RankSaid() | wire.RankFailed():
+            case wire.Heartbeat() | wire.RankMessage() | wire.RankFailed():
                 self._attempt.hear(node, message)
             case wire.ShardWritten():
                 self._saves.shard_written(node, message)
-            case wire.Findings():
+            case wire.HealthReport():
                 self._pool.note(node, message.findings)
                 self._pool.findings.note_ports(node, message.port_rates)
                 if message.reading:
                     self._pool.note_reading(node, message.reading)
-            case wire.Warn():
+            case wire.AgentWarning():
                 self._context.warn(message.text, node)

@@ -95,8 +95,8 @@ class Watchdog:
     async def look_for_hang(self) -> Verdict | None:
         if not self._is_time_to_probe():
             return None
-        asked_at, requests = time.monotonic(), dict.fromkeys(self._active, wire.Probe())
-        replies = await self._context.connections.ask(requests, wire.Probes, _ANSWER_SECONDS)
+        asked_at, requests = time.monotonic(), dict.fromkeys(self._active, wire.ProbeRanks())
+        replies = await self._context.connections.ask(requests, wire.ProbeResults, _ANSWER_SECONDS)
         self._probed_at = time.monotonic()
         answers = {rank: each for reply in replies.values() for rank, each in reply.answers.items()}
         silent = {rank: each for reply in replies.values() for rank, each in reply.silent.items()}

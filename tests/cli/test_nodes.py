@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from outlast.launch.history import Record, write_record
+from outlast.launch.history import NodeRecord, write_record
 from support.in_process import outlast
 
 
@@ -18,7 +18,7 @@ def nodes(tmp_path):
 
 def test_excluding_listing_and_forgiving(nodes, tmp_path):
     assert nodes("exclude-list") == "\n"
-    write_record(tmp_path, Record("strike", "c", time.time(), "hang", ("rank 3 \x1b[2Jslept",)))
+    write_record(tmp_path, NodeRecord("strike", "c", time.time(), "hang", ("rank 3 \x1b[2Jslept",)))
     (tmp_path / "damaged.json").write_text("{")
     nodes("exclude", "b,a", "--reason", "fans")
     nodes("exclude", "d", "--days", "2")

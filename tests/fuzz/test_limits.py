@@ -11,7 +11,7 @@ import pytest
 import zstandard
 
 from outlast.launch.diagnosis import diagnose, places, read_logs
-from outlast.launch.history import Record, read_records, write_record
+from outlast.launch.history import NodeRecord, read_records, write_record
 from outlast.launch.topology.formats import read_topology
 from outlast.run.errors import UserError
 from outlast.run.journal import reading
@@ -142,7 +142,7 @@ def test_a_line_of_the_journal(tmp_path, monkeypatch, capsys):
 
 def test_a_nodes_record(tmp_path, monkeypatch):
     monkeypatch.setattr(small_files, "MAX_JSON_BYTES", 1000)
-    write_record(tmp_path, Record("strike", "n", 1.0, evidence=("x" * 1000,)))
+    write_record(tmp_path, NodeRecord("strike", "n", 1.0, evidence=("x" * 1000,)))
     records, [skipped] = read_records(tmp_path)
     assert not records and "over 1,000 bytes" in skipped
 

@@ -5,7 +5,7 @@ import struct
 
 import msgspec
 
-from outlast.launch.history import Record, read_records, standings
+from outlast.launch.history import NodeRecord, read_records, standings
 from outlast.run.checkpoint.folder import CheckpointFolder
 from outlast.run.checkpoint.snapshot import Damaged, Header
 from outlast.run.errors import UserError
@@ -68,7 +68,7 @@ def test_a_pulse(tmp_path):
 
 
 def test_node_history(tmp_path):
-    good = Record("strike", "n1", 5.0, "crash", ("why",), seconds=60.0)
+    good = NodeRecord("strike", "n1", 5.0, "crash", ("why",), seconds=60.0)
     (tmp_path / "good.json").write_bytes(content := msgspec.json.encode(good))
 
     def attempt(draw):

@@ -50,9 +50,9 @@ def test_the_soaks_agents_see_their_own_port_go_down(tmp_path):
     ports = Ports(tmp_path, ["node0", "node1"])
     ports.take_down("node1")
     look = (
-        "from outlast.launch.health.monitor import Monitor\n"
+        "from outlast.launch.health.monitor import HealthMonitor\n"
         "from outlast.run.settings.schema import Health\n"
-        "print([each.message for each in Monitor(Health(), 0).poll()])"
+        "print([each.message for each in HealthMonitor(Health(), 0).poll()])"
     )
 
     def seen_by(node):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from outlast.launch import history
 from outlast.launch import protocol as wire
-from outlast.launch.health.findings import DATA, Finding
+from outlast.launch.health.findings import DATA, HealthFinding
 from outlast.launch.policy.deaths import judge_ending, judge_findings, read_rank_exit
 from outlast.launch.policy.recovery import arrange
 from outlast.launch.supervisor import node_records, outages
@@ -25,11 +25,11 @@ from outlast.run.journal.state import RunState
 from outlast.run.settings import load_settings
 from outlast.run.system.processes import ProcessId
 
-PORT_DOWN = Finding("infiniband_down", "exclude", "interconnect", None, "port a is DOWN", "a")
-FLAPS = Finding("infiniband_flaps", "swap", "interconnect", None, "port a flapped", "a")
-SCRIPT = Finding("script", "exclude", "gpu_hardware", None, "the site's check exited with 1")
-XID = Finding("xid_79", "exclude", "gpu_hardware", 0, "GPU 0 had Xid 79")
-NO_DATA = Finding(DATA, "exclude", "storage", None, "it cannot open text.idx")
+PORT_DOWN = HealthFinding("infiniband_down", "exclude", "interconnect", None, "port a is DOWN", "a")
+FLAPS = HealthFinding("infiniband_flaps", "swap", "interconnect", None, "port a flapped", "a")
+SCRIPT = HealthFinding("script", "exclude", "gpu_hardware", None, "the site's check exited with 1")
+XID = HealthFinding("xid_79", "exclude", "gpu_hardware", 0, "GPU 0 had Xid 79")
+NO_DATA = HealthFinding(DATA, "exclude", "storage", None, "it cannot open text.idx")
 SEGFAULT = -11
 
 
@@ -210,7 +210,7 @@ class Job:
             now = {each for each in self.cluster.showing(node) if each not in (SCRIPT, NO_DATA)}
             before, self._told[node] = self._told.get(node, set()), now
             cleared = [
-                Finding(f.check, "cleared", f.cause, f.gpu, f.message, f.subject)
+                HealthFinding(f.check, "cleared", f.cause, f.gpu, f.message, f.subject)
                 for f in before - now
             ]
             self.pool.note(node, [*(now - before), *cleared])
@@ -218,15 +218,15 @@ class Job:
 
     async def _ask(self, requests, expected, seconds=None):
         def answer(node, request):
-            if expected is not wire.Findings:  # a pair test, in which the links all work
+            if expected is not wire.HealthReport:  # a pair test, in which the links all work
                 return (
-                    wire.PairTest(("", 0))
-                    if expected is wire.PairTest
-                    else wire.PairTested(True, "")
+                    wire.PairTestAddress(("", 0))
+                    if expected is wire.PairTestAddress
+                    else wire.PairTestResult(True, "")
                 )
             found = [f for f in self.cluster.showing(node) if f != NO_DATA or request.data_files]
             self._told[node] = set(found) - {SCRIPT, NO_DATA}
-            return wire.Findings(found, None, self.cluster.ports[node])
+            return wire.HealthReport(found, None, self.cluster.ports[node])
 
         return {
             node: answer(node, each)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from outlast.launch import protocol as wire
-from outlast.launch.agent.keeper import Keeper
+from outlast.launch.agent.snapshots import SnapshotReplicator
 from outlast.launch.policy.snapshots import complete_sets
 from outlast.launch.policy.verdict import Verdict
 from outlast.launch.supervisor import checkpoints as committing
@@ -57,8 +57,8 @@ class Keepers:
 
     async def ask(self, requests, expected, seconds=None):
         async def obey(keeper, request):
-            if isinstance(request, wire.Fetch):
-                return wire.Fetched(await keeper.fetch(request))
+            if isinstance(request, wire.FetchSnapshots):
+                return wire.SnapshotsFetched(await keeper.fetch(request))
             return await keeper.flush(request.keys) or wire.Acknowledged()
 
         names = [name for name in requests if name in self.nodes]
@@ -112,10 +112,10 @@ class RanklessRun:
             if isinstance(message, rank.Copied):
                 self._copied.release()
 
-        keeper = Keeper(
+        keeper = SnapshotReplicator(
             self.run.checkpoints, b"secret", tell_supervisor, tell_rank, self._bugs.append
         )
-        address = await keeper.peers.listen("127.0.0.1")
+        address = await keeper.transport.listen("127.0.0.1")
         self.connections.nodes[node], self.context.facts[node] = (
             keeper,
             wire.Prepared(0, 0, address),
@@ -171,10 +171,10 @@ class RanklessRun:
             for number, node in enumerate(active):
                 keeper, key = (
                     self.connections.nodes[node],
-                    wire.Key(step, attempt, len(active), number),
+                    wire.SnapshotKey(step, attempt, len(active), number),
                 )
                 content = snapshot_bytes(step, number, len(active), attempt)
-                slots = await keeper.vault.provide(number, 3, len(content))
+                slots = await keeper.buffers.provide(number, 3, len(content))
                 oldest = min(slots, key=lambda slot: slot.key.step if slot.key else 0)
                 keeper.staging(number, slots.index(oldest))
                 oldest.memory[:] = content
@@ -221,7 +221,7 @@ class RanklessRun:
     async def close(self):
         self.journal.close()
         for keeper in self._keepers:
-            keeper.peers._server.close()
+            keeper.transport._server.close()
         assert self._bugs == []
 
     def notices(self):

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 if "outlast.launch.agent" in sys.orig_argv:
-    from outlast.launch.health.monitor import Monitor
+    from outlast.launch.health.monitor import HealthMonitor
 
-    class _WithPorts(Monitor):
+    class _WithPorts(HealthMonitor):
         def __init__(self, *arguments):
             node = os.environ.get("SLURMD_NODENAME") or sys.orig_argv[-3]
             super().__init__(*arguments, infiniband=Path(os.environ["SOAK_PORTS"], node))
@@ -18,4 +18,4 @@ if "outlast.launch.agent" in sys.orig_argv:
         def _whole_machine(self):
             return True
 
-    sys.modules[Monitor.__module__].Monitor = _WithPorts
+    sys.modules[HealthMonitor.__module__].HealthMonitor = _WithPorts

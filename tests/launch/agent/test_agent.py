@@ -47,7 +47,7 @@ def test_an_agent_that_has_joined_is_heard_from_while_others_are_awaited():
 
         async def supervise(channel):
             heard.extend([await channel.receive(decoder) for _ in range(3)])
-            channel.send(wire.Dismiss())
+            channel.send(wire.Shutdown())
 
         _, address = await Channel.listen("127.0.0.1", b"secret", supervise)
         await serve_node("a", address, b"secret")
@@ -67,7 +67,7 @@ def test_a_node_that_cannot_see_the_data_says_so_before_it_trains(tmp_path):
             while not isinstance(reply := await channel.receive(decoder), wire.Prepared):
                 pass
             heard.append(reply.error)
-            channel.send(wire.Dismiss())
+            channel.send(wire.Shutdown())
 
         _, address = await Channel.listen("127.0.0.1", b"secret", supervise)
         await serve_node("a", address, b"secret")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from outlast.launch.agent.keeper import Keeper
+from outlast.launch.agent.snapshots import SnapshotReplicator
 from outlast.launch.policy.snapshots import complete_sets
-from outlast.launch.protocol import Fetch, Key, Warn
+from outlast.launch.protocol import AgentWarning, FetchSnapshots, SnapshotKey
 from outlast.run.checkpoint.folder import CheckpointFolder
 from outlast.run.link import messages as rank
 from support.snapshots import snapshot_bytes
@@ -20,7 +20,9 @@ RANKS = 4
 class Node:
     def __init__(self, number, checkpoints):
         self.number, self.said, self.copied = number, [], asyncio.Event()
-        self.keeper = Keeper(checkpoints, b"secret", self.said.append, self._hear, pytest.fail)
+        self.keeper = SnapshotReplicator(
+            checkpoints, b"secret", self.said.append, self._hear, pytest.fail
+        )
 
     def _hear(self, _, message):
         if isinstance(message, rank.Copied):
@@ -30,19 +32,19 @@ class Node:
         content = snapshot_bytes(step, self.number, RANKS)
         self.copied.clear()
         self.keeper.staging(self.number, slot)
-        (await self.keeper.vault.provide(self.number, 3, len(content)))[slot].memory[:] = content
+        (await self.keeper.buffers.provide(self.number, 3, len(content)))[slot].memory[:] = content
         self.keeper.staged(
-            Key(step, 1, RANKS, self.number), rank.Staged(slot, step, True, False, 0)
+            SnapshotKey(step, 1, RANKS, self.number), rank.Staged(slot, step, True, False, 0)
         )
 
     def warnings(self):
-        return [message.text for message in self.said if isinstance(message, Warn)]
+        return [message.text for message in self.said if isinstance(message, AgentWarning)]
 
 
 async def ring(folder):
     nodes = [Node(number, CheckpointFolder(folder)) for number in range(RANKS)]
     for node in nodes:
-        node.address = await node.keeper.peers.listen("127.0.0.1")
+        node.address = await node.keeper.transport.listen("127.0.0.1")
     for node in nodes:
         node.keeper.buddy = nodes[(node.number + 1) % RANKS].address
         node.keeper.begin(None, [node.number])
@@ -70,12 +72,12 @@ def test_at_every_instant_any_node_can_be_lost(tmp_path):
             saving = asyncio.create_task(snapshot_all(nodes, step))
             while not saving.done():
                 for lost in nodes:
-                    held = {n.number: n.keeper.vault.held() for n in nodes if n is not lost}
+                    held = {n.number: n.keeper.buffers.held() for n in nodes if n is not lost}
                     assert complete_sets(held)[0].step >= step - 1
                 instants += 1
                 await asyncio.sleep(0)
         assert instants > 100
-        assert all(len(node.keeper.vault.held()) == 4 for node in nodes)
+        assert all(len(node.keeper.buffers.held()) == 4 for node in nodes)
 
     asyncio.run(main())
 
@@ -97,14 +99,14 @@ def test_a_damaged_or_missing_copy_is_replaced_by_the_buddys_until_both_are(tmp_
     async def main():
         owner, buddy, *_ = nodes = await ring(tmp_path)
         await snapshot_all(nodes, 1)
-        key = Key(1, 1, RANKS, 0)
-        fetch = Fetch([(key, [buddy.address])])
-        damage(owner.keeper.vault.find(key))
+        key = SnapshotKey(1, 1, RANKS, 0)
+        fetch = FetchSnapshots([(key, [buddy.address])])
+        damage(owner.keeper.buffers.find(key))
         assert await owner.keeper.fetch(fetch)
-        assert owner.keeper.vault.find(key).memory == snapshot_bytes(1, 0, RANKS)
+        assert owner.keeper.buffers.find(key).memory == snapshot_bytes(1, 0, RANKS)
 
-        damage(owner.keeper.vault.find(key))
-        damage(buddy.keeper.vault.find(key))
+        damage(owner.keeper.buffers.find(key))
+        damage(buddy.keeper.buffers.find(key))
         assert not await owner.keeper.fetch(fetch)
         assert "damaged or gone" in owner.warnings()[-1]
 

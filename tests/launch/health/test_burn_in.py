@@ -5,15 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from outlast.launch.health.burn_in import (
-    PairResult,
-    both_passed,
-    burn_in,
-    free_port,
-    judge_burn_in,
-    pair_test,
-)
+from outlast.launch.health.burn_in import burn_in, judge_burn_in
 from outlast.launch.health.gpus import Gpu
+from outlast.launch.health.pair_test import PairResult, both_passed, free_port, pair_test
 from outlast.run.runtime.burn_in import BurnInResult
 
 HERE = "127.0.0.1"

@@ -11,8 +11,8 @@ import msgspec
 import psutil
 import pytest
 
-from outlast.launch.health.findings import Finding, Reading
-from outlast.launch.health.monitor import Monitor
+from outlast.launch.health.findings import GpuSummary, HealthFinding
+from outlast.launch.health.monitor import HealthMonitor
 from outlast.run.settings.health import Health
 from support.nvml import HANG, LOST, NO_DRIVER, RESET_REQUIRED, UNKNOWN_ERROR, UNSUPPORTED
 
@@ -24,7 +24,7 @@ class Node:
         self.machine, self.folder, self.now, self.disks = machine, folder, 0.0, {}
 
     def start(self, gpus=4, folders=(), call_seconds=30, **settings):
-        self.monitor = Monitor(
+        self.monitor = HealthMonitor(
             Health(**{"kernel_log": str(self.machine.kernel_log)} | settings),
             gpus,
             folders,
@@ -74,7 +74,7 @@ def test_a_healthy_node_is_silent_and_gives_a_reading(node, machine):
     node.port("mlx5_1", state="1: DOWN")
     machine.log(f"NVRM: Xid (PCI:{machine.address(1)}): 79, before the monitor started")
     assert node.start() + node.poll(3) == []
-    assert node.monitor.reading == Reading(4, 71, 2400, 123, 5000, 0, 0)
+    assert node.monitor.reading == GpuSummary(4, 71, 2400, 123, 5000, 0, 0)
     assert brief(node.monitor.earlier_errors()) == [("xid_79", "warning", 1)]
 
 
@@ -112,7 +112,7 @@ def test_a_fault_is_polled_once_and_stands_at_the_next_check(node, machine, faul
     assert node.poll(3) == [(check, severity, 2)]
     standing = node.monitor.check()
     assert brief(standing) == ([] if severity == "warning" else [(check, severity, 2)])
-    assert msgspec.json.decode(msgspec.json.encode(standing), type=list[Finding]) == standing
+    assert msgspec.json.decode(msgspec.json.encode(standing), type=list[HealthFinding]) == standing
 
 
 def test_faults_that_were_there_before_the_launch(node, machine):
@@ -177,7 +177,7 @@ def test_unsupported_calls_are_no_fault(node, machine):
     for gpu in range(4):
         machine.set(gpu, all=UNSUPPORTED)
     assert node.poll(2) + node.monitor.check() == []
-    assert node.monitor.reading == Reading(4, None, None, None, None, None, 0)
+    assert node.monitor.reading == GpuSummary(4, None, None, None, None, None, 0)
 
 
 def test_a_stuck_call_costs_one_warning_and_one_thread_and_hides_no_xid(node, machine):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from outlast.launch.health.judge_gpus import WARMING_CELSIUS
+from outlast.launch.health.gpu_rules import WARMING_CELSIUS
 from outlast.launch.health.samples import GpuSample
 from outlast.launch.health.trends import extended, growth, warming_at_steady_load
 

@@ -3,16 +3,16 @@ import sys
 
 import pytest
 
-from outlast.launch.history import Record, default_history_folder, read_records, write_record
+from outlast.launch.history import NodeRecord, default_history_folder, read_records, write_record
 
 
 @pytest.mark.slow
 def test_writers_at_once_lose_nothing_and_a_reader_sees_no_half_record(tmp_path):
     code = """
 import pathlib, sys
-from outlast.launch.history import Record, write_record
+from outlast.launch.history import NodeRecord, write_record
 for index in range(40):
-    record = Record("strike", "n", 1.0, evidence=("x" * 9000,), source=f"{sys.argv[2]}-{index}")
+    record = NodeRecord("strike", "n", 1.0, evidence=("x" * 9000,), source=f"{sys.argv[2]}-{index}")
     write_record(pathlib.Path(sys.argv[1]), record)
 """
     folder = tmp_path / "new/history"
@@ -23,7 +23,7 @@ for index in range(40):
 
 
 def test_bad_files_are_named_and_the_rest_is_read(tmp_path):
-    good = Record("exclude", "gpu-7.site", 5.0, "gpu_hardware", ("Xid 79",), seconds="forever")
+    good = NodeRecord("exclude", "gpu-7.site", 5.0, "gpu_hardware", ("Xid 79",), seconds="forever")
     write_record(tmp_path, good)
     bad = [
         b'{"kind": "str',
@@ -41,7 +41,7 @@ def test_bad_files_are_named_and_the_rest_is_read(tmp_path):
 
 def test_a_record_that_could_not_be_read_back_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="not a valid record"):
-        write_record(tmp_path, Record("strike", "../n", 1.0))
+        write_record(tmp_path, NodeRecord("strike", "../n", 1.0))
     assert not list(tmp_path.iterdir())
 
 

@@ -1,11 +1,11 @@
 import random
 
-from outlast.launch.history import Record, excluded_nodes, standings
+from outlast.launch.history import NodeRecord, excluded_nodes, standings
 from outlast.launch.history.standing import DAY
 
 
 def on(day, kind, **fields):
-    return Record(kind, "n", day * DAY, **fields)
+    return NodeRecord(kind, "n", day * DAY, **fields)
 
 
 def state(day, *records):

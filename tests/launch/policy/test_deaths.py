@@ -1,4 +1,4 @@
-from outlast.launch.health.findings import Finding
+from outlast.launch.health.findings import HealthFinding
 from outlast.launch.policy.deaths import judge_ending, not_from_the_dump, read_rank_exit
 from outlast.launch.protocol import RankExit
 from outlast.run.link.messages import Failed
@@ -47,7 +47,7 @@ def test_the_oom_killer_never_strikes():
 def test_hardware_evidence_wins():
     verdict = judge(RankExit(0, exit_code=-6), RankExit(1, ECC))
     assert (verdict.cause, verdict.nodes, verdict.blame) == ("gpu_hardware", ("node1",), "hardware")
-    xid = Finding("xid", "exclude", "gpu_hardware", 0, "Xid 79")
+    xid = HealthFinding("xid", "exclude", "gpu_hardware", 0, "Xid 79")
     verdict = judge(RankExit(0, exit_code=-6), RankExit(2, PEER_GONE), findings={"node0": [xid]})
     assert (verdict.cause, verdict.rank, verdict.nodes) == ("gpu_hardware", 0, ("node0",))
     assert judge(RankExit(0, PEER_GONE), lost={"node3": "silent"}).nodes == ("node3",)
@@ -58,7 +58,7 @@ def test_nothing_wrong_is_no_verdict():
 
 
 def test_a_port_that_is_down_explains_a_failure_but_is_none_by_itself():
-    down = {"node1": [Finding("infiniband_down", "exclude", "interconnect", None, "DOWN")]}
+    down = {"node1": [HealthFinding("infiniband_down", "exclude", "interconnect", None, "DOWN")]}
     assert judge(findings=down) is None
     assert judge(RankExit(0, PEER_GONE), findings=down).nodes == ("node1",)
 
@@ -77,7 +77,7 @@ def test_bad_numbers_wait_for_the_other_ranks_before_they_count_against_a_node()
 
 
 def test_ranks_that_will_not_die_on_several_nodes_point_to_storage():
-    stuck = [Finding("unkillable", "exclude", "hang", None, "outlived SIGKILL")]
+    stuck = [HealthFinding("unkillable", "exclude", "hang", None, "outlived SIGKILL")]
     assert judge(findings={"node0": stuck}).nodes == ("node0",)
     verdict = judge(findings={"node0": stuck, "node1": stuck})
     assert (verdict.cause, verdict.blame) == ("storage", "none")

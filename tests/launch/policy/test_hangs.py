@@ -1,7 +1,7 @@
 import pytest
 
 from outlast.launch.policy.hangs import judge_hang, waits_for_network, waits_for_storage
-from outlast.launch.protocol import Silence
+from outlast.launch.protocol import SilentRank
 from outlast.run.link.messages import CollectiveCounts, Heartbeat, ProbeReply
 from outlast.run.settings.schema import Watchdog
 
@@ -93,7 +93,7 @@ def test_a_tie_between_nodes_strikes_nobody():
 
 def test_silence_outweighs_the_counts():
     waiting, behind = [at("dp", 8, 8, 7)], [at("dp", 7, 7, 7)]
-    assert judge(waiting, behind, [], silent={2: Silence(9, "stopped", "training")}).rank == 2
+    assert judge(waiting, behind, [], silent={2: SilentRank(9, "stopped", "training")}).rank == 2
 
 
 def test_a_script_in_which_nobody_waits_may_just_be_computing():
@@ -107,8 +107,8 @@ def test_a_rank_that_reads_is_waited_for_unless_another_is_frozen():
         1: ProbeReply(Heartbeat(5, "data", 9), []),
     }
     assert waits_for_storage(answers, {}) == [1]
-    assert waits_for_storage({0: answers[0]}, {1: Silence(9, "disk-sleep", "data")}) == [1]
-    assert waits_for_storage(answers, {2: Silence(9, "stopped", "data")}) == []
+    assert waits_for_storage({0: answers[0]}, {1: SilentRank(9, "disk-sleep", "data")}) == [1]
+    assert waits_for_storage(answers, {2: SilentRank(9, "stopped", "data")}) == []
 
 
 def test_a_restore_that_is_stuck_in_a_collective_is_no_wait_for_storage():
@@ -119,14 +119,14 @@ def test_a_restore_that_is_stuck_in_a_collective_is_no_wait_for_storage():
 
 
 def test_building_indexes_may_hold_the_gil():
-    assert waits_for_storage({}, {0: Silence(9, "running", "indexing")}) == [0]
+    assert waits_for_storage({}, {0: SilentRank(9, "running", "indexing")}) == [0]
 
 
 @pytest.mark.parametrize("state", ["running", "sleeping"])
 def test_the_chain_of_waits_outweighs_the_silence_of_a_live_rank(state):
     """Behind a stuck peer the launch queue fills, and a launch may then block with the GIL held."""
     waiting, behind = [at("dp", 8, 8, 7)], [at("dp", 7, 7, 7)]
-    silent = {2: Silence(9, state, "training")}
+    silent = {2: SilentRank(9, state, "training")}
     assert judge(waiting, behind, [], silent=silent).rank == 1
     assert judge(waiting, waiting, [], silent=silent).rank == 2
 
@@ -161,7 +161,7 @@ def test_within_a_user_buffer_group_only_a_rank_that_is_behind_is_named():
 
 def test_a_silent_rank_is_named_beside_those_that_may_wait_for_it_in_user_buffers():
     waiting = [[at(f"dp{index}", 6, 6, 5)] for index in (0, 1)]
-    silent = {1: Silence(9, "running", "training")}
+    silent = {1: SilentRank(9, "running", "training")}
     verdict = judge_with_user_buffers([at("dp0", 5, 5, 5)], [], *waiting, silent=silent)
     assert (verdict.rank, verdict.nodes) == (None, ("node0",))
     assert "rank 1 has been silent" in verdict.evidence[1]
@@ -192,19 +192,21 @@ def stages_of_three_replicas(stalled_link=False, stuck=None):
 
 @pytest.mark.parametrize("sound", range(12))
 def test_a_sound_rank_that_falls_silent_does_not_hide_a_stalled_link(sound):
-    silent = {sound: Silence(9, "running", "training")}
+    silent = {sound: SilentRank(9, "running", "training")}
     assert judge_with_user_buffers(*stages_of_three_replicas(True), silent=silent).test_fabric
 
 
 @pytest.mark.parametrize("sound", [each for each in range(12) if each != 2])
 def test_a_sound_rank_that_falls_silent_does_not_hide_a_stuck_gpu(sound):
-    silent = {sound: Silence(9, "running", "training")}
+    silent = {sound: SilentRank(9, "running", "training")}
     verdict = judge_with_user_buffers(*stages_of_three_replicas(stuck=2), silent=silent)
     assert (verdict.nodes, verdict.blame) == (("node1",), "strike")
 
 
 def test_a_stopped_rank_and_a_silent_one_on_a_cpu_need_no_fabric_test():
     waiting = [at("dp", 8, 8, 7)]
-    stopped = judge_with_user_buffers(*[waiting] * 4, silent={2: Silence(9, "stopped", "training")})
-    spinning = judge(*[waiting] * 4, silent={2: Silence(9, "running", "training")})
+    stopped = judge_with_user_buffers(
+        *[waiting] * 4, silent={2: SilentRank(9, "stopped", "training")}
+    )
+    spinning = judge(*[waiting] * 4, silent={2: SilentRank(9, "running", "training")})
     assert [(each.rank, each.test_fabric) for each in (stopped, spinning)] == [(2, False)] * 2

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from outlast.launch.history import Record
+from outlast.launch.history import NodeRecord
 from outlast.launch.policy.recovery import Situation, arrange, decide, may_swap
 from outlast.launch.policy.verdict import Verdict
 from outlast.run.journal.events import Incident
@@ -22,7 +22,8 @@ def after(verdict, action="restart", step=10, **changes):
     suspect = verdict.nodes[0] if verdict.nodes else None
     parts = verdict.cause, verdict.rank, suspect, [], action, list(verdict.evidence)
     strikes = [
-        Record("strike", n, 0, verdict.cause, rank=verdict.rank, step=step) for n in verdict.nodes
+        NodeRecord("strike", n, 0, verdict.cause, rank=verdict.rank, step=step)
+        for n in verdict.nodes
     ]
     past = {"incidents": [Incident(1, step, 0, *parts, "")], "strikes": strikes}
     return replace(CALM, struck=set(verdict.nodes), **past, **changes)

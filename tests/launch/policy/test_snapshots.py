@@ -2,16 +2,19 @@ import random
 from collections import Counter
 
 from outlast.launch.policy.snapshots import choose_buddies, complete_sets
-from outlast.launch.protocol import Key
+from outlast.launch.protocol import SnapshotKey
 
 
 def test_the_newest_step_that_every_rank_can_get_comes_first():
-    held = {"a": [Key(5, 1, 2, 0), Key(4, 1, 2, 0), Key(4, 1, 2, 1)], "b": [Key(3, 1, 2, 1)]}
+    held = {
+        "a": [SnapshotKey(5, 1, 2, 0), SnapshotKey(4, 1, 2, 0), SnapshotKey(4, 1, 2, 1)],
+        "b": [SnapshotKey(3, 1, 2, 1)],
+    }
     assert [each.step for each in complete_sets(held)] == [4]
 
 
 def test_attempts_are_never_mixed():
-    assert complete_sets({"a": [Key(5, 1, 2, 0)], "b": [Key(5, 2, 2, 1)]}) == []
+    assert complete_sets({"a": [SnapshotKey(5, 1, 2, 0)], "b": [SnapshotKey(5, 2, 2, 1)]}) == []
 
 
 def test_buddies_cross_switches_as_often_as_is_possible():

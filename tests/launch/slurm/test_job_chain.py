@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outlast.launch.history import Record
+from outlast.launch.history import NodeRecord
 from outlast.launch.scheduler import Cancelled, Exclusions
 from outlast.launch.slurm import commands
 from outlast.launch.slurm.queue import JobRecord, find_job, has_job
@@ -47,7 +47,7 @@ def test_nodes_that_were_only_lost_are_left_out_unless_the_job_could_not_start(e
 
 def test_a_node_that_has_booted_since_its_exclusion_is_let_in_to_be_identified(site):
     def left_out(when, **fields):
-        record = Record("exclude", "n2", when, "gpu_hardware", seconds="forever", **fields)
+        record = NodeRecord("exclude", "n2", when, "gpu_hardware", seconds="forever", **fields)
         return site.submission.exclusion(Exclusions.of([record], time.time()))
 
     assert left_out(time.time(), gpus=("GPU-a",)) == left_out(1.0) == "n[2,4]"

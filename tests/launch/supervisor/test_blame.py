@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from outlast.launch.history import Record, write_record
+from outlast.launch.history import NodeRecord, write_record
 from outlast.launch.policy.verdict import Verdict
 from outlast.run.link.messages import Failed
 from support.fleet_model import FLAPS, NO_DATA, PORT_DOWN, SCRIPT, XID, Cluster
@@ -265,7 +265,7 @@ async def test_history_yields_the_nodes_that_a_job_needs_if_they_pass(cluster, n
         ("n3", "gpu_hardware", "xid_79"),
         ("n4", "gpu_hardware", ""),  # a wrong answer, which no health check would show
     ]:
-        record = Record("exclude", node, cluster.now, cause, check=check)
+        record = NodeRecord("exclude", node, cluster.now, cause, check=check)
         write_record(cluster.folder / "history", record)
     cluster.show(XID, ["n3"])
     job = await cluster.start(cluster.nodes[:5], f"cluster.nodes={needed}", "cluster.min_nodes=1")

@@ -157,7 +157,7 @@ async def test_buddies_write_for_a_node_whose_own_writes_fail(tmp_path, storage,
 async def test_snapshots_that_are_damaged_in_memory_are_not_waited_for(tmp_path, storage):
     live = await at_step_five(tmp_path, storage)
     for keeper in live.connections.nodes.values():
-        slot = keeper.vault.find(wire.Key(5, 1, 2, 0))
+        slot = keeper.buffers.find(wire.SnapshotKey(5, 1, 2, 0))
         slot.memory[-50] ^= 1
         assert not is_intact(slot.memory)
     await live.restart()
@@ -255,7 +255,7 @@ async def test_a_live_run_whose_checkpoints_have_gone_does_not_start_over(tmp_pa
     shutil.rmtree(live.run.checkpoints.folder)
     for _ in range(2):  # the ranks find it gone, and then the supervisor knows
         for keeper in live.connections.nodes.values():
-            keeper.vault.keep_only(None, ())
+            keeper.buffers.keep_only(None, ())
         verdict = await live.restart()
     assert verdict.final
     assert f"outlast rewind {live.run.root} --to 0" in verdict.evidence[0]

@@ -49,9 +49,12 @@ class Nodes:
         (False, bytes(64) + JOIN),
         (True, LENGTH.pack(2**31) + JOIN),
         (True, LENGTH.pack(3) + b"{]}" + JOIN),
-        (True, frame(wire.Warn("not a Join")) + JOIN),
+        (True, frame(wire.AgentWarning("not a Join")) + JOIN),
         (True, frame(wire.Join("stranger", ProcessId.current()))),
-        (True, frame(wire.Join("a", ProcessId.current())) + frame(wire.Warn("an impostor"))),
+        (
+            True,
+            frame(wire.Join("a", ProcessId.current())) + frame(wire.AgentWarning("an impostor")),
+        ),
     ],
     ids=["no secret", "huge", "malformed", "out of turn", "unknown node", "node taken"],
 )
@@ -65,7 +68,7 @@ def test_a_bad_connection_is_dropped_and_changes_nothing(knows_secret, content):
         writer.write(content)
         with contextlib.suppress(ConnectionResetError):
             await reader.read()
-        honest.send(wire.Warn("still here"))
+        honest.send(wire.AgentWarning("still here"))
         await nodes.changes.until(lambda: nodes.heard)
         connections = nodes.connections
         assert (list(connections.nodes), connections.awaited, connections.lost) == (

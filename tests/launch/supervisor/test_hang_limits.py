@@ -80,9 +80,11 @@ class TwoNodes:
         self.now += min(max(self.stalled_until - self.now, 0), 1.5)
         answered, still = self.now >= self.stalled_until, self.now - self._moved_at
         return {
-            node: wire.Probes({}, {rank: wire.Silence(still, self.silent[rank], "")}, answered)
+            node: wire.ProbeResults(
+                {}, {rank: wire.SilentRank(still, self.silent[rank], "")}, answered
+            )
             if rank in self.silent
-            else wire.Probes(answers[rank], {}, answered)
+            else wire.ProbeResults(answers[rank], {}, answered)
             for rank, node in enumerate(requests)
         }
 

@@ -90,9 +90,9 @@ def test_rising_correctable_errors_get_a_planned_swap_that_loses_nothing(run, tm
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'outlast.launch.agent' in sys.orig_argv:\n"
-        "    from outlast.launch.health.monitor import Monitor\n"
-        "    make = Monitor.__init__\n"
-        "    Monitor.__init__ = lambda self, health, gpus, *rest: make(self, health, 1, *rest)\n"
+        "    from outlast.launch.health.monitor import HealthMonitor\n"
+        "    make = HealthMonitor.__init__\n"
+        "    HealthMonitor.__init__ = lambda self, health, _, *rest: make(self, health, 1, *rest)\n"
     )
     settings = [
         "train.device=cpu",

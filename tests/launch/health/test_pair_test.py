@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from outlast.launch.health.pairs import Trial, culprits, next_round
+from outlast.launch.health.pair_test import PairTrial, culprits, next_round
 
 
 def search(count, passes):
@@ -10,7 +10,7 @@ def search(count, passes):
     while pairs := next_round(nodes, rounds):
         busy = [node for pair in pairs for node in pair]
         assert len(busy) == len(set(busy))
-        rounds.append([Trial(a, b, passes({int(a[1:]), int(b[1:])})) for a, b in pairs])
+        rounds.append([PairTrial(a, b, passes({int(a[1:]), int(b[1:])})) for a, b in pairs])
     return {int(node[1:]) for node in culprits(nodes, rounds)}, len(rounds)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...run.text import duration, plural
-from .findings import PEERS, Finding, Severity, unchecked
+from .findings import PEERS, HealthFinding, Severity, unchecked
 from .samples import COUNTER_CEILINGS, ERROR_COUNTERS, FLAP_COUNTERS, PortSample, Series
 from .trends import growth
 
@@ -40,21 +40,21 @@ def _nccl_uses(name: str, nccl_ib_hca: str) -> bool:
     return any(map(matches, listed.removeprefix("=").split(","))) != nccl_ib_hca.startswith("^")
 
 
-def judge_port_count(active: int, expected: int, *, has_ports: bool) -> Iterator[Finding]:
+def judge_port_count(active: int, expected: int, *, has_ports: bool) -> Iterator[HealthFinding]:
     """Uncabled ports are common, so one that was never up matters only if too few are."""
     if active < expected:
         message = f"{plural(active, 'compute port')} active, and {expected} expected"
-        yield Finding("infiniband_count", "exclude", "interconnect", None, message)
+        yield HealthFinding("infiniband_count", "exclude", "interconnect", None, message)
     elif has_ports and not active:
         message = "no compute port is active"
-        yield Finding("infiniband_count", "warning", "interconnect", None, message)
+        yield HealthFinding("infiniband_count", "warning", "interconnect", None, message)
 
 
-def judge_port(series: Series[PortSample], best: PortSample) -> Iterator[Finding]:
+def judge_port(series: Series[PortSample], best: PortSample) -> Iterator[HealthFinding]:
     """`best` is the port as it was at its fastest."""
     for check, severity, message in _changes(series, best.gigabits or 0):
         message = f"port {best.name} {message}"
-        yield Finding(check, severity, "interconnect", None, message, best.name)
+        yield HealthFinding(check, severity, "interconnect", None, message, best.name)
 
 
 def _changes(series: Series[PortSample], fastest: float) -> Iterator[tuple[str, Severity, str]]:
@@ -84,7 +84,7 @@ def _growth_of(counter: str, series: Series[PortSample]) -> int:
     return growth(series, lambda port: port.counters.get(counter))
 
 
-def judge_ceilings(ports: Iterable[PortSample]) -> Iterator[Finding]:
+def judge_ceilings(ports: Iterable[PortSample]) -> Iterator[HealthFinding]:
     """A counter stops at its largest value, and would then look quiet. One warning lists all."""
     full = [
         f"{name} of {port.name}"
@@ -97,7 +97,7 @@ def judge_ceilings(ports: Iterable[PortSample]) -> Iterator[Finding]:
         yield unchecked("infiniband_counters", f"{why}: {', '.join(full)}")
 
 
-def judge_against_peers(rates: Mapping[str, Sequence[float]]) -> dict[str, Finding]:
+def judge_against_peers(rates: Mapping[str, Sequence[float]]) -> dict[str, HealthFinding]:
     """Finds the nodes with less compute bandwidth than more than half of the nodes have.
 
     `rates` has each node's active compute ports, in Gb/s. This finds a port that was dead or slow
@@ -107,7 +107,7 @@ def judge_against_peers(rates: Mapping[str, Sequence[float]]) -> dict[str, Findi
         return {}
     usual = sorted(rates.values(), key=sum)[(len(rates) - 1) // 2]
     return {
-        node: Finding(
+        node: HealthFinding(
             PEERS,
             "swap",
             "interconnect",

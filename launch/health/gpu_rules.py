@@ -5,7 +5,7 @@ from statistics import median_low
 
 from ...run.journal.causes import Cause
 from ...run.text import duration, plural
-from .findings import Finding, Reading, Severity
+from .findings import GpuSummary, HealthFinding, Severity
 from .samples import GpuProcess, GpuSample, Series
 from .trends import growth, lasted, warming_at_steady_load
 
@@ -35,19 +35,19 @@ _RECOVER_IMEX_DOMAIN = 5
 type _Verdicts = Iterator[tuple[str, Severity, str]]
 
 
-def judge_count(found: int, expected: int) -> Iterator[Finding]:
+def judge_count(found: int, expected: int) -> Iterator[HealthFinding]:
     if found < expected:
         message = f"{plural(found, 'GPU')} visible, and {expected} expected"
-        yield Finding("gpu_count", "exclude", "gpu_hardware", None, message)
+        yield HealthFinding("gpu_count", "exclude", "gpu_hardware", None, message)
 
 
-def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterator[Finding]:
+def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterator[HealthFinding]:
     latest = [series[-1][1] for series in node]
     usual_links = median_low([len(gpu.nvlinks_up) for gpu in latest if not gpu.lost] or [0])
     cliques = {gpu.fabric.clique for gpu in latest if gpu.fabric and gpu.fabric.registered}
     if len(cliques) > 1:
         message = f"its GPUs are split between NVLink cliques {sorted(cliques)}"
-        yield Finding("nvlink_clique", "swap", "interconnect", None, message)
+        yield HealthFinding("nvlink_clique", "swap", "interconnect", None, message)
     for series in node:
         gpu = series[-1][1]
         groups: list[tuple[Cause, _Verdicts]] = [
@@ -61,7 +61,7 @@ def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterato
         # Whatever else a lost GPU reports is noise.
         for cause, verdicts in groups[:1] if gpu.lost else groups:
             for check, severity, message in verdicts:
-                yield Finding(check, severity, cause, gpu.index, f"GPU {gpu.index} {message}")
+                yield HealthFinding(check, severity, cause, gpu.index, f"GPU {gpu.index} {message}")
 
 
 def _state(gpu: GpuSample) -> _Verdicts:
@@ -144,7 +144,9 @@ def _sustained(seconds: float, message: str) -> tuple[Severity, str]:
     return "swap", f"{message}, and has been for {duration(seconds)}"
 
 
-def judge_processes(processes: Sequence[GpuProcess], own: Collection[int]) -> Iterator[Finding]:
+def judge_processes(
+    processes: Sequence[GpuProcess], own: Collection[int]
+) -> Iterator[HealthFinding]:
     strangers = [process for process in processes if process.pid not in own]
     for gpu in sorted({process.gpu for process in strangers}):
         here = [process for process in strangers if process.gpu == gpu]
@@ -152,10 +154,10 @@ def judge_processes(processes: Sequence[GpuProcess], own: Collection[int]) -> It
         pids = ", ".join(str(process.pid) for process in here)
         message = f"GPU {gpu} has {share:.0%} of its memory held by other processes (pid {pids})"
         severity: Severity = "swap" if share >= LEFTOVER_MEMORY_SHARE else "warning"
-        yield Finding("leftover_processes", severity, "gpu_oom", gpu, message)
+        yield HealthFinding("leftover_processes", severity, "gpu_oom", gpu, message)
 
 
-def summarise(gpus: Sequence[GpuSample]) -> Reading:
+def summarise(gpus: Sequence[GpuSample]) -> GpuSummary:
     def total[N: (int, float)](values: list[N | None]) -> N | None:
         known = [value for value in values if value is not None]
         return sum(known) if known else None
@@ -163,7 +165,7 @@ def summarise(gpus: Sequence[GpuSample]) -> Reading:
     def most(values: list[int | None]) -> int | None:
         return max((value for value in values if value is not None), default=None)
 
-    return Reading(
+    return GpuSummary(
         gpus=sum(not gpu.lost for gpu in gpus),
         hottest_celsius=most([gpu.celsius for gpu in gpus]),
         power_watts=total([gpu.watts for gpu in gpus]),
