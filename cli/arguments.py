@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -30,3 +31,15 @@ CoolDown = Annotated[
     int | None,
     typer.Option(min=1, metavar="STEPS", help="Decay the learning rate to 0 in these, and end."),
 ]
+Price = Annotated[
+    float | None, typer.Option(metavar="DOLLARS", help="Per GPU-hour, to show money too.")
+]
+Html = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", parser=local_path, help="Also write a self-contained page."),
+]
+
+
+def check_price(price: float | None) -> None:
+    if price is not None and not 0 <= price < math.inf:
+        raise UserError(f"--price {price}: should be dollars per GPU-hour, such as 2.5")

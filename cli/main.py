@@ -1,22 +1,37 @@
 """The `outlast` command. Each command imports what it needs when it runs, so all start at once."""
 
 import sys
-from importlib import import_module
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from ..run.errors import UserError
 from ..run.system.logs import configure_logging, log
+from . import before, follow, investigate, steer, train, weights
 
-# Each is a function of that name in a module of that name.
-COMMANDS = {
-    "Before": ["plan", "simulate", "prepare", "index", "burn_in", "path"],
-    "Train": ["run", "submit", "stop"],
-    "Follow": ["status", "watch", "report", "publish", "dashboard"],
-    "Steer": ["save", "swap", "change", "rewind", "fork"],
-    "Investigate": ["diagnose", "batch", "norms", "health", "nodes", "topology"],
-    "Weights": ["checkpoints", "export", "sample"],
+# The groups of `outlast --help`. Each has a module, and each command is a function in it.
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Before": [
+        before.plan,
+        before.simulate,
+        before.prepare,
+        before.index,
+        before.burn_in,
+        before.path,
+    ],
+    "Train": [train.run, train.submit, train.stop],
+    "Follow": [follow.status, follow.watch, follow.report, follow.publish, follow.dashboard],
+    "Steer": [steer.save, steer.swap, steer.change, steer.rewind, steer.fork],
+    "Investigate": [
+        investigate.diagnose,
+        investigate.batch,
+        investigate.norms,
+        investigate.health,
+        investigate.nodes,
+        investigate.topology,
+    ],
+    "Weights": [weights.checkpoints, weights.export, weights.sample],
 }
 # A host whose ranks run in containers may be installed without these.
 _ONLY_IN_THE_IMAGE = {"torch", "megatron", "triton"}
@@ -48,11 +63,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for group, names in COMMANDS.items():
-        for name in names:
-            app.command(rich_help_panel=group)(
-                getattr(import_module(f".{name}", __package__), name)
-            )
+    for group, commands in COMMANDS.items():
+        for command in commands:
+            app.command(rich_help_panel=group)(command)
     try:
         app(prog_name="outlast")
     except UserError as error:

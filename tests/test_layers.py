@@ -41,7 +41,7 @@ def test_a_package_imports_only_what_it_may(package):
 
 @pytest.mark.slow
 def test_the_supervisor_and_the_agent_load_no_torch():
-    modules = "cli.main cli.run launch.supervisor.main launch.agent.agent report.summary"
+    modules = "cli.main cli.train launch.supervisor.main launch.agent.agent report.summary"
     code = "".join(f"import outlast.{module};" for module in modules.split())
     loaded = subprocess.check_output(
         [sys.executable, "-c", f"{code} import sys; print(*sys.modules)"], text=True

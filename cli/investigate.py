@@ -1,0 +1,438 @@
+"""The commands that look into a failure, a step, a node or the network."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+import sys
+import time
+from dataclasses import asdict
+from enum import StrEnum
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..run.errors import UserError
+from ..run.text import plural, printable, si, size
+from .arguments import AsJson, Run, local_path
+from .output import echo, without_megatrons_warnings
+
+if TYPE_CHECKING:
+    from ..launch.diagnosis import Diagnosis
+    from ..launch.health.inspection import Inspection
+    from ..launch.history import NodeRecord, Standing
+    from ..launch.topology.formats import Topology
+    from ..launch.topology.placement import Placement
+
+Paths = Annotated[
+    list[Path],
+    typer.Argument(metavar="PATH...", help="A run's directory, or one job's log files or folders."),
+]
+_RANKS_SHOWN = 16
+
+
+def diagnose(paths: Paths, as_json: AsJson = False) -> None:
+    """Explain a failure, from a run's directory or from any job's logs."""
+    from ..launch import diagnosis
+    from ..launch.diagnosis.recorded import last_incident
+    from ..run.directory import RunDirectory
+    from ..run.journal.reading import epochs, read_events
+
+    journals = [j for path in paths if (j := RunDirectory(path).journal).is_dir() and epochs(j)]
+    if journals and len(paths) > 1:
+        raise UserError(f"{journals[0].parent} is a run's directory: give it alone, or its logs")
+    if journals:
+        verdict = last_incident(read_events(journals[0]))
+    else:
+        clues, warnings = diagnosis.read_logs(paths)
+        for warning in warnings:
+            print(f"outlast: {warning}", file=sys.stderr)
+        verdict = diagnosis.diagnose(clues)
+    print(json.dumps(asdict(verdict), indent=2) if as_json else _diagnosis_text(verdict))
+
+
+def _diagnosis_text(verdict: "Diagnosis") -> str:
+    collateral = ", ".join(map(str, verdict.collateral[:_RANKS_SHOWN]))
+    if len(verdict.collateral) > _RANKS_SHOWN:
+        collateral += f" and {len(verdict.collateral) - _RANKS_SHOWN} more"
+    rows = {
+        "Cause": verdict.cause if verdict.known else f"{verdict.cause} (unexplained)",
+        "Started by": "no single rank" if verdict.rank is None else f"rank {verdict.rank}",
+        "Collateral": collateral,
+        "Exclude": ",".join(verdict.nodes) or "no node",
+        "Advice": verdict.advice,
+        "Verify": verdict.verify,
+    }
+    lines = [f"{name:<12}{value}" for name, value in rows.items() if value]
+    if verdict.evidence:
+        lines += ["Evidence", *(f"  {line}" for line in verdict.evidence)]
+    return "\n".join(printable(part) for line in lines for part in line.splitlines())
+
+
+def batch(
+    run: Run,
+    step: Annotated[int, typer.Option(min=1, help="Any step of the run, made or not.")],
+    characters: Annotated[
+        int, typer.Option(min=0, help="Show this much of each sequence; 0 for all of it.")
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Print the text and source of each sequence in a step's batch. Needs no GPU."""
+    from ..run.directory import RunDirectory
+    from ..run.journal.reading import read_state
+    from ..run.schedule import TrainingSchedule
+    from ..run.schedule.data import find_data
+    from .asking import settings_of
+
+    directory = RunDirectory.existing(run)
+    state = read_state(directory.journal)
+    if state.started and state.started.script:
+        raise UserError(f"{directory.root} supervises a script, which has its own data")
+    schedule = TrainingSchedule.of(settings_of(directory, state), state)
+    if step > schedule.last_step:
+        raise UserError(f"--step {step}: the run has the steps from 1 to {schedule.last_step}")
+    with without_megatrons_warnings():
+        from ..train.data.showing import read_batch
+
+    sequences = read_batch(schedule, find_data(schedule.base, state), step)
+    if as_json:
+        print(json.dumps([vars(each) for each in sequences]))
+        return
+    for each in sequences:
+        echo(f"--- row {each.row}: sample {each.position:,} of {each.source}, in {each.shard}")
+        echo(each.text[:characters] + "…" if 0 < characters < len(each.text) else each.text)
+
+
+def norms(
+    run: Run,
+    step: Annotated[
+        int | None, typer.Option(help="Show the norms that were recorded at this step instead.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have a running run measure each layer's gradient and weight norms, and show them."""
+
+    from ..run.directory import RunDirectory
+    from ..run.journal.events import Norms
+    from ..run.journal.reading import read_events, read_state
+    from ..run.model.weights import by_layer
+    from ..run.requests import Norms as Request
+    from .asking import ask
+
+    directory = RunDirectory.existing(run)
+    if step is None:
+        with contextlib.redirect_stdout(sys.stderr):
+            done = ask(directory, Request(), wait=True)
+        if not done or (found := read_state(directory.journal).norms) is None:
+            return
+    else:
+        recorded = {e.step: e for e in read_events(directory.journal) if isinstance(e, Norms)}
+        if step not in recorded:
+            nearest = sorted(sorted(recorded, key=lambda each: abs(each - step))[:10])
+            raise UserError(
+                f"no norms were recorded at step {step}. "
+                + (f"These steps have them: {', '.join(map(str, nearest))}. " if nearest else "")
+                + "numerics.norms_every_steps records them as the run goes."
+            )
+        found = recorded[step]
+    if as_json:
+        print(
+            json.dumps({"step": found.step, "gradients": found.gradients, "weights": found.weights})
+        )
+        return
+    gradients, weights = by_layer(found.gradients), by_layer(found.weights)
+    print(f"{f'step {found.step}':<16}{'gradient':>12}{'weight':>12}")
+    for layer, gradient in gradients.items():
+        print(f"{layer:<16}{gradient:>12.4g}{weights[layer]:>12.4g}")
+
+
+_LONGEST_BURN_IN = 7 * 86_400
+
+
+def health(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[health.key=value]...", help="Health settings, as in a run."),
+    ] = None,
+    dcgm: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Judge saved `dcgmi diag -j` output instead."),
+    ] = None,
+    burn_in: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Also work the GPUs, and check their answers."),
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="How many GPUs there should be.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also fail a node that a run would swap out.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check this node. Exits with 1 if it is unhealthy."""
+
+    import msgspec
+
+    from ..launch.health.inspection import inspect_dcgm_file, inspect_node
+    from ..run.settings import load_settings
+
+    if burn_in is not None and not 0 < burn_in <= _LONGEST_BURN_IN:
+        raise UserError(f"--burn-in {burn_in:g}: must be above 0 and at most a week. Try 60.")
+    if dcgm is not None and (overrides or burn_in or gpus is not None):
+        raise UserError("--dcgm judges a file, so it takes no settings, --burn-in or --gpus")
+    for override in overrides or []:
+        if not override.startswith("health."):
+            raise UserError(f"{override}: only health settings apply. Try health.dcgm_level=1.")
+    # Unwinding ends a burn-in, which would otherwise hold the GPUs for its whole time.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if dcgm is not None:
+        inspection = inspect_dcgm_file(dcgm)
+    else:
+        inspection = inspect_node(load_settings("toy", overrides or []).health, gpus, burn_in)
+
+    failing = {"exclude", "swap"} if strict else {"exclude"}
+    failures = [finding for finding in inspection.findings if finding.severity in failing]
+    if as_json:
+        bad_gpus = sorted({finding.gpu for finding in failures if finding.gpu is not None})
+        verdict = {"healthy": not failures, "gpus": bad_gpus}
+        print(msgspec.json.encode(verdict | msgspec.structs.asdict(inspection)).decode())
+    else:
+        _show_inspection(inspection)
+        print("unhealthy" if failures else "healthy")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _show_inspection(inspection: "Inspection") -> None:
+
+    print(f"checked {printable(inspection.checked)}")
+    for result in inspection.burn_in:
+        print(
+            f"burn-in rank {result.rank}: {plural(result.rounds, 'round')}, "
+            f"matmul {si(result.matmul_flops, ' ')}FLOP/s, "
+            f"memory {size(result.memory_bytes_per_second)}/s, "
+            f"all-reduce {size(result.all_reduce_bytes_per_second)}/s"
+        )
+    for finding in inspection.findings:
+        print(f"{finding.severity:<8} {finding.check}: {printable(finding.message)}")
+
+
+_MOST_DAYS = 3650
+
+
+class Action(StrEnum):
+    show = "show"
+    exclude = "exclude"
+    forgive = "forgive"
+    exclude_list = "exclude-list"
+
+
+def nodes(
+    action: Annotated[
+        Action, typer.Argument(help="`exclude-list` prints a value for sbatch's --exclude.")
+    ] = Action.show,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...")] = None,
+    reason: Annotated[str, typer.Option(help="Why, for the record.")] = "",
+    days: Annotated[
+        float | None, typer.Option(help="How long to exclude. Unless set, until forgiven.")
+    ] = None,
+    history: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", parser=local_path, help="The folder that cluster.history names."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show node history; exclude and forgive nodes."""
+
+    from ..launch.history import default_history_folder, read_records, standings, write_record
+
+    folder = history or default_history_folder()
+    chosen = _node_names(names or [])
+    if days is not None and (action != Action.exclude or not 0 < days <= _MOST_DAYS):
+        raise UserError(f"--days goes with `exclude`, above 0 and up to {_MOST_DAYS}. Try 3.")
+    try:
+        records, skipped = read_records(folder)
+        if action in (Action.exclude, Action.forgive):
+            for record in _edits(action, chosen, reason, days, {old.node for old in records}):
+                write_record(folder, record)
+                records.append(record)
+    except OSError as error:
+        raise UserError(f"cannot use the history in {folder}: {error.strerror}") from None
+    for line in skipped:
+        print(f"outlast: {line}", file=sys.stderr)
+
+    every = standings(records, time.time())
+    shown = {node: found for node, found in every.items() if not chosen or node in chosen}
+    excluded = [node for node, found in shown.items() if found.state == "excluded"]
+    if as_json:
+        described = [_describe(node, found) for node, found in shown.items()]
+        print(json.dumps({"history": str(folder), "exclude": excluded, "nodes": described}))
+    elif action == Action.exclude_list:
+        print(",".join(excluded))
+    elif shown:
+        _show_standings(shown)
+    else:
+        print(f"nothing on record in {folder}")
+
+
+def _node_names(arguments: list[str]) -> list[str]:
+    from ..launch.history.records import NODE_NAME
+    from ..launch.topology.hostlist import expand
+
+    names = [name for argument in arguments for name in expand(argument)]
+    for name in names:
+        if not re.match(NODE_NAME, name):
+            raise UserError(f"{name!r} is not a node's name: use letters, digits, '.', '_' and '-'")
+    return list(dict.fromkeys(names))
+
+
+def _edits(
+    action: Action, names: list[str], reason: str, days: float | None, known: set[str]
+) -> list["NodeRecord"]:
+    import getpass
+
+    from ..launch.history import NodeRecord
+
+    if not names:
+        raise UserError(f"name the nodes, as in `outlast nodes {action} node17`")
+    if action == Action.forgive and (unknown := [name for name in names if name not in known]):
+        raise UserError(f"nothing is on record for {', '.join(unknown)}. See `outlast nodes`.")
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may have no name for its user.
+        user = f"uid {os.getuid()}"
+    return [
+        NodeRecord(
+            "exclude" if action == Action.exclude else "forgive",
+            name,
+            time.time(),
+            evidence=(printable(reason) or "no reason given",),
+            source=user,
+            seconds="forever" if days is None else days * 86_400,
+        )
+        for name in names
+    ]
+
+
+def _describe(node: str, standing: "Standing") -> dict[str, object]:
+
+    import msgspec
+
+    return {
+        "name": node,
+        "state": standing.state,
+        "until": standing.until if math.isfinite(standing.until) else None,
+        "offences": len(standing.offences),
+        "records": msgspec.to_builtins(standing.records),
+    }
+
+
+def _show_standings(shown: dict[str, "Standing"]) -> None:
+
+    def date(when: float) -> str:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
+
+    for node, standing in shown.items():
+        end = date(standing.until) if math.isfinite(standing.until) else "forgiven"
+        state = {"good": "good", "expired": "expired, and awaits a check"}.get(
+            standing.state, f"{standing.state} until {end}"
+        )
+        offences = f" ({plural(len(standing.offences), 'offence')})" if standing.offences else ""
+        print(f"{node}: {state}{offences}")
+        for record in standing.records:
+            cause = "" if record.cause == "none" else f" for {record.cause}"
+            print(printable(f"  {date(record.time)} {record.kind}{cause}, by {record.source}"))
+            for line in record.evidence:
+                print(f"    {printable(line)}")
+
+
+def topology(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE] [key=value]...",
+            help="A topology.conf, a topology.yaml or scontrol's output; settings for --place.",
+        ),
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option("--place", metavar="CONFIG", help="Show where this run's ranks would go."),
+    ] = None,
+    hostlist: Annotated[
+        str | None,
+        typer.Option("--nodes", metavar="HOSTLIST", help="The allocation, in Slurm's order."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the leaf switches or blocks, from Slurm or a file, and place a run on them."""
+    from ..launch.topology.discovery import discover_topology, unlisted, unlisted_notice
+    from ..launch.topology.formats import read_topology
+    from ..launch.topology.hostlist import expand
+    from ..launch.topology.placement import name_order, place
+    from ..run.settings import load_settings
+
+    overrides = [word for word in arguments or [] if config and re.match(r"[\w.]+=", word)]
+    files = [word for word in arguments or [] if word not in overrides]
+    if len(files) > 1 or (hostlist is not None and not config):
+        raise UserError("give one FILE at most. Settings and --nodes go with --place CONFIG.")
+    settings = load_settings(config, overrides) if config else None
+    nodes = expand(hostlist or "")
+    if files:
+        found = read_topology(Path(files[0]))
+        missing = unlisted(found, nodes) if found.groups else []
+        notices = [unlisted_notice(found, missing) if missing else None]
+    else:
+        found, notice = discover_topology(nodes, {})
+        notices = [notice]
+
+    placement = None
+    if settings:
+        cluster = settings.cluster
+        if hostlist is None:
+            nodes = name_order(found.group_names())[: cluster.nodes + cluster.spares]
+        if not nodes:
+            raise UserError("no nodes are known. Give a topology FILE, or --nodes gpu[01-16].")
+        placement = place(settings, found, nodes, cluster.nodes)
+        notices.append(placement.notice)
+
+    for notice in filter(None, notices):
+        print(f"outlast: {printable(notice)}", file=sys.stderr)
+    if as_json:
+        placed = {"placement": asdict(placement)} if placement else {}
+        print(json.dumps({"groups": found.groups, "kind": found.kind, **placed}))
+    elif settings and placement:
+        _show_placement(found, placement, settings.cluster.ranks_per_node)
+    else:
+        _show_groups(found)
+
+
+def _show_groups(found: "Topology") -> None:
+    from ..launch.topology.hostlist import compress
+
+    if not found.groups:
+        print("no switches or blocks")
+    noun = "block" if found.kind == "block" else "switch"
+    for name, hosts in found.groups.items():
+        print(printable(f"{noun} {name}: {compress(hosts)} ({plural(len(hosts), 'node')})"))
+
+
+def _show_placement(found: "Topology", placement: "Placement", per_node: int) -> None:
+
+    from ..launch.topology.hostlist import compress
+
+    print(placement)
+    names, first = found.group_names(), 0
+    for name, stretch in groupby(placement.active, key=names.get):
+        nodes = list(stretch)
+        last = first + len(nodes) * per_node - 1
+        ranks = f"ranks {first}-{last}" if last > first else f"rank {first}"
+        print(printable(f"{ranks}: {compress(nodes)}{f' on {name}' if name else ''}"))
+        first = last + 1
+    if placement.spares:
+        print(printable(f"spares: {compress(placement.spares)}"))

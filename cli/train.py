@@ -1,0 +1,187 @@
+"""The commands that start and stop a run."""
+
+import os
+import shlex
+import sys
+import time
+import traceback
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..run.errors import UserError
+from ..run.system.logs import configure_logging, log
+from .arguments import Config, Overrides, Run
+
+
+def run(config: Config, overrides: Overrides = None) -> None:
+    """Train under supervision. The same command resumes.
+
+    After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
+    """
+    from ..launch.slurm.ending import report_error
+
+    configure_logging(times=not sys.stdout.isatty())
+    try:
+        status = _run(config, overrides or [])
+    except Exception as error:
+        report_error(config, overrides or [], error)
+        raise
+    if status:
+        raise typer.Exit(status)
+
+
+def _run(config: str, overrides: list[str]) -> int:
+    """Gives the exit status."""
+    from ..launch.slurm.choosing import choose_scheduler
+    from ..launch.slurm.ending import report_error
+    from ..launch.supervisor.main import supervise
+    from ..report.live import LiveReport
+    from ..report.publish import publishing
+    from ..run.directory import RunDirectory
+    from ..run.journal.events import AnyEvent
+    from ..run.settings import load_settings
+
+    overrides, script = split_off_script(overrides)
+    settings = load_settings(config, overrides)
+    if (scheduler := choose_scheduler(settings, script)) is None:
+        return 0
+    directory = RunDirectory.of(settings)
+    report = LiveReport(directory)
+
+    def observe(event: AnyEvent) -> None:
+        report.observe(event)
+        publish(event)
+
+    try:
+        with closing(report), publishing(settings) as publish:
+            ended = supervise(settings, script, scheduler, observe)
+    except Exception as error:
+        if scheduler.job is None or isinstance(error, UserError):
+            raise
+        traceback.print_exception(error)
+        report_error(config, overrides, error)
+        return os.EX_SOFTWARE  # the batch script then waits for the rescue
+    if ended and ended.state == "queued":
+        log.info(ended.reason)
+    log.info(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
+    if failure := report.conclude():
+        log.error(failure)
+    if ended and ended.state == "failed":
+        saved = directory.checkpoints.steps()
+        last = f" The last checkpoint is of step {saved[-1]}." if saved else ""
+        log.error(f"{ended.reason.rstrip('.')}.{last}")
+        return 2 if ended.bad_input else 1
+    return 1 if failure and not (ended and ended.state == "queued") else 0
+
+
+def split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The parser drops the `--`, so it is looked for in the command line itself."""
+    if "--" not in sys.argv:
+        return arguments, []
+    script = sys.argv[sys.argv.index("--") + 1 :]
+    if script in ([], ["-m"]):
+        raise UserError("`--` must be followed by a script, or by -m and a module")
+    if script[0] != "-m" and not Path(script[0]).is_file():
+        raise UserError(
+            f"{script[0]} is not a file. After `--`, name a Python script, as to torchrun."
+        )
+    return arguments[: -len(script)], script
+
+
+def submit(
+    config: Config,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check, and print the batch script. Needs no Slurm.")
+    ] = False,
+) -> None:
+    """Check a run, freeze its code and settings, and queue it with sbatch. The same resumes.
+
+    After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
+    """
+
+    from ..launch.slurm import node_history, submitting
+    from ..launch.slurm.pending import first_pending_reason
+    from ..launch.slurm.queue import jobs_folder
+    from ..launch.slurm.submission import Submission
+    from ..launch.topology.hostlist import compress
+    from ..run.directory import RunDirectory
+    from ..run.settings import load_settings
+    from ..run.settings.engine import HOW_TO_INSTALL
+    from ..run.settings.kernels import needs_engine, ranks_have
+
+    overrides, script = split_off_script(overrides or [])
+    settings = load_settings(config, overrides)
+    run = RunDirectory.of(settings)
+    notes, problems = submitting.check(settings, script)
+    needed = ["torch"]
+    if needs_engine(settings) and not script:
+        needed.append("transformer_engine")
+    if missing := [package for package in needed if not ranks_have(settings, package)]:
+        cure = f" {HOW_TO_INSTALL}" if "transformer_engine" in missing else ""
+        # slurm.setup may load a module that provides it.
+        (notes if settings.slurm.setup else problems).append(
+            f"the ranks would run with {sys.executable}, which has no {' and no '.join(missing)} "
+            f"here. Set slurm.image, or submit from a full installation.{cure}"
+        )
+    excluded = node_history.excluded_by_history(settings)
+    if excluded.nodes:
+        notes.append(f"history excludes {compress(sorted(excluded.nodes))}; see `outlast nodes`")
+    for note in notes:
+        print(note, file=sys.stderr)
+    if dry_run:
+        print(Submission.next_of(run).render(settings, script), end="")
+    if problems:
+        raise UserError("\n".join(problems))
+    if not dry_run:
+        job = submitting.submit(settings, script, excluded)
+        print(f"Submitted job {job}. Its output goes to {jobs_folder(run) / f'{job}.log'}")
+        if reason := first_pending_reason(job):
+            print(f"It waits: {reason}")
+        print(f"Follow it with: outlast status {shlex.quote(str(run.root))} --watch")
+
+
+_POLL_SECONDS = 0.2
+
+
+def stop(run: Run) -> None:
+    """Save a run at its next step and stop it, or cancel its queued job. Returns once it has."""
+    from ..launch.slurm.submitting import withdraw
+    from ..report.status import read_status, status_text
+    from ..run import requests
+    from ..run.directory import RunDirectory
+    from ..run.journal.reading import read_state
+    from .asking import is_live, is_mine
+
+    directory, asked = RunDirectory.existing(run), False
+    while is_live(directory):
+        # Again and again, because a supervisor that is just starting clears old requests.
+        try:
+            requests.open_for_requests(directory)
+            if not os.path.lexists(directory.stop_request):
+                directory.stop_request.touch()
+        except OSError as error:
+            raise UserError(f"cannot write {directory.stop_request}: {error.strerror}") from None
+        asked = True
+        time.sleep(_POLL_SECONDS)
+    found = read_status(directory)
+    if found["state"] in ("queued", "lost") and found["job"] and not is_mine(directory):
+        job = found["job"] if found["state"] == "queued" else None
+        name = requests.leave(directory, requests.Stop(job))
+        print(f"asked: its next job will stop as soon as it starts ({directory.requests / name})")
+        return
+    if is_mine(directory) and withdraw(directory, found["state"]):
+        asked = True
+    found = read_status(directory)
+    print(("" if asked else "not running: ") + status_text(found).splitlines()[0])
+    state = read_state(directory.journal)
+    if asked and state.started and not state.started.script:
+        saved = max(directory.checkpoints.steps(), default=0)
+        if saved < state.step:
+            last = f"The last checkpoint is of step {saved}" if saved else "There is no checkpoint"
+            print(f"Step {state.step} was not saved. {last}.")
+    if asked and found["state"] in ("failed", "lost"):
+        raise typer.Exit(1)
