@@ -105,7 +105,6 @@ def submit(
 
     from ..launch.slurm import node_history, submitting
     from ..launch.slurm.pending import first_pending_reason
-    from ..launch.slurm.queue import jobs_folder
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
@@ -138,7 +137,7 @@ def submit(
         raise UserError("\n".join(problems))
     if not dry_run:
         job = submitting.submit(settings, script, excluded)
-        print(f"Submitted job {job}. Its output goes to {jobs_folder(run) / f'{job}.log'}")
+        print(f"Submitted job {job}. Its output goes to {run.jobs / f'{job}.log'}")
         if reason := first_pending_reason(job):
             print(f"It waits: {reason}")
         print(f"Follow it with: outlast status {shlex.quote(str(run.root))} --watch")

@@ -68,7 +68,7 @@ class LocalScheduler:
     def has_exited(self, node: str) -> bool:
         return self._agents[node].poll() is not None
 
-    def mustered(self) -> None:
+    def agents_joined(self) -> None:
         """No agent here depends on another."""
 
     def start_report(self) -> StartReport:

@@ -8,16 +8,16 @@ from ..run.control.opening import Allocation
 from .channel import Address
 from .history import Exclusions as Exclusions
 
-Ending = Literal["time_limit", "preempted", "node_lost", "cancelled"]
+JobEndReason = Literal["time_limit", "preempted", "node_lost", "cancelled"]
 
 
-class Cancelled(Exception):
+class JobCancelled(Exception):
     """The user wants no further job."""
 
 
 @dataclass(frozen=True)
 class JobStatus:
-    ending: Ending | None
+    ending: JobEndReason | None
     """Why the job is being ended, if it is."""
     seconds_left: float
     limit_seconds: float
@@ -31,9 +31,9 @@ class JobStatus:
 class StartReport:
     """What the program that started the first agents has said."""
 
-    cut_short: bool = False
+    aborted: bool = False
     """It ended them all because one node failed, so another try may well work."""
-    complaint: str = ""
+    message: str = ""
 
 
 class Job(Allocation, Protocol):
@@ -42,7 +42,7 @@ class Job(Allocation, Protocol):
     is_batch: bool
     """Whether another job can follow it."""
 
-    def look(self) -> JobStatus: ...
+    def status(self) -> JobStatus: ...
 
     def queue_successor(self, exclude: Exclusions) -> str:
         """Gives its id, which is the same however often this is called."""
@@ -50,7 +50,7 @@ class Job(Allocation, Protocol):
     def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
         """The last thing that a job does for its run. Gives the id of the one that goes on."""
 
-    def call_off(self) -> None:
+    def end_run_here(self) -> None:
         """The run ends with this job."""
 
 
@@ -75,7 +75,7 @@ class Scheduler(Protocol):
     def has_exited(self, node: str) -> bool:
         """Asked only of an agent that has yet to join."""
 
-    def mustered(self) -> None:
+    def agents_joined(self) -> None:
         """Each of the first agents has joined, or counts as lost."""
 
     def start_report(self) -> StartReport:

@@ -55,7 +55,7 @@ def read_status(
 
 def _why_it_left(run: RunDirectory, job: str) -> str:
     """For a job that has put nothing in the journal, as when its nodes have no Python or disk."""
-    if (log := run.root / "jobs" / f"{job}.log").exists():
+    if (log := run.jobs / f"{job}.log").exists():
         return f"job {job} began, and ended before it could open the run. Its output is in {log}"
     return f"job {job} left the queue before it began"
 
@@ -113,7 +113,7 @@ def _from_files(run: RunDirectory) -> dict[str, Any]:
 
 def _waiting_job(run: RunDirectory, state: RunState) -> _Submitted | None:
     """The job that was submitted, unless it or a later one has started."""
-    path = run.root / "submitted.json"
+    path = run.submitted_job
     try:
         submitted = msgspec.json.decode(path.read_bytes(), type=_Submitted)
     except FileNotFoundError:

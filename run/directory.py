@@ -7,6 +7,7 @@ from .checkpoint.folder import CheckpointFolder
 from .errors import UserError
 from .settings import Settings, load_settings
 from .settings.stored import SETTINGS
+from .system.files import names_in
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,20 @@ class RunDirectory:
     @property
     def stop_request(self) -> Path:
         return self.requests / "stop"
+
+    @property
+    def jobs(self) -> Path:
+        """The submissions, and the logs and records of the Slurm jobs that ran them."""
+        return self.root / "jobs"
+
+    @property
+    def submitted_job(self) -> Path:
+        """Names the job that was last queued for this run."""
+        return self.root / "submitted.json"
+
+    def submissions(self) -> list[Path]:
+        """Lists the folders of frozen code and settings, oldest first."""
+        return [self.jobs / name for name in names_in(self.jobs) if name.isdecimal()]
 
     @property
     def cache(self) -> Path:

@@ -144,7 +144,7 @@ class SimulatedScheduler:
     def has_exited(self, node: str) -> bool:
         return not self._agents.is_alive()
 
-    def mustered(self) -> None:
+    def agents_joined(self) -> None:
         """No agent here depends on another."""
 
     def start_report(self) -> StartReport:

@@ -23,7 +23,7 @@ from .images import check_image, fetch_image, python_command
 from .node_history import history_folder
 from .queue import find_job
 from .setup import run_setup
-from .steps import NODE, Step, gpu_options, gpus_of_a_node, logged_by_node
+from .steps import NODE, JobStep, gpu_options, gpus_of_a_node, logged_by_node
 from .submission import copy_code
 
 _OUTLAST = "from outlast.cli.main import main; main()"
@@ -36,7 +36,7 @@ class _Report(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class NodeBurnIn:
     failures: Sequence[HealthFinding] = ()
     problem: str | None = None
     """Why the node could not be checked, which says nothing about it."""
@@ -44,7 +44,7 @@ class Outcome:
     port_rates: list[float] | None = None
 
 
-def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
+def burn_in_job(settings: Settings, seconds: float) -> dict[str, NodeBurnIn]:
     job = find_job(os.environ["SLURM_JOB_ID"]) if "SLURM_JOB_ID" in os.environ else None
     if job is None or not job.nodes:
         raise UserError(
@@ -63,7 +63,7 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
         command = logged_by_node(folder / f"{NODE}.json", folder / f"{NODE}.log")
         command += [*python, "-P", "-c", _OUTLAST, *_health_arguments(settings, seconds)]
         log = folder / "srun.log"
-        step = Step(job["JobID"], job.nodes, [*options, *command], clean_environment(), log)
+        step = JobStep(job["JobID"], job.nodes, [*options, *command], clean_environment(), log)
         starting = settings.watchdog.startup_seconds + STARTUP_SECONDS
         step.wait(seconds + starting + longest_check_seconds(settings.health))
         step.end()
@@ -75,7 +75,7 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, Outcome]:
     return outcomes
 
 
-def at_fault(outcomes: Mapping[str, Outcome]) -> dict[str, list[HealthFinding]]:
+def at_fault(outcomes: Mapping[str, NodeBurnIn]) -> dict[str, list[HealthFinding]]:
     """A check that several nodes fail alike points at the settings, the image or the site."""
     checked = sum(outcome.problem is None for outcome in outcomes.values())
     counts = Counter(c for each in outcomes.values() for c in {f.check for f in each.failures})
@@ -111,15 +111,15 @@ def _health_arguments(settings: Settings, seconds: float) -> list[str]:
     return ["health", "--json", f"--burn-in={seconds}", *count, *overrides]
 
 
-def _read_outcome(folder: Path, node: str) -> Outcome:
+def _read_outcome(folder: Path, node: str) -> NodeBurnIn:
     try:
         # A container may greet first.
         report = msgspec.json.decode(_last_line(folder / f"{node}.json"), type=_Report)
     except msgspec.MsgspecError:
         said = _last_line(folder / f"{node}.log") or _last_line(folder / "srun.log")
-        return Outcome(problem=said or "it gave no answer")
+        return NodeBurnIn(problem=said or "it gave no answer")
     failures = [finding for finding in report.findings if finding.severity != "warning"]
-    return Outcome(failures, None, report.gpu_uuids, report.port_rates)
+    return NodeBurnIn(failures, None, report.gpu_uuids, report.port_rates)
 
 
 def _last_line(path: Path) -> str:

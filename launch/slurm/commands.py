@@ -25,11 +25,11 @@ _OF_THIS_JOB = re.compile(
 )
 
 
-class Refused(UserError):
+class SlurmRefused(UserError):
     """Slurm said no."""
 
 
-class Busy(UserError):
+class SlurmBusy(UserError):
     """Slurm gave no answer, and may or may not have done what was asked."""
 
 
@@ -46,7 +46,7 @@ def retry[T](work: Callable[[], T]) -> T:
     for pause in PAUSES:
         try:
             return work()
-        except Busy:
+        except SlurmBusy:
             time.sleep(pause)
     return work()
 
@@ -57,7 +57,7 @@ def retry_forever[T](work: Callable[[], T]) -> T:
     while True:
         try:
             return work()
-        except Busy as error:
+        except SlurmBusy as error:
             log.warning(f"waiting for Slurm's controller: {error}")
             time.sleep(next(pauses))
 
@@ -86,12 +86,12 @@ def call_once(*command: str, seconds: float | None = None) -> str:
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        raise Busy(f"{command[0]} gave no answer within {seconds:g} s") from None
+        raise SlurmBusy(f"{command[0]} gave no answer within {seconds:g} s") from None
     except OSError as error:
-        raise Refused(f"cannot run {command[0]}: {error.strerror}. Is Slurm here?") from None
+        raise SlurmRefused(f"cannot run {command[0]}: {error.strerror}. Is Slurm here?") from None
     if done.returncode == 0:
         return done.stdout
     complaint = " ".join(done.stderr.split()) or f"status {done.returncode}"
     # The SIGTERM that ends a job reaches this command too.
-    kind = Busy if done.returncode < 0 or means_busy(complaint) else Refused
+    kind = SlurmBusy if done.returncode < 0 or means_busy(complaint) else SlurmRefused
     raise kind(f"{command[0]} failed: {complaint}")

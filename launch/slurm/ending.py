@@ -29,7 +29,7 @@ from ...run.system.logs import configure_logging, log
 from ...run.system.processes import ProcessId
 from ..supervisor.hooks import Notifier
 from .batch_script import SUBMISSION
-from .queue import ENDED_STATES, JobRecord, find_job, jobs_folder, jobs_from
+from .queue import ENDED_STATES, JobRecord, find_job, jobs_from
 
 _PYTHON_ERROR = re.compile(
     r"(?:[\d-]+ [\d:]+ )?outlast: (?!warning: )(.*)|([\w.]+(?:Error|Exception)\b.*)"
@@ -130,7 +130,7 @@ def _chain_is_decided_elsewhere(run: RunDirectory, job: EndingJob) -> bool:
         if record.was_requeued(job.restarts) or record.ending(job.restarts) == "cancelled":
             return True
         with contextlib.suppress(UserError):
-            return any(other["JobID"] != job.id for other in jobs_from(jobs_folder(run)))
+            return any(other["JobID"] != job.id for other in jobs_from(run.jobs))
     return False
 
 
@@ -152,7 +152,7 @@ def _refuse_if_not_ours(run: RunDirectory, past: RunState, job: EndingJob) -> No
     refuse_if_foreign(run)
     if is_there(run.journal) and run.journal.stat().st_uid != os.geteuid():
         raise UserError(f"{run.root} is another user's")
-    submitted_for_it = Path(os.environ.get(SUBMISSION, "")).parent == jobs_folder(run)
+    submitted_for_it = Path(os.environ.get(SUBMISSION, "")).parent == run.jobs
     if submitted_for_it and not is_there(run.journal):
         raise UserError(f"{run.root} has gone")
     if past.state == "finished" and not submitted_for_it:

@@ -8,11 +8,11 @@ from pathlib import Path
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.settings import Settings
-from ..scheduler import Cancelled, Exclusions, JobStatus
+from ..scheduler import Exclusions, JobCancelled, JobStatus
 from .batch_script import SUBMISSION
 from .commands import retry_forever
 from .job_chain import JobChain, forget_job_chain
-from .queue import ENDED_STATES, JobRecord, drained, find_job, jobs_folder
+from .queue import ENDED_STATES, JobRecord, drained, find_job
 from .submission import Submission
 
 
@@ -36,7 +36,7 @@ class SlurmJob:
             if self.was_submitted
             else Submission.next_of(self._run)
         )
-        self.dismissal = jobs_folder(self._run) / f"{self.id}-dismissed-{self.restarts}"
+        self.dismissal = self._run.jobs / f"{self.id}-dismissed-{self.restarts}"
         """A file that tells the sentinels that the agents have nothing left to save."""
         self._job_chain = JobChain(settings, self.submission, self.id, self.restarts)
 
@@ -59,7 +59,7 @@ class SlurmJob:
         other = retry_forever(lambda: find_job(job))
         return other is not None and other["State"] in ENDED_STATES
 
-    def look(self) -> JobStatus:
+    def status(self) -> JobStatus:
         record = find_job(self.id)
         if record is None:
             return JobStatus("cancelled", 0.0, 0.0, [], {})
@@ -77,15 +77,17 @@ class SlurmJob:
         self._require_batch()
         return self._job_chain.hand_over(exclude, stalled_at)
 
-    def call_off(self) -> None:
-        self._job_chain.call_off()
+    def end_run_here(self) -> None:
+        self._job_chain.end_run_here()
 
     def end(self) -> None:
         self._job_chain.end_job()
 
     def _require_batch(self) -> None:
         if not self.is_batch:
-            raise Cancelled("an interactive allocation has no next job; `outlast submit` goes on")
+            raise JobCancelled(
+                "an interactive allocation has no next job; `outlast submit` goes on"
+            )
 
 
 def like_job(settings: Settings, record: JobRecord) -> Settings:

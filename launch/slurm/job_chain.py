@@ -15,12 +15,12 @@ from ...run.directory import RunDirectory
 from ...run.settings import Settings
 from ...run.system.files import is_there, names_in, write_atomically
 from ...run.system.logs import log
-from ..scheduler import Cancelled, Ending, Exclusions
-from .commands import CALL_SECONDS, Busy, Refused, call, call_once
+from ..scheduler import Exclusions, JobCancelled, JobEndReason
+from .commands import CALL_SECONDS, SlurmBusy, SlurmRefused, call, call_once
 from .node_range import is_adjustable
-from .queue import JobRecord, find_job, jobs_folder
+from .queue import JobRecord, find_job
 from .resizing import cancel_resizers
-from .site import Site
+from .site import SiteConfig
 from .submission import Submission, TooFewNodes, note_queued
 
 # The next job waits this long at most: with a dead node, this one takes SlurmdTimeout to complete.
@@ -41,7 +41,7 @@ class Record(msgspec.Struct):
 
 def forget_job_chain(run: RunDirectory, job: str = "*") -> None:
     """Job ids come round again, and begin anew on another cluster."""
-    for claim in jobs_folder(run).glob(f"after-{job}"):
+    for claim in run.jobs.glob(f"after-{job}"):
         shutil.rmtree(claim)
 
 
@@ -49,10 +49,10 @@ class JobChain:
     def __init__(self, settings: Settings, submission: Submission, job: str, restarts: int) -> None:
         self._settings, self._run = settings, RunDirectory.of(settings)
         self._submission, self._job, self._restarts = submission, job, restarts
-        self._claim = jobs_folder(self._run) / f"after-{job}"
+        self._claim = self._run.jobs / f"after-{job}"
         self._grace_ends, self._claimed = 0.0, False
 
-    def ending(self, job: JobRecord) -> Ending | None:
+    def ending(self, job: JobRecord) -> JobEndReason | None:
         """Why this job is being ended, by its record and those seen before."""
         if job.is_live:
             self._grace_ends = job.time("EndTime") if job["PreemptTime"] else 0.0
@@ -77,7 +77,7 @@ class JobChain:
         if successor := self._claim_or_read().successor:
             waiting = find_job(successor)
             if waiting is None or waiting["State"] == "CANCELLED":
-                raise Cancelled(f"its next job, {successor}, was cancelled")
+                raise JobCancelled(f"its next job, {successor}, was cancelled")
             if exclude.nodes:
                 _update(successor, *self._submission.updates(exclude, resized=True))
             return successor
@@ -100,7 +100,7 @@ class JobChain:
             return successor
         if job is None or self._was_cancelled(job):
             self._cancel_successor()
-            raise Cancelled(f"job {self._job} was cancelled")
+            raise JobCancelled(f"job {self._job} was cancelled")
         self._refuse_to_go_round(stalled_at)
         requeued = job.was_requeued(self._restarts)
         if requeued and "held" in job["Reason"].lower():  # by a person, who will release it
@@ -111,12 +111,12 @@ class JobChain:
             successor = self.queue(exclude)
         except TooFewNodes:
             raise
-        except Refused as error:  # some sites allow no sbatch from a job, or no second job
+        except SlurmRefused as error:  # some sites allow no sbatch from a job, or no second job
             log.warning(f"job {self._job} is requeued instead, as {error}")
             try:
                 return self._requeue(exclude, stalled_at, requeued)
-            except Refused as second:
-                raise Refused(f"{error}, and {second}") from None
+            except SlurmRefused as second:
+                raise SlurmRefused(f"{error}, and {second}") from None
         self._write(Record(successor, "handed_over", stalled_at))
         note_queued(self._run, successor)
         if requeued:
@@ -128,7 +128,7 @@ class JobChain:
                 _update(self._job, "Requeue=0")
         return successor
 
-    def call_off(self) -> None:
+    def end_run_here(self) -> None:
         """The run ends with this job, unless a sentinel has already passed it on."""
         if self._handed_over_to():
             return
@@ -146,7 +146,9 @@ class JobChain:
 
     def _minutes_to_complete(self) -> int:
         may_shrink = is_adjustable(self._settings) or self._settings.slurm.option("--nodes")
-        return _EPILOG_MINUTES if may_shrink and Site.ask().has_epilog else _COMPLETING_MINUTES
+        return (
+            _EPILOG_MINUTES if may_shrink and SiteConfig.ask().has_epilog else _COMPLETING_MINUTES
+        )
 
     def _was_cancelled(self, job: JobRecord) -> bool:
         if self.ending(job) == "cancelled":
@@ -156,7 +158,7 @@ class JobChain:
         # It looks the same if it has been cancelled since, but then refuses any change.
         try:
             call("scontrol", "update", f"JobId={self._job}", "Requeue=1")
-        except Refused as error:
+        except SlurmRefused as error:
             return "already finished" in str(error)
         return False
 
@@ -184,7 +186,7 @@ class JobChain:
         earlier = sum(self._restarts if job == self._job else 1 for job in alike)
         if stalled_at is not None and earlier >= most:
             self._cancel_successor()
-            raise Refused(
+            raise SlurmRefused(
                 f"{most + 1} jobs in a row reached no new step (recovery.max_restarts={most})"
             )
 
@@ -201,7 +203,7 @@ class JobChain:
         return _read(self._claim) or Record()
 
     def _records(self) -> dict[str, Record]:
-        folder = jobs_folder(self._run)
+        folder = self._run.jobs
         claims = [folder / name for name in names_in(folder) if name.startswith("after-")]
         return {c.name.removeprefix("after-"): record for c in claims if (record := _read(c))}
 
@@ -221,13 +223,13 @@ def _update(job: str, *changes: str) -> None:
     """These only spare the run a delay, and Slurm may put them off for good on a shrunk job."""
     try:
         call_once("scontrol", "update", f"JobId={job}", *changes)
-    except (Busy, Refused) as error:
+    except (SlurmBusy, SlurmRefused) as error:
         log.warning(f"job {job} keeps its {changes[0].partition('=')[0]}: {error}")
 
 
 def _final_state(job: str) -> str:
     if record := find_job(job):
         return record["State"]
-    with contextlib.suppress(Refused):  # the site keeps no accounts
+    with contextlib.suppress(SlurmRefused):  # the site keeps no accounts
         return call("sacct", "-nXP", "--format=State", f"--jobs={job}")
     return ""

@@ -8,7 +8,7 @@ from ...run.errors import UserError
 from ...run.settings import Settings
 from .. import history
 from ..scheduler import Exclusions
-from .commands import Refused, call
+from .commands import SlurmRefused, call
 
 
 def history_folder(settings: Settings) -> Path:
@@ -27,7 +27,7 @@ def boot_times() -> dict[str, float]:
     """When each node last booted, in Unix time. Empty where the site hides its nodes."""
     try:
         described = call("scontrol", "--oneliner", "show", "nodes")
-    except Refused:
+    except SlurmRefused:
         return {}
     found = re.findall(r"^NodeName=(\S+) .*?\bBootTime=(\d+) ", described, re.MULTILINE)
     return {node: float(seconds) for node, seconds in found}

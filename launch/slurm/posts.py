@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ...run.system.logs import log
 from ..waiting import in_thread
-from .steps import Step
+from .steps import JobStep
 
 # One on the batch host, and three elsewhere.
 _SENTINELS = 4
@@ -15,10 +15,10 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 1800.0
 
 
 class SentinelPool:
-    def __init__(self, nodes: Sequence[str], home: str, start: Callable[[str], Step]) -> None:
+    def __init__(self, nodes: Sequence[str], home: str, start: Callable[[str], JobStep]) -> None:
         """`home` is the batch host, whose sentinel is there in case all the others die first."""
         self._nodes, self._home, self._start = nodes, home, start
-        self._standing: dict[str, Step] = {}
+        self._standing: dict[str, JobStep] = {}
         self._deaths = dict.fromkeys(nodes, 0)
         self._shunned_until = dict.fromkeys(nodes, 0.0)
 

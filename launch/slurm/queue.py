@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ..scheduler import Ending
+from ..scheduler import JobEndReason
 from ..topology.hostlist import compress, expand
-from .commands import Refused, call, call_once
+from .commands import SlurmRefused, call, call_once
 
 ENDED_STATES = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"),
@@ -71,7 +71,7 @@ class JobRecord:
     def is_live(self) -> bool:
         return self["State"] in _LIVE
 
-    def ending(self, restarts: int, grace_ends: float = 0.0) -> Ending | None:
+    def ending(self, restarts: int, grace_ends: float = 0.0) -> JobEndReason | None:
         """A job that is being ended shows as COMPLETING, whatever the reason.
 
         `grace_ends` is the end that a preemption had set, which only an scancel brings forward.
@@ -122,17 +122,13 @@ def jobs_from(folder: Path) -> list[JobRecord]:
     )
 
 
-def jobs_folder(run: RunDirectory) -> Path:
-    return run.root / "jobs"
-
-
 def has_job(run: RunDirectory, last_job: str | None) -> bool | None:
     """Whether a job of this run waits or runs. None if Slurm does not say at the first asking.
 
     `last_job` is the newest that the run knows of, whose script may lie anywhere.
     """
     try:
-        folder = jobs_folder(run).resolve()
+        folder = run.jobs.resolve()
         owner = folder.stat().st_uid
         command = _squeue(f"--user={owner}", "--all")
         jobs = _records(call_once(*command, seconds=_GLANCE_SECONDS))
@@ -152,7 +148,7 @@ def node_lines(column: str, *filters: str, partitions: str = "") -> list[tuple[s
     where = f"--partition={partitions}" if partitions else "--all"
     try:
         lines = call("sinfo", "--noheader", "--Node", where, f"--format=%N %{column}", *filters)
-    except Refused as error:
+    except SlurmRefused as error:
         if "permission denied" in str(error).lower():
             return None
         raise
@@ -167,7 +163,7 @@ def drained(nodes: Iterable[str]) -> dict[str, str]:
 def _tasks(job: str) -> list[JobRecord]:
     try:
         return _jobs("--states=all", f"--jobs={job}")
-    except Refused as error:
+    except SlurmRefused as error:
         if "Invalid job id" in str(error):
             return []
         raise

@@ -22,10 +22,10 @@ from ...run.settings.stored import SETTINGS
 from ...run.system.logs import configure_logging, log
 from ..topology.hostlist import expand
 from .batch_script import log_pattern, sbatch_options
-from .commands import Refused, call, call_once
+from .commands import SlurmRefused, call, call_once
 from .node_range import NodeRange, is_quota
 from .queue import JobRecord, excluded_from, find_job, node_lines
-from .site import Site
+from .site import SiteConfig
 
 SCRIPT = "resize.sbatch"
 
@@ -40,7 +40,7 @@ _IDLE = ("idle", "idle~", "planned", "reserved")
 
 
 class Resizer:
-    def __init__(self, settings: Settings, folder: Path, job: str, site: Site) -> None:
+    def __init__(self, settings: Settings, folder: Path, job: str, site: SiteConfig) -> None:
         """`folder` is the submission's."""
         self._settings, self._folder, self._job, self._site = settings, folder, job, site
         self._nodes, self._exact = NodeRange.of(settings), site.has_blocks
@@ -102,7 +102,7 @@ class Resizer:
             # Slurm refuses ExcNodeList once the job runs, when NumNodes would take nodes from it.
             changes = f"ExcNodeList={excluded_from(self._job)}", f"NumNodes={least}-{most}"
             call("scontrol", "update", f"JobId={self._job}", *changes)
-        except Refused as error:
+        except SlurmRefused as error:
             log.warning(f"job {self._job} keeps its size: {error}")
             return False
         return True
@@ -131,7 +131,7 @@ def _idle_nodes(job: JobRecord) -> int | None:
 
 def main(folder: str, job: str, waits: str) -> None:
     settings = load_settings(f"{folder}/{SETTINGS}")
-    site = Site.ask(settings.slurm.chosen_partition)
+    site = SiteConfig.ask(settings.slurm.chosen_partition)
     Resizer(settings, Path(folder), job, site).look(int(waits))
 
 

@@ -23,8 +23,8 @@ from .images import check_image, python_command
 from .job import SlurmJob
 from .posts import SentinelPool
 from .queue import node_lines
-from .site import Site
-from .steps import NO_GPUS, NODE, Step, gpu_options, logged_by_node
+from .site import SiteConfig
+from .steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
 
 _ROUND_SECONDS = 1.0
 
@@ -36,10 +36,10 @@ class SlurmScheduler:
     def __init__(self, settings: Settings, script: Sequence[str], job: SlurmJob) -> None:
         check_image(settings)
         self.job, self.nodes = job, job.record.nodes
-        self.host, self._site = _own_address(self.nodes), Site.ask()
+        self.host, self._site = _own_address(self.nodes), SiteConfig.ask()
         self._settings, self._script, self._run = settings, script, RunDirectory.of(settings)
-        self._agents: dict[str, Step] = {}
-        self._agent_steps: list[Step] = []
+        self._agents: dict[str, JobStep] = {}
+        self._agent_steps: list[JobStep] = []
         self._step_numbers = itertools.count()
         self._posts = SentinelPool(self.nodes, job.record["BatchHost"], self._start_sentinel)
         self._rounds: asyncio.Task[None] | None = None
@@ -66,7 +66,7 @@ class SlurmScheduler:
     def has_exited(self, node: str) -> bool:
         return self._agents[node].has_exited(node)
 
-    def mustered(self) -> None:
+    def agents_joined(self) -> None:
         # An interactive allocation outlasts the run, so it needs srun to end a stuck agent.
         if self.job.is_batch:
             self._agent_steps[0].detach()
@@ -100,7 +100,7 @@ class SlurmScheduler:
         self._agent_steps.append(step := self._step(nodes, *options, *agent))
         self._agents |= dict.fromkeys(nodes, step)
 
-    def _start_sentinel(self, node: str) -> Step:
+    def _start_sentinel(self, node: str) -> JobStep:
         log = self.job.submission.folder.parent / f"{self.job.id}-sentinel-{NODE}.log"
         sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *self._supervisor]
         return self._step([node], "--job-name=sentinel", NO_GPUS, *logged_by_node(log), *sentinel)
@@ -111,10 +111,10 @@ class SlurmScheduler:
                 await self._posts.fill()
             await asyncio.sleep(_ROUND_SECONDS)
 
-    def _step(self, nodes: Sequence[str], *arguments: str) -> Step:
+    def _step(self, nodes: Sequence[str], *arguments: str) -> JobStep:
         name = f"{self.job.id}-srun-{next(self._step_numbers)}.log"
         log = self.job.submission.folder.parent / name
-        return Step(self.job.id, nodes, arguments, self._environment, log)
+        return JobStep(self.job.id, nodes, arguments, self._environment, log)
 
 
 def _own_address(nodes: Sequence[str]) -> str:

@@ -27,9 +27,9 @@ from .. import history
 from ..channel import Address, Channel
 from ..policy.blame import is_own_loss
 from ..protocol import SECRET
-from ..scheduler import Cancelled, Exclusions
+from ..scheduler import Exclusions, JobCancelled
 from .batch_script import SUBMISSION
-from .commands import Busy, retry_forever
+from .commands import SlurmBusy, retry_forever
 from .ending import EndingJob, end_chain
 from .flushes import Flushes, knock_at
 from .job import SlurmJob
@@ -78,14 +78,14 @@ class Sentinel:
             if asyncio.run(self._answers()):
                 answered_at = pulsed_at = time.monotonic()
                 continue
-            with contextlib.suppress(Busy, OSError):
+            with contextlib.suppress(SlurmBusy, OSError):
                 if (pulse := read_pulse(self._run.journal, self._epoch)) != last_pulse:
                     last_pulse, pulsed_at = pulse, time.monotonic()
                 if (pulse and pulse.ended) or time.monotonic() - pulsed_at > patience:
                     return
                 if time.monotonic() > max(answered_at + patience, asked_at + _ASK_SLURM_SECONDS):
                     asked_at = time.monotonic()
-                    if self._home not in self._job.look().nodes:
+                    if self._home not in self._job.status().nodes:
                         return
 
     async def _answers(self) -> bool:
@@ -103,8 +103,8 @@ class Sentinel:
             return True
         log.info(f"the supervisor on {self._home} is gone")
         home_is_dead = self._home_is_dead()
-        if self._job.look().ending == "cancelled":
-            self._job.call_off()
+        if self._job.status().ending == "cancelled":
+            self._job.end_run_here()
             return True
         agents = {node: address for node, address in state.addresses.items() if address}
         exclude = Exclusions()
@@ -123,14 +123,14 @@ class Sentinel:
     def _pass_on(self, exclude: Exclusions, state: RunState) -> str | None:
         died = f"the supervisor of job {self._job.id} died"
         if is_there(self._run.stop_request):
-            self._job.call_off()
+            self._job.end_run_here()
             self._end_chain(Ended.as_asked(f", after {died}"))
             return None
         try:
             successor = self._job.hand_over(exclude, stalled_step(state, self._first_step))
-        except (Busy, CannotList):
+        except (SlurmBusy, CannotList):
             raise
-        except Cancelled as why:
+        except JobCancelled as why:
             self._end_chain(Ended("stopped", f"{died}, and {why}"))
             return None
         except UserError as error:
@@ -152,7 +152,7 @@ class Sentinel:
             if self._warned.wait(self._settings.watchdog.node_seconds):
                 return
             if self._home_is_dead():
-                if not self._job.look().ending:  # if it was requeued, it is the run's next job
+                if not self._job.status().ending:  # if it was requeued, it is the run's next job
                     log.info(f"the run has left job {self._job.id}, and {self._home} cannot end it")
                     self._job.end()
                 return

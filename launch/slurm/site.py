@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from ...run.errors import UserError
 from ...run.settings import Settings
-from .commands import Refused, call
+from .commands import SlurmRefused, call
 from .queue import node_lines
 
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? += (?!\(null\)$)(.+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteConfig:
     has_blocks: bool
     """With block topology, Slurm gives a range of nodes only its least."""
     has_quotas: bool
@@ -26,7 +26,7 @@ class Site:
     """Of any job in the partition. Slurm takes a smaller one, and never runs it."""
 
     @classmethod
-    def ask(cls, partition: str | None = None) -> "Site":
+    def ask(cls, partition: str | None = None) -> "SiteConfig":
         config = dict(_SETTING.findall(_show("config")))
         own = _describe_partition(partition)
         # From 25.05, a partition may have a topology other than the cluster's.
@@ -79,5 +79,5 @@ def _show(*what: str) -> str:
     """Empty for what the site hides or does not have."""
     try:
         return call("scontrol", "show", *what)
-    except Refused:
+    except SlurmRefused:
         return ""

@@ -58,7 +58,7 @@ def logged_by_node(output: Path, errors: Path | None = None) -> list[str]:
     return ["/bin/sh", "-c", script, "sh", *itertools.chain(*halves)]
 
 
-class Step:
+class JobStep:
     def __init__(
         self,
         job: str,

@@ -22,17 +22,17 @@ from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
 from . import resizing
 from .batch_script import batch_script, resize_script, sbatch_options
-from .commands import Refused, call, call_once, retry
+from .commands import SlurmRefused, call, call_once, retry
 from .node_history import boot_times
 from .node_range import NodeRange, is_adjustable
-from .queue import jobs_folder, jobs_from, node_lines
-from .site import Site
+from .queue import jobs_from, node_lines
+from .site import SiteConfig
 
 _TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
 _UNKNOWN_NODE = re.compile("invalid node name", re.I)
 
 
-class TooFewNodes(Refused):
+class TooFewNodes(SlurmRefused):
     """The exclusions leave fewer than the run needs."""
 
 
@@ -52,7 +52,7 @@ def note_queued(run: RunDirectory, job: str) -> None:
     record = {"version": 1, "job": job, "time": time.time(), "run": str(run.root)}
     content = msgspec.json.encode(record)
     run.journal.mkdir(exist_ok=True)
-    write_atomically(run.root / "submitted.json", content + b"\n")
+    write_atomically(run.submitted_job, content + b"\n")
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Submission:
 
     @classmethod
     def all_of(cls, run: RunDirectory) -> list["Submission"]:
-        folder = jobs_folder(run)
+        folder = run.jobs
         return [cls(folder / name) for name in names_in(folder) if name.isdecimal()]
 
     @classmethod
     def next_of(cls, run: RunDirectory) -> "Submission":
         last = max((int(each.folder.name) for each in cls.all_of(run)), default=0)
-        return cls(jobs_folder(run) / f"{last + 1:04d}")
+        return cls(run.jobs / f"{last + 1:04d}")
 
     @property
     def code(self) -> Path:
@@ -121,7 +121,7 @@ class Submission:
         if excluded := self.exclusion(exclude):
             command.append(f"--exclude={excluded}")
         settings = self.read_settings()
-        site = Site.ask(settings.slurm.chosen_partition) if is_adjustable(settings) else None
+        site = SiteConfig.ask(settings.slurm.chosen_partition) if is_adjustable(settings) else None
         if site and site.has_blocks:
             command.append(f"--nodes={self._largest_size(settings, excluded)}")
 
@@ -135,7 +135,7 @@ class Submission:
 
         try:
             job = retry(submit_unless_done)
-        except Refused as error:
+        except SlurmRefused as error:
             if excluded and _TOO_FEW.search(str(error)):
                 hint = "`outlast nodes` says why, and `outlast nodes forgive` takes one back"
                 raise TooFewNodes(f"{error}. It leaves out {excluded}: {hint}") from None
@@ -154,7 +154,7 @@ class Submission:
         """
         excluded, settings = self.exclusion(exclude), self.read_settings()
         changes = [f"ExcNodeList={excluded}"]
-        if is_adjustable(settings) and Site.ask(settings.slurm.chosen_partition).has_blocks:
+        if is_adjustable(settings) and SiteConfig.ask(settings.slurm.chosen_partition).has_blocks:
             nodes = NodeRange.of(settings)
             most = self._largest_size(settings, excluded) if resized else nodes.most
             changes.append(f"NumNodes={most if resized else nodes.least}-{most}")
@@ -190,7 +190,7 @@ class Submission:
         without = [f"--exclude={excluded}"] if excluded else []
         try:
             call("sbatch", "--test-only", *self._options(), *without, *options, str(self.script))
-        except Refused as error:
+        except SlurmRefused as error:
             return str(error)
         return None
 

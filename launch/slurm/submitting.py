@@ -19,10 +19,10 @@ from ...run.settings.kernels import check_kernels
 from ...run.settings.pretrained import fetch_weights
 from ...run.text import size
 from ..scheduler import Exclusions
-from .commands import Refused, call
+from .commands import SlurmRefused, call
 from .images import check_image, fetch_image
 from .job_chain import forget_job_chain
-from .queue import jobs_folder, jobs_from
+from .queue import jobs_from
 from .resizing import cancel_resizers
 from .site import with_architecture
 from .submission import Submission, note_queued
@@ -55,7 +55,7 @@ def check(settings: Settings, script: Sequence[str]) -> tuple[list[str], list[st
 
 def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
     run = RunDirectory.of(settings)
-    if jobs := jobs_from(jobs_folder(run)):
+    if jobs := jobs_from(run.jobs):
         raise UserError(
             f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
             "Stop it with `outlast stop`, or choose another run.dir."
@@ -64,11 +64,11 @@ def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> st
     if not script:  # compute nodes often have no network
         fetch_weights(settings)
     submission = Submission.next_of(run)
-    submission.freeze(fetch_image(settings, jobs_folder(run)), script)
+    submission.freeze(fetch_image(settings, run.jobs), script)
     forget_job_chain(run)
     try:
         job = submission.submit(exclude)
-    except Refused:
+    except SlurmRefused:
         shutil.rmtree(submission.folder)
         raise
     note_queued(run, job)
@@ -78,9 +78,9 @@ def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> st
 def withdraw(run: RunDirectory, state: str) -> bool:
     """Cancels the jobs of a run that has no supervisor. Gives whether it was waiting for one."""
     queued = state == "queued"
-    if not jobs_folder(run).is_dir() or not (queued or shutil.which("squeue")):
+    if not run.jobs.is_dir() or not (queued or shutil.which("squeue")):
         return False
-    jobs = jobs_from(jobs_folder(run))
+    jobs = jobs_from(run.jobs)
     if state not in ("queued", "lost"):  # then one that still runs is just ending
         jobs = [job for job in jobs if job["State"] == "PENDING"]
     if jobs:
@@ -88,7 +88,7 @@ def withdraw(run: RunDirectory, state: str) -> bool:
         cancel_resizers([job["JobID"] for job in jobs])
     if queued:
         stop_waiting(run, Submission.all_of(run)[-1].read_settings())
-        (run.root / "submitted.json").unlink(missing_ok=True)
+        run.submitted_job.unlink(missing_ok=True)
     return queued or bool(jobs)
 
 

@@ -15,8 +15,8 @@ from ...run.system.outages import once_there_is_room
 from ...run.text import duration
 from ..diagnosis import advice_for
 from ..policy.verdict import Verdict
-from ..scheduler import Cancelled, Job, JobStatus
-from ..slurm.commands import Busy
+from ..scheduler import Job, JobCancelled, JobStatus
+from ..slurm.commands import SlurmBusy
 from ..waiting import in_thread
 from .context import Context
 from .nodes import NodePool
@@ -60,7 +60,7 @@ class JobMonitor:
     async def _look(self) -> None:
         context, terminated = self._context, set(self._context.terminated)
         try:
-            self._heed(await in_thread(self._job.look), terminated)
+            self._heed(await in_thread(self._job.status), terminated)
         except UserError as error:
             if str(error) != self._problem:
                 context.warn(f"Slurm cannot be asked about job {self._job.id}: {error}")
@@ -120,7 +120,7 @@ class JobMonitor:
             self._context.ask_to_stop(final=False)
 
     async def _queue_successor(self) -> None:
-        with contextlib.suppress(Cancelled):
+        with contextlib.suppress(JobCancelled):
             try:
                 job = await in_thread(self._job.queue_successor, self._pool.exclusions())
             except (UserError, OSError) as error:
@@ -150,7 +150,7 @@ class JobMonitor:
 
     async def _call_off(self) -> None:
         try:
-            await in_thread(self._job.call_off)
+            await in_thread(self._job.end_run_here)
         except (UserError, OSError) as error:
             self._context.warn(f"the next job cannot be cancelled: {error}")
 
@@ -184,9 +184,9 @@ class JobMonitor:
         while True:
             try:
                 job = await in_thread(once_there_is_room, hand_over, patience, log.warning)
-            except Cancelled as why:
+            except JobCancelled as why:
                 return ev.Ended("stopped", f"{reason}, and {why}")
-            except Busy as error:  # each try has taken minutes
+            except SlurmBusy as error:  # each try has taken minutes
                 context.warn(f"the next job cannot be queued yet: {error}")
             except (UserError, OSError) as error:
                 return ev.Ended("failed", f"{reason}, and no job can follow: {error}")

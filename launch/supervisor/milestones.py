@@ -16,7 +16,7 @@ from ...run.errors import UserError
 from ...run.journal.reading import read_state
 from ...run.system.files import is_there, write_atomically
 from ...run.system.processes import ProcessId
-from ..slurm.commands import Busy, clean_environment
+from ..slurm.commands import SlurmBusy, clean_environment
 from ..slurm.queue import ENDED_STATES, job_states
 from ..waiting import in_thread
 from .context import Context
@@ -138,7 +138,7 @@ class Milestones:
         while True:
             try:
                 tasks = await in_thread(job_states, job)
-            except Busy:
+            except SlurmBusy:
                 tasks = ["PENDING"]
             if ENDED_STATES.issuperset(tasks):
                 failed = sorted(set(tasks) - {"COMPLETED"})

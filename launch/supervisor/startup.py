@@ -34,7 +34,7 @@ async def initialize_nodes(context: Context, pool: NodePool) -> Ended | None:
     context.facts = await prepare(context, connections.nodes)
     for name in [*connections.awaited, *connections.nodes.keys() - context.facts.keys()]:
         connections.lose(name, f"its agent was not ready within {patience:g} s")
-    context.scheduler.mustered()
+    context.scheduler.agents_joined()
     errors = {name: facts.error for name, facts in context.facts.items() if facts.error}
     for name, error in errors.items():
         if len(errors) == len(context.facts):  # then it is the settings, not the nodes
@@ -66,7 +66,7 @@ async def initialize_nodes(context: Context, pool: NodePool) -> Ended | None:
             reason += f". On {unfit.evidence[0]}"
         if not context.facts:
             start = await context.from_storage(context.scheduler.start_report)
-            if start.cut_short:
+            if start.aborted:
                 hopeful = True
                 reason += ". A node failed as the agents started, which ended them all"
             else:
@@ -112,7 +112,7 @@ def _why_no_agent_started(context: Context, start: StartReport) -> str:
         log.seek(max(log.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
         if lines := log.read().decode(errors="replace").strip().splitlines():
             return f"{why}, and the log of {node} ends with: {lines[-1]}"
-    return f"{why}: {start.complaint}" if start.complaint else why
+    return f"{why}: {start.message}" if start.message else why
 
 
 def _choose_device(context: Context) -> None:

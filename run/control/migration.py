@@ -40,8 +40,8 @@ def _hide(run: RunDirectory, last_epoch: int) -> None:
     ended = [epoch for epoch in epochs(run.journal) if epoch <= last_epoch]
     segments = [epoch_folder(run.journal, epoch) / SEGMENT for epoch in ended]
     exposed = [index for index, segment in enumerate(segments) if _begins_with_commands(segment)]
-    for name in filter(str.isdecimal, names_in(run.root / "jobs")):
-        _hide_submission(run.root / "jobs" / name)
+    for name in filter(str.isdecimal, names_in(run.jobs)):
+        _hide_submission(run.jobs / name)
     if not exposed:
         return
     _hide_settings(run.root)

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from outlast.launch.scheduler import Cancelled, Exclusions
+from outlast.launch.scheduler import Exclusions, JobCancelled
 from outlast.launch.slurm import sentinel
 from outlast.launch.slurm.batch_script import SUBMISSION
-from outlast.launch.slurm.commands import Refused
+from outlast.launch.slurm.commands import SlurmRefused
 from outlast.launch.slurm.ending import EndingJob, end_chain
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
@@ -82,7 +82,8 @@ def test_a_refusal_at_a_terminal_changes_nothing(tmp_path, told):
 
 
 @pytest.mark.parametrize(
-    ("error", "state"), [(Refused("sbatch failed"), "failed"), (Cancelled("it was"), "stopped")]
+    ("error", "state"),
+    [(SlurmRefused("sbatch failed"), "failed"), (JobCancelled("it was"), "stopped")],
 )
 def test_a_sentinel_says_why_no_job_follows(settings, told, monkeypatch, error, state):
     def hand_over(*_):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from outlast.launch.history import NodeRecord
-from outlast.launch.scheduler import Cancelled, Exclusions
+from outlast.launch.scheduler import Exclusions, JobCancelled
 from outlast.launch.slurm import commands
 from outlast.launch.slurm.queue import JobRecord, find_job, has_job
 from outlast.launch.slurm.submission import TooFewNodes
@@ -102,7 +102,7 @@ def test_a_job_that_slurm_requeued_is_replaced_by_one_that_need_not_wait(site):
     site.running(successor)
     assert site.cluster.job(site.job, "State") == "CANCELLED"
     assert not site.after(successor).is_unwanted()
-    site.after().call_off()  # as a supervisor would that was only cut off, and sees the scancel
+    site.after().end_run_here()  # as a supervisor would that was only cut off, and sees the scancel
     assert site.jobs("running") == [successor]
 
 
@@ -114,7 +114,7 @@ def test_a_job_that_a_person_holds_gets_no_successor(site):
 
 def test_a_cancelled_job_gets_no_successor(site):
     site.cluster.login("scancel", site.job)
-    with pytest.raises(Cancelled):
+    with pytest.raises(JobCancelled):
         site.after().hand_over(NONE, None)
     assert site.jobs() == [site.job]
 
@@ -129,7 +129,7 @@ def test_scancel_ends_a_run_that_is_saving_for_a_preemption(empty_site, partitio
     successor = job_chain.queue(NONE)
     site.cluster.login("scancel", site.job)
     assert site.cluster.job(site.job, "State") == "COMPLETING"
-    with pytest.raises(Cancelled):
+    with pytest.raises(JobCancelled):
         job_chain.hand_over(NONE, None)
     assert site.cluster.job(successor, "State") == "CANCELLED"
 
@@ -168,7 +168,7 @@ def test_a_successor_that_nobody_lived_to_cancel_does_nothing(site, handed_over)
 
 def test_a_cancelled_successor_is_not_replaced(site):
     site.cluster.login("scancel", successor := site.after().queue(NONE))
-    with pytest.raises(Cancelled, match=f"its next job, {successor}"):
+    with pytest.raises(JobCancelled, match=f"its next job, {successor}"):
         site.after().hand_over(NONE, None)
     assert site.jobs("pending") == []
 
@@ -176,7 +176,7 @@ def test_a_cancelled_successor_is_not_replaced(site):
 def test_jobs_that_get_nowhere_do_not_go_on_for_ever(site):
     second = site.after().hand_over(NONE, stalled_at=7)
     site.cluster.login("scancel", site.job)
-    with pytest.raises(commands.Refused, match="2 jobs in a row reached no new step"):
+    with pytest.raises(commands.SlurmRefused, match="2 jobs in a row reached no new step"):
         site.after(site.running(second)).hand_over(NONE, stalled_at=7)
     assert site.jobs("pending") == []
 
@@ -184,10 +184,10 @@ def test_jobs_that_get_nowhere_do_not_go_on_for_ever(site):
 def test_a_command_that_hangs_is_given_up_and_tried_again(tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "PAUSES", (0.01,))
     monkeypatch.setattr(commands, "CALL_SECONDS", 0.2)
-    with pytest.raises(commands.Busy, match="no answer"):
+    with pytest.raises(commands.SlurmBusy, match="no answer"):
         commands.call("sleep", "1000")
     monkeypatch.setattr(commands, "CALL_SECONDS", 500)
     busy_once = 'mkdir "$0" 2>&- && echo Unable to contact slurm controller >&2 && exit 1; echo 7'
     assert commands.call("sh", "-c", busy_once, str(tmp_path / "asked")) == "7\n"
-    with pytest.raises(commands.Refused, match="Invalid account"):
+    with pytest.raises(commands.SlurmRefused, match="Invalid account"):
         commands.call(sys.executable, "-c", "exit('Invalid account')")

@@ -13,7 +13,7 @@ from outlast.launch.slurm.choosing import choose_scheduler
 from outlast.launch.slurm.commands import clean_environment
 from outlast.launch.slurm.job import SlurmJob
 from outlast.launch.slurm.queue import find_job
-from outlast.launch.slurm.steps import Step, gpu_options
+from outlast.launch.slurm.steps import JobStep, gpu_options
 from outlast.launch.supervisor.job_monitor import JobMonitor
 from outlast.run.journal import events as ev
 from support.runs import PATIENCE
@@ -138,7 +138,7 @@ def test_with_time_min_a_job_fits_in_before_maintenance_and_knows_its_shorter_li
     scontrol("create", "ReservationName=firmware", *window)
     try:
         site = empty_site.start("slurm.time=5:00:00", "slurm.time_min=10")
-        assert 600 <= SlurmJob(site.settings).look().limit_seconds <= 1200
+        assert 600 <= SlurmJob(site.settings).status().limit_seconds <= 1200
         successor = site.after().queue(Exclusions())
         assert site.cluster.job(successor, "TimeLimit") == "5:00:00"
     finally:
@@ -156,5 +156,5 @@ def test_a_step_outlasts_a_busy_controller_and_gets_gpus_that_came_with_the_node
     )
     command = [*gpu_options(on_gpus, find_job(site.job)), "printenv", "CUDA_VISIBLE_DEVICES"]
     nodes, log = [site.cluster.job(site.job, "NodeList")], site.folder / "log"
-    Step(site.job, nodes, command, clean_environment(), log).wait(PATIENCE)
+    JobStep(site.job, nodes, command, clean_environment(), log).wait(PATIENCE)
     assert log.read_text().splitlines()[-1] == "0,1"

@@ -11,8 +11,8 @@ from outlast.launch.slurm.commands import clean_environment
 from outlast.launch.slurm.pending import first_pending_reason
 from outlast.launch.slurm.queue import find_job
 from outlast.launch.slurm.resizing import Resizer
-from outlast.launch.slurm.site import Site, with_architecture
-from outlast.launch.slurm.steps import NO_GPUS, NODE, Step, gpu_options, logged_by_node
+from outlast.launch.slurm.site import SiteConfig, with_architecture
+from outlast.launch.slurm.steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.settings import load_settings
@@ -48,14 +48,16 @@ def occupy(cluster, nodes):
 
 def test_with_blocks_a_job_gets_all_the_nodes_that_there_are(empty_site):
     site = empty_site.start("cluster.spares=3")  # which leaves out n4
-    assert Site.ask("train") == Site(True, True, True, has_slingshot=False, fewest_nodes=1)
+    assert SiteConfig.ask("train") == SiteConfig(
+        True, True, True, has_slingshot=False, fewest_nodes=1
+    )
     assert site.cluster.job(site.job, "NodeList") == "n[1-3]"
     successor = site.after().queue(Exclusions())
     assert site.cluster.job(successor, "NumNodes") == "3"
     site.after().queue(Exclusions(unfit=frozenset(["n3"])))
     assert site.cluster.job(successor, "NumNodes") == "2"
     assert f"outlast-resize-{successor}" in resizers(site.cluster)
-    site.after().call_off()
+    site.after().end_run_here()
     assert f"outlast-resize-{successor}" not in resizers(site.cluster)
 
 
@@ -91,7 +93,7 @@ def test_where_no_second_job_is_allowed_a_job_asks_for_a_range(empty_site, capsy
 
 def test_a_job_that_starts_as_its_size_is_lowered_keeps_its_nodes(empty_site, capsys):
     site = empty_site.start(*TWO_TO_FOUR)
-    Resizer(site.settings, site.submission.folder, site.job, Site.ask())._resize(2, 2)
+    Resizer(site.settings, site.submission.folder, site.job, SiteConfig.ask())._resize(2, 2)
     assert "keeps its size" in capsys.readouterr().out
     assert site.cluster.job(site.job, "NumNodes") == "4"
 
@@ -125,7 +127,7 @@ def test_however_gpus_are_asked_for_an_agent_has_its_nodes_and_a_sentinel_none(e
         task = logged_by_node(site.folder / f"{NODE}.log")
         task += ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES $SLURM_OOM_KILL_STEP"]
         environment = clean_environment()
-        Step(site.job, nodes, [*gpus, *task], environment, log).wait(PATIENCE)
+        JobStep(site.job, nodes, [*gpus, *task], environment, log).wait(PATIENCE)
         assert log.read_text() == ""
     said = [(site.folder / f"{node}.log").read_text() for node in job.nodes]
     assert said == ["0,1 0\n0\n", "0,1 0\n", "0,1 0\n0,1 0\n"]

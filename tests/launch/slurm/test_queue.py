@@ -3,12 +3,12 @@
 import pytest
 
 from outlast.launch.slurm import queue
-from outlast.launch.slurm.commands import Refused
+from outlast.launch.slurm.commands import SlurmRefused
 
 
 def refusing(complaint):
     def call(*command):
-        raise Refused(complaint)
+        raise SlurmRefused(complaint)
 
     return call
 
@@ -23,5 +23,5 @@ def test_only_an_unknown_id_means_that_the_job_is_forgotten(monkeypatch):
     monkeypatch.setattr(queue, "call", refusing("Invalid job id specified"))
     assert (queue.job_states("7"), queue.find_job("7")) == ([], None)
     monkeypatch.setattr(queue, "call", refusing("Access denied"))
-    with pytest.raises(Refused, match="denied"):
+    with pytest.raises(SlurmRefused, match="denied"):
         queue.job_states("7")

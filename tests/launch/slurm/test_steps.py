@@ -2,7 +2,7 @@ import os
 
 import psutil
 
-from outlast.launch.slurm.steps import Step
+from outlast.launch.slurm.steps import JobStep
 from support.runs import wait_for
 
 
@@ -10,7 +10,7 @@ def test_ending_a_step_ends_the_helper_that_srun_forks(tmp_path):
     srun, log = tmp_path / "srun", tmp_path / "log"
     srun.write_text("#!/bin/sh\nsleep 900 & echo $!; wait\n")
     srun.chmod(0o755)
-    step = Step("1", ["n1"], [], {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, log)
+    step = JobStep("1", ["n1"], [], {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, log)
     helper = psutil.Process(int(wait_for(log.read_text)))
     step.end()
 
