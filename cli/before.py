@@ -39,7 +39,7 @@ def plan(
     from ..run.plan.cards import check_card, find_card
     from ..run.plan.summary import make_plan
     from ..run.plan.text import plan_lines
-    from ..run.settings import load_settings
+    from ..run.pretrained.resolving import resolve_settings
     from ..run.settings.kernels import check_kernels
 
     card = find_card(gpu)
@@ -48,7 +48,7 @@ def plan(
         if not 0 < gpu_memory < math.inf:
             raise UserError(f"--gpu-memory {gpu_memory}: should be GiB above 0, such as 8")
         card = replace(card, memory_bytes=round(gpu_memory * 2**30))
-    settings = load_settings(config, overrides or ())
+    settings = resolve_settings(config, overrides or ())
     check_without_data(settings)
     check_kernels(settings)
     check_card(settings, card)
@@ -271,11 +271,11 @@ def index(config: Config, overrides: Overrides = None) -> None:
     from ..run.data import check_data
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
+    from ..run.pretrained.resolving import resolve_settings
     from ..run.schedule import TrainingSchedule
     from ..run.schedule.data import data_ahead
-    from ..run.settings import load_settings
 
-    settings = load_settings(config, overrides or ())
+    settings = resolve_settings(config, overrides or ())
     state = read_state(RunDirectory.of(settings).journal)
     schedule, record = TrainingSchedule.of(settings, state), data_ahead(settings, state)
     check_data(settings, record)
@@ -301,9 +301,9 @@ def burn_in(
     The run's settings give the image, the health checks and the history's folder.
     """
     from ..launch.slurm.burn_in import at_fault, burn_in_job, exclude
-    from ..run.settings import load_settings
+    from ..run.pretrained.resolving import resolve_settings
 
-    settings = load_settings(config, overrides or [])
+    settings = resolve_settings(config, overrides or [])
     outcomes = burn_in_job(settings, seconds)
     faulty = at_fault(outcomes)
     for node, outcome in outcomes.items():

@@ -120,7 +120,7 @@ def norms(
     from ..run.journal.events import Norms
     from ..run.journal.reading import read_events, read_state
     from ..run.model.weights import by_layer
-    from ..run.requests import Norms as Request
+    from ..run.requests import RecordNorms as Request
     from .asking import ask
 
     directory = RunDirectory.existing(run)
@@ -375,13 +375,13 @@ def topology(
     from ..launch.topology.formats import read_topology
     from ..launch.topology.hostlist import expand
     from ..launch.topology.placement import name_order, place
-    from ..run.settings import load_settings
+    from ..run.pretrained.resolving import resolve_settings
 
     overrides = [word for word in arguments or [] if config and re.match(r"[\w.]+=", word)]
     files = [word for word in arguments or [] if word not in overrides]
     if len(files) > 1 or (hostlist is not None and not config):
         raise UserError("give one FILE at most. Settings and --nodes go with --place CONFIG.")
-    settings = load_settings(config, overrides) if config else None
+    settings = resolve_settings(config, overrides) if config else None
     nodes = expand(hostlist or "")
     if files:
         found = read_topology(Path(files[0]))

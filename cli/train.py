@@ -42,10 +42,10 @@ def _run(config: str, overrides: list[str]) -> int:
     from ..report.publish import publishing
     from ..run.directory import RunDirectory
     from ..run.journal.events import AnyEvent
-    from ..run.settings import load_settings
+    from ..run.pretrained.resolving import resolve_settings
 
     overrides, script = split_off_script(overrides)
-    settings = load_settings(config, overrides)
+    settings = resolve_settings(config, overrides)
     if (scheduler := choose_scheduler(settings, script)) is None:
         return 0
     directory = RunDirectory.of(settings)
@@ -108,12 +108,11 @@ def submit(
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
-    from ..run.settings import load_settings
-    from ..run.settings.engine import HOW_TO_INSTALL
-    from ..run.settings.kernels import needs_engine, ranks_have
+    from ..run.pretrained.resolving import resolve_settings
+    from ..run.settings.kernels import HOW_TO_INSTALL, needs_engine, ranks_have
 
     overrides, script = split_off_script(overrides or [])
-    settings = load_settings(config, overrides)
+    settings = resolve_settings(config, overrides)
     run = RunDirectory.of(settings)
     notes, problems = submitting.check(settings, script)
     needed = ["torch"]
@@ -169,7 +168,7 @@ def stop(run: Run) -> None:
     found = read_status(directory)
     if found["state"] in ("queued", "lost") and found["job"] and not is_mine(directory):
         job = found["job"] if found["state"] == "queued" else None
-        name = requests.leave(directory, requests.Stop(job))
+        name = requests.leave(directory, requests.StopJob(job))
         print(f"asked: its next job will stop as soon as it starts ({directory.requests / name})")
         return
     if is_mine(directory) and withdraw(directory, found["state"]):

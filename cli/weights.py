@@ -17,7 +17,7 @@ from .arguments import AsJson, Run, local_path
 
 def checkpoints(run: Run, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify each. Exits with 1 if one is damaged."""
-    from ..run.checkpoint.listing import list_checkpoints
+    from ..run.checkpoint.folder import list_checkpoints
     from ..run.directory import RunDirectory
 
     checkpoints = RunDirectory.existing(run).checkpoints

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent, Notice
-from ..run.journal.progress import ProgressPrinter
+from ..run.progress import ProgressPrinter
 from ..run.system.logs import log
 from .ledger import Ledger
 from .summary import failed_rehearsal, fold, summary_text

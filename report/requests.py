@@ -26,7 +26,7 @@ def waiting_requests(
     found = [_fields(asked) for asked in waiting if asked.name not in state.answers]
     if stopper and running:  # its file stays after the stop, until the next start removes it
         found.append(
-            _fields(requests.PendingRequest(run.stop_request.name, stopper, requests.Stop(None)))
+            _fields(requests.PendingRequest(run.stop_request.name, stopper, requests.StopJob(None)))
         )
     return found
 

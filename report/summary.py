@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent
-from ..run.journal.progress import incident_and_action
 from ..run.journal.reading import read_events
+from ..run.progress import incident_and_action
 from ..run.text import duration, percent, si
 from . import words
 from .figures import Figures, figures

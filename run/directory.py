@@ -5,7 +5,8 @@ from pathlib import Path
 
 from .checkpoint.folder import CheckpointFolder
 from .errors import UserError
-from .settings import Settings, load_settings
+from .pretrained.copies import load_stored_settings
+from .settings import Settings
 from .settings.stored import SETTINGS
 from .system.files import names_in
 
@@ -27,7 +28,7 @@ class RunDirectory:
 
     def read_settings(self) -> Settings:
         """The settings that the run last started with, for the folder in which it lies now."""
-        return load_settings(str(self.settings))
+        return load_stored_settings(self.settings)
 
     @property
     def settings(self) -> Path:
@@ -39,7 +40,7 @@ class RunDirectory:
 
     @property
     def checkpoints(self) -> CheckpointFolder:
-        return CheckpointFolder(self.root / "checkpoints")
+        return CheckpointFolder.of_run(self.root)
 
     @property
     def requests(self) -> Path:

@@ -30,7 +30,7 @@ class Save(_Request, frozen=True):
     pass
 
 
-class Norms(_Request, frozen=True):
+class RecordNorms(_Request, tag="norms", frozen=True):
     pass
 
 
@@ -38,7 +38,7 @@ class Swap(_Request, frozen=True):
     node: str
 
 
-class Stop(_Request, frozen=True):
+class StopJob(_Request, tag="stop", frozen=True):
     """For a queued job that is someone else's, and so cannot be cancelled."""
 
     job: str | None
@@ -57,7 +57,7 @@ class Rewind(_Request, frozen=True):
     skip: tuple[Step, Step] | None = None
 
 
-Request = Save | Norms | Swap | Stop | Change | Rewind
+Request = Save | RecordNorms | Swap | StopJob | Change | Rewind
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class PendingRequest:
     """Or why the file holds none."""
 
     @property
-    def steers(self) -> bool:
+    def is_edit(self) -> bool:
         """Whether it can be applied only while no rank is training."""
         return isinstance(self.request, Change | Rewind)
 

@@ -23,7 +23,8 @@ from outlast.run.model.layout import Layout
 from outlast.run.plan.memory import memory
 from outlast.run.plan.stage import Stage, distinct_stages, stages
 from outlast.run.plan.traffic import bytes_sent
-from outlast.run.settings import Settings, load_settings
+from outlast.run.pretrained.resolving import resolve_settings
+from outlast.run.settings import Settings
 from outlast.train.cpu import adapt_megatron
 
 MEMORY_TOLERANCE = 0.1
@@ -123,7 +124,7 @@ def _as_if_all_agree(gathered: list[object], mine: object, **_: object) -> None:
 
 
 def unfused_stages(config: str, overrides: list[str]) -> list[Stage]:
-    settings = load_settings(config, [*overrides, "train.kernels=torch", "train.device=cpu"])
+    settings = resolve_settings(config, [*overrides, "train.kernels=torch", "train.device=cpu"])
     return stages(settings, Layout.of(settings, settings.ranks))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from outlast.run import requests
-from outlast.run.checkpoint.listing import list_checkpoints
+from outlast.run.checkpoint.folder import list_checkpoints
 from outlast.run.checkpoint.stored import CheckpointReader, checkpoint_name, shard_name
 from outlast.run.control.forking import make_fork, plan_fork
 from outlast.run.directory import RunDirectory

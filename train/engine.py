@@ -10,7 +10,7 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..run.settings.engine import HOW_TO_INSTALL
+from ..run.settings.kernels import HOW_TO_INSTALL
 
 OLDEST = (2, 21)
 

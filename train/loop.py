@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..run.checkpoint.snapshot import Counters
-from ..run.control.undoing import undo_steps_after
+from ..run.control.rewinding import undo_steps_after
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
 from ..run.journal.events import Step

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ...run.link import messages as rank
 from ...run.runtime.environment import training_environment, watch_environment
 from ...run.settings import Settings
-from ...run.settings.engine import WITHOUT_ENGINE, may_use_engine
+from ...run.settings.kernels import WITHOUT_ENGINE, may_use_engine
 from ...run.text import size
 from ..health.gpus import used_memory
 from ..protocol import KILL_SECONDS

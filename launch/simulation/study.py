@@ -9,8 +9,9 @@ from typing import Any
 from ...run.errors import UserError
 from ...run.model.arithmetic import datasheet_peak
 from ...run.plan.cards import Card
+from ...run.pretrained.resolving import resolve_settings
 from ...run.saving.intervals import Intervals, expected_mttf
-from ...run.settings import Settings, load_settings
+from ...run.settings import Settings
 from ...run.text import duration, plural
 from .costs import Costs, Sourced, settle_costs
 from .faults import DAY, Fault, random_faults, refuse_too_many, rehearsed_cause
@@ -57,16 +58,16 @@ class Study:
 def load_at_any_size(config: str, overrides: Sequence[str]) -> Settings:
     """A batch that does not fit the overridden cluster.nodes grows with them."""
     try:
-        return load_settings(config, overrides)
+        return resolve_settings(config, overrides)
     except UserError as refusal:
         given = {key.strip(): value for key, _, value in (o.partition("=") for o in overrides)}
         nodes = given.get("cluster.nodes", "")
         if not nodes.isdecimal() or "train.global_batch" in given:
             raise
         try:
-            base = load_settings(config, [o for o in overrides if not o.startswith("cluster.")])
+            base = resolve_settings(config, [o for o in overrides if not o.startswith("cluster.")])
             batch = base.train.global_batch * int(nodes) // base.cluster.nodes
-            return load_settings(config, [*overrides, f"train.global_batch={batch}"])
+            return resolve_settings(config, [*overrides, f"train.global_batch={batch}"])
         except UserError:
             raise refusal from None
 

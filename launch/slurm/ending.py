@@ -21,7 +21,8 @@ from ...run.errors import UserError
 from ...run.journal.events import Ended
 from ...run.journal.reading import read_state
 from ...run.journal.state import RunState
-from ...run.settings import Settings, load_settings
+from ...run.pretrained.resolving import resolve_settings
+from ...run.settings import Settings
 from ...run.settings.loading import read_tree
 from ...run.settings.stored import SETTINGS
 from ...run.system.files import is_there
@@ -113,7 +114,7 @@ def _is_frozen(config: str) -> bool:
 def _settings_to_report_with(config: str, overrides: Sequence[str]) -> Settings | None:
     """Settings that are refused may still name the run's folder, and whom to tell."""
     with contextlib.suppress(UserError, OSError):
-        return load_settings(config, overrides)
+        return resolve_settings(config, overrides)
     wanted = ("run.dir=", "recovery.notify_command=")
     with contextlib.suppress(UserError, OSError, ValidationError, AttributeError):
         tree = read_tree(config, [each for each in overrides if each.startswith(wanted)])

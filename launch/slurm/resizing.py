@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...run.errors import UserError
-from ...run.settings import Settings, load_settings
+from ...run.pretrained.copies import load_stored_settings
+from ...run.settings import Settings
 from ...run.settings.stored import SETTINGS
 from ...run.system.logs import configure_logging, log
 from ..topology.hostlist import expand
@@ -130,7 +131,7 @@ def _idle_nodes(job: JobRecord) -> int | None:
 
 
 def main(folder: str, job: str, waits: str) -> None:
-    settings = load_settings(f"{folder}/{SETTINGS}")
+    settings = load_stored_settings(Path(folder, SETTINGS))
     site = SiteConfig.ask(settings.slurm.chosen_partition)
     Resizer(settings, Path(folder), job, site).look(int(waits))
 

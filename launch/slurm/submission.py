@@ -12,7 +12,8 @@ import msgspec
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.settings import Settings, load_settings, store_settings
+from ...run.pretrained.copies import load_stored_settings
+from ...run.settings import Settings, store_settings
 from ...run.settings.stored import SETTINGS
 from ...run.system.files import names_in, write_atomically
 from ...run.system.logs import log
@@ -78,7 +79,7 @@ class Submission:
         return self.folder / "train.sbatch"
 
     def read_settings(self) -> Settings:
-        return load_settings(str(self.folder / SETTINGS))
+        return load_stored_settings(self.folder / SETTINGS)
 
     def render(self, settings: Settings, script: Sequence[str]) -> str:
         options = sbatch_options(settings, self.folder.parent)

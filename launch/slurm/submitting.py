@@ -12,11 +12,11 @@ from ...run.journal.writing import refuse_if_live
 from ...run.plan.cards import CARDS, check_card
 from ...run.plan.fit import fit
 from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
+from ...run.pretrained.fetching import fetch_weights
 from ...run.schedule import check_schedule
 from ...run.schedule.data import check_run_data
 from ...run.settings import Settings
 from ...run.settings.kernels import check_kernels
-from ...run.settings.pretrained import fetch_weights
 from ...run.text import size
 from ..scheduler import Exclusions
 from .commands import SlurmRefused, call

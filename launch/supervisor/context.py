@@ -11,7 +11,6 @@ from ...run.link.messages import Device
 from ...run.saving.store import CheckpointStore
 from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
-from ...run.system.logs import log
 from ...run.system.outages import once_storage_answers
 from ..protocol import Prepared
 from ..scheduler import Scheduler
@@ -77,7 +76,7 @@ class Context:
     async def from_storage[T](self, read: Callable[[], T]) -> T:
         """Waits out an outage, in a thread."""
         patience = self.settings.watchdog.storage_seconds
-        return await in_thread(once_storage_answers, read, patience, log.warning)
+        return await in_thread(once_storage_answers, read, patience)
 
     def ask_to_stop(self, *, final: bool = True, now: bool = False) -> None:
         self.stop_is_final |= final

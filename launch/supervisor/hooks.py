@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ...run.journal import events as ev
-from ...run.journal.progress import incident_and_action
+from ...run.progress import incident_and_action
 from ...run.settings import Settings
 from ...run.settings.commands import hide_arguments
 from ...run.system.commands import run_command

@@ -10,7 +10,6 @@ from functools import partial
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.schedule.data import data_problem
-from ...run.system.logs import log
 from ...run.system.outages import once_there_is_room
 from ...run.text import duration
 from ..diagnosis import advice_for
@@ -183,7 +182,7 @@ class JobMonitor:
         patience = context.settings.watchdog.storage_seconds
         while True:
             try:
-                job = await in_thread(once_there_is_room, hand_over, patience, log.warning)
+                job = await in_thread(once_there_is_room, hand_over, patience)
             except JobCancelled as why:
                 return ev.Ended("stopped", f"{reason}, and {why}")
             except SlurmBusy as error:  # each try has taken minutes

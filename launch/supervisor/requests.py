@@ -96,7 +96,7 @@ class RequestHandler:
     def _ready_edits(self) -> list[PendingRequest]:
         """The changes and rewinds, in order, up to the first that must wait."""
         ready = itertools.takewhile(lambda each: not each.waits_for, self._open.values())
-        return [each.asked for each in ready if each.asked.steers]
+        return [each.asked for each in ready if each.asked.is_edit]
 
     def reason_to_pause(self) -> Verdict | None:
         """For a request that needs the ranks to end at a step boundary."""
@@ -112,7 +112,7 @@ class RequestHandler:
 
     @property
     def has_edits(self) -> bool:
-        return any(each.asked.steers for each in self._open.values())
+        return any(each.asked.is_edit for each in self._open.values())
 
     @property
     def can_rewind(self) -> bool:
@@ -167,7 +167,7 @@ class RequestHandler:
         if asked.name in self._state.answers:
             return await self._close(asked)
         # Refused now, it costs no restart. Behind another turn, it can be judged only after that.
-        if asked.steers and not (self.has_edits or awaits_reader):
+        if asked.is_edit and not (self.has_edits or awaits_reader):
             outcome = await self._consider(asked)
             if isinstance(outcome, ev.Answered):
                 return await self._answer(asked, False, outcome.text)
@@ -182,7 +182,7 @@ class RequestHandler:
         match request:
             case str():
                 return False, f"{each.asked.name} is no request: {request}"
-            case requests.Stop():
+            case requests.StopJob():
                 if not context.can_requeue or request.job not in (
                     None,
                     state.started and state.started.job,
@@ -190,7 +190,7 @@ class RequestHandler:
                     return False, "it was meant to stop an earlier job"
                 context.ask_to_stop()
                 return True, "stopping"
-            case requests.Save() | requests.Norms() | requests.Swap() if context.script:
+            case requests.Save() | requests.RecordNorms() | requests.Swap() if context.script:
                 return False, f"{context.run.root} supervises a script, which takes no requests"
             case requests.Save():
                 if state.saved_step > each.after:
@@ -198,7 +198,7 @@ class RequestHandler:
                 if context.failed_saves > each.failed_saves:
                     return False, "the save failed; the run's output says why"
                 self._tell_ranks(each, "save")
-            case requests.Norms():
+            case requests.RecordNorms():
                 if state.norms and state.norms.step > each.after:
                     return True, f"measured the norms at step {state.norms.step}"
                 self._tell_ranks(each, "norms")

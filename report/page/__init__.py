@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ...run.errors import UserError
-from ...run.journal.progress import ACTIONS, describe_incident
+from ...run.progress import ACTIONS, describe_incident
 from ...run.text import duration, percent, plural, si
 from .. import words
 from ..figures import Figures

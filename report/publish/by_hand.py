@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.reading import Follower
 from ...run.settings.publishing import Wandb
-from .following import Follower
 from .keeper import kill_descendants
 from .redaction import without_secrets
 

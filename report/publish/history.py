@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...run.journal import events as ev
-from ...run.journal.progress import incident_and_action
 from ...run.model.weights import by_layer
+from ...run.progress import incident_and_action
 from ...run.text import at_step
 from ..figures import failures_by_node, steering
 from ..holdings import ROLES

@@ -12,10 +12,10 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.causes import Cause
 from ...run.journal.events import Ending
+from ...run.journal.reading import Follower
 from ...run.settings.publishing import Prometheus
 from ..figures import failures_by_cause, failures_by_node, steering
 from ..holdings import ROLES
-from .following import Follower
 from .gauges import Gauges
 
 _POLL_SECONDS = 1.0

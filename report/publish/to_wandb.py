@@ -18,11 +18,11 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.journal.pulse import read_pulse
+from ...run.journal.reading import Follower
 from ...run.settings.publishing import Wandb
 from ...run.system.logs import log
 from .claim import Claim, publisher_claim
 from .client import Mode, choose_mode, project_of, require_login, wandb
-from .following import Follower
 from .history import AXES, History, Row, Table
 from .redaction import without_secrets
 

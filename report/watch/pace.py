@@ -1,21 +1,16 @@
 """How fast a run is going, from the end of its journal alone."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
-
 from ...run.journal import events as ev
-from ...run.journal.reading import SEGMENT, epoch_folder, epochs
+from ...run.journal.reading import read_tail
 from ...run.journal.speed import step_seconds
 
 # Some 8,000 steps.
 _TAIL_BYTES = 2_000_000
 _FEWEST_STEPS, _MOST_STEPS = 10, 2000
-
-_decoder = msgspec.json.Decoder(ev.Step)
 
 
 @dataclass(frozen=True)
@@ -34,19 +29,8 @@ class Pace:
 
 
 def last_steps(journal: Path) -> list[ev.Step]:
-    """The newest supervisor's, oldest first."""
-    try:
-        with (epoch_folder(journal, max(epochs(journal), default=0)) / SEGMENT).open("rb") as file:
-            file.seek(max(file.seek(0, 2) - _TAIL_BYTES, 0))
-            lines = file.readlines()
-    except FileNotFoundError:
-        return []
-    steps = []
-    for line in lines:
-        # Other events fail to decode, as do the lines that are cut at either end.
-        with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
-            steps.append(_decoder.decode(line))
-    return steps
+    """Gives the newest supervisor's latest steps, oldest first."""
+    return [event for event in read_tail(journal, _TAIL_BYTES) if isinstance(event, ev.Step)]
 
 
 def measure_pace(steps: Sequence[ev.Step], stretch_seconds: float, setup: str) -> Pace | None:

@@ -1,10 +1,11 @@
-"""A run's checkpoints folder: writing, committing, setting aside and retention."""
+"""A run's checkpoints folder: writing, committing, listing, setting aside and pruning."""
 
 import os
 import re
 import secrets
 import shutil
 from collections.abc import Buffer, Container, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,7 +16,7 @@ from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, checksum, is_int
 from .stored import (
     MANIFEST,
     Manifest,
-    Shard,
+    ShardEntry,
     StoredCheckpoint,
     checkpoint_name,
     map_file,
@@ -27,7 +28,7 @@ HOLD = "held"
 KEPT = "kept"
 
 
-def _listed(shard: Path) -> Shard:
+def _listed(shard: Path) -> ShardEntry:
     """Read, not mapped: a page fault on each of a thousand would hold the supervisor's GIL."""
     try:
         with shard.open("rb", buffering=0) as file:
@@ -35,7 +36,7 @@ def _listed(shard: Path) -> Shard:
             if size < CHECKSUM_BYTES:
                 raise Damaged(f"{shard.name} is empty")
             file.seek(-CHECKSUM_BYTES, os.SEEK_END)
-            return Shard(size, checksum(file.read(CHECKSUM_BYTES)))
+            return ShardEntry(size, checksum(file.read(CHECKSUM_BYTES)))
     except FileNotFoundError:
         raise Damaged(f"{shard.name} is missing") from None
 
@@ -48,6 +49,10 @@ class CheckpointFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._pending = folder / "pending"
+
+    @classmethod
+    def of_run(cls, run_dir: Path) -> "CheckpointFolder":
+        return cls(run_dir / "checkpoints")
 
     def path(self, step: int) -> Path:
         return self.folder / checkpoint_name(step)
@@ -206,3 +211,32 @@ class CheckpointFolder:
         """A kill halfway through a removal must not leave what looks like a checkpoint."""
         self._pending.mkdir(exist_ok=True)
         return checkpoint.rename(self._pending / f"removed-{secrets.token_hex(4)}")
+
+
+@dataclass
+class Listed:
+    step: int
+    path: str
+    pinned: bool
+    held: bool
+    kept: bool
+    valid: bool = False
+    bytes: int = 0
+    problem: str | None = None
+
+
+def list_checkpoints(checkpoints: CheckpointFolder) -> list[Listed]:
+    listing = []
+    for step in checkpoints.steps():
+        marks = checkpoints.is_pinned(step), checkpoints.is_held(step), checkpoints.is_kept(step)
+        listed = Listed(step, str(checkpoints.path(step)), *marks)
+        try:
+            checkpoint = checkpoints.open(step)
+            checkpoint.verify()
+            listed.valid = True
+            listed.bytes = sum(shard.bytes for shard in checkpoint.manifest.shards)
+        except (Damaged, OSError) as error:
+            listed.problem = str(error)
+        if listed.valid or is_there(checkpoints.path(step)):  # a live run may have just pruned it
+            listing.append(listed)
+    return listing

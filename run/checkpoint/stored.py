@@ -29,7 +29,7 @@ from .snapshot import (
 MANIFEST = "manifest.json"
 
 
-class Shard(msgspec.Struct, frozen=True):
+class ShardEntry(msgspec.Struct, frozen=True):
     bytes: int
     checksum: str
 
@@ -37,7 +37,7 @@ class Shard(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True):
     version: Annotated[int, msgspec.Meta(ge=1)]
     step: int
-    shards: tuple[Shard, ...]
+    shards: tuple[ShardEntry, ...]
     """By rank."""
 
 

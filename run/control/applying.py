@@ -78,12 +78,12 @@ class EditApplier:
     settings: Settings
     journal: Journal
 
-    def steer(self) -> None:
+    def apply_pending(self) -> None:
         """Applies or refuses each one that waits. The supervisor takes these steps in threads."""
         for asked in requests.waiting(self.run):
             if asked.name in self.journal.state.answers:
                 self.remove_request(asked)
-            elif asked.steers:
+            elif asked.is_edit:
                 self.journal.write(outcome := self.consider(asked))
                 if not isinstance(outcome, ev.Answered):
                     self.journal.write(self.carry_out(outcome))

@@ -18,12 +18,13 @@ from ..journal import events as ev
 from ..journal.reading import read_state
 from ..journal.state import RunState
 from ..journal.writing import Journal
+from ..pretrained.copies import Copy
+from ..pretrained.resolving import resolve_settings
 from ..requests import Change, open_for_requests, user_name
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.values import CHANGEABLE, SCHEDULE
-from ..settings import Settings, load_settings, store_settings
-from ..settings.copies import Copy
+from ..settings import Settings, store_settings
 from ..system.files import sync_folder
 from ..system.processes import ProcessId
 from .changing import NoChange, plan_change
@@ -57,7 +58,7 @@ def plan_fork(
     others = {key: value for key, value in values.items() if key not in CHANGEABLE}
     others = {"faults": [], "wandb.name": None, **others, "run.dir": str(output)}
     overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in others.items()]
-    settings = load_settings(str(source.settings), overrides)
+    settings = resolve_settings(str(source.settings), overrides)
     change = Change({key: values[key] for key in values if key in CHANGEABLE}, None, cool_down)
     own = {*change.values, *(SCHEDULE if cool_down else ())}
     edits = [_without(edit, own, step) for edit in state.edits]

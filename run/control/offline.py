@@ -13,7 +13,7 @@ def apply_requests_offline(run: RunDirectory, settings: Settings) -> None:
     journal, past = open_offline(run, settings, trains=False)
     try:
         finish_rewind(run.checkpoints, journal.state)
-        EditApplier(run, settings, journal).steer()
+        EditApplier(run, settings, journal).apply_pending()
         state = journal.state
         if past.ended and past.ended.state == "failed":  # it is down until it is started again
             journal.write(ev.Ended("failed", past.ended.reason, past.ended.bad_input))

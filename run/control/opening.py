@@ -1,6 +1,5 @@
 """Taking charge of a run's directory, new or resumed."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -10,18 +9,16 @@ from ..directory import RunDirectory
 from ..errors import CannotList, UserError
 from ..journal import events as ev
 from ..journal.pulse import read_pulse
-from ..journal.reading import SEGMENT, epoch_folder, epochs, read_starts, read_state
-from ..journal.segment import reserve_room
+from ..journal.reading import epochs, read_starts, read_state, segment_sizes
 from ..journal.state import RunState
-from ..journal.writing import Journal, Observer, refuse_if_live
+from ..journal.writing import Journal, Observer, refuse_if_live, reserve_room
+from ..pretrained.fetching import fetch_weights
 from ..saving.missing import checkpoints_are_lost, explain_lost_checkpoints
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..settings import Settings, store_settings
-from ..settings.pretrained import fetch_weights
 from ..settings.stored import relocated
 from ..system.files import is_another, is_same, is_there
-from ..system.logs import log
 from ..system.outages import await_room, once_storage_answers
 from ..system.processes import ProcessId
 from ..system.software import supervisor_software
@@ -52,7 +49,7 @@ def open_run(
     def survey() -> tuple[RunData | None, int, dict[int, int], RunState, list[str]]:
         newest = _refuse_rival(run, job)
         refuse_if_foreign(run)
-        cuts, past = _segment_sizes(run), read_state(run.journal)
+        cuts, past = segment_sizes(run.journal), read_state(run.journal)
         refuse_to_lose_work(run, past, settings, script)
         data = None if script else check_run_data(settings, past)
         changes = check_schedule(past, settings, data.fingerprint if data else "", script)
@@ -61,15 +58,15 @@ def open_run(
     try:
         # A job waits, since its exit would end the chain of jobs.
         patience = settings.watchdog.storage_seconds if job else 0
-        data, newest, cuts, past, changes = once_storage_answers(survey, patience, log.warning)
+        data, newest, cuts, past, changes = once_storage_answers(survey, patience)
         hide_stored_commands(run, newest)
         if is_finished(past, settings, script):
             return None
         if not script:
             fetch_weights(settings)
-        record = data and once_storage_answers(data.record.with_checksums, patience, log.warning)
+        record = data and once_storage_answers(data.record.with_checksums, patience)
         if newest:  # an exit now would end the chain of jobs
-            await_room(run.root, settings.watchdog.storage_seconds, log.warning)
+            await_room(run.root, settings.watchdog.storage_seconds)
         journal = Journal(run.journal, newest + 1, past.copy(), observer)
         journal.closing_seconds = settings.watchdog.storage_seconds
         try:
@@ -148,7 +145,7 @@ def is_finished(past: RunState, settings: Settings, script: Sequence[str]) -> bo
         or past.step != TrainingSchedule.of(settings, past).last_step
     ):
         return False
-    return not any(asked.steers for asked in requests.waiting(RunDirectory.of(settings)))
+    return not any(asked.is_edit for asked in requests.waiting(RunDirectory.of(settings)))
 
 
 def stop_waiting(run: RunDirectory, settings: Settings) -> None:
@@ -162,7 +159,7 @@ def open_offline(
     run: RunDirectory, settings: Settings, *, trains: bool, job: Allocation | None = None
 ) -> tuple[Journal, RunState]:
     """Claims the next epoch for a command or a failed job, with all as it was left."""
-    newest, cuts = _refuse_rival(run, job), _segment_sizes(run)
+    newest, cuts = _refuse_rival(run, job), segment_sizes(run.journal)
     past = read_state(run.journal)
     dumped = settings.model_dump(mode="json")
     last = past.started or ev.Started(ev.VERSION, {}, ProcessId.current(), dumped, "", [])
@@ -192,17 +189,3 @@ def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
         if known and job and last and last.job and job.outlives(last.job):
             return newest
         raise
-
-
-def _segment_sizes(run: RunDirectory) -> dict[int, int]:
-    segments = {n: epoch_folder(run.journal, n) / SEGMENT for n in epochs(run.journal)}
-    return {n: _size(path) for n, path in segments.items()}
-
-
-def _size(segment: Path) -> int:
-    """Of the open file, since NFS may answer a stat of the name from its cache."""
-    try:
-        with segment.open("rb") as file:
-            return file.seek(0, os.SEEK_END)
-    except FileNotFoundError:
-        return 0

@@ -1,12 +1,18 @@
-"""Going back to a checkpoint. The journal decides it, and moving the later ones aside follows."""
+"""Takes a run back to a checkpoint.
+
+The journal's `Rewound` event decides a rewind. Moving the later checkpoints aside follows from it.
+"""
 
 from pathlib import Path
 
+from .. import requests
 from ..checkpoint.folder import CheckpointFolder
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import StoredCheckpoint
+from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal.events import Rewound, Skipped
+from ..journal.reading import read_state
 from ..journal.state import RunState
 from ..requests import Rewind
 from ..schedule import TrainingSchedule
@@ -59,3 +65,24 @@ def finish_rewind(checkpoints: CheckpointFolder, state: RunState) -> Path | None
     if rewound is None or state.attempt > rewound.attempt:
         return None
     return checkpoints.set_aside_after(rewound.step, f"attempt-{rewound.attempt}")
+
+
+def undo_steps_after(run: RunDirectory, sound_step: int, keep: int) -> str:
+    """Asks to go back to the newest checkpoint up to `sound_step`, and says what that undoes.
+
+    `keep` is `checkpoint.keep`. With fewer checkpoints than that, none has been pruned yet, so
+    going back to step 0 costs only the run's first steps.
+    """
+    first_step, steps = read_state(run.journal).forked_at, run.checkpoints.steps()
+    sound_step = max(sound_step, first_step)
+    if sound := [step for step in steps if step <= sound_step]:
+        target = sound[-1]
+    elif steps and sound_step and (first_step or len(steps) >= keep):
+        target = steps[0]
+    else:
+        target = 0
+    requests.leave(run, requests.Rewind(target))
+    text = f"The steps after {sound_step} are in doubt, so the run goes back to step {target}"
+    if target > sound_step:
+        text += ". That is its oldest checkpoint, which the device may already have spoiled"
+    return text

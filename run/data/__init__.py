@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from ..directory import RunDirectory
 from ..settings import Settings
 from .boundaries import check_boundaries
 from .checks import check_catalogue
@@ -13,7 +12,6 @@ __all__ = [
     "SourceTokens",
     "Tokenizer",
     "check_data",
-    "has_checkpoints",
     "load_tokenizer",
     "source_tokens",
     "tokenizer_files",
@@ -48,7 +46,3 @@ def source_tokens(settings: Settings, record: DataRecord | None = None) -> list[
         SourceTokens(source.name, float(share), source.training_tokens)
         for source, share in zip(catalogue.sources, catalogue.shares, strict=True)
     ]
-
-
-def has_checkpoints(settings: Settings) -> bool:
-    return bool(RunDirectory.of(settings).checkpoints.steps())

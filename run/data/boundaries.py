@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import UserError
+from ..pretrained.files import find_source
+from ..pretrained.tokenizer_files import TOKENIZER, needs_no_network
 from ..settings import Settings
 from ..settings.data import BYTES
-from ..settings.pretrained_files import find_source
-from ..settings.tokenizer_files import TOKENIZER, needs_no_network
 from .shard import Shard
 from .tokenizer import Tokenizer, load_any
 from .tokenizer_json import shares_ids

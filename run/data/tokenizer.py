@@ -13,15 +13,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from ..settings.data import BYTES, tokenizer_name
-from ..settings.llama_config import CONFIG, read_object, stop_tokens
-from ..settings.tokenizer_files import (
+from ..pretrained.llama_config import CONFIG, read_object, stop_tokens
+from ..pretrained.tokenizer_files import (
     SPECIAL_TOKENS_MAP,
     TOKENIZER,
     TOKENIZER_CONFIG,
     find_tokenizer,
 )
-from ..settings.tokenizer_files import tokenizer_files as tokenizer_files
+from ..pretrained.tokenizer_files import tokenizer_files as tokenizer_files
+from ..settings.data import BYTES, tokenizer_name
 from .tokenizer_json import (
     Json,
     Outline,

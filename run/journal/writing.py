@@ -1,6 +1,7 @@
 """The one writer of a run's journal. Its I/O is in a thread, so slow storage stalls nobody."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import deque
@@ -18,7 +19,6 @@ from ..text import duration
 from .events import AnyEvent, Notice, Restored, Started, Step
 from .pulse import PULSE, Ranks, live_owner, write_pulse
 from .reading import SEGMENT, epoch_folder, epochs
-from .segment import Segment, release_room
 from .state import FOLD, Fold, RunState
 
 Observer = Callable[[AnyEvent], None]
@@ -71,7 +71,7 @@ class Journal:
             raise UserError(f"another supervisor has just started on {folder.parent}") from None
         self._me = ProcessId.current()
         self._write_pulse(ended=False)
-        self._segment = Segment(self._folder / SEGMENT)
+        self._segment = _SegmentFile(self._folder / SEGMENT)
         sync_folder(self._folder)
         self._observer = guarded(observer)
         self._offset = time.time() - time.monotonic()
@@ -177,3 +177,56 @@ class Journal:
 
     def _write_pulse(self, ended: bool) -> None:
         write_pulse(self._folder / PULSE, self._me, ended, self.ranks.copy())
+
+
+_RESERVE = "reserve"
+# Some 5,000 steps.
+_RESERVE_BYTES = 1_000_000
+
+
+class _SegmentFile:
+    """Keeps every line until it is durable, and writes it again after an error.
+
+    NFS takes a write into its cache, and only says at the next fsync that it had no room for it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("xb", buffering=0)
+        self._durable_bytes = 0
+        self._tail = bytearray()
+        self._written = 0
+        """How much of the tail the file has taken."""
+
+    @property
+    def size(self) -> int:
+        return self._durable_bytes + self._written
+
+    def add(self, line: bytes) -> None:
+        self._tail += line
+
+    def flush(self) -> None:
+        while self._written < len(self._tail):
+            self._written += os.pwrite(self._file.fileno(), self._tail[self._written :], self.size)
+
+    def sync(self) -> None:
+        self.flush()
+        self._written = 0
+        os.fsync(self._file.fileno())
+        self._durable_bytes += len(self._tail)
+        self._tail.clear()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # `sync` has told of whatever is missing
+            self._file.close()
+
+
+def reserve_room(journal: Path) -> None:
+    """Takes up room, to be given back at the end, so that a full disk cannot cost a run its end."""
+    with contextlib.suppress(OSError):  # the journal then waits for room instead
+        write_atomically(journal / _RESERVE, os.urandom(_RESERVE_BYTES), durable=False)
+
+
+def release_room(journal: Path) -> None:
+    with contextlib.suppress(OSError):
+        (journal / _RESERVE).unlink()

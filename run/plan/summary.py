@@ -51,7 +51,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourcePlan:
     name: str
     weight: float
     tokens: int
@@ -85,7 +85,7 @@ class Plan:
     checkpoints_kept: int
     estimate: Estimate | None
     """None where the card has no published peak for the precision."""
-    sources: list[Source]
+    sources: list[SourcePlan]
     sources_unknown: str | None
     """Why there are no sources."""
     layouts: list[Alternative]
@@ -168,7 +168,7 @@ def _alternative(found: Candidate, card: Card) -> Alternative:
     )
 
 
-def _sources(settings: Settings, tokens: int) -> tuple[list[Source], str | None]:
+def _sources(settings: Settings, tokens: int) -> tuple[list[SourcePlan], str | None]:
     try:
         past = read_state(RunDirectory.of(settings).journal)
         found = source_tokens(settings, data_ahead(settings, past))
@@ -176,6 +176,8 @@ def _sources(settings: Settings, tokens: int) -> tuple[list[Source], str | None]
         return [], str(error)
     if empty := [source.name for source in found if source.weight and not source.tokens]:
         return [], f"{empty[0]} has no tokens to train on."
-    return [
-        Source(name, weight, size, tokens * weight / max(size, 1)) for name, weight, size in found
-    ], None
+    plans = [
+        SourcePlan(name, weight, size, epochs=tokens * weight / max(size, 1))
+        for name, weight, size in found
+    ]
+    return plans, None

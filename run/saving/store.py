@@ -5,6 +5,7 @@ import errno
 import fnmatch
 import math
 import time
+from collections.abc import Collection, Iterable
 
 import msgspec
 
@@ -17,11 +18,10 @@ from ..journal.reading import read_events
 from ..journal.state import RunState
 from ..journal.writing import Journal
 from ..settings import Settings
+from ..settings.schema import Checkpoint
 from ..system.files import is_there, names_in
-from ..system.logs import log
 from ..system.outages import await_room
 from .readers import commands_reading
-from .retention import kept_by_history, policy_of
 
 
 class CheckpointStore:
@@ -54,7 +54,7 @@ class CheckpointStore:
         self._mark_kept(past)
         newest = max(checkpoints.steps(), default=0)
         if left := self._complete_saves():
-            await_room(checkpoints.folder, self._patience, log.warning)
+            await_room(checkpoints.folder, self._patience)
             attempt, step = left[-1]
             events += self._commit_milestones_before(step)
             if step > newest or self._is_missing_milestone(step):
@@ -209,3 +209,31 @@ class CheckpointStore:
             for step in last_attempts
             if past.step < step.step <= saved and not past.is_void(step.attempt)
         ]
+
+
+def kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> set[int]:
+    """Gives those of `steps` that were kept for good by the settings of their time, or a later one.
+
+    Checkpoints of format 1 may have no mark, so only the journal knows this. Settings that had
+    been replaced before a step was made do not count for it.
+    """
+    policy, furthest, kept, wanted = Checkpoint(), 0, set[int](), set(steps)
+    for event in events:
+        match event:
+            case ev.Step() | ev.Saved() | ev.Forked():
+                furthest = max(furthest, event.step)
+                if event.step in wanted and policy.is_kept(event.step):
+                    kept.add(event.step)
+            case ev.Started():
+                policy = policy_of(event)
+                kept |= {step for step in wanted if step <= furthest and policy.is_kept(step)}
+            case ev.Rewound():
+                furthest, kept = event.step, {step for step in kept if step <= event.step}
+    return kept
+
+
+def policy_of(started: ev.Started) -> Checkpoint:
+    """Only the two settings that keep a checkpoint for good, which every release has had."""
+    section = started.settings.get("checkpoint", {})
+    keys = section.keys() & {"keep_every_steps", "keep_steps"}
+    return Checkpoint.model_validate({key: section[key] for key in keys})

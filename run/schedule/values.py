@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from ..errors import UserError
 from ..settings import Settings
-from ..settings.ceilings import exceeded_ceilings
 from ..settings.explain import explain_invalid, show
+from ..settings.rules import exceeded_ceilings
 
 SCHEDULE = (
     "optimizer.lr",

@@ -2,6 +2,6 @@
 
 from .loading import load_settings
 from .schema import Settings
-from .stored import dump_settings, store_settings
+from .stored import store_settings
 
-__all__ = ["Settings", "dump_settings", "load_settings", "store_settings"]
+__all__ = ["Settings", "load_settings", "store_settings"]

@@ -1,6 +1,7 @@
-"""What a GPU's kernels can train. `plan`, `submit`, `run` and the ranks all ask here.
+"""Which kernels a run will use, and what those can train on a GPU.
 
-These rules depend on the device and on what is installed, so loading settings does not apply them.
+`plan`, `submit`, `run` and the ranks all ask here. These rules depend on the device and on what is
+installed, so loading settings does not apply them.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +11,6 @@ from math import lcm
 from typing import Literal
 
 from ..errors import UserError
-from .engine import may_use_engine
 from .rules import require, sequence_pieces
 from .schema import Settings
 
@@ -162,4 +162,20 @@ def _fp8(settings: Settings) -> Iterator[str]:
             length * train.micro_batch % tokens == length % sequence_pieces(settings) == 0
         ),
         f"times train.micro_batch ({train.micro_batch}), must be a multiple of {tokens} for fp8",
+    )
+
+
+# Set by the agent, because its ranks import before they are given their settings.
+WITHOUT_ENGINE = "OUTLAST_WITHOUT_ENGINE"
+
+HOW_TO_INSTALL = (
+    "In a clone of Outlast, run: pip install '.[transformer-engine]' && scripts/install-engine"
+)
+
+
+def may_use_engine(settings: Settings) -> bool:
+    """`auto` leaves it out in fp32, for which it has no fused attention."""
+    train = settings.train
+    return train.kernels == "transformer_engine" or (
+        train.kernels == "auto" and train.precision != "fp32"
     )

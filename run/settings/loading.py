@@ -12,12 +12,11 @@ from pydantic import ValidationError
 
 from ..errors import UserError
 from ..system.logs import log
+from ..system.paths import absolute
 from ..system.small_files import read_text
-from .ceilings import exceeded_ceilings
 from .commands import may_hold_commands
 from .explain import explain_invalid, show
-from .pretrained import follow_source
-from .rules import broken_rules
+from .rules import broken_rules, exceeded_ceilings
 from .schema import Settings
 from .stored import SHARED_SETTINGS, Tree, relocated, run_holding
 from .yaml_text import MAX_DEPTH, parse_yaml
@@ -26,8 +25,16 @@ MAX_FILES = 16
 
 
 def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
-    """Reads `config`, a YAML file or a recipe's name, and applies each `key=value`."""
-    tree = follow_source(*_read_layers(config, overrides))
+    """Reads `config`, a YAML file or a recipe's name, applies each `key=value`, and checks it all.
+
+    It reads nothing but those files, so `model.init_from` is only text here. A command that trains
+    or plans what a user has named calls `pretrained.resolving.resolve_settings` instead.
+    """
+    return checked(read_tree(config, overrides))
+
+
+def checked(tree: Tree) -> Settings:
+    """Gives the tree as settings, or raises UserError with a line for each mistake in it."""
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
@@ -39,16 +46,30 @@ def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
 
 def read_tree(config: str, overrides: Sequence[str] = ()) -> Tree:
     """The settings as they were written, unchecked."""
-    return _read_layers(config, overrides)[0]
+    return read_layers(config, overrides)[0]
 
 
-def _read_layers(config: str, overrides: Sequence[str]) -> tuple[Tree, list[Tree]]:
+def read_layers(config: str, overrides: Sequence[str] = ()) -> tuple[Tree, list[Tree]]:
     """Gives all of them merged, and then each file's and the overrides' by themselves."""
     path = _locate(config, Path.cwd())
     files, changes = _read_with_parents(path, ()), list(map(_parse_override, overrides))
     tree = reduce(_merge, [*files, *changes])
     tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
     return tree, [*files, reduce(_merge, changes, {})]
+
+
+def section_of(tree: Tree, name: str) -> Tree:
+    """Gives a section of an unchecked tree, or an empty one if it is missing or malformed."""
+    section = tree.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def run_dir_of(tree: Tree) -> Path | None:
+    """Gives `run.dir` of an unchecked tree, or None if it is missing or is not a path."""
+    try:
+        return Path(absolute(str(section_of(tree, "run")["dir"])))
+    except (KeyError, ValueError):
+        return None
 
 
 def recipes() -> dict[str, Path]:

@@ -34,11 +34,6 @@ def store_tree(folder: Path, tree: Tree) -> None:
         (folder / SHARED_SETTINGS).unlink(missing_ok=True)
 
 
-def dump_settings(settings: Settings) -> str:
-    """YAML with every setting spelled out, which `load_settings` reads back."""
-    return _as_yaml(settings.model_dump(mode="json"))
-
-
 def _as_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False)
 

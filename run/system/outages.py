@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..text import duration
 from .files import write_atomically
+from .logs import log
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 # The last two are what an evicted Lustre client gives.
@@ -19,15 +20,13 @@ _ENOUGH_BYTES = 1_000_000
 _RETRY_SECONDS = 1.0
 
 
-def once_there_is_room[T](work: Callable[[], T], seconds: float, warn: Callable[[str], None]) -> T:
+def once_there_is_room[T](work: Callable[[], T], seconds: float) -> T:
     """Repeats `work` while the disk is full, and raises its OSError after `seconds`."""
-    return _outwait(_FULL, "room", work, seconds, warn)
+    return _outwait(_FULL, "room", work, seconds)
 
 
-def once_storage_answers[T](
-    work: Callable[[], T], seconds: float, warn: Callable[[str], None]
-) -> T:
-    return _outwait(_OUT_OF_REACH, "the storage", work, seconds, warn)
+def once_storage_answers[T](work: Callable[[], T], seconds: float) -> T:
+    return _outwait(_OUT_OF_REACH, "the storage", work, seconds)
 
 
 def is_full(error: BaseException) -> bool:
@@ -38,13 +37,7 @@ def is_an_outage(error: BaseException) -> bool:
     return _cause_among(_OUT_OF_REACH, error) is not None
 
 
-def _outwait[T](
-    numbers: Container[int],
-    awaited: str,
-    work: Callable[[], T],
-    seconds: float,
-    warn: Callable[[str], None],
-) -> T:
+def _outwait[T](numbers: Container[int], awaited: str, work: Callable[[], T], seconds: float) -> T:
     deadline, warned = time.monotonic() + seconds, False
     while True:
         try:
@@ -53,7 +46,7 @@ def _outwait[T](
             if not (cause := _cause_among(numbers, error)) or time.monotonic() >= deadline:
                 raise
             if not warned:
-                warn(f"{cause.strerror}. Waiting up to {duration(seconds)} for {awaited}")
+                log.warning(f"{cause.strerror}. Waiting up to {duration(seconds)} for {awaited}")
             warned = True
         time.sleep(_RETRY_SECONDS)
 
@@ -65,8 +58,8 @@ def _cause_among(numbers: Container[int], error: BaseException | None) -> OSErro
     return error if isinstance(error, OSError) and error.errno in numbers else None
 
 
-def await_room(folder: Path, seconds: float, warn: Callable[[str], None]) -> None:
+def await_room(folder: Path, seconds: float) -> None:
     """For work that cannot be repeated. It writes, since free space says nothing of quotas."""
     probe, content = folder / f".room-{secrets.token_hex(4)}", os.urandom(_ENOUGH_BYTES)
-    once_there_is_room(lambda: write_atomically(probe, content), seconds, warn)
+    once_there_is_room(lambda: write_atomically(probe, content), seconds)
     probe.unlink()

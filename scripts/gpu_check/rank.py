@@ -10,7 +10,7 @@ from outlast.run.link.messages import Device
 from outlast.run.model.layout import Layout
 from outlast.run.runtime.environment import training_environment
 from outlast.run.settings import Settings, load_settings
-from outlast.run.settings.engine import may_use_engine
+from outlast.run.settings.kernels import may_use_engine
 from outlast.train.entry.supervised import import_training
 from outlast.train.entry.warming import warm
 

@@ -20,7 +20,7 @@ from outlast.run.model.layout import Layout
 from outlast.run.plan.stage import Stage, stages
 from outlast.run.runtime.environment import training_environment, watch_environment
 from outlast.run.settings import Settings, load_settings
-from outlast.run.settings.engine import may_use_engine
+from outlast.run.settings.kernels import may_use_engine
 
 from .checks import Check, Seen, judge
 

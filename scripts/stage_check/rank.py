@@ -25,7 +25,7 @@ from outlast.run.saving.intervals import Intervals
 from outlast.run.schedule import TrainingSchedule
 from outlast.run.schedule.data import find_data
 from outlast.run.settings import Settings
-from outlast.run.settings.engine import may_use_engine
+from outlast.run.settings.kernels import may_use_engine
 from outlast.train.entry.supervised import import_training
 from outlast.train.entry.warming import warm
 from outlast.train.watch.traffic import TrafficLog

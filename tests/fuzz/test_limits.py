@@ -19,7 +19,7 @@ from outlast.run.journal.state import RunState
 from outlast.run.schedule.resuming import check_schedule
 from outlast.run.schedule.values import with_values
 from outlast.run.settings import load_settings, yaml_text
-from outlast.run.settings.ceilings import CEILINGS
+from outlast.run.settings.rules import CEILINGS
 from outlast.run.system import compression, small_files
 from outlast.train.prepare import streams
 from outlast.train.prepare.readers import Reading, read_blocks

@@ -17,11 +17,12 @@ from outlast.launch.health.inspection import inspect_dcgm_file
 from outlast.launch.topology.formats import read_topology
 from outlast.launch.topology.hostlist import compress, expand
 from outlast.run.errors import UserError
-from outlast.run.settings import Settings, dump_settings, load_settings
+from outlast.run.settings import Settings, load_settings
 from outlast.run.settings.explain import all_fields
 from outlast.run.settings.yaml_text import parse_yaml
 from outlast.train.prepare.readers import Reading, read_blocks
 from support.fuzzing import ODD_VALUES, damage_bytes, damage_json, damage_tree, fuzz
+from support.stored_settings import dump_settings
 
 LAUNCH = Path(__file__).parents[1] / "launch"
 YAML_JUNK = [

@@ -4,7 +4,7 @@ import pytest
 
 from outlast.report import live
 from outlast.report.ledger import Ledger
-from outlast.run.journal.progress import ProgressPrinter
+from outlast.run.progress import ProgressPrinter
 from support.in_process import outlast
 from support.journals import running
 

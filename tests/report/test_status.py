@@ -108,7 +108,7 @@ def test_requests_show_until_they_are_answered(tmp_path):
     rewind = requests.leave(run, requests.Rewind(1000, (1190, 1230)))
     requests.leave(run, requests.Change({"optimizer.lr": 0.001}, cool_down=50))
     requests.leave(run, requests.Swap("node1\nfinished"))
-    requests.leave(run, requests.Norms())
+    requests.leave(run, requests.RecordNorms())
     (run.requests / requests.leave(run, requests.Save())).write_text("[]")
     running().add(ev.Answered(answered, me, True, "saved")).end("queued").write(tmp_path)
     found = status(tmp_path)

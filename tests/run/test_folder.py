@@ -14,8 +14,8 @@ from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
+from outlast.run.pretrained.copies import Copy
 from outlast.run.settings import load_settings, store_settings
-from outlast.run.settings.copies import Copy
 from support.in_process import outlast
 from support.runs import TINY
 from support.scripted_run import ScriptedRun, settings_for

@@ -65,7 +65,7 @@ class WatchedWarmUp:
     """Gives the names of whatever the warm-up changed. It starts from weights that are all NaN."""
 
     def __init__(self, settings):
-        from outlast.run.settings.engine import may_use_engine
+        from outlast.run.settings.kernels import may_use_engine
         from outlast.train.entry.supervised import import_training
         from outlast.train.entry.warming import warm
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from outlast.run.settings.engine import HOW_TO_INSTALL
+from outlast.run.settings.kernels import HOW_TO_INSTALL
 from support.engine import ROOT, write_engine
 
 

@@ -10,9 +10,9 @@ from outlast.run.checkpoint.snapshot import Block, Counters, Header, Snapshot, s
 from outlast.run.data import load_tokenizer
 from outlast.run.data.tokenizer_json import bytes_tokenizer
 from outlast.run.directory import RunDirectory
-from outlast.run.model.pretrained_tensors import stored_shapes
 from outlast.run.model.weights import Region, weight_shapes
-from outlast.run.settings.llama_config import read_shape
+from outlast.run.pretrained.llama_config import read_shape
+from outlast.run.pretrained.tensors import stored_shapes
 from outlast.train.prepare.job import Job
 from support.scripted_run import ScriptedRun
 from support.shards import write_jsonl

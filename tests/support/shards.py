@@ -9,8 +9,8 @@ import numpy as np
 from outlast.run.data import load_tokenizer
 from outlast.run.directory import RunDirectory
 from outlast.run.journal.state import RunState
+from outlast.run.pretrained.resolving import resolve_settings
 from outlast.run.schedule.data import find_data
-from outlast.run.settings import load_settings
 from outlast.train.prepare.job import Job
 
 
@@ -58,4 +58,4 @@ def recorded(settings, edits=()):
 
 def data_settings(folder, paths, *overrides):
     given = [f"run.dir={folder / 'run'}", f"data.paths={json.dumps(paths)}"]
-    return load_settings("toy", [*given, *overrides])
+    return resolve_settings("toy", [*given, *overrides])

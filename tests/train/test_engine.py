@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.settings import load_settings
-from outlast.run.settings.engine import HOW_TO_INSTALL
+from outlast.run.settings.kernels import HOW_TO_INSTALL
 from outlast.train import engine as loading
 from outlast.train.model.kernels import choose_kernels
 from support.emulator import emulated, run_emulated

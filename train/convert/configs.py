@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...run.data.tokenizer_json import token_text
+from ...run.pretrained.llama_config import CONFIG, GENERATION_CONFIG, llama_config, stop_tokens
 from ...run.settings import Settings
-from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, llama_config, stop_tokens
 from .special_tokens import SpecialTokens
 
 Json = dict[str, Any]

@@ -12,10 +12,10 @@ import torch
 
 from ...run.errors import UserError
 from ...run.model.weights import WeightSource
+from ...run.pretrained.llama_config import CONFIG, GENERATION_CONFIG, llama_config
+from ...run.pretrained.tokenizer_files import TOKENIZER
 from ...run.settings import Settings
 from ...run.settings.data import BYTES
-from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, llama_config
-from ...run.settings.tokenizer_files import TOKENIZER
 from ...run.system.files import sync_folder
 from ...run.system.logs import log
 from .configs import generation_config, model_config

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from ...run.errors import UserError
-from ...run.model.pretrained_tensors import locate_tensors, stored_shapes
 from ...run.model.weights import EMBEDDING, OUTPUT, Region, WeightSource, is_norm, weight_shapes
-from ...run.settings.pretrained_files import WEIGHTS, WEIGHTS_INDEX
+from ...run.pretrained.files import WEIGHTS, WEIGHTS_INDEX
+from ...run.pretrained.tensors import locate_tensors, stored_shapes
 from ...run.settings.schema import Model
 from .bands import bands, read_as
 

@@ -8,10 +8,10 @@ from ...run.checkpoint.stored import CheckpointReader
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.model.weights import WeightSource
+from ...run.pretrained.files import find_source, is_torch_dist
+from ...run.pretrained.resolving import check_shape
 from ...run.saving.readers import reading
 from ...run.settings import Settings
-from ...run.settings.pretrained import check_shape
-from ...run.settings.pretrained_files import find_source, is_torch_dist
 
 
 def open_weights(settings: Settings) -> WeightSource:

@@ -15,13 +15,13 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.events import Changed
 from ...run.journal.reading import read_state
+from ...run.pretrained.copies import Copy
+from ...run.pretrained.files import description_files, description_in
+from ...run.pretrained.llama_config import CONFIG, GENERATION_CONFIG, read_object, stop_tokens
+from ...run.pretrained.tokenizer_files import TOKENIZER
 from ...run.schedule.data import find_data
 from ...run.settings import Settings
-from ...run.settings.copies import Copy
 from ...run.settings.data import BYTES
-from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, read_object, stop_tokens
-from ...run.settings.pretrained_files import description_files, description_in
-from ...run.settings.tokenizer_files import TOKENIZER
 
 Warn = Callable[[str], None]
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ...run.data.tokenizer_json import added_around, adding, bytes_tokenizer, token_text
-from ...run.settings.data import BYTES
-from ...run.settings.llama_config import CONFIG, GENERATION_CONFIG, read_object
-from ...run.settings.tokenizer_files import (
+from ...run.pretrained.llama_config import CONFIG, GENERATION_CONFIG, read_object
+from ...run.pretrained.tokenizer_files import (
     SPECIAL_TOKENS_MAP,
     TOKENIZER,
     TOKENIZER_CONFIG,
     tokenizer_files,
 )
+from ...run.settings.data import BYTES
 from .special_tokens import SpecialTokens
 
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")

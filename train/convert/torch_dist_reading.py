@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from ...run.errors import UserError
-from ...run.model.pretrained_tensors import check_tensors
 from ...run.model.weights import Region
-from ...run.settings.llama_config import CONFIG
+from ...run.pretrained.llama_config import CONFIG
+from ...run.pretrained.tensors import check_tensors
 from ...run.settings.schema import Model
 from .torch_dist_keys import LAYERS, Matrix, matrices, moved
 

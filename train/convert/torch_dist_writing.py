@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from ...run.model.weights import Region, WeightSource
-from ...run.settings.pretrained_files import TORCH_DIST
+from ...run.pretrained.files import TORCH_DIST
 from ...run.settings.schema import Model
 from .bands import bands, read_as
 from .torch_dist_keys import LAYERS, Matrix, matrices, moved

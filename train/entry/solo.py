@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from ...run.errors import UserError
 from ...run.link.messages import Device
+from ...run.pretrained.resolving import resolve_settings
 from ...run.runtime.devices import choose_device
 from ...run.runtime.environment import training_environment
-from ...run.settings import Settings, load_settings
-from ...run.settings.engine import may_use_engine
+from ...run.settings import Settings
+from ...run.settings.kernels import may_use_engine
 from ...run.system.logs import configure_logging, log
 from .supervised import import_training
 from .warming import warm
@@ -35,7 +36,7 @@ def _settings(arguments: Sequence[str]) -> Settings:
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ["WORLD_SIZE"]) // per_node
     cluster = f"cluster={{nodes: {nodes}, ranks_per_node: {per_node}, spares: 0, min_nodes: null}}"
-    settings = load_settings(arguments[0], [*arguments[1:], cluster])
+    settings = resolve_settings(arguments[0], [*arguments[1:], cluster])
     if settings.faults:
         raise UserError("faults: only `outlast run` can recover from them. Try faults=[].")
     return settings

@@ -20,13 +20,13 @@ from ...run.control.opening import open_run
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal import events as ev
-from ...run.journal.progress import ProgressPrinter
 from ...run.journal.state import RunState
 from ...run.journal.writing import Journal
 from ...run.link import messages as msg
 from ...run.link.base import ControlClient
 from ...run.link.suspension import Suspensions
 from ...run.model.layout import Layout
+from ...run.progress import ProgressPrinter
 from ...run.saving.intervals import IntervalTuner
 from ...run.saving.missing import checkpoints_are_lost, explain_lost_checkpoints
 from ...run.saving.orphans import await_orphans
@@ -122,10 +122,10 @@ class StandaloneClient(ControlClient):
             await_orphans(self._run.checkpoints, past.agents.values())
         store = self._checkpoints = CheckpointStore(settings, journal, starts_jobs=False)
         patience = settings.watchdog.storage_seconds
-        for event in once_storage_answers(lambda: store.recover(past), patience, log.warning):
+        for event in once_storage_answers(lambda: store.recover(past), patience):
             self._write(event)
         store.clear_pending()
-        EditApplier(self._run, settings, journal).steer()
+        EditApplier(self._run, settings, journal).apply_pending()
         if checkpoints_are_lost(self._run, journal.state):
             raise UserError(explain_lost_checkpoints(self._run, journal.state.saved_step))
 

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from ...run.link.messages import DEVICE
-from ...run.settings.engine import WITHOUT_ENGINE
+from ...run.settings.kernels import WITHOUT_ENGINE
 from ..engine import hide_engine, load_engine
 from .joining import connect, report_failure, take_place, wait_for_the_end
 

@@ -3,9 +3,8 @@
 from ...run.errors import UserError
 from ...run.link.messages import Device
 from ...run.settings import Settings
-from ...run.settings.engine import HOW_TO_INSTALL, may_use_engine
+from ...run.settings.kernels import HOW_TO_INSTALL, check_kernels, may_use_engine, needs_engine
 from ...run.settings.kernels import Kernels as Kernels
-from ...run.settings.kernels import check_kernels, needs_engine
 from ..engine import has_engine, load_engine
 
 

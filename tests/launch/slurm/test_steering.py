@@ -20,7 +20,7 @@ def test_a_queued_run_takes_requests_and_a_milestone_waits_for_its_slurm_job():
 
         # As a teammate's `outlast stop` does, who cannot cancel the job.
         job = run.submit(*options)
-        requests.leave(run.directory, requests.Stop(job))
+        requests.leave(run.directory, requests.StopJob(job))
         cluster.login("scontrol", "release", job)
         cluster.until_empty()
         assert (run.status()["state"], run.events(ev.Launched)) == ("stopped", [])

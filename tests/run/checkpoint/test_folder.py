@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from outlast.run.checkpoint.folder import CheckpointFolder
-from outlast.run.checkpoint.listing import list_checkpoints
+from outlast.run.checkpoint.folder import CheckpointFolder, list_checkpoints
 from outlast.run.checkpoint.snapshot import Damaged, checksum, seal
 from outlast.run.checkpoint.stored import CheckpointReader
 from outlast.run.errors import UserError

@@ -14,13 +14,14 @@ from outlast.report.publish import publishing
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal.reading import read_events
-from outlast.run.settings import dump_settings, load_settings
+from outlast.run.settings import load_settings
 from outlast.run.settings.commands import COMMANDS
 from outlast.run.settings.explain import all_fields
 from support.in_process import outlast
 from support.runs import OUTLAST
 from support.scripted_run import ScriptedRun, settings_for
 from support.snapshots import snapshot_bytes
+from support.stored_settings import dump_settings
 
 SECRET = "FAKE-TOKEN"
 WITH_SECRETS = [

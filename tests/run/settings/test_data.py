@@ -1,7 +1,8 @@
 import pytest
 
 from outlast.run.errors import UserError
-from outlast.run.settings import Settings, dump_settings, load_settings
+from outlast.run.settings import Settings, load_settings
+from support.stored_settings import dump_settings
 
 
 def sources(value):

@@ -4,9 +4,10 @@ import pytest
 
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
-from outlast.run.settings import dump_settings, load_settings
+from outlast.run.settings import load_settings
 from outlast.run.settings.kernels import check_kernels
 from support.emulator import run_emulated
+from support.stored_settings import dump_settings
 
 MASKED = ["train.mask_documents=true", "train.precision=bf16"]
 

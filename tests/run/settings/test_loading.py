@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from outlast.run.errors import UserError
-from outlast.run.settings import dump_settings, load_settings
+from outlast.run.settings import load_settings
 from outlast.run.settings.loading import recipes
+from support.stored_settings import dump_settings
 
 PLAIN = "optimizer:\n  lr: 0.0003\ntrain:\n  steps: 1000\n"
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from outlast.run.errors import UserError
-from outlast.run.settings import load_settings
-from outlast.run.settings.pretrained import fetch_weights
+from outlast.run.pretrained.fetching import fetch_weights
+from outlast.run.pretrained.resolving import resolve_settings
 from outlast.train.convert.alone import start_alone
 from outlast.train.convert.sources import open_weights
 
@@ -21,7 +21,7 @@ def logits(overrides, tokens, output, loader):
 
     from outlast.train.convert.sampling import load_model
 
-    settings = load_settings("toy", overrides)
+    settings = resolve_settings("toy", overrides)
     if loader == "megatron":
         model = load_model(settings, ZEROS, device)
         wanted = {"model": model.sharded_state_dict()}
@@ -34,7 +34,7 @@ def logits(overrides, tokens, output, loader):
 
 def refusal(overrides):
     try:
-        open_weights(load_settings("toy", overrides))
+        open_weights(resolve_settings("toy", overrides))
     except UserError as error:
         return str(error)
 
@@ -42,7 +42,7 @@ def refusal(overrides):
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     answers, sys.stdout = sys.stdout, sys.stderr
-    _, device = start_alone(load_settings("toy", ["train.device=cpu"]))
+    _, device = start_alone(resolve_settings("toy", ["train.device=cpu"]))
     for line in sys.stdin:
         name, arguments = json.loads(line)
         print(json.dumps(globals()[name](*arguments)), file=answers, flush=True)

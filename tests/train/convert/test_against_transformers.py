@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from outlast.run.directory import RunDirectory
-from outlast.run.settings.llama_config import SHAPE
+from outlast.run.pretrained.llama_config import SHAPE
 from outlast.train.convert import bands, hugging_face
 from outlast.train.convert.export import new_folder, write_model
 from outlast.train.convert.sources import checkpoint_weights

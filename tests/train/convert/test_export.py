@@ -11,7 +11,7 @@ from outlast.run.checkpoint.snapshot import Block, Counters, Header, Snapshot, s
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.model.weights import EMBEDDING, Region, weight_shapes
-from outlast.run.settings import load_settings
+from outlast.run.pretrained.resolving import resolve_settings
 from outlast.train.convert.export import new_folder, write_model
 from outlast.train.convert.sources import checkpoint_weights
 
@@ -20,7 +20,7 @@ from outlast.train.convert.sources import checkpoint_weights
 def run(tmp_path):
     """In each checkpoint, every weight equals the step."""
     run, blocks, offset = RunDirectory(tmp_path / "run"), [], 0
-    for name, shape in weight_shapes(load_settings("toy").model).items():
+    for name, shape in weight_shapes(resolve_settings("toy").model).items():
         blocks.append(Block(Region(name, 0, 0, *shape), offset, False))
         offset += blocks[-1].region.size
     header = Header.build(0, 1, blocks, {})
@@ -35,7 +35,7 @@ def run(tmp_path):
 
 
 def export(run, output, *overrides, step=None, form="hf", dtype=None, warn=pytest.fail):
-    settings = load_settings("toy", [f"run.dir={run.root}", *overrides])
+    settings = resolve_settings("toy", [f"run.dir={run.root}", *overrides])
     with new_folder(output) as folder, checkpoint_weights(run, step, warn) as (step, weights):
         write_model(settings, weights, step, folder, form, dtype)
 
@@ -50,7 +50,7 @@ def test_the_dtype_follows_the_run_unless_asked(run, tmp_path, precision, asked,
     assert json.loads((output / "config.json").read_text())["torch_dtype"] == stored
     for tensor in load_file(output / "model.safetensors").values():
         assert tensor.dtype == getattr(torch, stored) and (tensor == 2).all()
-    assert load_settings("toy", [f"model.init_from={output}"]).data.tokenizer == "bytes"
+    assert resolve_settings("toy", [f"model.init_from={output}"]).data.tokenizer == "bytes"
 
 
 def test_a_damaged_checkpoint_is_passed_over_aloud_or_refused(run, tmp_path):

@@ -10,12 +10,13 @@ import pytest
 from safetensors.numpy import save_file
 
 from outlast.run.errors import UserError
-from outlast.run.model.pretrained_tensors import stored_shapes
 from outlast.run.model.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region
-from outlast.run.settings import dump_settings, load_settings
-from outlast.run.settings.llama_config import SHAPE, read_shape
-from outlast.run.settings.pretrained import fetch_weights
+from outlast.run.pretrained.fetching import fetch_weights
+from outlast.run.pretrained.llama_config import SHAPE, read_shape
+from outlast.run.pretrained.resolving import resolve_settings
+from outlast.run.pretrained.tensors import stored_shapes
 from outlast.train.convert.sources import open_weights
+from support.stored_settings import dump_settings
 
 CONFIG = {
     "model_type": "llama",
@@ -55,7 +56,7 @@ def store(source, changes=None):
 
 
 def load(*overrides):
-    return load_settings("toy", ["model.init_from=source", *overrides])
+    return resolve_settings("toy", ["model.init_from=source", *overrides])
 
 
 def test_the_sources_shape_replaces_the_recipes(source):
@@ -79,11 +80,11 @@ def test_a_stated_value_must_agree(tmp_path):
     assert load("model.layers=2").model.layers == 2
     refusal = r"model\.layers=4: model\.init_from=\S+ has 2"
     with pytest.raises(UserError, match=refusal):
-        load_settings("toy", ["model.layers=4", "model.init_from=source"])
+        resolve_settings("toy", ["model.layers=4", "model.init_from=source"])
     (tmp_path / "a.yaml").write_text("extends: toy\nmodel: {init_from: source, layers: 4}")
     with pytest.raises(UserError, match=refusal):
-        load_settings("a.yaml")
-    assert load_settings("a.yaml", ["model.layers=2"]).model.hidden == 16
+        resolve_settings("a.yaml")
+    assert resolve_settings("a.yaml", ["model.layers=2"]).model.hidden == 16
     with pytest.raises(UserError, match=r"model\.layers=many"):
         load("model.layers=many")
 
@@ -91,7 +92,7 @@ def test_a_stated_value_must_agree(tmp_path):
 def test_a_whole_stated_shape_is_checked_before_the_ranks_start(tmp_path):
     (tmp_path / "all.yaml").write_text(dump_settings(load()))
     with pytest.raises(UserError, match=r"model\.rope_theta=7"):
-        fetch_weights(load_settings("all.yaml", ["model.rope_theta=7"]))
+        fetch_weights(resolve_settings("all.yaml", ["model.rope_theta=7"]))
 
 
 def test_a_run_outlives_its_source(source, tmp_path):
@@ -102,7 +103,7 @@ def test_a_run_outlives_its_source(source, tmp_path):
     fetch_weights(settings)
     (run / "settings.yaml").write_text(dump_settings(settings))
     shutil.rmtree(source)
-    for again in (load_settings(str(run / "settings.yaml")), load()):
+    for again in (resolve_settings(str(run / "settings.yaml")), load()):
         assert again.model == settings.model
         assert again.data.tokenizer == str(run / "tokenizer")
     assert (run / "tokenizer" / "tokenizer.json").read_text() == "{}"
@@ -138,7 +139,7 @@ def test_bytes_is_assumed_only_for_a_model_of_its_size(source, tmp_path):
 
 def test_the_sources_tokenizer_replaces_the_recipes(source):
     (source / "tokenizer.json").write_text("{}")
-    assert load_settings("llama3-1b", ["model.init_from=source"]).data.tokenizer == str(source)
+    assert resolve_settings("llama3-1b", ["model.init_from=source"]).data.tokenizer == str(source)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +208,8 @@ def test_a_stored_copy_of_tied_weights_must_be_one(source):
 def test_loading_and_fetching_need_no_torch():
     program = (
         "import sys; sys.modules['torch'] = None\n"
-        "from outlast.run.settings import load_settings, pretrained\n"
-        "pretrained.fetch_weights(load_settings('toy', ['model.init_from=source']))"
+        "from outlast.run.pretrained.fetching import fetch_weights\n"
+        "from outlast.run.pretrained.resolving import resolve_settings\n"
+        "fetch_weights(resolve_settings('toy', ['model.init_from=source']))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from outlast.run.directory import RunDirectory
-from outlast.run.settings import load_settings
-from outlast.run.settings.llama_config import stop_tokens
+from outlast.run.pretrained.llama_config import stop_tokens
+from outlast.run.pretrained.resolving import resolve_settings
 from support.in_process import outlast
 from support.pretrained import (
     BEGIN,
@@ -58,7 +58,7 @@ def chat_model(**config):
 
 
 def settings(*overrides):
-    return load_settings("toy", ["run.dir=run", "model.init_from=./source", *overrides])
+    return resolve_settings("toy", ["run.dir=run", "model.init_from=./source", *overrides])
 
 
 def export(run, output="out", *options):
@@ -85,7 +85,7 @@ def test_cases(case, tmp_path):
         assert expected["stderr_mentions"] in outlast(*start, status=expected["exit"]).stderr
         assert not Path("run").exists()
         return
-    stopped_at_step_1(load_settings(start[1], start[2:]))
+    stopped_at_step_1(resolve_settings(start[1], start[2:]))
     outlast(*later[0])
     if "values" in expected:
         assert expected["values"].items() <= read(expected["file"]).items()
@@ -173,9 +173,9 @@ def test_the_sources_ids_are_dropped_with_its_tokenizer():
 def test_a_run_from_a_seed_outlives_its_tokenizer():
     tokenizer = write_tokenizer(Path("llama"), pad_token="<pad>")
     overrides = ["run.dir=run", "data.tokenizer=./llama"]
-    run = stopped_at_step_1(load_settings("toy", overrides))
+    run = stopped_at_step_1(resolve_settings("toy", overrides))
     shutil.rmtree(tokenizer)
-    ScriptedRun(load_settings("toy", overrides)).end("stopped")
+    ScriptedRun(resolve_settings("toy", overrides)).end("stopped")
     ids = {"bos_token_id": BEGIN, "pad_token_id": PAD, "eos_token_id": END}
     assert ids.items() <= read(export(run) / "config.json").items()
 

@@ -3,13 +3,19 @@
 An export is made from them, perhaps months after the originals were changed or deleted.
 """
 
+import contextlib
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..system.files import sync_folder, write_atomically
+from ..settings import Settings
+from ..settings.data import BYTES
+from ..settings.loading import checked, read_layers, run_dir_of, section_of
+from ..settings.stored import Tree
+from ..system.files import is_there, sync_folder, write_atomically
+from ..system.paths import absolute
 
 _ORIGIN = "copy-of.txt"
 
@@ -54,3 +60,34 @@ class Copy:
             sync_folder(self.folder.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def load_stored_settings(path: Path) -> Settings:
+    """Loads the settings that a run or a submission has stored. It never uses the network.
+
+    They spell out the model's shape and its tokenizer, so `model.init_from` is not consulted.
+    """
+    return checked(with_copied_tokenizer(*read_layers(str(path))))
+
+
+def with_copied_tokenizer(tree: Tree, layers: Sequence[Tree]) -> Tree:
+    """Points `data.tokenizer` at the run's copy of it, if the original has been deleted.
+
+    `layers` made the tree. A fork's layers also name the run that it comes from, whose copy serves.
+    """
+    data, source = tree.get("data", {}), section_of(tree, "model").get("init_from")
+    if not isinstance(data, dict):
+        return tree
+    run_dirs = filter(None, map(run_dir_of, [tree, *layers]))
+    with contextlib.suppress(ValueError, OSError):  # the check of all settings explains it
+        path = absolute(str(data.get("tokenizer", BYTES)))
+        for copy in map(Copy.of_tokenizer, run_dirs if is_gone(path) else []):
+            # Version 0.1.0 copied only the source's tokenizer, and did not record its origin.
+            if (copy.origin or source) == path and copy.folder.is_dir():
+                return tree | {"data": data | {"tokenizer": str(copy.folder)}}
+    return tree
+
+
+def is_gone(source: str) -> bool:
+    """Whether `source` is a path, and not a name on the hub, at which there is nothing."""
+    return Path(source).is_absolute() and not is_there(Path(source))

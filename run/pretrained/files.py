@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from ..errors import UserError
-from ..model.hub import download
+from .hub import download
 from .llama_config import CONFIG, GENERATION_CONFIG, read_object
 from .tokenizer_files import TOKENIZER, TOKENIZER_FILES, files_in
 

@@ -3,7 +3,7 @@ import pytest
 
 from outlast.run.data import load_tokenizer
 from outlast.run.errors import UserError
-from outlast.run.settings.pretrained_files import fetch_description
+from outlast.run.pretrained.files import fetch_description
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
-from ..model.hub import download
+from ..settings.data import BYTES, tokenizer_name
 from ..system.globbing import matching_in
-from .data import BYTES, tokenizer_name
+from .hub import download
 from .llama_config import CONFIG
 
 TOKENIZER = "tokenizer.json"

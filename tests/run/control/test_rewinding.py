@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from outlast.run.control.offline import apply_requests_offline
-from outlast.run.control.undoing import undo_steps_after
+from outlast.run.control.rewinding import undo_steps_after
 from outlast.run.directory import RunDirectory
 from outlast.run.journal.reading import read_state
 from support.in_process import outlast

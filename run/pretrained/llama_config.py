@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import UserError
-from .schema import Model
+from ..settings.schema import Model
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

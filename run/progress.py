@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..system.logs import log
-from ..text import at_step, duration, percent, plural, si, size
-from . import events as ev
-from .speed import Speed, step_seconds
-from .writing import guarded
+from .journal import events as ev
+from .journal.speed import Speed, step_seconds
+from .journal.writing import guarded
+from .system.logs import log
+from .text import at_step, duration, percent, plural, si, size
 
 _COLUMNS = {"step": 13, "loss": 8, "grad norm": 9, "tokens/s": 9, "MFU": 6, "ETTR": 6, "left": 9}
 _LINE_SECONDS = 2.0

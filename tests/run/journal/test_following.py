@@ -3,10 +3,9 @@ import random
 import msgspec
 import pytest
 
-from outlast.report.publish.following import Follower, Overtaken
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
-from outlast.run.journal.reading import read_events
+from outlast.run.journal.reading import Follower, Overtaken, read_events
 from support.scripted_run import ScriptedRun, settings_for
 
 STALE = msgspec.json.encode(ev.Step(1, 99, 9.0, 1.0)) + b"\n"

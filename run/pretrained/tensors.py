@@ -6,9 +6,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..errors import UserError
-from ..settings.pretrained_files import weight_files
+from ..model.weights import OUTPUT, is_norm, weight_shapes
 from ..settings.schema import Model
-from .weights import OUTPUT, is_norm, weight_shapes
+from .files import weight_files
 
 
 def locate_tensors(folder: Path, model: Model) -> dict[str, Path]:
