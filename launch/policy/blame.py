@@ -1,4 +1,4 @@
-"""The one rule for blame: a node is at fault only on evidence that singles it out. Pure.
+"""The one rule for blame: a node is at fault only on evidence that singles it out.
 
 1. What several nodes show at once is an outage or a setting (`is_shared`).
 2. What passes by itself is no fault (`is_own_fault`).
@@ -16,7 +16,7 @@ from ..health.findings import HealthFinding
 from ..health.trends import WINDOW_SECONDS
 from ..history import NodeRecord
 from ..history.standing import DAY
-from .verdict import Verdict
+from .verdict import Interruption
 
 # GPUs fail independently, so a large job finds a few bad ones at once by chance.
 _NODES_PER_CHANCE_FAULT = 20
@@ -46,7 +46,7 @@ def is_own_loss(lost_together: int, witnesses: int) -> bool:
 
 
 @dataclass
-class Sighting:
+class Observation:
     """A finding on a node, from when it was reported until it was cleared."""
 
     node: str
@@ -61,10 +61,10 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the job's nodes show, to weigh one sighting against."""
+    """What the job's nodes show, to weigh one observation against."""
 
-    sightings: Sequence[Sighting]
-    """Of the same check, oldest first."""
+    observations: Sequence[Observation]
+    """The observations of the same check, oldest first."""
     nodes: int
     now: float
     polled_until: float
@@ -73,34 +73,35 @@ class Evidence:
     outage_seconds: float
 
 
-def is_own_fault(sighting: Sighting, evidence: Evidence) -> bool:
-    """Whether the node alone shows it, and has for long enough."""
-    finding = sighting.finding
-    if sighting.inherited or sighting.began > evidence.polled_until:
+def is_own_fault(observation: Observation, evidence: Evidence) -> bool:
+    """Whether the node alone shows the finding, and has for long enough."""
+    finding = observation.finding
+    if observation.inherited or observation.began > evidence.polled_until:
         return False
-    if finding.may_pass and evidence.now - sighting.began < evidence.outage_seconds:
+    if finding.may_pass and evidence.now - observation.began < evidence.outage_seconds:
         return False
-    alike = {sighting.node}
-    for other in reversed(evidence.sightings):
-        if not other.blamed and _goes_with(other, sighting, evidence):
+    alike = {observation.node}
+    for other in reversed(evidence.observations):
+        if not other.blamed and _goes_with(other, observation, evidence):
             alike.add(other.node)
             if not singles_out(finding, len(alike), evidence.nodes):
                 return False
     return singles_out(finding, len(alike), evidence.nodes)
 
 
-def _goes_with(other: Sighting, sighting: Sighting, evidence: Evidence) -> bool:
+def _goes_with(other: Observation, observation: Observation, evidence: Evidence) -> bool:
+    """Whether `other` may come from the same outage as `observation`."""
     if other.finding.severity == "warning":
         # One outage may take a counter over its threshold on only one of the nodes.
-        together = abs(other.began - sighting.began) <= 2 * evidence.poll_seconds
+        together = abs(other.began - observation.began) <= 2 * evidence.poll_seconds
         recent = evidence.now - other.began < WINDOW_SECONDS
-        return sighting.finding.severity == "swap" and together and recent
+        return observation.finding.severity == "swap" and together and recent
     # Nodes recover from an outage one by one, and the last of them is no worse than the rest.
     return evidence.now - other.ended < evidence.outage_seconds
 
 
 def left_behind(
-    verdict: Verdict, step: int | None, strikes: Iterable[NodeRecord]
+    why: Interruption, step: int | None, strikes: Iterable[NodeRecord]
 ) -> list[NodeRecord]:
     """The work's strikes against other nodes for the same fault: in that rank, or at that step.
 
@@ -109,8 +110,8 @@ def left_behind(
     return [
         strike
         for strike in strikes
-        if strike.node not in verdict.nodes and strike.cause == verdict.cause
-        if (verdict.rank is not None and strike.rank == verdict.rank)
+        if strike.node not in why.nodes and strike.cause == why.cause
+        if (why.rank is not None and strike.rank == why.rank)
         or (step is not None and strike.step == step)
     ]
 

@@ -1,3 +1,5 @@
+"""Why an attempt ended: a failure with its verdict, or a restart that was planned."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -6,19 +8,19 @@ from ...run.journal.causes import Cause
 
 @dataclass(frozen=True)
 class Verdict:
-    """Why an attempt ended."""
+    """What made an attempt fail, and how far the evidence counts against any node."""
 
     cause: Cause
     evidence: tuple[str, ...]
     rank: int | None = None
     nodes: tuple[str, ...] = ()
-    """Where it began."""
+    """Where the failure began."""
     blame: Literal["hardware", "strike", "outage", "none"] = "none"
     """How the evidence counts against those nodes. In an outage they are left out, unblamed."""
     collateral: tuple[int, ...] = ()
+    """The ranks that failed or waited only because of the culprit."""
     final: bool = False
     """Another attempt could not help."""
-    planned: bool = False
     test_fabric: bool = False
     """It may come from the network. What the pair tests find then replaces its nodes."""
     by_health_check: bool = False
@@ -26,4 +28,34 @@ class Verdict:
 
     @property
     def suspect(self) -> str | None:
+        """The node that it points to, if it points to just one."""
         return self.nodes[0] if len(self.nodes) == 1 else None
+
+
+@dataclass(frozen=True)
+class PlannedRestart:
+    """A reason to end a healthy attempt at a step boundary, which loses no work.
+
+    It may be a person's request, a node that is ailing or slow, room to grow, or the job's end.
+    """
+
+    reason: str
+    cause: Cause = "none"
+    """The cause that the journal gives. A request and growth have none."""
+    suspect: str | None = None
+    """The node to swap out, if that is what the restart is for."""
+    rank: int | None = None
+    """The slow rank, if the node is swapped for one."""
+    by_health_check: bool = False
+    """The node is swapped for a finding."""
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return (self.suspect,) if self.suspect else ()
+
+    @property
+    def evidence(self) -> tuple[str, ...]:
+        return (self.reason,)
+
+
+type Interruption = Verdict | PlannedRestart

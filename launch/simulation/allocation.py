@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...run.journal import events as ev
 from ...run.settings import Settings
 from ..history import NodeRecord
-from ..policy.recovery import Decision, Situation, arrange
+from ..policy.rules import Decision, Situation, arrange
 from ..policy.verdict import Verdict
 from .faults import Fault
 

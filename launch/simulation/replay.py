@@ -10,9 +10,9 @@ from ...run.model.arithmetic import flops_per_token
 from ...run.model.layout import Layout
 from ...run.settings import Settings
 from ...run.system.processes import ProcessId
-from ..policy.incident import incident_of
-from ..policy.recovery import Decision, decide
-from ..policy.verdict import Verdict
+from ..policy.recovery import incident_of
+from ..policy.rules import Decision, decide
+from ..policy.verdict import Interruption, PlannedRestart
 from .allocation import Allocation
 from .copies import Copies
 from .costs import Costs
@@ -20,8 +20,8 @@ from .faults import Fault, node_names, rehearsed_fault
 from .stretch import Stretch, tuner_for
 
 _NOBODY = ProcessId("simulation", 0, "", 0)
-_GROWING = Verdict("none", ("enough nodes are back to grow again",), planned=True)
-_TIME_LIMIT = Verdict("time_limit", ("the job's time is nearly up",), planned=True)
+_GROWING = PlannedRestart("enough nodes are back to grow again")
+_TIME_LIMIT = PlannedRestart("the job's time is nearly up", "time_limit")
 
 type Events[Result] = Generator[ev.AnyEvent, None, Result]
 
@@ -184,7 +184,7 @@ class _Replay:
             self._now = min(self._now, fault.at + getattr(self._costs, fault.sign))
         return faults
 
-    def _incident(self, verdict: Verdict, decision: Decision, rehearsed: bool) -> ev.Incident:
+    def _incident(self, verdict: Interruption, decision: Decision, rehearsed: bool) -> ev.Incident:
         incident = incident_of(
             verdict,
             decision,

@@ -28,7 +28,7 @@ from ...run.settings.stored import SETTINGS
 from ...run.system.files import is_there
 from ...run.system.logs import configure_logging, log
 from ...run.system.processes import ProcessId
-from ..supervisor.hooks import Notifier
+from ..hooks import Notifier
 from .batch_script import SUBMISSION
 from .queue import ENDED_STATES, JobRecord, find_job, jobs_from
 

@@ -17,7 +17,7 @@ from .. import protocol as wire
 from ..policy.deaths import Death, judge_ending, not_from_the_dump, read_rank_exit
 from ..policy.limits import HangLimits
 from ..policy.snapshots import CompleteSet, complete_sets
-from ..policy.verdict import Verdict
+from ..policy.verdict import Interruption, PlannedRestart, Verdict
 from ..protocol import KILL_SECONDS
 from .checkpoints import CheckpointCommitter
 from .connections import TICK_SECONDS
@@ -68,7 +68,7 @@ class Attempt:
         self._fates_since_stop: list[wire.RankExit] = []
         self._first_death_at = self._stop_sent_at = 0.0
         self._suspicion: Verdict | None = None
-        self._planned: Verdict | None = None
+        self._planned: PlannedRestart | None = None
         self._evaluated = 0
         self._phases_ended = -1
         self._suspensions, self._script_pauses = Suspensions(), ScriptPauses()
@@ -81,7 +81,7 @@ class Attempt:
         """Whether every rank came to an end of its own."""
         return len(self._done) == self._ranks
 
-    async def run(self) -> Verdict | None:
+    async def run(self) -> Interruption | None:
         """Gives what ended it, or None if it finished or stopped as asked."""
         context = self._context
         work = context.tasks.start(self._start_and_watch())
@@ -300,7 +300,7 @@ class Attempt:
         # What Slurm's SIGTERM has done to the ranks is no fault of theirs.
         await context.changes.until(lambda: not context.terminated, _EXPLANATION_SECONDS)
 
-    def judge(self) -> Verdict | None:
+    def judge(self) -> Interruption | None:
         """From all that is known by now."""
         context, pool, connections = self._context, self._pool, self._context.connections
         if context.job_is_ending:

@@ -13,7 +13,7 @@ from ...run.schedule.data import data_problem
 from ...run.system.outages import once_there_is_room
 from ...run.text import duration
 from ..diagnosis import advice_for
-from ..policy.verdict import Verdict
+from ..policy.verdict import PlannedRestart
 from ..scheduler import Job, JobCancelled, JobStatus
 from ..slurm.commands import SlurmBusy
 from ..waiting import in_thread
@@ -36,7 +36,7 @@ class JobMonitor:
     def __init__(self, context: Context, pool: NodePool, job: Job) -> None:
         self._context, self._pool, self._job = context, pool, job
         self._first_step, self._began = context.journal.state.furthest_step, time.monotonic()
-        self._departure: Verdict | None = None
+        self._departure: PlannedRestart | None = None
         """Why the run must leave this job."""
         self._timer: asyncio.TimerHandle | None = None
         self._problem = ""
@@ -78,7 +78,7 @@ class JobMonitor:
                 context.ask_to_stop()
             else:
                 why = f"job {job.id} {_WHY[job_status.ending]}"
-                self._depart(Verdict(job_status.ending, (why,), planned=True))
+                self._depart(PlannedRestart(why, job_status.ending))
             return
         self._set_timer(job_status)
         context.taken_away = set(context.scheduler.nodes).difference(job_status.nodes)
@@ -89,7 +89,7 @@ class JobMonitor:
         agents, here = context.journal.state.agents, socket.gethostname()
         if any(agents[node].host == here for node in self._pool.evicted if node in agents):
             why = f"the supervisor's host, {here}, is being shut down"
-            self._depart(Verdict("node_lost", (why,), planned=True))
+            self._depart(PlannedRestart(why, "node_lost"))
 
     def _set_timer(self, job_status: JobStatus) -> None:
         """Slurm's own warning signal may come a minute early, or not at all."""
@@ -98,7 +98,7 @@ class JobMonitor:
         if job_status.seconds_left < math.inf:
             margin = min(self._context.settings.slurm.save_seconds, job_status.limit_seconds / 2)
             why = f"job {self._job.id} ends within {duration(margin)}"
-            verdict = Verdict("time_limit", (why,), planned=True)
+            verdict = PlannedRestart(why, "time_limit")
             delay = job_status.seconds_left - margin
             limit_at = time.monotonic() + job_status.seconds_left
 
@@ -111,7 +111,7 @@ class JobMonitor:
     def _expect_end(self, at: float) -> None:
         self._context.job_ends_at = min(at, self._context.job_ends_at or math.inf)
 
-    def _depart(self, verdict: Verdict) -> None:
+    def _depart(self, verdict: PlannedRestart) -> None:
         if self._departure is None:
             self._departure = verdict
             self._context.inform(verdict.evidence[0])
@@ -153,7 +153,7 @@ class JobMonitor:
         except (UserError, OSError) as error:
             self._context.warn(f"the next job cannot be cancelled: {error}")
 
-    def _record(self, departure: Verdict) -> ev.Ended:
+    def _record(self, departure: PlannedRestart) -> ev.Ended:
         journal, killed = self._context.journal, self._context.killed_script
         incident = ev.Incident(
             attempt=journal.state.attempt,

@@ -18,11 +18,11 @@ from ...run.runtime.devices import choose_device
 from ...run.settings import Settings
 from ...run.settings.kernels import check_kernels
 from ..history import default_history_folder
+from ..hooks import Notifier
 from ..scheduler import Scheduler
 from ..waiting import Condition, Tasks, in_thread
 from .connections import TICK_SECONDS, AgentConnections
 from .context import Context
-from .hooks import Notifier
 from .job_monitor import JobMonitor
 from .milestones import Milestones
 from .moved_folder import FolderWatch

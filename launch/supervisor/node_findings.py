@@ -10,7 +10,7 @@ from ...run.journal.events import Ended
 from ..health.findings import PEERS, HealthFinding
 from ..health.infiniband import judge_against_peers
 from ..health.trends import WINDOW_SECONDS
-from ..policy.blame import Evidence, Sighting, is_own_fault
+from ..policy.blame import Evidence, Observation, is_own_fault
 from .context import Context
 
 # A rank may take this long to fail, or to count as hung, after its link has come back.
@@ -21,8 +21,8 @@ _LONGEST_OUTAGE_SECONDS = 6 * 3600.0
 class NodeFindings:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._standing: dict[str, dict[object, Sighting]] = defaultdict(dict)
-        self._by_check: dict[str, list[Sighting]] = defaultdict(list)
+        self._standing: dict[str, dict[object, Observation]] = defaultdict(dict)
+        self._by_check: dict[str, list[Observation]] = defaultdict(list)
         self._all_polled_at = -math.inf
         self._inherited: Collection[str] = ()
         self._port_rates: dict[str, list[float]] = {}
@@ -50,17 +50,19 @@ class NodeFindings:
         known = standing.get(finding.topic)
         if known and known.finding.severity in (finding.severity, "exclude"):
             return False
-        sighting = Sighting(node, finding, now, inherited=finding.check in self._inherited)
+        observation = Observation(node, finding, now, inherited=finding.check in self._inherited)
         if finding.severity == "warning":
-            sighting.ended = now
+            observation.ended = now
         else:
             self.clear(node, lambda each: each.topic == finding.topic)
-            standing[finding.topic] = sighting
-        sightings = self._by_check[finding.check]
+            standing[finding.topic] = observation
+        observations = self._by_check[finding.check]
         kept = max(WINDOW_SECONDS, self._context.settings.recovery.outage_seconds)
-        if sightings and now - sightings[-1].began > _AFTERMATH_SECONDS:  # not in an outage's burst
-            sightings[:] = [each for each in sightings if now - each.ended < kept]
-        sightings.append(sighting)
+        if (
+            observations and now - observations[-1].began > _AFTERMATH_SECONDS
+        ):  # not in an outage's burst
+            observations[:] = [each for each in observations if now - each.ended < kept]
+        observations.append(observation)
         return True
 
     def clear(self, node: str, chosen: Callable[[HealthFinding], bool]) -> list[HealthFinding]:
@@ -96,7 +98,7 @@ class NodeFindings:
 
         def evidence(check: str) -> Evidence:
             return Evidence(
-                sightings=self._by_check[check],
+                observations=self._by_check[check],
                 nodes=len(self._context.scheduler.nodes),
                 now=now,
                 polled_until=max(self._all_polled_at, now - 2 * poll_seconds),
@@ -133,8 +135,8 @@ class NodeFindings:
         since = self._context.journal.now() - _AFTERMATH_SECONDS
         return {
             each.node
-            for sightings in self._by_check.values()
-            for each in sightings
+            for observations in self._by_check.values()
+            for each in observations
             if each.finding.cause == "interconnect" and each.finding.severity != "swap"
             if each.began > since or since < each.ended < math.inf
         }

@@ -14,11 +14,11 @@ from .. import history
 from ..history import NodeRecord, Standing
 from ..history.records import RecordKind
 from ..history.standing import strike_ends, valid_records
+from ..hooks import run_hook
 from ..policy.blame import has_run_well, is_known_bug, left_behind
-from ..policy.verdict import Verdict
+from ..policy.verdict import Interruption
 from ..waiting import in_thread
 from .context import Context
-from .hooks import run_hook
 
 _SETTINGS_OF_THE_WORK = {"model", "data", "train", "optimizer", "parallel"}
 # A strike that proves nothing only keeps the next tries off the node, and never excludes it.
@@ -115,7 +115,7 @@ class NodeRecords:
         self._failed_at[cause] = self._clocks()
 
     def strike(
-        self, kind: RecordKind, node: str, verdict: Verdict, step: int, rehearsed: bool
+        self, kind: RecordKind, node: str, verdict: Interruption, step: int, rehearsed: bool
     ) -> None:
         record = self.new(kind, node, verdict.cause, verdict.evidence)
         record = replace(record, work=self._work, rank=verdict.rank, step=step)
@@ -129,7 +129,7 @@ class NodeRecords:
         for source in sorted({each.source for each in self.strikes() if each.node == node}):
             self.add(replace(record, source=source), lasting=not rehearsed)
 
-    def left_behind(self, verdict: Verdict) -> list[str]:
+    def left_behind(self, verdict: Interruption) -> list[str]:
         return sorted({each.node for each in left_behind(verdict, None, self.strikes())})
 
     def close_trials(self, active: Sequence[str]) -> list[NodeRecord]:

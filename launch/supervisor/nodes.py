@@ -10,8 +10,8 @@ from msgspec.structs import asdict, replace
 from ...run.journal import events as ev
 from ..health.findings import UNKILLABLE, GpuSummary, HealthFinding, Severity
 from ..history import Exclusions, NodeRecord
-from ..policy.recovery import Decision
-from ..policy.verdict import Verdict
+from ..policy.rules import Decision
+from ..policy.verdict import Interruption, PlannedRestart, Verdict
 from ..topology.hostlist import compress
 from .context import Context
 from .node_findings import NodeFindings
@@ -226,14 +226,15 @@ class NodePool:
         }
         return any(node in self.active for node in troubled - self.excluded)
 
-    def ailing(self) -> list[Verdict]:
+    def ailing(self) -> list[PlannedRestart]:
         """Reasons to swap an active node: the site wants it back, or a finding singles it out."""
         verdicts = []
         for node in sorted(set(self.findings.nodes).intersection(self.active)):
             wanted_back = [each for each in self.findings.of(node) if each.cause == "node_lost"]
             for finding in (wanted_back or self.findings.own(node))[:1]:
-                parts = finding.cause, (finding.message,), None, (node,)
-                verdicts.append(Verdict(*parts, "hardware", planned=True, by_health_check=True))
+                verdicts.append(
+                    PlannedRestart(finding.message, finding.cause, node, by_health_check=True)
+                )
         return verdicts
 
     def drop_unfit_spares(self) -> None:
@@ -300,7 +301,7 @@ class NodePool:
         self.records.note_return(node, reason, node in self.rehearsed)
         self.readmit(node, reason)
 
-    def apply(self, decision: Decision, verdict: Verdict, step: int, rehearsed: bool) -> None:
+    def apply(self, decision: Decision, verdict: Interruption, step: int, rehearsed: bool) -> None:
         records = self.records
         records.note_failure(verdict.cause)
         if verdict.cause == "storage":  # ranks stuck in its I/O say nothing about their nodes
@@ -316,7 +317,9 @@ class NodePool:
                 self._left_out_by_history.add(node)
             elif verdict.cause == "node_lost":
                 self._record_loss(node, verdict.evidence, rehearsed)
-            elif verdict.blame == "outage" or verdict.by_health_check:
+            elif (
+                isinstance(verdict, Verdict) and verdict.blame == "outage"
+            ) or verdict.by_health_check:
                 self.unblamed.add(node)  # until the review below, or a later one
             elif verdict.cause not in _UNRECORDED_CAUSES:
                 record = records.new("exclude", node, verdict.cause, verdict.evidence)
@@ -328,7 +331,7 @@ class NodePool:
         self.active = list(decision.active)
         self.review()
 
-    def clear_if_it_followed(self, verdict: Verdict) -> None:
+    def clear_if_it_followed(self, verdict: Interruption) -> None:
         """For slowness, which ends no attempt when it turns up in the same rank on a new node."""
         reason = f"the slowness followed rank {verdict.rank} to another node, so it is software's"
         self.records.note_failure(verdict.cause)

@@ -10,7 +10,7 @@ from ..health.findings import DATA, HealthFinding
 from ..health.monitor import longest_check_seconds
 from ..policy.blame import is_shared
 from ..policy.deaths import judge_findings
-from ..policy.verdict import Verdict
+from ..policy.verdict import Interruption, PlannedRestart, Verdict
 from ..topology.hostlist import compress
 from .context import Context
 from .fabric import find_bad_link
@@ -86,12 +86,14 @@ async def review_idle_nodes(context: Context, pool: NodePool) -> None:
         pool.close_trials()
 
 
-async def investigate(context: Context, pool: NodePool, verdict: Verdict) -> Verdict:
+async def investigate(context: Context, pool: NodePool, verdict: Interruption) -> Interruption:
     """Gives the verdict as it stands once the nodes have been compared, and had time to recover."""
     pool.findings.note_all_polled()  # as their ranks were halted
+    if isinstance(verdict, PlannedRestart):
+        return verdict
     if verdict.cause == "user_error" and context.data_files:
         verdict = await _find_nodes_without_data(context, pool) or verdict
-    if verdict.by_health_check and not verdict.planned:
+    if verdict.by_health_check:
         await wait_for_recovery(context, pool, len(pool.active))
         return _judge_again(context, pool, verdict)
     others = pool.findings.recent_network_trouble().intersection(pool.active)

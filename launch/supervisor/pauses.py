@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from ...run.link.messages import Requested
 from .. import protocol as wire
-from ..policy.recovery import may_grow
-from ..policy.verdict import Verdict
+from ..policy.rules import may_grow
+from ..policy.verdict import PlannedRestart
 from .checkpoints import CheckpointCommitter
 from .context import Context
 from .nodes import NodePool
@@ -22,22 +22,22 @@ class Pauses:
     pool: NodePool
     handler: RequestHandler
     saves: CheckpointCommitter
-    may_swap: Callable[[Verdict], bool]
+    may_swap: Callable[[PlannedRestart], bool]
     _warned: set[tuple[str, ...]] = field(default_factory=set)
     _retry_seconds: float = 0.0
     _retry_at: float = 0.0
 
-    def plan(self, straggler: Verdict | None) -> Verdict | None:
+    def plan(self, straggler: PlannedRestart | None) -> PlannedRestart | None:
         return self._for_a_request() or self._for_a_swap(straggler) or self._for_growth()
 
-    def _for_a_request(self) -> Verdict | None:
+    def _for_a_request(self) -> PlannedRestart | None:
         verdict = self.handler.reason_to_pause()
         if verdict and verdict.nodes and not self.may_swap(verdict):
             self.handler.refuse_swap(verdict.nodes[0])
             return None
         return verdict
 
-    def _for_a_swap(self, straggler: Verdict | None) -> Verdict | None:
+    def _for_a_swap(self, straggler: PlannedRestart | None) -> PlannedRestart | None:
         for verdict in filter(None, [*self.pool.ailing(), straggler]):
             # A script's last save may be long ago, so a swap could lose much.
             if not self.context.script and self.may_swap(verdict):
@@ -48,7 +48,7 @@ class Pauses:
                 self.context.warn(f"{verdict.evidence[0]}. It is not swapped", verdict.nodes[0])
         return None
 
-    def _for_growth(self) -> Verdict | None:
+    def _for_growth(self) -> PlannedRestart | None:
         settings, pool = self.context.settings, self.pool
         if self.context.script or len(pool.active) == settings.cluster.nodes:
             return None
@@ -58,7 +58,7 @@ class Pauses:
             self._retry_save()
             return None
         self._retry_seconds = 0.0
-        return Verdict("none", (f"fit to train again: {', '.join(spares)}",), planned=True)
+        return PlannedRestart(f"fit to train again: {', '.join(spares)}")
 
     def _retry_save(self) -> None:
         """Another size can load only from disk, so growth waits until a save has succeeded."""

@@ -16,7 +16,7 @@ from ...run.requests import PendingRequest
 from ...run.saving.readers import readers_after
 from ...run.text import duration
 from .. import protocol as wire
-from ..policy.verdict import Verdict
+from ..policy.verdict import PlannedRestart
 from ..waiting import in_thread
 from .connections import TICK_SECONDS
 from .context import Context
@@ -98,16 +98,17 @@ class RequestHandler:
         ready = itertools.takewhile(lambda each: not each.waits_for, self._open.values())
         return [each.asked for each in ready if each.asked.is_edit]
 
-    def reason_to_pause(self) -> Verdict | None:
+    def reason_to_pause(self) -> PlannedRestart | None:
         """For a request that needs the ranks to end at a step boundary."""
         for each in filter(lambda each: not each.refusal, self._open.values()):
             by, request = each.asked.by, each.asked.request
             if isinstance(request, requests.Swap) and request.node in self._pool.active:
-                evidence = (f"{by} asked for {request.node} to be swapped",)
-                return Verdict("none", evidence, None, (request.node,), "hardware", planned=True)
+                return PlannedRestart(
+                    f"{by} asked for {request.node} to be swapped", suspect=request.node
+                )
             if each.asked in self._ready_edits():
                 kind = type(request).__name__.lower()
-                return Verdict("none", (f"{by} asked for a {kind}",), planned=True)
+                return PlannedRestart(f"{by} asked for a {kind}")
         return None
 
     @property

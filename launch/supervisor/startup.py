@@ -14,7 +14,7 @@ from ...run.schedule.data import recorded_data
 from ...run.text import natural_order, plural
 from .. import protocol as wire
 from ..policy.deaths import judge_findings
-from ..policy.recovery import arrange
+from ..policy.rules import arrange
 from ..scheduler import StartReport
 from .assignment import assign_nodes, learn_topology
 from .context import Context

@@ -7,11 +7,12 @@ from ...run.control.loss_monitor import LossMonitor
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.saving.intervals import IntervalTuner
+from ...run.workload import Workload
 from .. import protocol as wire
-from ..policy.incident import incident_of
 from ..policy.limits import HangLimits
-from ..policy.recovery import Decision, Situation, decide, may_swap
-from ..policy.verdict import Verdict
+from ..policy.recovery import incident_of
+from ..policy.rules import Decision, Situation, decide, may_swap
+from ..policy.verdict import Interruption, PlannedRestart, Verdict
 from .assignment import assign_nodes, best_spares_first
 from .attempt import Attempt, Experience
 from .checkpoints import CheckpointCommitter
@@ -86,16 +87,24 @@ class Supervisor:
         may_move = self._handler.has_edits and self._context.stop == "no"
         return attempt.complete and self._at_last_step() and not may_move
 
-    async def _give_up(self, verdict: Verdict, decision: Decision) -> ev.Ended:
+    async def _give_up(self, verdict: Interruption, decision: Decision) -> ev.Ended:
         state: ev.Ending = "queued" if decision.action == "requeue" else "failed"
         reason = decision.reason
         if not await self._secure():
             reason = f"{reason.rstrip('.')}; {self._saves.problem}"
             state = "failed" if self._context.stop_is_final else state
-        return ev.Ended(state, reason, verdict.final and verdict.cause == "user_error")
+        return ev.Ended(
+            state,
+            reason,
+            isinstance(verdict, Verdict) and verdict.final and verdict.cause == "user_error",
+        )
 
-    async def _decide(self, verdict: Verdict) -> Decision:
-        if verdict.blame in ("hardware", "outage"):
+    async def _decide(self, verdict: Interruption) -> Decision:
+        if (
+            verdict.nodes
+            if isinstance(verdict, PlannedRestart)
+            else verdict.blame in ("hardware", "outage")
+        ):
             self._pool.use_reserves(len(self._pool.active), gone=verdict.nodes)
         context, situation = self._context, self._situation()
         sound = best_spares_first(context, situation.active, verdict.nodes, self._pool.sound_spares)
@@ -141,7 +150,7 @@ class Supervisor:
         parts = self._context, self._pool, self._saves, self._pauses, self._experience
         return Attempt(*parts, number)
 
-    async def _run_attempt(self, attempt: Attempt) -> Verdict | None:
+    async def _run_attempt(self, attempt: Attempt) -> Interruption | None:
         furthest, began = self._state.furthest_step, time.monotonic()
         verdict = await attempt.run()
         self._stalls = 0 if self._context.has_progressed(furthest, began) else self._stalls + 1
@@ -164,12 +173,12 @@ class Supervisor:
             exclusions=len(pool.excluded.intersection(answering) - pool.unblamed),
             incidents=self._incidents,
             stalls=self._stalls,
-            is_script=bool(self._context.script),
+            workload=Workload.of(self._context.script),
             strikes=pool.records.strikes(),
             clears=pool.records.clears(),
         )
 
-    def _record(self, attempt: Attempt, verdict: Verdict, decision: Decision) -> None:
+    def _record(self, attempt: Attempt, verdict: Interruption, decision: Decision) -> None:
         rehearsed = attempt.rehearsed or bool(self._pool.rehearsed.intersection(verdict.nodes))
         kept = f"stacks and flight-recorder dumps: {self._context.run.evidence(attempt.number)}"
         log = f"log: {self._context.run.rank_log(attempt.number, verdict.rank or 0)}"
@@ -215,7 +224,7 @@ class Supervisor:
         is_leaving = self._state.leaving and not context.stop_is_final
         if context.killed_script is None or is_leaving:
             return ev.Ended.as_asked()
-        verdict = Verdict("none", (context.killed_script,), planned=True)
+        verdict = PlannedRestart(context.killed_script)
         incident = incident_of(
             verdict,
             Decision("stop"),

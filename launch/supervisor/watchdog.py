@@ -17,7 +17,7 @@ from ..policy.hangs import (
 )
 from ..policy.limits import HangLimits
 from ..policy.stragglers import slow_ranks
-from ..policy.verdict import Verdict
+from ..policy.verdict import PlannedRestart, Verdict
 from .context import Context
 
 _ANSWER_SECONDS = 10.0
@@ -139,7 +139,7 @@ class Watchdog:
             return None
         return Verdict("storage", (f"storage has been stalled for {duration(still)}", evidence))
 
-    def look_for_straggler(self) -> Verdict | None:
+    def look_for_straggler(self) -> PlannedRestart | None:
         now, steps = time.monotonic(), self._tuner.step_seconds
         made = self._steps - self._steps_surveyed
         if now < self._surveyed_at + _SURVEY_SECONDS or not made or not steps:
@@ -158,8 +158,6 @@ class Watchdog:
         }
         for node in sorted(worst, key=lambda node: -busy[worst[node]]):
             if (lasted := self._slow_seconds[node]) >= self._settings.straggler_seconds:
-                evidence = (f"{slow[worst[node]]}; it has for {duration(lasted)}",)
-                return Verdict(
-                    "straggler", evidence, worst[node], (node,), "hardware", planned=True
-                )
+                reason = f"{slow[worst[node]]}; it has for {duration(lasted)}"
+                return PlannedRestart(reason, "straggler", node, worst[node])
         return None

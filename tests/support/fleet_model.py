@@ -12,7 +12,7 @@ from outlast.launch import history
 from outlast.launch import protocol as wire
 from outlast.launch.health.findings import DATA, HealthFinding
 from outlast.launch.policy.deaths import judge_ending, judge_findings, read_rank_exit
-from outlast.launch.policy.recovery import arrange
+from outlast.launch.policy.rules import arrange
 from outlast.launch.supervisor import node_records, outages
 from outlast.launch.supervisor.connections import AgentConnections
 from outlast.launch.supervisor.context import Context

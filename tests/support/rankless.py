@@ -12,7 +12,7 @@ import pytest
 from outlast.launch import protocol as wire
 from outlast.launch.agent.snapshots import SnapshotReplicator
 from outlast.launch.policy.snapshots import complete_sets
-from outlast.launch.policy.verdict import Verdict
+from outlast.launch.policy.verdict import PlannedRestart, Verdict
 from outlast.launch.supervisor import checkpoints as committing
 from outlast.launch.supervisor.context import Context
 from outlast.launch.supervisor.milestones import Milestones
@@ -34,7 +34,7 @@ from support.storage import Storage
 NODES = ("node0", "node1", "node2")
 CLUSTER = ["cluster={nodes: 3, min_nodes: 1}", "train={steps: 100000, global_batch: 12}"]
 CLUSTER += ["train.micro_batch=2", "recovery.max_restarts=1000"]
-PAUSE = Verdict("none", ("a pause",), planned=True)
+PAUSE = PlannedRestart("a pause")
 
 
 @pytest.fixture

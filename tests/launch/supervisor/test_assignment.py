@@ -1,8 +1,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from outlast.launch.policy.recovery import Situation, decide, may_grow
-from outlast.launch.policy.verdict import Verdict
+from outlast.launch.policy.rules import Situation, decide, may_grow
+from outlast.launch.policy.verdict import PlannedRestart
 from outlast.launch.supervisor.assignment import assign_nodes, best_spares_first
 from outlast.launch.topology.formats import Topology
 from outlast.run.settings import load_settings
@@ -29,5 +29,5 @@ def test_a_shrunk_run_grows_only_by_whole_replicas():
     assert not may_grow(settings, "ab", "c")
     assert may_grow(settings, "ab", "cd")
     situation = Situation(0, 1, list("ab"), list("cd"), (), 0, [], 0)
-    decision = decide(settings, Verdict("none", ("",), planned=True), situation)
+    decision = decide(settings, PlannedRestart(""), situation)
     assert (decision.action, decision.active) == ("grow", list("abcd"))

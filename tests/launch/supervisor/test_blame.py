@@ -7,7 +7,7 @@ import random
 import pytest
 
 from outlast.launch.history import NodeRecord, write_record
-from outlast.launch.policy.verdict import Verdict
+from outlast.launch.policy.verdict import PlannedRestart
 from outlast.run.link.messages import Failed
 from support.fleet_model import FLAPS, NO_DATA, PORT_DOWN, SCRIPT, XID, Cluster
 
@@ -192,11 +192,11 @@ async def test_a_nan_that_stays_with_a_node_counts_only_if_it_goes_with_it(clust
 @pytest.mark.parametrize("follows", [True, False])
 async def test_slowness_counts_against_a_node_unless_it_follows_the_rank(cluster, follows):
     job = await cluster.start(cluster.nodes[:6], FOUR)
-    slow = Verdict("straggler", ("slow",), 1, ("n1",), "hardware", planned=True)
+    slow = PlannedRestart("slow", "straggler", "n1", 1)
     assert (await job.judge(slow)).action == "swap"
     await job.train(120)
     for _ in range(2 * follows):
-        again = Verdict("straggler", ("slow",), 1, ("n4",), "hardware", planned=True)
+        again = PlannedRestart("slow", "straggler", "n4", 1)
         assert job.supervisor._pauses._for_a_swap(again) is None
     await job.train(HOUR)
     assert blamed(cluster) == (([], []) if follows else (["n1"], ["n1"]))

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from outlast.launch import protocol as wire
-from outlast.launch.policy.recovery import Decision
+from outlast.launch.policy.rules import Decision
 from outlast.launch.supervisor import checkpoints as committing
 from outlast.launch.supervisor import pauses
 from outlast.run import requests

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from outlast.launch.hooks import run_hook
 from outlast.launch.slurm.submission import Submission, note_queued
-from outlast.launch.supervisor.hooks import run_hook
 from outlast.report.publish import publishing
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
