@@ -59,7 +59,7 @@ def is_mine(run: RunDirectory) -> bool:
 def ask(run: RunDirectory, request: requests.Request, wait: bool) -> bool:
     """Gives whether it has been carried out. If not, it waits in the run's directory."""
     steers = isinstance(request, requests.Change | requests.Rewind)
-    if not (steers or is_live(run)) and (state := read_status(run)["state"]) != "queued":
+    if not (steers or is_live(run)) and (state := read_status(run).state) != "queued":
         raise UserError(f"{run.root} is neither running nor queued: it is {state}")
     refuse_shared_checkpoints(run)
     if isinstance(request, requests.Rewind) and is_live(run):
@@ -102,6 +102,6 @@ def _release_holds(run: RunDirectory, request: str, step: int) -> None:
 
 def _is_at_rest(run: RunDirectory, state: RunState) -> bool:
     """A dead supervisor's last saves are first seen to by the next, and a job may start now."""
-    if state.started is None or read_status(run)["state"] == "queued":
+    if state.started is None or read_status(run).state == "queued":
         return False
     return state.ended is not None or not state.started.trains

@@ -97,9 +97,9 @@ def simulate(
     from ..launch.simulation.costs import parse_costs
     from ..launch.simulation.measured import measure_costs
     from ..launch.simulation.replay import replay
-    from ..report.figures import figures
-    from ..report.policies import outcome, recommendations, simulation_text
-    from ..report.summary import fold_events
+    from ..report.ledger import Ledger
+    from ..report.summary.figures import build_report
+    from ..report.summary.policies import policy_result, recommendations, simulation_text
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_events
     from ..run.plan.cards import find_card
@@ -114,13 +114,13 @@ def simulate(
 
     outcomes = []
     for policy, scenario in planned.scenarios.items():
-        ledger = fold_events(replay(scenario))
+        ledger = Ledger.of(replay(scenario))
         intervals = study.first_intervals(scenario)
-        outcomes.append(outcome(policy, ledger, intervals, scenario.costs.step))
+        outcomes.append(policy_result(policy, ledger, intervals, scenario.costs.step))
         if policy == study.AS_CONFIGURED:
             configured = ledger
     found = {
-        **figures(configured, price),
+        **build_report(configured, price),
         "assumptions": planned.assumptions,
         "policies": list(map(asdict, outcomes)),
         "recommendations": recommendations(outcomes, study.PACED),

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,6 +18,7 @@ from .arguments import AsJson, Html, Price, Run, check_price, local_path
 from .output import echo
 
 if TYPE_CHECKING:
+    from ..report.status import RunStatus
     from ..run.directory import RunDirectory
 
 _WATCH_SECONDS = 1.0
@@ -40,7 +41,7 @@ def status(
     if as_json and watch:
         raise UserError("--json prints one document, so it cannot be combined with --watch")
     if not watch:
-        print(json.dumps(next(statuses)) if as_json else next(texts))
+        print(json.dumps(next(statuses).as_json()) if as_json else next(texts))
     elif sys.stdout.isatty():
         _show_in_place(texts)
     else:
@@ -48,7 +49,7 @@ def status(
             print(text, flush=True)
 
 
-def _follow(directory: "RunDirectory") -> Iterator[dict[str, Any]]:
+def _follow(directory: "RunDirectory") -> Iterator["RunStatus"]:
     """The status now, and then every second until the run ends. Slurm is asked more rarely."""
     from ..launch.slurm.pending import pending_reason
     from ..launch.slurm.queue import has_job
@@ -56,13 +57,13 @@ def _follow(directory: "RunDirectory") -> Iterator[dict[str, Any]]:
 
     found, asked = read_status(directory, has_job, pending_reason), time.monotonic()
     yield found
-    while found["state"] in ("queued", *RUNNING) or found["in_queue"]:
+    while found.state in ("queued", *RUNNING) or found.in_queue:
         time.sleep(_WATCH_SECONDS)
         before, found = found, read_status(directory)
-        if found["state"] != before["state"] or time.monotonic() - asked > _SLURM_SECONDS:
+        if found.state != before.state or time.monotonic() - asked > _SLURM_SECONDS:
             found, asked = read_status(directory, has_job, pending_reason), time.monotonic()
         else:
-            found |= {key: before[key] for key in ("in_queue", "pending_reason")}
+            found.in_queue, found.pending_reason = before.in_queue, before.pending_reason
         yield found
 
 
@@ -106,9 +107,9 @@ def watch(
 ) -> None:
     """Send an alert when a run is stalled, slow, failed, or neither running nor queued."""
     from ..launch.slurm.queue import has_job
-    from ..report.watch.hooks import WEBHOOK_VARIABLE, Command, Hook, Terminal, Webhook
-    from ..report.watch.judgement import Limits
-    from ..report.watch.mailbox import default_state_folder
+    from ..report.watch.alert_queue import default_state_folder
+    from ..report.watch.hooks import WEBHOOK_VARIABLE, CommandHook, Hook, TerminalHook, Webhook
+    from ..report.watch.rules import AlertLimits
     from ..report.watch.watcher import Watcher
 
     for flag, value, floor in [
@@ -124,12 +125,14 @@ def watch(
     inherited = os.environ.pop(WEBHOOK_VARIABLE, None)
     url = inherited if webhook is None else webhook
     hooks: list[Hook] = [] if url is None else [Webhook(url)]
-    hooks += [] if command is None else [Command(command)]
+    hooks += [] if command is None else [CommandHook(command)]
     watcher = Watcher(
         # Not resolved, which would wait for the run's storage.
         root=Path(os.path.normpath(Path(run).expanduser().absolute())),
-        hooks=hooks or [Terminal()],
-        limits=Limits(60 * stalled_minutes, 3600 * queued_hours, slow_ratio, 60 * slow_minutes),
+        hooks=hooks or [TerminalHook()],
+        limits=AlertLimits(
+            60 * stalled_minutes, 3600 * queued_hours, slow_ratio, 60 * slow_minutes
+        ),
         has_job=has_job,
         state_folder=state or default_state_folder(),
         wandb=wandb,
@@ -148,17 +151,18 @@ def report(
     price: Price = None,
 ) -> None:
     """Show where a run's time went: MFU, ETTR, MTTF and incidents."""
-    from ..report.figures import figures, step_fields
-    from ..report.summary import failed_rehearsal, fold, summary_text, table_text
-    from ..report.words import comparison
+    from ..report.ledger import read_ledger
+    from ..report.summary.figures import build_report, step_fields
+    from ..report.summary.text import drill_failure, summary_text, table_text
+    from ..report.summary.wording import comparison
     from ..run.directory import RunDirectory
 
     check_price(price)
     if steps and len(runs) > 1:
         raise UserError("--steps takes one run")
     directories = {run: RunDirectory.existing(run) for run in runs}
-    ledgers = {run: fold(directory) for run, directory in directories.items()}
-    found = {run: figures(ledger, price) for run, ledger in ledgers.items()}
+    ledgers = {run: read_ledger(directory) for run, directory in directories.items()}
+    found = {run: build_report(ledger, price) for run, ledger in ledgers.items()}
     if html:
         from ..report.page import write_page
 
@@ -173,7 +177,7 @@ def report(
         echo(table_text(comparison(found)))
     else:
         echo(summary_text(ledgers[runs[0]], found[runs[0]]))
-    failures = {run: why for run, ledger in ledgers.items() if (why := failed_rehearsal(ledger))}
+    failures = {run: why for run, ledger in ledgers.items() if (why := drill_failure(ledger))}
     if failures and not steps:
         for run, why in failures.items():
             print(printable_lines(f"outlast: {run}: {why}"), file=sys.stderr)
@@ -197,15 +201,15 @@ def publish(
     ] = False,
 ) -> None:
     """Send Weights & Biases what it lacks of a run, and follow a live one to its end."""
-    from ..report.publish.by_hand import destination, talking_to_wandb
+    from ..report.publish.commands import exiting_on_error, wandb_settings
     from ..run.directory import RunDirectory
 
     directory = RunDirectory.existing(run)
-    chosen = destination(directory, project, entity, id_suffix)
-    with talking_to_wandb():
-        from ..report.publish.to_wandb import publish_by_hand
+    chosen = wandb_settings(directory, project, entity, id_suffix)
+    with exiting_on_error():
+        from ..report.publish.to_wandb import publish_run
 
-        step = publish_by_hand(
+        step = publish_run(
             directory,
             chosen,
             mode="offline" if offline else "online",
@@ -223,11 +227,11 @@ def dashboard(
     entity: Entity = None,
 ) -> None:
     """Create a Weights & Biases dashboard for a project's runs."""
-    from ..report.publish.by_hand import destination, talking_to_wandb
+    from ..report.publish.commands import exiting_on_error, wandb_settings
     from ..run.directory import RunDirectory
 
-    chosen = destination(None if run is None else RunDirectory.existing(run), project, entity)
-    with talking_to_wandb():
+    chosen = wandb_settings(None if run is None else RunDirectory.existing(run), project, entity)
+    with exiting_on_error():
         from ..report.publish.client import project_of, require_login
 
         require_login()

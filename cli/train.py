@@ -166,12 +166,12 @@ def stop(run: Run) -> None:
         asked = True
         time.sleep(_POLL_SECONDS)
     found = read_status(directory)
-    if found["state"] in ("queued", "lost") and found["job"] and not is_mine(directory):
-        job = found["job"] if found["state"] == "queued" else None
+    if found.state in ("queued", "lost") and found.job and not is_mine(directory):
+        job = found.job if found.state == "queued" else None
         name = requests.leave(directory, requests.StopJob(job))
         print(f"asked: its next job will stop as soon as it starts ({directory.requests / name})")
         return
-    if is_mine(directory) and withdraw(directory, found["state"]):
+    if is_mine(directory) and withdraw(directory, found.state):
         asked = True
     found = read_status(directory)
     print(("" if asked else "not running: ") + status_text(found).splitlines()[0])
@@ -181,5 +181,5 @@ def stop(run: Run) -> None:
         if saved < state.step:
             last = f"The last checkpoint is of step {saved}" if saved else "There is no checkpoint"
             print(f"Step {state.step} was not saved. {last}.")
-    if asked and found["state"] in ("failed", "lost"):
+    if asked and found.state in ("failed", "lost"):
         raise typer.Exit(1)

@@ -7,9 +7,9 @@ from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent, Notice
 from ..run.progress import ProgressPrinter
 from ..run.system.logs import log
-from .ledger import Ledger
-from .summary import failed_rehearsal, fold, summary_text
-from .words import describe_recovery
+from .ledger import Ledger, read_ledger
+from .summary.text import drill_failure, summary_text
+from .summary.wording import describe_recovery
 
 
 class LiveReport:
@@ -18,7 +18,7 @@ class LiveReport:
     def __init__(self, run: RunDirectory) -> None:
         self._ledger: Ledger | None = Ledger()
         self._printer = ProgressPrinter(lambda: self._ledger.ettr if self._ledger else None)
-        self._ledger = self._with_ledger(lambda _: fold(run))
+        self._ledger = self._with_ledger(lambda _: read_ledger(run))
 
     def observe(self, event: AnyEvent) -> None:
         warning = self._with_ledger(lambda ledger: _apply(ledger, event))
@@ -32,7 +32,7 @@ class LiveReport:
 
     def conclude(self) -> str | None:
         """Prints the summary. Gives why the run's rehearsal has failed, if it has."""
-        failure = self._with_ledger(failed_rehearsal)
+        failure = self._with_ledger(drill_failure)
         if text := self._with_ledger(summary_text):
             log.info(text)
         return failure

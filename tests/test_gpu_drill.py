@@ -5,7 +5,7 @@ import json
 import pytest
 
 from outlast.launch.slurm.batch_script import sbatch_options
-from outlast.report.recovered_losses import STEPS_WITH_TOLERANCE, TOLERANCE
+from outlast.report.ledger.recovered_losses import STEPS_WITH_TOLERANCE, TOLERANCE
 from outlast.run.data import check_data
 from outlast.run.settings import load_settings
 from support.emulator import emulated

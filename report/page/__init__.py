@@ -1,6 +1,7 @@
 """One self-contained HTML page: no script, no network, and whatever a log said stays text."""
 
 from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,11 @@ import jinja2
 from ...run.errors import UserError
 from ...run.progress import ACTIONS, describe_incident
 from ...run.text import duration, percent, plural, si
-from .. import words
-from ..figures import Figures
 from ..ledger import Ledger
+from ..summary import wording
+from ..summary.figures import Report
 from .charts import compare_losses, run_charts
 from .marks import named
-from .style import STYLE
-from .template import TEMPLATE
 from .timeline import timeline
 
 # Together these keep a page under 5 MB.
@@ -23,7 +22,7 @@ _SHOWN_INCIDENTS = 500
 _EVIDENCE_CHARACTERS = 500_000
 
 
-def write_page(path: Path, ledgers: Mapping[str, Ledger], found: Mapping[str, Figures]) -> None:
+def write_page(path: Path, ledgers: Mapping[str, Ledger], found: Mapping[str, Report]) -> None:
     page = render_page(ledgers, found).encode(errors="backslashreplace")
     try:
         path.write_bytes(page)
@@ -31,23 +30,24 @@ def write_page(path: Path, ledgers: Mapping[str, Ledger], found: Mapping[str, Fi
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def render_page(ledgers: Mapping[str, Ledger], found: Mapping[str, Figures]) -> str:
+def render_page(ledgers: Mapping[str, Ledger], found: Mapping[str, Report]) -> str:
     jinja = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     jinja.filters |= {"duration": duration, "si": si, "plural": plural}
-    jinja.filters |= {"percent": percent, "amount": words.amount, "dollars": words.dollars}
-    jinja.globals |= {"words": words, "ACTIONS": ACTIONS, "describe": describe_incident}
+    jinja.filters |= {"percent": percent, "amount": wording.amount, "dollars": wording.dollars}
+    jinja.globals |= {"wording": wording, "ACTIONS": ACTIONS, "describe": describe_incident}
+    files = resources.files(__name__)
     several = len(ledgers) > 1
-    return jinja.from_string(TEMPLATE).render(
-        style=STYLE,
+    return jinja.from_string((files / "page.html").read_text("utf-8")).render(
+        style=(files / "style.css").read_text("utf-8"),
         runs=[_run(name, ledger, found[name]) for name, ledger in ledgers.items()],
-        table=words.comparison(dict(found)) if several else None,
+        table=wording.comparison(dict(found)) if several else None,
         losses=compare_losses(ledgers) if several else None,
     )
 
 
-def _run(name: str, ledger: Ledger, found: Figures) -> dict[str, Any]:
+def _run(name: str, ledger: Ledger, found: Report) -> dict[str, Any]:
     numbered = enumerate(ledger.interruptions, 1)
     costliest = sorted(numbered, key=lambda each: -each[1].lost_seconds)[:_SHOWN_INCIDENTS]
     shown = dict(sorted(costliest, key=lambda each: each[0]))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from ..interruptions import Interruption
 from ..ledger import Ledger
-from ..steps import Fate, KeptStep, speed_of
+from ..ledger.interruptions import Interruption
+from ..ledger.steps import StepRecord, StepStatus, speed_of
 from . import marks
 from .axes import Axis
 from .marks import Marks
@@ -17,7 +17,7 @@ _MOST_PIECES = 3000
 _LEGEND = {"kept": "kept", "undone": "rolled back", "discarded": "discarded"}
 
 Points = list[tuple[float, float]]
-Measure = Callable[[KeptStep], float]
+Measure = Callable[[StepRecord], float]
 
 _loss: Measure = attrgetter("loss")
 _number: Measure = attrgetter("step")
@@ -41,13 +41,13 @@ def run_charts(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Ch
     times = marks.place(marks.by_time(ledger, incidents), wall, gap=8)
     charts = []
     if made := [step for step in ledger.steps.made if step.loss is not None]:
-        pieces: dict[Fate, list[list[KeptStep]]] = {
+        pieces: dict[StepStatus, list[list[StepRecord]]] = {
             "kept": [],
             "recomputed": [],
             "discarded": [],
         }
-        for (_, fate), steps in groupby(made, attrgetter("attempt", "fate")):
-            pieces[fate].append(_extremes(list(steps), _stride(made)))
+        for (_, status), steps in groupby(made, attrgetter("attempt", "status")):
+            pieces[status].append(_extremes(list(steps), _stride(made)))
         kept = pieces["kept"]
         joined = [[step for steps in kept for step in steps]]
         lost = {
@@ -90,11 +90,11 @@ def compare_losses(ledgers: Mapping[str, Ledger]) -> Chart | None:
     return _chart("Loss by step", Axis(0, last or 1), None, series, Marks({}, {}), legend)
 
 
-def _stride(steps: Sequence[KeptStep]) -> int:
+def _stride(steps: Sequence[StepRecord]) -> int:
     return len(steps) // _BUCKETS + 1
 
 
-def _extremes(steps: Sequence[KeptStep], stride: int) -> list[KeptStep]:
+def _extremes(steps: Sequence[StepRecord], stride: int) -> list[StepRecord]:
     """Each bucket's lowest and highest loss, so that a spike of one step still shows."""
     chosen = [steps[0]]
     for start in range(0, len(steps), stride):
@@ -104,11 +104,11 @@ def _extremes(steps: Sequence[KeptStep], stride: int) -> list[KeptStep]:
     return chosen + [steps[-1]] * (steps[-1] is not chosen[-1])
 
 
-def _points(lines: Iterable[Sequence[KeptStep]], x: Measure) -> list[Points]:
+def _points(lines: Iterable[Sequence[StepRecord]], x: Measure) -> list[Points]:
     return [[(x(step), _loss(step)) for step in line] for line in lines]
 
 
-def _mfu(steps: Sequence[KeptStep], stride: int) -> Points:
+def _mfu(steps: Sequence[StepRecord], stride: int) -> Points:
     """Each bucket's, as a whole."""
     points = []
     for start in range(0, len(steps), stride):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from ...run.journal import events as ev
-from ..interruptions import Interruption
 from ..ledger import Ledger
-from ..steering import Intervention
+from ..ledger.interruptions import Interruption
+from ..ledger.interventions import Intervention
 from .axes import Axis
 
 _STYLES = {ev.Forked: "fork", ev.Rewound: "rewind", ev.Changed: "change"}

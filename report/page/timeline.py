@@ -7,9 +7,9 @@ from itertools import groupby
 from operator import attrgetter
 
 from ...run.text import natural_order
-from ..interruptions import Interruption
 from ..ledger import Ledger
-from ..time_account import Period
+from ..ledger.interruptions import Interruption
+from ..ledger.time_account import Period
 from .axes import Axis
 
 _SHOWN_NODES = 24
@@ -17,7 +17,7 @@ _MOST_PERIODS = 6000
 
 
 @dataclass(frozen=True)
-class Row:
+class Lane:
     name: str
     covers: dict[str, str]
     """Paths that hide the run's own strip wherever this node was not active, by CSS class."""
@@ -30,7 +30,7 @@ class Timeline:
     axis: Axis
     strip: dict[str, str]
     """Paths by category, over a productive ground."""
-    rows: list[Row]
+    rows: list[Lane]
     other_nodes: int
 
 
@@ -44,35 +44,35 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
         for node in [*each.incident.nodes, each.incident.suspect, None]:
             marks[node][number] = axis.place(each.at)
 
-    nodes = list(ledger.holdings.active_seconds(now))
+    nodes = list(ledger.nodes.active_seconds(now))
     excluded = Counter(
         node
-        for job in ledger.holdings.jobs
+        for job in ledger.nodes.jobs
         for node, changes in job.changes.items()
         if changes and changes[-1][1] == "excluded"
     )
     nodes.sort(key=lambda node: (-len(marks.get(node, ())), -excluded[node], natural_order(node)))
-    rows = [Row("the run", {}, marks[None])]
+    rows = [Lane("the run", {}, marks[None])]
     for node in sorted(nodes[:_SHOWN_NODES], key=natural_order):
         covers, held_until = defaultdict(list), 0.0
-        for job in ledger.holdings.jobs:
+        for job in ledger.nodes.jobs:
             for role, start, end in job.spells(node, now):
                 covers["absent"].append((held_until, start))
                 covers[role].append((start, end))
                 held_until = end
         covers["absent"].append((held_until, now))
         covers.pop("active", None)
-        rows.append(Row(node, {role: _path(axis, covers[role]) for role in covers}, marks[node]))
+        rows.append(Lane(node, {role: _path(axis, covers[role]) for role in covers}, marks[node]))
     strip: dict[str, str] = {category: _path(axis, spans[category]) for category in spans}
     return Timeline(axis, strip, rows, max(len(nodes) - _SHOWN_NODES, 0))
 
 
 def _periods(ledger: Ledger) -> list[Period]:
-    undone = (step for step in ledger.steps.made if step.fate != "kept")
+    undone = (step for step in ledger.steps.made if step.status != "kept")
     periods = list(ledger.time.periods)
-    for (_, fate), group in groupby(undone, attrgetter("attempt", "fate")):
+    for (_, status), group in groupby(undone, attrgetter("attempt", "status")):
         steps = list(group)
-        periods.append(Period(steps[0].at - steps[0].productive, steps[-1].at, fate))
+        periods.append(Period(steps[0].at - steps[0].productive, steps[-1].at, status))
     return periods
 
 

@@ -1,5 +1,5 @@
 """Follows the journal into Weights & Biases and Prometheus, in processes of their own."""
 
-from .keeper import publishing
+from .supervised import publishing
 
 __all__ = ["publishing"]

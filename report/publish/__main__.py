@@ -14,8 +14,8 @@ import msgspec
 from ...run.directory import RunDirectory
 from ...run.settings import Settings
 from ...run.system.logs import configure_logging
-from .keeper import Remark, Target, drain_seconds, kill_descendants
 from .redaction import without_secrets
+from .supervised import Remark, Target, drain_seconds, kill_descendants
 
 _NICENESS = 5
 

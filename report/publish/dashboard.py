@@ -1,6 +1,6 @@
 """A W&B workspace that lays out what the publisher sends."""
 
-from ..time_account import CATEGORIES
+from ..ledger.time_account import CATEGORIES
 from .client import wandb  # first, since it switches wandb's error reporting off
 from .history import AXES
 

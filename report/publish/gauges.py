@@ -4,8 +4,8 @@ from ...run.journal import events as ev
 from ...run.journal.state import RunState
 from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
-from ..holdings import Role, present_roles
 from ..ledger import Ledger
+from ..ledger.nodes import Role, present_roles
 
 
 class Gauges:

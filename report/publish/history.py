@@ -9,8 +9,8 @@ from ...run.journal import events as ev
 from ...run.model.weights import by_layer
 from ...run.progress import incident_and_action
 from ...run.text import at_step
-from ..figures import failures_by_node, steering
-from ..holdings import ROLES
+from ..ledger.nodes import ROLES
+from ..summary.figures import failures_by_node, steering
 from .curves import Curves, Values
 from .gauges import Gauges
 
@@ -43,7 +43,7 @@ class Alert:
 
 
 @dataclass(frozen=True)
-class Row:
+class HistoryRow:
     number: int
     """W&B's own step: milliseconds into the run, made to rise strictly. Unlike a count of rows, it
     stays right when a dying host takes with it the end of a journal that was already published."""
@@ -52,12 +52,12 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class SummaryTable:
     columns: tuple[str, ...]
     rows: list[list[Any]]
 
 
-class History:
+class WandbHistory:
     def __init__(self) -> None:
         self.gauges = Gauges()
         self._curves = Curves()
@@ -66,19 +66,21 @@ class History:
         self._ledger_shown = 0.0
         self._nodes_with_curves: set[str] = set()
 
-    def rows(self, event: ev.AnyEvent) -> Iterator[Row]:
+    def rows(self, event: ev.AnyEvent) -> Iterator[HistoryRow]:
         self.gauges.apply(event)
         if self._began is None:
             self._began = event.t
         elapsed = max(event.t - self._began, 0.0)
         clock = {"_timestamp": event.t}
         for values in self._curves.rows(event, self.gauges.step):
-            yield Row(self._next_number(elapsed), values | clock, None)
+            yield HistoryRow(self._next_number(elapsed), values | clock, None)
         if values := self._news(event) | self._ledger(event):
             values |= {TIME_AXIS: elapsed / 3600, **clock}
             # A command on a run at rest only repeats how the run had ended.
-            restated = (started := self.gauges.run.started) and not started.trains
-            yield Row(self._next_number(elapsed), values, None if restated else _alert(event))
+            ending_repeated = (started := self.gauges.run.started) and not started.trains
+            yield HistoryRow(
+                self._next_number(elapsed), values, None if ending_repeated else _alert(event)
+            )
 
     def config(self) -> dict[str, Any]:
         """What the settings alone do not say of the run's course, and of what its speed is of."""
@@ -88,7 +90,7 @@ class History:
             known |= {name: getattr(setup, name) for name in ("device", "kernels", "peak_source")}
         return {name: value for name, value in known.items() if value}
 
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, SummaryTable]:
         gauges = self.gauges
         incidents = [
             [
@@ -120,9 +122,9 @@ class History:
             "evidence advice"
         )
         return {
-            "incidents": Table(tuple(columns.split()), incidents),
-            "nodes": Table(("node", "role", "failures", "last_warning"), nodes),
-            "steering": Table(("step", "hours", "what", "by"), interventions),
+            "incidents": SummaryTable(tuple(columns.split()), incidents),
+            "nodes": SummaryTable(("node", "role", "failures", "last_warning"), nodes),
+            "steering": SummaryTable(("step", "hours", "what", "by"), interventions),
         }
 
     def _hours(self, time: float) -> float:

@@ -14,8 +14,8 @@ from ...run.journal.causes import Cause
 from ...run.journal.events import Ending
 from ...run.journal.reading import Follower
 from ...run.settings.publishing import Prometheus
-from ..figures import failures_by_cause, failures_by_node, steering
-from ..holdings import ROLES
+from ..ledger.nodes import ROLES
+from ..summary.figures import failures_by_cause, failures_by_node, steering
 from .gauges import Gauges
 
 _POLL_SECONDS = 1.0

@@ -21,9 +21,9 @@ from ...run.journal.pulse import read_pulse
 from ...run.journal.reading import Follower
 from ...run.settings.publishing import Wandb
 from ...run.system.logs import log
-from .claim import Claim, publisher_claim
 from .client import Mode, choose_mode, project_of, require_login, wandb
-from .history import AXES, History, Row, Table
+from .history import AXES, HistoryRow, SummaryTable, WandbHistory
+from .lock import PublisherLock, publisher_lock
 from .redaction import without_secrets
 
 _POLL_SECONDS = 1.0
@@ -43,11 +43,11 @@ def publish_for_supervisor(
     if (mode := choose_mode(chosen)) is None:
         return
     # The last supervisor's publisher may still be draining, or `outlast publish` be at work.
-    claim = publisher_claim(run, mode)
-    while claim.rival() or not Follower(run.journal).starts():
+    lock = publisher_lock(run, mode)
+    while lock.rival() or not Follower(run.journal).starts():
         time.sleep(_POLL_SECONDS)
-    with claim:
-        upload = _Upload(run, chosen, mode, claim)
+    with lock:
+        upload = _Upload(run, chosen, mode, lock)
         announce(upload.where)
         while not ending.is_set():
             upload.catch_up()
@@ -55,15 +55,15 @@ def publish_for_supervisor(
         upload.finish(alive=False)
 
 
-def publish_by_hand(
+def publish_run(
     run: RunDirectory, chosen: Wandb, mode: Mode, follow: Follow, announce: Announce
 ) -> int | None:
     """Gives the step that the run had reached, if that is known."""
-    claim = publisher_claim(run, mode)
-    if rival := claim.rival():
+    lock = publisher_lock(run, mode)
+    if rival := lock.rival():
         raise UserError(f"{run.root} is already being published {mode}, by {rival}")
-    with claim:
-        upload = _Upload(run, chosen, mode, claim)
+    with lock:
+        upload = _Upload(run, chosen, mode, lock)
         announce(upload.where)
         while True:
             alive = _is_supervised(run)
@@ -89,10 +89,10 @@ def _is_supervised(run: RunDirectory) -> bool:
 
 
 class _Upload:
-    def __init__(self, run: RunDirectory, chosen: Wandb, mode: Mode, claim: Claim) -> None:
-        self.history = History()
-        self._follower, self._claim = Follower(run.journal), claim
-        self._tables: dict[str, Table] = {}
+    def __init__(self, run: RunDirectory, chosen: Wandb, mode: Mode, lock: PublisherLock) -> None:
+        self.history = WandbHistory()
+        self._follower, self._lock = Follower(run.journal), lock
+        self._tables: dict[str, SummaryTable] = {}
         self._config: dict[str, object] = {}
         self._tables_due = 0.0
         self._wanted = self._unconfirmed = 0
@@ -175,7 +175,7 @@ class _Upload:
         if self._given_up.is_set():
             raise ConnectionError("W&B stopped accepting the run's data")
 
-    def _send(self, row: Row) -> None:
+    def _send(self, row: HistoryRow) -> None:
         self._run.log(row.values, step=row.number, commit=True)
         if (alert := row.alert) and time.time() - row.values["_timestamp"] < _ALERT_AGE_SECONDS:
             self._run.alert(alert.title[:_LONGEST_TITLE], alert.text[:_LONGEST_TEXT], alert.level)
@@ -208,5 +208,5 @@ class _Upload:
                 raise ConnectionError("wandb-core has died or is stuck") from error
         if self._given_up.is_set():
             raise ConnectionError("W&B stopped accepting the run's data")
-        if rival := self._claim.rival():
+        if rival := self._lock.rival():
             raise UserError(f"another publisher has taken over ({rival})")

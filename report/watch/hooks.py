@@ -15,7 +15,7 @@ from typing import Protocol
 
 from ...run.errors import UserError
 from ...run.system.logs import log
-from .judgement import Alert
+from .rules import Alert
 
 WEBHOOK_VARIABLE = "OUTLAST_WEBHOOK"
 
@@ -34,14 +34,14 @@ class Hook(Protocol):
     def send(self, text: str, alert: Alert) -> None: ...
 
 
-class Terminal:
+class TerminalHook:
     name = identity = "terminal"
 
     def send(self, text: str, alert: Alert) -> None:
         log.info(text)
 
 
-class Command:
+class CommandHook:
     name = "command"
 
     def __init__(self, line: str) -> None:

@@ -66,7 +66,7 @@ class Site:
 
     def status(self) -> Status:
         """What `outlast status --json` prints, without an interpreter's start for each look."""
-        status = read_status(self.run.directory)
+        status = read_status(self.run.directory).as_json()
         return status | {"step": status["step"] or 0}  # a script's is unknown until it reports one
 
     def process(self, node: str | None, pid: int | None) -> psutil.Process:

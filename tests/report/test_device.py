@@ -2,7 +2,7 @@
 
 import json
 
-from outlast.report.publish.history import History
+from outlast.report.publish.history import WandbHistory
 from outlast.report.publish.to_prometheus import RunCollector
 from outlast.run.directory import RunDirectory
 from support.in_process import outlast
@@ -31,7 +31,7 @@ def test_a_run_that_moved_to_another_device_names_both(tmp_path):
 
 
 def test_wandb_and_prometheus_carry_it(tmp_path):
-    history, collector = History(), RunCollector(RunDirectory(emulated().write(tmp_path)))
+    history, collector = WandbHistory(), RunCollector(RunDirectory(emulated().write(tmp_path)))
     for event in emulated().events:
         list(history.rows(event))
     assert history.config()["device"] == NAME

@@ -17,7 +17,7 @@ def fail(*_):
     ("owner", "name", "shown", "hidden"),
     [
         (Ledger, "_step", "grad norm", "MTTF"),
-        (live, "fold", "grad norm", "MTTF"),
+        (live, "read_ledger", "grad norm", "MTTF"),
         (live, "summary_text", "grad norm", "MTTF"),
         (ProgressPrinter, "_step", "MTTF", "grad norm"),
     ],

@@ -1,7 +1,7 @@
 from html.parser import HTMLParser
 
-from outlast.report.figures import figures
 from outlast.report.page import render_page
+from outlast.report.summary.figures import build_report
 from outlast.run.journal import events as ev
 from support.journals import running
 
@@ -12,7 +12,9 @@ class Page(HTMLParser):
     def __init__(self, stories):
         super().__init__()
         ledgers = {name: story.ledger() for name, story in stories.items()}
-        self.source = render_page(ledgers, {n: figures(each, 2) for n, each in ledgers.items()})
+        self.source = render_page(
+            ledgers, {n: build_report(each, 2) for n, each in ledgers.items()}
+        )
         self.tags, self.text = [], ""
         self.feed(self.source)
 

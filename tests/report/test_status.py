@@ -38,11 +38,11 @@ def test_a_submitted_run_is_queued_before_it_has_a_segment(tmp_path):
 def test_only_a_job_that_has_not_started_is_queued(tmp_path, job, time, state):
     running(job="41").train(3).end("stopped").write(tmp_path)
     submit(tmp_path, job, time)
-    assert status(tmp_path).items() >= {"state": state, "step": 3, "ranks": []}.items()
+    assert status(tmp_path).as_json().items() >= {"state": state, "step": 3, "ranks": []}.items()
 
 
 def test_a_run_that_waits_for_its_successor_is_queued(tmp_path):
-    assert status(running().end("queued").write(tmp_path))["state"] == "queued"
+    assert status(running().end("queued").write(tmp_path)).state == "queued"
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_run_that_waits_for_its_successor_is_queued(tmp_path):
 def test_a_job_that_slurm_no_longer_has_is_not_queued(tmp_path, answer, state):
     submit(tmp_path, "41", 5.0)
     found = read_status(RunDirectory(tmp_path), lambda run, job: answer)
-    assert (found["state"], found["in_queue"]) == (state, answer)
+    assert (found.state, found.in_queue) == (state, answer)
     assert ("job 41 left the queue" in status_text(found)) == (answer is False)
 
 
@@ -61,7 +61,7 @@ def test_a_job_that_ran_while_slurm_was_asked_was_not_cancelled(tmp_path):
         return False
 
     submit(tmp_path, "41", 5.0)
-    assert read_status(RunDirectory(tmp_path), has_job)["state"] == "finished"
+    assert read_status(RunDirectory(tmp_path), has_job).state == "finished"
 
 
 def test_a_damaged_submission_is_named(tmp_path):
@@ -73,7 +73,7 @@ def test_a_damaged_submission_is_named(tmp_path):
 def test_a_run_with_no_pulse_is_lost(tmp_path):
     running().train(3).write(tmp_path)
     os.utime(tmp_path / "journal" / "0001", (0, 0))
-    assert status(tmp_path).items() >= {"state": "lost", "ranks": []}.items()
+    assert status(tmp_path).as_json().items() >= {"state": "lost", "ranks": []}.items()
 
 
 def test_a_live_run_shows_its_nodes_and_ranks_until_its_supervisor_goes(tmp_path):
@@ -86,7 +86,7 @@ def test_a_live_run_shows_its_nodes_and_ranks_until_its_supervisor_goes(tmp_path
     assert journal.sync()
     (tmp_path / "requests").mkdir()
     (tmp_path / "requests" / "stop").touch()
-    found = status(tmp_path)
+    found = status(tmp_path).as_json()
     journal.close()
     assert [request["kind"] for request in found["requests"]] == ["stop"]
     assert (found["state"], found["step"], found["attempt"]) == ("training", 4, 2)
@@ -99,7 +99,7 @@ def test_a_live_run_shows_its_nodes_and_ranks_until_its_supervisor_goes(tmp_path
         "step": 4,
         "phase": "training",
     }
-    assert status(tmp_path).items() >= {"state": "lost", "requests": []}.items()
+    assert status(tmp_path).as_json().items() >= {"state": "lost", "requests": []}.items()
 
 
 def test_requests_show_until_they_are_answered(tmp_path):
@@ -113,7 +113,7 @@ def test_requests_show_until_they_are_answered(tmp_path):
     running().add(ev.Answered(answered, me, True, "saved")).end("queued").write(tmp_path)
     found = status(tmp_path)
     first = {"name": rewind, "by": me, "kind": "rewind", "step": 1000, "skip": [1190, 1230]}
-    assert json.loads(json.dumps(found))["requests"][0] == first
+    assert json.loads(json.dumps(found.as_json()))["requests"][0] == first
     lines = status_text(found).splitlines()[1:]
     assert lines[1].endswith(f" ({me}, requests/{rewind})")
     assert [line.partition(f" ({me}")[0] for line in lines] == [
@@ -132,7 +132,7 @@ def test_requests_that_may_not_be_read_are_not_taken_for_none(tmp_path, monkeypa
 
     monkeypatch.setattr(requests, "look_again", refuse)
     found = status(running().end().write(tmp_path))
-    assert found["requests"] is None and "may not read" in status_text(found)
+    assert found.as_json()["requests"] is None and "may not read" in status_text(found)
 
 
 def test_watching_through_a_pipe_prints_each_change_until_the_run_ends(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from outlast.launch.slurm.submission import note_queued
-from outlast.report.publish.claim import publisher_claim
+from outlast.report.publish.lock import publisher_lock
 from outlast.report.publish.to_wandb import run_id
 from outlast.report.status import read_status
 from outlast.run.control.opening import open_offline, open_run
@@ -81,14 +81,14 @@ def test_a_renamed_run_goes_on_where_it_lies(tmp_path, fork):
 def test_the_copy_of_a_live_run_is_not_live_and_has_no_agents_to_end(tmp_path):
     live = trained(tmp_path / "original")
     assert live.journal.sync()
-    with publisher_claim(RunDirectory(live.root), "online"):
+    with publisher_lock(RunDirectory(live.root), "online"):
         leftovers = shutil.ignore_patterns("*.partial")
         copy = shutil.copytree(live.root, tmp_path / "copy", ignore=leftovers)
         claim = copy / "wandb/publisher-online.json"
         other = json.loads(claim.read_text())
         other["supervisor"] |= {"pid_space": "another host's"}
         claim.write_text(json.dumps(other))
-        assert publisher_claim(RunDirectory(copy), "online").rival() is None
+        assert publisher_lock(RunDirectory(copy), "online").rival() is None
     assert outlast("stop", copy).stdout.startswith("not running")
     journal, past = open_run(load_settings(str(copy / "settings.yaml")), lambda event: None)
     journal.close()
@@ -102,7 +102,7 @@ def test_the_copy_of_a_queued_run_has_no_job(tmp_path):
     original = RunDirectory(trained(tmp_path / "original").end("stopped").root)
     note_queued(original, "7")
     copy = RunDirectory(shutil.copytree(original.root, tmp_path / "copy"))
-    assert [read_status(run)["state"] for run in (original, copy)] == ["queued", "stopped"]
+    assert [read_status(run).state for run in (original, copy)] == ["queued", "stopped"]
 
 
 def test_a_copy_that_links_to_the_originals_checkpoints_is_refused(tmp_path):
@@ -146,8 +146,8 @@ def test_a_run_that_is_moved_while_it_trains_stops_with_every_step_in_its_folder
     moved = RunDirectory(run.path.rename(tmp_path / "moved"))
     assert "has been moved or deleted" in run.finish().output
     status = read_status(moved)
-    assert (status["state"], moved.checkpoints.steps()) == ("stopped", [status["step"]])
-    assert moved.checkpoints.open(status["step"]).verify()
+    assert (status.state, moved.checkpoints.steps()) == ("stopped", [status.step])
+    assert moved.checkpoints.open(status.step).verify()
     assert run.directory.checkpoints.steps() == []
 
 

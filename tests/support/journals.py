@@ -2,7 +2,7 @@
 
 import msgspec
 
-from outlast.report.summary import fold_events
+from outlast.report.ledger import Ledger
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import SEGMENT, epoch_folder
 from outlast.run.settings import Settings
@@ -86,7 +86,7 @@ class Story:
         return self.fail(0, "none", planned=True).add(ev.Rewound(step, self.attempt, by="ada"))
 
     def ledger(self):
-        return fold_events(self.events)
+        return Ledger.of(self.events)
 
     def segments(self):
         segments = []

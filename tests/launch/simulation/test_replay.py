@@ -9,8 +9,8 @@ from outlast.launch.simulation.faults import DAY, Fault, random_faults
 from outlast.launch.simulation.measured import measure_costs
 from outlast.launch.simulation.replay import Scenario, replay
 from outlast.launch.simulation.stretch import Stretch
-from outlast.report.figures import figures
-from outlast.report.summary import fold_events
+from outlast.report.ledger import Ledger
+from outlast.report.summary.figures import build_report
 from outlast.run.journal import events as ev
 from outlast.run.saving.intervals import Intervals
 from outlast.run.settings import load_settings
@@ -25,7 +25,9 @@ def simulate(faults, overrides="", seconds=1000, **costs):
     base = "cluster.nodes=4 checkpoint.every_steps=100 checkpoint.memory_every_steps=10"
     settings = load_settings("toy", f"{base} {overrides}".split())
     faults = [Fault(*fault) for fault in faults]
-    return figures(fold_events(replay(Scenario(settings, replace(FREE, **costs), faults, seconds))))
+    return build_report(
+        Ledger.of(replay(Scenario(settings, replace(FREE, **costs), faults, seconds)))
+    )
 
 
 def outcomes(found):
@@ -139,7 +141,7 @@ def test_any_costs_give_a_sound_journal(seed):
     events = list(replay(Scenario(settings, costs, random_faults(6, 200, 3000, seed), 3000)))
     times = [event.t for event in events]
     assert times == sorted(times)
-    ledger = fold_events(events)
+    ledger = Ledger.of(events)
     assert ledger.wall_seconds == pytest.approx(times[-1])
     assert 2999.99 <= times[-1] < 3100
     assert sum(step.span for step in ledger.kept_steps) == ledger.steps.head > 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from outlast.report.publish.history import History
+from outlast.report.publish.history import WandbHistory
 from outlast.report.publish.redaction import without_secrets
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
@@ -91,7 +91,7 @@ def test_every_plot_of_the_dashboard_finds_curves(settings, server, api_key, out
     run = ScriptedRun(settings).launch().train(5).write(ev.Evaluated(5, {"web": 2.0}, 0.0))
     run.write(ev.NodeHealth({"node0": dict.fromkeys(names.split(), 1)}))
     run.write(ev.Norms(5, {"lm_head.weight": 1.0}, {"lm_head.weight": 1.0})).save().end()
-    history = History()
+    history = WandbHistory()
     rows = [
         row.values for event in read_events(run.root / "journal") for row in history.rows(event)
     ]

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from outlast.report.publish.history import MOST_NODES_WITH_CURVES, History
+from outlast.report.publish.history import MOST_NODES_WITH_CURVES, WandbHistory
 from outlast.run.journal import events as ev
 from support.scripted_run import ScriptedRun, settings_for
 from support.wandb_file import curve
@@ -11,7 +11,7 @@ from support.wandb_file import curve
 
 class Watched(ScriptedRun):
     def __init__(self, folder, script=()):
-        self.history, self.rows = History(), []
+        self.history, self.rows = WandbHistory(), []
         super().__init__(
             settings_for(folder), lambda event: self.rows.extend(self.history.rows(event)), script
         )

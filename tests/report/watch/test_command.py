@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from outlast.report.watch import hooks, looking
-from outlast.report.watch.hooks import Command, Undelivered, Webhook
-from outlast.report.watch.judgement import Alert, Limits
+from outlast.report.watch import hooks, poller
+from outlast.report.watch.hooks import CommandHook, Undelivered, Webhook
+from outlast.report.watch.rules import Alert, AlertLimits
 from outlast.report.watch.watcher import Watcher
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
@@ -72,7 +72,7 @@ def look(tmp_path):
     """As one cron job does."""
 
     def once(*hooks, run=tmp_path / "run", has_job=None, state="state"):
-        limits = Limits(600, 3600, 1.25, 5)
+        limits = AlertLimits(600, 3600, 1.25, 5)
         watcher = Watcher(run, hooks, limits, lambda *_: has_job, tmp_path / state, wandb=False)
         return watcher.watch(None)
 
@@ -90,7 +90,7 @@ def recorder(path):
 def test_each_hook_and_each_person_hears_once_and_the_run_is_only_read(tmp_path, chat, look):
     run = failed(tmp_path, "$(touch pwned) <!channel> @all\0")
     before = sorted(run.rglob("*"))
-    both = Webhook(chat.url), Command(recorder(tmp_path / "heard"))
+    both = Webhook(chat.url), CommandHook(recorder(tmp_path / "heard"))
     assert look(both[0]) and look(*both) and look(*both)
     assert chat.kinds() == ["failed"]
     text = f"{run}: failed at step 3: $(touch pwned) <!channel> @all\\x00"
@@ -125,12 +125,12 @@ def test_a_state_folder_that_cannot_be_used_silences_no_alarm(tmp_path, chat, lo
 
 def test_a_hook_that_fails_or_hangs_is_undelivered(chat, monkeypatch):
     with pytest.raises(Undelivered, match="status 1"):
-        Command("false").send("text", ALERT)
+        CommandHook("false").send("text", ALERT)
     monkeypatch.setattr(hooks, "_SECONDS", 0.2)
     chat.may_answer.clear()
     chat.status = 500
     for hook, why in [
-        (Command("sh -c 'sleep 600'"), "did not end"),
+        (CommandHook("sh -c 'sleep 600'"), "did not end"),
         (Webhook(chat.url), "^TimeoutError$"),
     ]:
         with pytest.raises(Undelivered, match=why):
@@ -191,7 +191,7 @@ def test_a_run_that_vanishes_or_blocks_is_an_alarm(tmp_path, chat, look, monkeyp
     (tmp_path / "elsewhere").rename(run)
     look(Webhook(chat.url))
     os.mkfifo(run / "submitted.json")  # blocks its reader, as stalled storage does
-    monkeypatch.setattr(looking, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(poller, "_PATIENCE_SECONDS", 0.1)
     look(Webhook(chat.url))
     (run / "submitted.json").write_text("")
     assert chat.kinds() == ["unreadable", "stopped", "unreadable"]

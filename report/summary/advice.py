@@ -1,0 +1,147 @@
+"""The one change that would gain most: the remedy for the largest loss."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from ...run.settings import Settings
+from ...run.text import duration, plural
+from ..ledger import Ledger
+from ..ledger.time_account import CATEGORIES, Category
+
+_WORTH_MENTIONING = 0.001
+
+
+@dataclass(frozen=True)
+class Advice:
+    loss: Category | Literal["shrinking"]
+    share: float
+    """Of the wall time, which is the most that it could gain."""
+    text: str
+
+
+def best_advice(ledger: Ledger, settings: Settings | None) -> Advice | None:
+    seconds, wall = ledger.seconds, ledger.wall_seconds
+    if not seconds["productive"]:
+        return None
+    worst = max((each for each in CATEGORIES if each != "productive"), key=seconds.__getitem__)
+    slowed = _lost_to_shrinking(ledger)
+    if max(slowed, seconds[worst]) < _WORTH_MENTIONING * wall:
+        return None
+    if slowed > seconds[worst]:
+        text = "Raise cluster.spares or cluster.min_nodes: steps on fewer nodes were slower."
+        return Advice("shrinking", slowed / wall, text)
+    return Advice(worst, seconds[worst] / wall, _remedy(worst, ledger, settings or Settings()))
+
+
+def _lost_to_shrinking(ledger: Ledger) -> float:
+    """ETTR does not see it: a slower step is productive all the same."""
+    if not any(each.incident.action == "shrink" for each in ledger.interruptions):
+        return 0.0
+    seconds: dict[int, float] = defaultdict(float)
+    work: Counter[int] = Counter()
+    for step in ledger.kept_steps:
+        seconds[step.constants.ranks] += step.productive
+        work[step.constants.ranks] += step.work
+    most = max(work, default=0)
+    return sum(seconds[ranks] - work[ranks] * seconds[most] / work[most] for ranks in work)
+
+
+def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
+    script = bool(ledger.started and ledger.started.script)
+    match category:
+        case "queued" | "startup":
+            return _fewer_jobs(category, ledger)
+        case "undetected":
+            return _notice_sooner(ledger, settings)
+        case "restart":
+            return _restart_sooner(ledger, settings)
+        case "recomputed" if script:
+            return "Have the script save more often."
+        case "recomputed":
+            return _lose_fewer_steps(ledger, settings)
+        case "discarded":
+            return "Try changes on a fork, and keep checkpoints close enough for short rewinds."
+        case "saving" if script:
+            return "Shorten the script's pauses, and what it does after its last step."
+        case "saving":
+            return _save_less(settings)
+        case "data":
+            return "Put the data on faster storage, or on the nodes' own disks."
+        case "suspended":
+            return "Ask for a partition or QOS whose jobs are not suspended."
+        case "evaluation":
+            return "Raise data.validate_every_steps, or lower data.validation_sequences."
+    return "Resume sooner after the run fails or loses its supervisor: run `outlast watch`."
+
+
+def _fewer_jobs(category: Category, ledger: Ledger) -> str:
+    incidents = [each.incident for each in ledger.interruptions]
+    limits = sum(each.cause == "time_limit" for each in incidents)
+    shortages = sum(each.action == "stop" and bool(each.nodes) for each in incidents)
+    if shortages > limits:
+        return f"Raise cluster.spares: the run ran out of nodes {plural(shortages, 'time')}."
+    if limits:
+        return f"Ask for a longer time limit: the run reached it {plural(limits, 'time')}."
+    if category == "queued":
+        return "Ask for a reservation or a higher priority, to wait less for nodes."
+    return "Train for longer between starts: start-up is paid once for each."
+
+
+def _notice_sooner(ledger: Ledger, settings: Settings) -> str:
+    waited: Counter[str] = Counter()
+    for each in ledger.interruptions:
+        waited[each.incident.cause] += round(each.undetected_seconds * 1000)
+    cause, watchdog = waited.most_common(1)[0][0], settings.watchdog
+    if cause in ("hang", "interconnect"):
+        return f"Lower watchdog.hang_seconds (now {watchdog.hang_seconds}), to notice hangs sooner."
+    if cause == "node_lost":
+        return (
+            f"Lower watchdog.node_seconds (now {watchdog.node_seconds:g}), to miss a node sooner."
+        )
+    if cause == "storage":
+        return "Move run.dir and the data to storage that does not stall."
+    return _commonest_failure(ledger)
+
+
+def _restart_sooner(ledger: Ledger, settings: Settings) -> str:
+    each = duration(ledger.seconds["restart"] / max(len(ledger.interruptions), 1))
+    if settings.recovery.standby is False:
+        return f"Set recovery.standby=auto: restarts took {each} each, imports included."
+    return f"Restarts took {each} each. {_commonest_failure(ledger)}"
+
+
+def _commonest_failure(ledger: Ledger) -> str:
+    incidents = [each.incident for each in ledger.interruptions if each.incident.cause != "none"]
+    if not incidents:
+        return "None followed a failure: each swap, change, rewind and return of a node costs one."
+    if all(each.rehearsed for each in incidents):
+        return "Every incident was rehearsed: set faults=[] to train without them."
+    suspects = Counter(each.suspect for each in incidents if each.suspect).most_common(1)
+    if suspects and suspects[0][1] >= max(3, len(incidents) / 3):
+        node, count = suspects[0]
+        return f"Exclude {node} with `outlast nodes`: it was behind {count} incidents."
+    cause, count = Counter(each.cause for each in incidents).most_common(1)[0]
+    return f"Look into the commonest cause, {cause}: {count} of {len(incidents)} incidents."
+
+
+def _lose_fewer_steps(ledger: Ledger, settings: Settings) -> str:
+    memory = settings.checkpoint.memory_every_steps
+    if not any(each.steps_lost for each in ledger.interruptions):
+        return "Keep checkpoints in place: a job resumed from an older one, with no failure."
+    if memory == 0:
+        return "Set checkpoint.memory_every_steps=auto: each failure goes back to the disk now."
+    if ledger.setup and ledger.setup.source == "disk":
+        return f"Lower checkpoint.every_steps (now {settings.checkpoint.every_steps})."
+    if memory == "auto":
+        return "Set recovery.mttf_hours to the MTTF shown here, so that snapshots are paced for it."
+    return f"Lower checkpoint.memory_every_steps (now {memory}), or set it to auto."
+
+
+def _save_less(settings: Settings) -> str:
+    checkpoint = settings.checkpoint
+    if checkpoint.memory_every_steps not in (0, "auto"):
+        return f"Set checkpoint.memory_every_steps=auto (now {checkpoint.memory_every_steps})."
+    if checkpoint.every_steps != "auto":
+        return f"Set checkpoint.every_steps=auto (now {checkpoint.every_steps})."
+    return "Put run.dir on faster storage, or keep fewer milestones."
