@@ -66,7 +66,7 @@ def test_an_ending_that_a_command_repeats_is_not_news(state):
 
 
 @pytest.mark.parametrize(
-    ("sighting", "kind"),
+    ("observation", "kind"),
     [
         (seen("lost"), "gone"),
         (seen("lost", last_step_at=900, may_have_job=True), "-"),
