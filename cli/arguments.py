@@ -41,5 +41,6 @@ Html = Annotated[
 
 
 def check_price(price: float | None) -> None:
+    """Refuses a --price that is negative or not finite."""
     if price is not None and not 0 <= price < math.inf:
         raise UserError(f"--price {price}: should be dollars per GPU-hour, such as 2.5")

@@ -106,7 +106,8 @@ def simulate(
 
     check_price(price)
     failures = study.Failures(mttf_days, per_gpus, trace, trace_servers, days, seed)
-    settings, known = study.load_at_any_size(config, overrides or []), parse_costs(assume or [])
+    settings = study.load_at_any_size(config, overrides or [])
+    known = parse_costs(assume or [])
     if costs_from:
         events = read_events(RunDirectory.existing(costs_from).journal)
         known = measure_costs(events, costs_from) | known
@@ -193,7 +194,8 @@ def prepare(
     from ..train.prepare.readers import Reading
 
     started = time.monotonic()
-    paths, prefix = find_files(files), _prefix(output)
+    paths = find_files(files)
+    prefix = _output_prefix(output)
     loaded = load_tokenizer(
         tokenizer, end_of_text, bos=bos, parse_special_tokens=parse_special_tokens
     )
@@ -201,7 +203,8 @@ def prepare(
         number, parts = _parse_part(part, len(paths))
         if not overwrite:
             check_other_parts(prefix, number, parts, loaded.vocabulary)
-        paths, prefix = share_out(paths, parts)[number], part_prefix(prefix, number, parts)
+        paths = share_out(paths, parts)[number]
+        prefix = part_prefix(prefix, number, parts)
     reading = Reading(text_key, format, text_unit)
     by_default = bos is None and not parse_special_tokens
     job = Job(paths, prefix, loaded, reading, skip_bad, overwrite, workers, by_default)
@@ -226,7 +229,8 @@ def prepare(
         )
 
 
-def _prefix(output: str) -> str:
+def _output_prefix(output: str) -> str:
+    """Gives the path of --output, less any .bin or .idx."""
     local_path(output)  # refuses a URL
     path = Path(re.sub(r"\.(bin|idx)$", "", output)).expanduser()
     if output.endswith("/") or path.name in ("", ".."):
@@ -244,11 +248,12 @@ def _parse_part(part: str, files: int) -> tuple[int, int]:
 
 
 def _run_with_progress(job: "Job") -> "Outcome":
-    """A bar on a terminal; in a log, a line now and then."""
+    """Runs the job, showing a bar on a terminal, and in a log a line now and then."""
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-    console, total = Console(stderr=True), sum(file.stat().st_size for file in job.files)
+    console = Console(stderr=True)
+    total = sum(file.stat().st_size for file in job.files)
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     logged_at = time.monotonic()
 
@@ -277,7 +282,8 @@ def index(config: Config, overrides: Overrides = None) -> None:
 
     settings = resolve_settings(config, overrides or ())
     state = read_state(RunDirectory.of(settings).journal)
-    schedule, record = TrainingSchedule.of(settings, state), data_ahead(settings, state)
+    schedule = TrainingSchedule.of(settings, state)
+    record = data_ahead(settings, state)
     check_data(settings, record)
 
     with without_megatrons_warnings():
@@ -317,7 +323,8 @@ def burn_in(
             echo(f"{node}: not excluded, since nothing singles it out: {found}")
         else:
             echo(f"{node}: healthy")
-    raise typer.Exit(int(any(each.problem or each.failures for each in outcomes.values())))
+    if any(each.problem or each.failures for each in outcomes.values()):
+        raise typer.Exit(1)
 
 
 def path(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
+from ..run.system.logs import log
 from ..run.text import printable_lines
 from .arguments import AsJson, Html, Price, Run, check_price, local_path
 from .output import echo
@@ -20,6 +21,9 @@ from .output import echo
 if TYPE_CHECKING:
     from ..report.status import RunStatus
     from ..run.directory import RunDirectory
+
+Project = Annotated[str | None, typer.Option(help="The W&B project, if not the run's own.")]
+Entity = Annotated[str | None, typer.Option(help="The W&B team, if not the run's own.")]
 
 _WATCH_SECONDS = 1.0
 _SLURM_SECONDS = 60.0
@@ -50,18 +54,20 @@ def status(
 
 
 def _follow(directory: "RunDirectory") -> Iterator["RunStatus"]:
-    """The status now, and then every second until the run ends. Slurm is asked more rarely."""
+    """Yields the status now, and every second until the run ends. It asks Slurm more rarely."""
     from ..launch.slurm.pending import pending_reason
     from ..launch.slurm.queue import has_job
     from ..report.status import RUNNING, read_status
 
-    found, asked = read_status(directory, has_job, pending_reason), time.monotonic()
+    found = read_status(directory, has_job, pending_reason)
+    asked = time.monotonic()
     yield found
     while found.state in ("queued", *RUNNING) or found.in_queue:
         time.sleep(_WATCH_SECONDS)
         before, found = found, read_status(directory)
         if found.state != before.state or time.monotonic() - asked > _SLURM_SECONDS:
-            found, asked = read_status(directory, has_job, pending_reason), time.monotonic()
+            found = read_status(directory, has_job, pending_reason)
+            asked = time.monotonic()
         else:
             found.in_queue, found.pending_reason = before.in_queue, before.pending_reason
         yield found
@@ -124,8 +130,11 @@ def watch(
     # Taken out, so that no child process inherits the secret.
     inherited = os.environ.pop(WEBHOOK_VARIABLE, None)
     url = inherited if webhook is None else webhook
-    hooks: list[Hook] = [] if url is None else [Webhook(url)]
-    hooks += [] if command is None else [CommandHook(command)]
+    hooks: list[Hook] = []
+    if url is not None:
+        hooks.append(Webhook(url))
+    if command is not None:
+        hooks.append(CommandHook(command))
     watcher = Watcher(
         # Not resolved, which would wait for the run's storage.
         root=Path(os.path.normpath(Path(run).expanduser().absolute())),
@@ -137,7 +146,9 @@ def watch(
         state_folder=state or default_state_folder(),
         wandb=wandb,
     )
-    if not (watcher.send_test() if test else watcher.watch(None if once else every_seconds)):
+    interval = None if once else every_seconds
+    succeeded = watcher.send_test() if test else watcher.watch(interval)
+    if not succeeded:
         raise typer.Exit(1)
 
 
@@ -180,12 +191,8 @@ def report(
     failures = {run: why for run, ledger in ledgers.items() if (why := drill_failure(ledger))}
     if failures and not steps:
         for run, why in failures.items():
-            print(printable_lines(f"outlast: {run}: {why}"), file=sys.stderr)
+            log.error(f"{run}: {why}")
         raise typer.Exit(1)
-
-
-Project = Annotated[str | None, typer.Option(help="The W&B project, if not the run's own.")]
-Entity = Annotated[str | None, typer.Option(help="The W&B team, if not the run's own.")]
 
 
 def publish(

@@ -1,6 +1,5 @@
 """The commands that look into a failure, a step, a node or the network."""
 
-import contextlib
 import json
 import math
 import os
@@ -17,9 +16,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
+from ..run.system.logs import log
 from ..run.text import plural, printable, si, size
 from .arguments import AsJson, Run, local_path
 from .output import echo, without_megatrons_warnings
+from .steer import request_client
 
 if TYPE_CHECKING:
     from ..launch.diagnosis import Diagnosis
@@ -33,6 +34,8 @@ Paths = Annotated[
     typer.Argument(metavar="PATH...", help="A run's directory, or one job's log files or folders."),
 ]
 _RANKS_SHOWN = 16
+_MOST_DAYS = 3650
+_LONGEST_BURN_IN = 7 * 86_400
 
 
 def diagnose(paths: Paths, as_json: AsJson = False) -> None:
@@ -42,15 +45,15 @@ def diagnose(paths: Paths, as_json: AsJson = False) -> None:
     from ..run.directory import RunDirectory
     from ..run.journal.reading import epochs, read_events
 
-    journals = [j for path in paths if (j := RunDirectory(path).journal).is_dir() and epochs(j)]
-    if journals and len(paths) > 1:
-        raise UserError(f"{journals[0].parent} is a run's directory: give it alone, or its logs")
-    if journals:
-        verdict = last_incident(read_events(journals[0]))
+    runs = [run for run in map(RunDirectory, paths) if run.journal.is_dir() and epochs(run.journal)]
+    if runs and len(paths) > 1:
+        raise UserError(f"{runs[0].root} is a run's directory: give it alone, or its logs")
+    if runs:
+        verdict = last_incident(read_events(runs[0].journal))
     else:
         clues, warnings = diagnosis.read_logs(paths)
         for warning in warnings:
-            print(f"outlast: {warning}", file=sys.stderr)
+            log.warning(warning)
         verdict = diagnosis.diagnose(clues)
     print(json.dumps(asdict(verdict), indent=2) if as_json else _diagnosis_text(verdict))
 
@@ -82,17 +85,17 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Print the text and source of each sequence in a step's batch. Needs no GPU."""
+    from ..run.control.client import current_settings
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
     from ..run.schedule import TrainingSchedule
     from ..run.schedule.data import find_data
-    from .asking import settings_of
 
     directory = RunDirectory.existing(run)
     state = read_state(directory.journal)
-    if state.started and state.started.script:
+    if not state.workload.uses_recipe:
         raise UserError(f"{directory.root} supervises a script, which has its own data")
-    schedule = TrainingSchedule.of(settings_of(directory, state), state)
+    schedule = TrainingSchedule.of(current_settings(directory, state), state)
     if step > schedule.last_step:
         raise UserError(f"--step {step}: the run has the steps from 1 to {schedule.last_step}")
     with without_megatrons_warnings():
@@ -120,23 +123,24 @@ def norms(
     from ..run.journal.events import Norms
     from ..run.journal.reading import read_events, read_state
     from ..run.model.weights import by_layer
-    from ..run.requests import RecordNorms as Request
-    from .asking import ask
+    from ..run.requests import RecordNorms
 
     directory = RunDirectory.existing(run)
     if step is None:
-        with contextlib.redirect_stdout(sys.stderr):
-            done = ask(directory, Request(), wait=True)
-        if not done or (found := read_state(directory.journal).norms) is None:
+        reply = request_client(directory).send(RecordNorms(), wait=True)
+        if not reply.done:
+            log.warning(reply.text)
+            return
+        if (found := read_state(directory.journal).norms) is None:
             return
     else:
         recorded = {e.step: e for e in read_events(directory.journal) if isinstance(e, Norms)}
         if step not in recorded:
             nearest = sorted(sorted(recorded, key=lambda each: abs(each - step))[:10])
+            others = f"These steps have them: {', '.join(map(str, nearest))}. " if nearest else ""
             raise UserError(
-                f"no norms were recorded at step {step}. "
-                + (f"These steps have them: {', '.join(map(str, nearest))}. " if nearest else "")
-                + "numerics.norms_every_steps records them as the run goes."
+                f"no norms were recorded at step {step}. {others}"
+                "numerics.norms_every_steps records them as the run goes."
             )
         found = recorded[step]
     if as_json:
@@ -148,9 +152,6 @@ def norms(
     print(f"{f'step {found.step}':<16}{'gradient':>12}{'weight':>12}")
     for layer, gradient in gradients.items():
         print(f"{layer:<16}{gradient:>12.4g}{weights[layer]:>12.4g}")
-
-
-_LONGEST_BURN_IN = 7 * 86_400
 
 
 def health(
@@ -221,10 +222,9 @@ def _show_inspection(inspection: "Inspection") -> None:
         print(f"{finding.severity:<8} {finding.check}: {printable(finding.message)}")
 
 
-_MOST_DAYS = 3650
+class NodesAction(StrEnum):
+    """What `outlast nodes` can be told to do."""
 
-
-class Action(StrEnum):
     show = "show"
     exclude = "exclude"
     forgive = "forgive"
@@ -233,8 +233,8 @@ class Action(StrEnum):
 
 def nodes(
     action: Annotated[
-        Action, typer.Argument(help="`exclude-list` prints a value for sbatch's --exclude.")
-    ] = Action.show,
+        NodesAction, typer.Argument(help="`exclude-list` prints a value for sbatch's --exclude.")
+    ] = NodesAction.show,
     names: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...")] = None,
     reason: Annotated[str, typer.Option(help="Why, for the record.")] = "",
     days: Annotated[
@@ -254,26 +254,26 @@ def nodes(
 
     folder = history or default_history_folder()
     chosen = _node_names(names or [])
-    if days is not None and (action != Action.exclude or not 0 < days <= _MOST_DAYS):
+    if days is not None and (action != NodesAction.exclude or not 0 < days <= _MOST_DAYS):
         raise UserError(f"--days goes with `exclude`, above 0 and up to {_MOST_DAYS}. Try 3.")
     try:
         records, skipped = read_records(folder)
-        if action in (Action.exclude, Action.forgive):
-            for record in _edits(action, chosen, reason, days, {old.node for old in records}):
+        if action in (NodesAction.exclude, NodesAction.forgive):
+            for record in _new_records(action, chosen, reason, days, {old.node for old in records}):
                 write_record(folder, record)
                 records.append(record)
     except OSError as error:
         raise UserError(f"cannot use the history in {folder}: {error.strerror}") from None
     for line in skipped:
-        print(f"outlast: {line}", file=sys.stderr)
+        log.warning(line)
 
     every = standings(records, time.time())
     shown = {node: found for node, found in every.items() if not chosen or node in chosen}
     excluded = [node for node, found in shown.items() if found.state == "excluded"]
     if as_json:
-        described = [_describe(node, found) for node, found in shown.items()]
+        described = [_standing_json(node, found) for node, found in shown.items()]
         print(json.dumps({"history": str(folder), "exclude": excluded, "nodes": described}))
-    elif action == Action.exclude_list:
+    elif action == NodesAction.exclude_list:
         print(",".join(excluded))
     elif shown:
         _show_standings(shown)
@@ -282,6 +282,7 @@ def nodes(
 
 
 def _node_names(arguments: list[str]) -> list[str]:
+    """Expands hostlists such as gpu[01-16] into names, each once."""
     from ..launch.history.records import NODE_NAME
     from ..launch.topology.hostlist import expand
 
@@ -292,16 +293,17 @@ def _node_names(arguments: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _edits(
-    action: Action, names: list[str], reason: str, days: float | None, known: set[str]
+def _new_records(
+    action: NodesAction, names: list[str], reason: str, days: float | None, known: set[str]
 ) -> list["NodeRecord"]:
+    """Makes the records that exclude or forgive these nodes. `known` have a history already."""
     import getpass
 
     from ..launch.history import NodeRecord
 
     if not names:
         raise UserError(f"name the nodes, as in `outlast nodes {action} node17`")
-    if action == Action.forgive and (unknown := [name for name in names if name not in known]):
+    if action == NodesAction.forgive and (unknown := [name for name in names if name not in known]):
         raise UserError(f"nothing is on record for {', '.join(unknown)}. See `outlast nodes`.")
     try:
         user = getpass.getuser()
@@ -309,7 +311,7 @@ def _edits(
         user = f"uid {os.getuid()}"
     return [
         NodeRecord(
-            "exclude" if action == Action.exclude else "forgive",
+            "exclude" if action == NodesAction.exclude else "forgive",
             name,
             time.time(),
             evidence=(printable(reason) or "no reason given",),
@@ -320,7 +322,7 @@ def _edits(
     ]
 
 
-def _describe(node: str, standing: "Standing") -> dict[str, object]:
+def _standing_json(node: str, standing: "Standing") -> dict[str, object]:
 
     import msgspec
 
@@ -402,7 +404,7 @@ def topology(
         notices.append(placement.notice)
 
     for notice in filter(None, notices):
-        print(f"outlast: {printable(notice)}", file=sys.stderr)
+        log.warning(printable(notice))
     if as_json:
         placed = {"placement": asdict(placement)} if placement else {}
         print(json.dumps({"groups": found.groups, "kind": found.kind, **placed}))
@@ -427,12 +429,14 @@ def _show_placement(found: "Topology", placement: "Placement", per_node: int) ->
     from ..launch.topology.hostlist import compress
 
     print(placement)
-    names, first = found.group_names(), 0
+    names = found.group_names()
+    first = 0
     for name, stretch in groupby(placement.active, key=names.get):
         nodes = list(stretch)
         last = first + len(nodes) * per_node - 1
         ranks = f"ranks {first}-{last}" if last > first else f"rank {first}"
-        print(printable(f"{ranks}: {compress(nodes)}{f' on {name}' if name else ''}"))
+        where = f" on {name}" if name else ""
+        print(printable(f"{ranks}: {compress(nodes)}{where}"))
         first = last + 1
     if placement.spares:
         print(printable(f"spares: {compress(placement.spares)}"))

@@ -54,6 +54,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command that the arguments name. A user's mistake ends it with status 2."""
     configure_logging(times=False)
     app = typer.Typer(
         help="Pre-train a Llama on Megatron-Core, and keep it training while hardware fails.",

@@ -15,9 +15,10 @@ def echo(text: str) -> None:
 
 @contextmanager
 def without_megatrons_warnings() -> Iterator[None]:
-    """On import it lists the GPU libraries that it misses, none of which reading data needs.
+    """Lets Megatron be imported quietly, by a command that only reads data.
 
-    Transformer Engine is hidden from it, since a broken one would make the import fail.
+    It would list the GPU libraries that it misses, none of which reading data needs. Transformer
+    Engine is hidden from it, since a broken one would make the import fail.
     """
     from ..train.engine import hide_engine
 

@@ -3,7 +3,9 @@
 import re
 import shlex
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,23 +15,25 @@ from ..run.text import plural
 from .arguments import CoolDown, DryRun, Overrides, Run, Wait, local_path
 from .output import echo
 
+if TYPE_CHECKING:
+    from ..run.control.client import RequestClient
+    from ..run.directory import RunDirectory
+
 
 def save(run: Run, wait: Wait = True) -> None:
     """Have a running run write a checkpoint now, and go on."""
     from ..run.directory import RunDirectory
     from ..run.requests import Save
-    from .asking import ask
 
-    ask(RunDirectory.existing(run), Save(), wait)
+    echo(request_client(RunDirectory.existing(run)).send(Save(), wait=wait).text)
 
 
 def swap(run: Run, node: Annotated[str, typer.Argument(metavar="NODE")], wait: Wait = True) -> None:
     """Replace a node with a spare at the next step boundary, for the rest of the job."""
     from ..run.directory import RunDirectory
     from ..run.requests import Swap
-    from .asking import ask
 
-    ask(RunDirectory.existing(run), Swap(node), wait)
+    echo(request_client(RunDirectory.existing(run)).send(Swap(node), wait=wait).text)
 
 
 def change(
@@ -46,6 +50,7 @@ def change(
 ) -> None:
     """Change the learning rate, length, clipping, blend or batch from a step on."""
     from ..run.control.applying import after_pending_edits, plan_edit
+    from ..run.control.client import current_settings
     from ..run.control.preview import preview
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
@@ -53,13 +58,13 @@ def change(
     from ..run.schedule import TrainingSchedule
     from ..run.schedule.data import recorded_data
     from ..run.schedule.values import CHANGEABLE, dotted, with_values
-    from .asking import ask, parse_values, settings_of
 
-    directory, values = RunDirectory.existing(run), parse_values(overrides or [])
+    directory = RunDirectory.existing(run)
+    values = _parse_values(overrides or [])
     if not (values or cool_down):
         raise UserError(f"give --cool-down, or key=value for any of {', '.join(CHANGEABLE)}")
     state = read_state(directory.journal)
-    settings = settings_of(directory, state)
+    settings = current_settings(directory, state)
     # Paths are resolved here: the supervisor works in another folder.
     resolved = dotted(with_values(settings, values))
     request = Change({key: resolved[key] for key in values}, step, cool_down)
@@ -73,7 +78,7 @@ def change(
         return
     if sys.stdin.isatty() and not yes:
         typer.confirm("Apply it?", abort=True)
-    ask(directory, request, wait)
+    echo(request_client(directory).send(request, wait=wait).text)
 
 
 def rewind(
@@ -91,21 +96,17 @@ def rewind(
 ) -> None:
     """Go back to a checkpoint. Later ones are set aside, not deleted."""
     from ..run.control.applying import after_pending_edits, plan_edit
+    from ..run.control.client import current_settings
     from ..run.control.rewinding import require_checkpoint
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
     from ..run.requests import Rewind
     from ..run.saving.readers import reading
-    from .asking import ask, settings_of
 
-    skipped = None
-    if skip is not None:
-        if not (match := re.fullmatch(r"(\d{1,12})(?:(?:-|:|\.\.)(\d{1,12}))?", skip.strip())):
-            raise UserError(f"--skip {skip}: should be a step or a range of them, such as 120-135")
-        skipped = int(match[1]), int(match[2] or match[1])
-    directory, request = RunDirectory.existing(run), Rewind(to, skipped)
+    request = Rewind(to, None if skip is None else _parse_skip(skip))
+    directory = RunDirectory.existing(run)
     state = read_state(directory.journal)
-    settings = settings_of(directory, state)
+    settings = current_settings(directory, state)
     state, ahead = after_pending_edits(directory, settings, state, request)
     plan_edit(directory, settings, state, request)
     if to:
@@ -119,7 +120,7 @@ def rewind(
         f"{plural(len(later), 'checkpoint')} aside."
     )
     if not dry_run:
-        ask(directory, request, wait)
+        echo(request_client(directory).send(request, wait=wait).text)
 
 
 def fork(
@@ -135,10 +136,10 @@ def fork(
     from ..run.control.preview import preview
     from ..run.directory import RunDirectory
     from ..run.saving.readers import reading
-    from .asking import parse_values
 
-    source, folder = RunDirectory.existing(run), local_path(output)
-    planned = plan_fork(source, at, folder, parse_values(overrides or []), cool_down)
+    source = RunDirectory.existing(run)
+    folder = local_path(output)
+    planned = plan_fork(source, at, folder, _parse_values(overrides or []), cool_down)
     changed, record = planned.changed, planned.data.record
     changes = preview(planned.schedule, changed, lambda: record) if changed else []
     for line in [*planned.notes, *changes]:
@@ -164,3 +165,38 @@ def fork(
     echo(
         f"Forked after step {at}. To train it: outlast run {settings}, or outlast submit {settings}"
     )
+
+
+def request_client(run: "RunDirectory") -> "RequestClient":
+    """Gives the client for a run, joined to the parts of report/ and launch/ that it needs."""
+    from ..launch.slurm.submitting import withdraw
+    from ..launch.supervisor.milestones import release_ended_holds
+    from ..report.status import read_status
+    from ..run.control.client import RequestClient
+
+    def release_holds(after_step: int) -> None:
+        release_ended_holds(run, run.read_settings().checkpoint.milestone_command, after_step)
+
+    return RequestClient(run, partial(read_status, run), release_holds, partial(withdraw, run))
+
+
+def _parse_values(overrides: Sequence[str]) -> dict[str, Any]:
+    """Turns `key=value` arguments into values by dotted key."""
+    from ..run.schedule.values import CHANGEABLE, flatten
+    from ..run.settings.yaml_text import parse_yaml
+
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"{override!r} is not key=value, such as {CHANGEABLE[0]}=1e-4")
+        values |= flatten({key.strip(): parse_yaml(text, override)})
+    return values
+
+
+def _parse_skip(skip: str) -> tuple[int, int]:
+    """Gives the first and the last step of a range, or one step twice."""
+    match = re.fullmatch(r"(\d{1,12})(?:(?:-|:|\.\.)(\d{1,12}))?", skip.strip())
+    if not match:
+        raise UserError(f"--skip {skip}: should be a step or a range of them, such as 120-135")
+    return int(match[1]), int(match[2] or match[1])

@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-import time
 import traceback
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +13,7 @@ import typer
 from ..run.errors import UserError
 from ..run.system.logs import configure_logging, log
 from .arguments import Config, Overrides, Run
+from .steer import request_client
 
 
 def run(config: Config, overrides: Overrides = None) -> None:
@@ -34,7 +34,7 @@ def run(config: Config, overrides: Overrides = None) -> None:
 
 
 def _run(config: str, overrides: list[str]) -> int:
-    """Gives the exit status."""
+    """Supervises the run to its end in this job, and gives the exit status."""
     from ..launch.slurm.choosing import choose_scheduler
     from ..launch.slurm.ending import report_error
     from ..launch.supervisor.main import supervise
@@ -44,7 +44,7 @@ def _run(config: str, overrides: list[str]) -> int:
     from ..run.journal.events import AnyEvent
     from ..run.pretrained.resolving import resolve_settings
 
-    overrides, script = split_off_script(overrides)
+    overrides, script = _split_off_script(overrides)
     settings = resolve_settings(config, overrides)
     if (scheduler := choose_scheduler(settings, script)) is None:
         return 0
@@ -63,7 +63,7 @@ def _run(config: str, overrides: list[str]) -> int:
             raise
         traceback.print_exception(error)
         report_error(config, overrides, error)
-        return os.EX_SOFTWARE  # the batch script then waits for the rescue
+        return os.EX_SOFTWARE  # the batch script then waits for a sentinel to take over
     if ended and ended.state == "queued":
         log.info(ended.reason)
     log.info(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
@@ -77,8 +77,11 @@ def _run(config: str, overrides: list[str]) -> int:
     return 1 if failure and not (ended and ended.state == "queued") else 0
 
 
-def split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The parser drops the `--`, so it is looked for in the command line itself."""
+def _split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Gives the overrides, and the script with its arguments.
+
+    The parser drops the `--` between them, so it is looked for in the command line itself.
+    """
     if "--" not in sys.argv:
         return arguments, []
     script = sys.argv[sys.argv.index("--") + 1 :]
@@ -111,7 +114,7 @@ def submit(
     from ..run.pretrained.resolving import resolve_settings
     from ..run.settings.kernels import HOW_TO_INSTALL, needs_engine, ranks_have
 
-    overrides, script = split_off_script(overrides or [])
+    overrides, script = _split_off_script(overrides or [])
     settings = resolve_settings(config, overrides)
     run = RunDirectory.of(settings)
     notes, problems = submitting.check(settings, script)
@@ -142,44 +145,28 @@ def submit(
         print(f"Follow it with: outlast status {shlex.quote(str(run.root))} --watch")
 
 
-_POLL_SECONDS = 0.2
-
-
 def stop(run: Run) -> None:
     """Save a run at its next step and stop it, or cancel its queued job. Returns once it has."""
-    from ..launch.slurm.submitting import withdraw
     from ..report.status import read_status, status_text
-    from ..run import requests
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
-    from .asking import is_live, is_mine
 
-    directory, asked = RunDirectory.existing(run), False
-    while is_live(directory):
-        # Again and again, because a supervisor that is just starting clears old requests.
-        try:
-            requests.open_for_requests(directory)
-            if not os.path.lexists(directory.stop_request):
-                directory.stop_request.touch()
-        except OSError as error:
-            raise UserError(f"cannot write {directory.stop_request}: {error.strerror}") from None
-        asked = True
-        time.sleep(_POLL_SECONDS)
-    found = read_status(directory)
-    if found.state in ("queued", "lost") and found.job and not is_mine(directory):
-        job = found.job if found.state == "queued" else None
-        name = requests.leave(directory, requests.StopJob(job))
-        print(f"asked: its next job will stop as soon as it starts ({directory.requests / name})")
+    directory = RunDirectory.existing(run)
+    result = request_client(directory).stop()
+    if result.waiting_request:
+        print(f"asked: its next job will stop as soon as it starts ({result.waiting_request})")
         return
-    if is_mine(directory) and withdraw(directory, found.state):
-        asked = True
     found = read_status(directory)
-    print(("" if asked else "not running: ") + status_text(found).splitlines()[0])
+    headline = status_text(found).splitlines()[0]
+    if not result.was_active:
+        print(f"not running: {headline}")
+        return
+    print(headline)
     state = read_state(directory.journal)
-    if asked and state.started and not state.started.script:
+    if state.started and state.workload.has_snapshots:
         saved = max(directory.checkpoints.steps(), default=0)
         if saved < state.step:
             last = f"The last checkpoint is of step {saved}" if saved else "There is no checkpoint"
             print(f"Step {state.step} was not saved. {last}.")
-    if asked and found.state in ("failed", "lost"):
+    if found.state in ("failed", "lost"):
         raise typer.Exit(1)

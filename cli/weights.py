@@ -14,6 +14,10 @@ from ..run.system.logs import log
 from ..run.text import printable, size
 from .arguments import AsJson, Run, local_path
 
+CheckpointStep = Annotated[
+    int | None, typer.Option(help="The checkpoint's step. Unless given, the newest sound one.")
+]
+
 
 def checkpoints(run: Run, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify each. Exits with 1 if one is damaged."""
@@ -27,8 +31,12 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
     else:
         for each in found:
             verdict = f"valid, {size(each.bytes)}" if each.valid else f"DAMAGED: {each.problem}"
-            kept = ", kept for good" * each.kept + ", pinned" * each.pinned
-            kept += ", held for its job" * each.held
+            marks = {
+                "kept for good": each.kept,
+                "pinned": each.pinned,
+                "held for its job": each.held,
+            }
+            kept = "".join(f", {mark}" for mark, applies in marks.items() if applies)
             print(f"step {each.step:<9} {each.path}  {verdict}{kept}")
         if not found:
             print("no checkpoints yet")
@@ -36,11 +44,6 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
             print(f"{aside} more, set aside by rewinds, lie in {checkpoints.rewound} until deleted")
     if not all(each.valid for each in found):
         raise typer.Exit(1)
-
-
-CheckpointStep = Annotated[
-    int | None, typer.Option(help="The checkpoint's step. Unless given, the newest sound one.")
-]
 
 
 def export(
@@ -135,5 +138,5 @@ def _one_prompt(*given: str | None) -> str:
 
 
 def _show_generated(text: str) -> None:
-    """An untrained model draws control characters too."""
+    """Prints text as it comes, escaping the control characters that an untrained model draws."""
     print(re.sub(r"[^\n\t]+", lambda line: printable(line[0]), text), end="", flush=True)
