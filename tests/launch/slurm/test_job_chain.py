@@ -39,10 +39,10 @@ def test_a_job_takes_as_many_nodes_as_there_are(empty_site):
 def test_nodes_that_were_only_lost_are_left_out_unless_the_job_could_not_start(empty_site, capsys):
     site = empty_site.start("cluster.nodes=2")
     successor = site.after().queue(without(lost=["n3"]))
-    assert (site.cluster.excluded_from(successor), capsys.readouterr().out) == ("n[3-4]", "")
+    assert (site.cluster.excluded_from(successor), capsys.readouterr()) == ("n[3-4]", ("", ""))
     site.after().hand_over(without("n1", lost=["n3"]), None)
     assert site.cluster.excluded_from(successor) == "n[1,4]"
-    assert "too few nodes would be left without n3" in capsys.readouterr().out
+    assert "too few nodes would be left without n3" in capsys.readouterr().err
 
 
 def test_a_node_that_has_booted_since_its_exclusion_is_let_in_to_be_identified(site):

@@ -117,7 +117,7 @@ def test_a_job_that_starts_while_the_controller_is_busy_waits_for_it(site, capsy
     site.wrap("squeue", busy_at_first(13, "slurm_load_jobs error"))
     site.wrap("sinfo", "echo n1 127.0.0.1")  # outside the cluster, its names mean nothing
     assert choose_scheduler(site.settings, ()).job.id == site.job
-    assert capsys.readouterr().out.count("waiting for Slurm's controller") == 2
+    assert capsys.readouterr().err.count("waiting for Slurm's controller") == 2
 
 
 def test_a_job_takes_over_at_once_only_from_one_that_has_ended(site):

@@ -87,14 +87,14 @@ def test_where_no_second_job_is_allowed_a_job_asks_for_a_range(empty_site, capsy
     refusal = "echo AssocMaxSubmitJobLimit >&2; exit 1"
     empty_site.wrap("sbatch", f'case "$*" in *--wrap*) {refusal}; esac; REAL')
     site = empty_site.start(*TWO_TO_FOUR)
-    assert "no job can be queued to adjust" in capsys.readouterr().out
+    assert "no job can be queued to adjust" in capsys.readouterr().err
     assert (site.cluster.job(site.job, "NumNodes"), resizers(site.cluster)) == ("2", [])
 
 
 def test_a_job_that_starts_as_its_size_is_lowered_keeps_its_nodes(empty_site, capsys):
     site = empty_site.start(*TWO_TO_FOUR)
     Resizer(site.settings, site.submission.folder, site.job, SiteConfig.ask())._resize(2, 2)
-    assert "keeps its size" in capsys.readouterr().out
+    assert "keeps its size" in capsys.readouterr().err
     assert site.cluster.job(site.job, "NumNodes") == "4"
 
 

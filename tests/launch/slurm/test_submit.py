@@ -154,7 +154,7 @@ def test_a_registrys_image_is_fetched_once(tmp_path, monkeypatch, capsys, image,
     settings, cache = load_settings("toy", [f"slurm.image='{image}'"]), tmp_path / "cache"
     monkeypatch.setenv("PATH", str(tmp_path))
     assert fetch_image(settings, cache) == settings
-    assert "every node of every job will pull" in capsys.readouterr().out
+    assert "every node of every job will pull" in capsys.readouterr().err
 
     name, *arguments = command.split()
     file = f"${arguments.index('FILE') + 1}"

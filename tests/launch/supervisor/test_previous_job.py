@@ -74,7 +74,7 @@ def test_the_last_save_waits_for_room(run, monkeypatch, capsys):
     monkeypatch.setattr(outages, "_RETRY_SECONDS", 0)
     run.directory.checkpoints.write_shard(2, 3, 0, snapshot_bytes(3, 0, 1))
     assert isinstance(inherit(run)[-1], ev.Saved)
-    assert "Waiting up to" in capsys.readouterr().out
+    assert "Waiting up to" in capsys.readouterr().err
 
 
 def test_an_agent_that_never_leaves_is_killed(run, monkeypatch):

@@ -91,7 +91,7 @@ def test_a_job_waits_out_an_outage_and_a_person_is_told_at_once(run, failing_lis
             open_and_close(opener)
     failing_listings += [errno.ESTALE] * 3
     open_and_close(job)
-    assert capsys.readouterr().out.count("Stale file handle. Waiting up to") == 1
+    assert capsys.readouterr().err.count("Stale file handle. Waiting up to") == 1
 
 
 def test_an_unreadable_shard_ends_the_run_only_if_it_is_missing(tmp_path):
