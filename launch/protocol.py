@@ -1,4 +1,8 @@
-"""What the supervisor and its agents tell each other. A reply repeats its request's `id`."""
+"""The messages between the supervisor and its agents. `ToAgent` and `FromAgent` list them.
+
+An agent sends `Join`, and is sent `Prepare`, `Configure` and `CheckHealth`. Each attempt is then
+`WarmUp` (with `FetchSnapshots`, to resume from memory), `Launch` and `Halt`. `Shutdown` ends it.
+"""
 
 import msgspec
 
@@ -8,13 +12,18 @@ from .channel import Address
 from .health.findings import GpuSummary, HealthFinding
 
 SECRET = "OUTLAST_SECRET"
-# In place of a node's name, where one command starts the agents of many.
+"""The environment variable that gives an agent the run's secret, in hexadecimal."""
 OWN_NAME = "-"
+"""Given in place of a node's name, where one srun starts many agents. Each then asks Slurm."""
 KILL_SECONDS = 60.0
+"""How long an agent waits for what it has killed to go, and so how long a `Halt` may take."""
+
+SnapshotSetId = tuple[int, int, int]
+"""The step, attempt and number of ranks that all the snapshots of one set share."""
 
 
 class SnapshotKey(msgspec.Struct, frozen=True, order=True, array_like=True):
-    """Names a snapshot. Those of different attempts are never mixed, even at one step."""
+    """Names one rank's snapshot. Those of different attempts are never mixed, even at one step."""
 
     step: int
     attempt: int
@@ -22,7 +31,7 @@ class SnapshotKey(msgspec.Struct, frozen=True, order=True, array_like=True):
     rank: int
 
     @property
-    def set_id(self) -> tuple[int, int, int]:
+    def set_id(self) -> SnapshotSetId:
         return self.step, self.attempt, self.ranks
 
 
@@ -30,112 +39,142 @@ class RankExit(msgspec.Struct):
     """How a rank failed by itself, before anyone ended it."""
 
     rank: int | None
-    """None for the node's torchrun."""
+    """None stands for the node's torchrun."""
     failed: link.Failed | None = None
+    """The rank's own report, if it made one."""
     exit_code: int | None = None
     out_of_memory: bool = False
+    """Whether it died of SIGKILL in an attempt in which the kernel's OOM killer acted."""
     log: str = ""
-    """The end of its log, if it died without a word."""
+    """The end of its log, if it made no report. Only `Halted` fills this in."""
 
 
 class SilentRank(msgspec.Struct):
+    """What an agent can see from outside of a rank that did not answer a probe."""
+
     seconds: float
+    """The time since its last heartbeat."""
     state: str
-    """The process's, as the kernel has it."""
+    """The state of its process, as psutil words it, or "gone"."""
     phase: link.Phase
 
 
 class ControlMessage(msgspec.Struct, tag=True, kw_only=True):
+    """The base of all these messages.
+
+    A request that needs an answer has an `id`, which the answer repeats. Where a request names no
+    other answer, it gets `Acknowledged`.
+    """
+
     id: int = 0
 
 
+class Acknowledged(ControlMessage):
+    """An agent's answer that it has dealt with a request, when it has nothing more to say."""
+
+
+# Joining and leaving.
+
+
 class Join(ControlMessage):
+    """An agent's first message. The supervisor sends `Prepare` once all nodes have joined."""
+
     node: str
     agent: ProcessId
 
 
 class Prepare(ControlMessage):
+    """The supervisor's first message, which gives an agent the run. `Prepared` answers it."""
+
     settings: str
+    """The run's settings, as JSON."""
     script: list[str]
-    former: ProcessId | None = None
-    """The node's last agent, which may still be there."""
+    """The workload's command."""
+    previous_agent: ProcessId | None = None
+    """The node's last agent, which the new one kills if it is still there."""
     data_files: list[str] = []
     """The node must be able to open these."""
 
 
 class Prepared(ControlMessage):
+    """An agent's answer to `Prepare`: what its node has, or the `error` that makes it unusable."""
+
     gpus: int = 0
     free_memory: int = 0
     peer_address: Address = ("", 0)
+    """Where other agents send it snapshots, and fetch them."""
     topology_address: str | None = None
     error: str | None = None
     gpu_uuids: list[str] = []
 
 
 class Configure(ControlMessage):
+    """Tells an agent what the supervisor has chosen from all the nodes' `Prepared`."""
+
     device: link.Device
     standby: bool
+    """Whether to keep the next attempt's workers warm."""
 
 
-class CheckHealth(ControlMessage):
-    thorough: bool
-    data_files: list[str] = []
-    """The node must be able to open these."""
+class SigtermReceived(ControlMessage):
+    """An agent says that it got SIGTERM. The supervisor echoes this, to show that it will save."""
 
 
-class HealthReport(ControlMessage):
-    """The answer to CheckHealth, and also sent unasked."""
+class Shutdown(ControlMessage):
+    """The supervisor's last message: the agent kills its ranks and exits, and saves nothing."""
 
-    findings: list[HealthFinding]
-    reading: GpuSummary | None = None
-    port_rates: list[float] | None = None
-    """Of the active compute ports, in Gb/s."""
+
+# An attempt.
 
 
 class WarmUp(ControlMessage):
+    """Tells an active node to get workers ready for an attempt. `WarmedUp` answers it.
+
+    If they fail first, the agent sends `RankFailed` and answers with `Acknowledged`.
+    """
+
     attempt: int
     first_rank: int
 
 
 class WarmedUp(ControlMessage):
+    """An agent's answer to `WarmUp`, once its workers have done their imports."""
+
     pids: list[int]
     store: Address
-
-
-class FetchSnapshots(ControlMessage):
-    """Get a verified copy of each snapshot: the node's own, or from one of these holders."""
-
-    holders: list[tuple[SnapshotKey, list[Address]]]
-
-
-class SnapshotsFetched(ControlMessage):
-    complete: bool
+    """A store that the attempt's ranks may meet at. The supervisor picks the first node's."""
 
 
 class Launch(ControlMessage):
-    """Goes to every node. Those with no ranks in the attempt get no orders."""
+    """Begins an attempt. The supervisor sends it to every node, and wants no answer."""
 
     config: link.AttemptConfig | None
-    resumed: tuple[int, int, int] | None
-    """The set of snapshots to keep. Others are dropped."""
+    """None for a node with no ranks in the attempt."""
+    resumed: SnapshotSetId | None
+    """The set of snapshots to keep. The agent drops all others."""
     buddy: Address | None
     excluded: bool
-
-
-class SetBuddy(ControlMessage):
-    buddy: Address | None
+    """Whether the node is out of use, so that it need keep no standby."""
 
 
 class TellRanks(ControlMessage):
+    """Has an agent pass the supervisor's message to all its ranks. It needs no answer."""
+
     message: link.SetIntervals | link.Stop | link.Requested
 
 
 class Heartbeat(ControlMessage):
+    """An agent sends this twice a second, to show that it lives and where its ranks are."""
+
     attempt: int
+    """Zero while the node has no ranks."""
     beats: dict[int, link.Heartbeat]
+    """The last heartbeat of each rank."""
 
 
 class RankMessage(ControlMessage):
+    """An agent passes on what a rank has said. Of `Staged`, it sends only its first rank's."""
+
     attempt: int
     rank: int
     message: (
@@ -144,42 +183,77 @@ class RankMessage(ControlMessage):
 
 
 class RankFailed(ControlMessage):
+    """An agent sends this as soon as a rank raises or dies. The supervisor then sends `Halt`."""
+
     attempt: int
     rank_exit: RankExit
 
 
-class ProbeRanks(ControlMessage):
-    pass
+class AgentWarning(ControlMessage):
+    """An agent reports trouble that does not stop it, for the supervisor to show and journal."""
+
+    text: str
 
 
-class ProbeResults(ControlMessage):
-    answers: dict[int, link.ProbeReply]
-    silent: dict[int, SilentRank]
-    storage_answers: bool
+class InjectFault(ControlMessage):
+    """Has an agent cause one of the settings' `faults` on its node. It needs no answer."""
 
-
-class CollectEvidence(ControlMessage):
-    ask_nccl: bool
+    kind: str
+    seconds: float
 
 
 class Halt(ControlMessage):
+    """Ends an attempt: the agent kills its ranks, and stops replicating. `Halted` answers it."""
+
     drop_unready: bool = False
-    """Ranks that were never launched are kept for the next attempt, unless they are stuck."""
+    """Whether to kill workers that are still importing. Otherwise the next attempt gets them."""
 
 
 class Halted(ControlMessage):
+    """An agent's answer to `Halt`, from which the supervisor finds the cause and the next start."""
+
     rank_exits: list[RankExit]
     held: list[SnapshotKey]
+    """The snapshots in the node's memory, those that it holds as a buddy included."""
     findings: list[HealthFinding]
 
 
+# Snapshots.
+
+
+class SetBuddy(ControlMessage):
+    """The supervisor sends this when a node's buddy changes in mid-attempt. It needs no answer."""
+
+    buddy: Address | None
+
+
+class FetchSnapshots(ControlMessage):
+    """Has an agent get a verified copy of each of its ranks' snapshots, before a `Launch`.
+
+    It uses its own copy, or else asks the holders in order. `SnapshotsFetched` answers it.
+    """
+
+    holders: list[tuple[SnapshotKey, list[Address]]]
+
+
+class SnapshotsFetched(ControlMessage):
+    """An agent's answer to `FetchSnapshots`, which says whether it now has them all."""
+
+    complete: bool
+
+
 class FlushSnapshots(ControlMessage):
-    """Write these snapshots to disk, and answer when no write is left."""
+    """Has an agent write these snapshots to disk. It is acknowledged when no write is left."""
 
     keys: list[SnapshotKey]
 
 
 class ShardWritten(ControlMessage):
+    """An agent sends this after each write, whether a rank or `FlushSnapshots` asked for it.
+
+    The supervisor commits the checkpoint once every rank's shard has been written.
+    """
+
     key: SnapshotKey
     seconds: float
     error: str | None
@@ -187,45 +261,74 @@ class ShardWritten(ControlMessage):
     """The node's copy is damaged or gone, so storage is not at fault and no retry can help."""
 
 
+# Hangs.
+
+
+class ProbeRanks(ControlMessage):
+    """The supervisor asks where an agent's ranks are when they stall. `ProbeResults` answers it."""
+
+
+class ProbeResults(ControlMessage):
+    """An agent's answer to `ProbeRanks`, by rank."""
+
+    answers: dict[int, link.ProbeReply]
+    silent: dict[int, SilentRank]
+    storage_answers: bool
+    """Whether the run's folder answered this node in time."""
+
+
+class CollectEvidence(ControlMessage):
+    """Has an agent save its hung ranks' stacks and flight recorders, before the `Halt`."""
+
+    ask_nccl: bool
+    """Whether to save NCCL's own report too, which covers all nodes."""
+
+
+# Health.
+
+
+class CheckHealth(ControlMessage):
+    """Has an agent check its node, before a launch or in an outage. `HealthReport` answers it."""
+
+    thorough: bool
+    """Whether to run DCGM's diagnostics, which take minutes and need idle GPUs."""
+    data_files: list[str] = []
+    """The node must be able to open these."""
+
+
+class HealthReport(ControlMessage):
+    """An agent's answer to `CheckHealth`. It also sends one unasked when a poll gives anything."""
+
+    findings: list[HealthFinding]
+    reading: GpuSummary | None = None
+    port_rates: list[float] | None = None
+    """The rates of the active compute ports, in Gb/s."""
+
+
 class ChoosePairTestAddress(ControlMessage):
-    pass
+    """Asks the first node of a pair test where it will listen. `PairTestAddress` answers it."""
 
 
 class PairTestAddress(ControlMessage):
+    """An agent's answer to `ChoosePairTestAddress`."""
+
     address: Address
 
 
 class RunPairTest(ControlMessage):
-    """As a reply, where the first node will listen; as a request, one node's half."""
+    """Has each of two agents run its half of a test of the fabric. `PairTestResult` answers it."""
 
     address: Address
+    """Where rank 0 of the test listens."""
     rank: int = 0
 
 
 class PairTestResult(ControlMessage):
+    """An agent's answer to `RunPairTest`."""
+
     passed: bool | None
+    """None if the test could not be made."""
     detail: str
-
-
-class InjectFault(ControlMessage):
-    kind: str
-    seconds: float
-
-
-class AgentWarning(ControlMessage):
-    text: str
-
-
-class Acknowledged(ControlMessage):
-    pass
-
-
-class SigtermReceived(ControlMessage):
-    """The agent got SIGTERM. The supervisor sends it back, to show that it is in charge."""
-
-
-class Shutdown(ControlMessage):
-    pass
 
 
 ToAgent = (

@@ -1,4 +1,7 @@
 import asyncio
+import contextlib
+import os
+import re
 import sys
 
 import msgspec
@@ -8,6 +11,7 @@ import pytest
 from outlast.launch import protocol as wire
 from outlast.launch.agent.agent import serve_node
 from outlast.launch.channel import Channel
+from outlast.launch.diagnosis import classify
 from outlast.run.settings import load_settings
 from support.runs import wait_for
 from support.scripted_run import ScriptedRun, settings_for
@@ -95,3 +99,45 @@ def test_an_agent_that_outlives_a_finished_run_leaves_nothing(run, ending):
 
     asyncio.run(scenario())
     assert run.directory.checkpoints.unreported_steps("a").exists() == (ending == "stopped")
+
+
+async def prepare_an_agent_and_hang_up(settings, log):
+    """Gives the exit status of a real agent that writes to `log`."""
+
+    async def supervise(channel):
+        channel.send(wire.Prepare(settings.model_dump_json(), ["train.py", "--key=private"], id=1))
+        decoder = msgspec.json.Decoder(wire.FromAgent | wire.Join)
+        while not isinstance(await channel.receive(decoder), wire.Prepared):
+            pass
+
+    _, (host, port) = await Channel.listen("127.0.0.1", b"secret", supervise)
+    command = [sys.executable, "-m", "outlast.launch.agent", "a", host, str(port)]
+    environment = os.environ | {wire.SECRET: b"secret".hex()}
+    agent = await asyncio.create_subprocess_exec(*command, env=environment, stdout=log, stderr=log)
+    try:
+        return await asyncio.wait_for(agent.wait(), 200)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            agent.kill()
+
+
+def test_the_log_says_when_the_agent_joined_and_lost_its_supervisor(run, tmp_path):
+    with (tmp_path / "log").open("wb") as log:
+        assert asyncio.run(prepare_an_agent_and_hang_up(settings_for(run.path), log)) == 0
+    text = (tmp_path / "log").read_text()
+    time = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
+    assert re.fullmatch(f"{time} a joined the supervisor.*\n{time} .*supervisor is lost.*\n", text)
+    assert "private" not in text and b"secret".hex() not in text
+    assert classify(text) is None
+
+
+def test_an_agent_whose_log_is_stalled_still_answers_saves_and_exits(run):
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb"), os.fdopen(writer, "wb") as log:
+        os.set_blocking(writer, False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(writer, bytes(4096))
+        os.set_blocking(writer, True)
+        assert asyncio.run(prepare_an_agent_and_hang_up(settings_for(run.path), log)) == 0
+    assert run.directory.checkpoints.unreported_steps("a").exists()

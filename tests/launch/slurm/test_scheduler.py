@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from outlast.launch.agent.machine import address_of
+from outlast.launch.agent.diagnostics import address_of
 from outlast.launch.slurm import scheduler, site
 from outlast.launch.slurm.commands import clean_environment
 from outlast.run.errors import UserError

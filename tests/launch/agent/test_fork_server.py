@@ -1,4 +1,4 @@
-"""A node imports torch once: each torchrun leaves a reserve, and forks its ranks."""
+"""A node imports torch once: each torchrun leaves a fork server, and forks its ranks."""
 
 import os
 import signal
@@ -32,10 +32,10 @@ def python(code):
     return subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
-def reserve_of(run):
+def fork_server_of(run):
     agent = psutil.Process(run.agent_pid("node0"))
-    (reserve,) = run.until(lambda: [p for p in agent.children() if p.name() == "outlast-reserve"])
-    return reserve
+    (server,) = run.until(lambda: [p for p in agent.children() if p.name() == "outlast-reserve"])
+    return server
 
 
 def restart(run, number=signal.SIGKILL):
@@ -46,21 +46,21 @@ def restart(run, number=signal.SIGKILL):
     return psutil.Process(run.rank_pids()[0]).parent()
 
 
-def test_the_reserve_is_the_next_torchrun_and_losing_it_costs_only_its_imports(run):
+def test_the_fork_server_is_the_next_torchrun_and_losing_it_costs_only_its_imports(run):
     # Enough threads for OpenMP to start a pool, which a fork would not inherit.
     run.start("toy", *ENDLESS, environment={"OMP_NUM_THREADS": "2"}).until_step()
     rank = psutil.Process(run.rank_pids()[0])
     assert (rank.name(), os.getpgid(rank.pid)) == ("outlast-rank", rank.pid)
     # With torchrun's handlers, these would pass for a user's error or for a clean exit.
     for number in (signal.SIGINT, signal.SIGTERM):
-        reserve = reserve_of(run)
-        assert restart(run, number) == reserve
+        server = fork_server_of(run)
+        assert restart(run, number) == server
         assert number.name in run.events(ev.Incident)[-1].evidence[0]
     for harm in (signal.SIGKILL, signal.SIGSTOP):
-        reserve = reserve_of(run)
-        reserve.send_signal(harm)
+        server = fork_server_of(run)
+        server.send_signal(harm)
         run.until_step(run.events(ev.Step)[-1].step + 5)
-        assert restart(run) != reserve and not reserve.is_running()
+        assert restart(run) != server and not server.is_running()
 
     assert [each.cause for each in run.events(ev.Incident)] == ["crash"] * 4
     family = psutil.Process(run.agent_pid("node0")).children(recursive=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from outlast.launch.agent import snapshots
 from outlast.launch.agent.snapshots import SnapshotReplicator
 from outlast.launch.policy.snapshots import complete_sets
 from outlast.launch.protocol import AgentWarning, FetchSnapshots, SnapshotKey
@@ -20,7 +21,7 @@ RANKS = 4
 class Node:
     def __init__(self, number, checkpoints):
         self.number, self.said, self.copied = number, [], asyncio.Event()
-        self.keeper = SnapshotReplicator(
+        self.replicator = SnapshotReplicator(
             checkpoints, b"secret", self.said.append, self._hear, pytest.fail
         )
 
@@ -31,9 +32,11 @@ class Node:
     async def stage(self, step, slot):
         content = snapshot_bytes(step, self.number, RANKS)
         self.copied.clear()
-        self.keeper.staging(self.number, slot)
-        (await self.keeper.buffers.provide(self.number, 3, len(content)))[slot].memory[:] = content
-        self.keeper.staged(
+        self.replicator.staging(self.number, slot)
+        (await self.replicator.buffers.provide(self.number, 3, len(content)))[slot].memory[:] = (
+            content
+        )
+        self.replicator.staged(
             SnapshotKey(step, 1, RANKS, self.number), rank.Staged(slot, step, True, False, 0)
         )
 
@@ -44,11 +47,11 @@ class Node:
 async def ring(folder):
     nodes = [Node(number, CheckpointFolder(folder)) for number in range(RANKS)]
     for node in nodes:
-        node.address = await node.keeper.transport.listen("127.0.0.1")
+        node.address = await node.replicator.transport.listen("127.0.0.1")
     for node in nodes:
-        node.keeper.buddy = nodes[(node.number + 1) % RANKS].address
-        node.keeper.begin(None, [node.number])
-        await node.keeper.lend(
+        node.replicator.buddy = nodes[(node.number + 1) % RANKS].address
+        node.replicator.begin(None, [node.number])
+        await node.replicator.lend(
             node.number, rank.NeedSlots(3, len(snapshot_bytes(1, node.number, RANKS)))
         )
     return nodes
@@ -68,16 +71,16 @@ def test_at_every_instant_any_node_can_be_lost(tmp_path):
         instants = 0
         for step in range(2, 12):
             for node in nodes:
-                node.keeper.buddy_delay = dice.choice([0, 0, 0.01])
+                node.replicator.buddy_delay = dice.choice([0, 0, 0.01])
             saving = asyncio.create_task(snapshot_all(nodes, step))
             while not saving.done():
                 for lost in nodes:
-                    held = {n.number: n.keeper.buffers.held() for n in nodes if n is not lost}
+                    held = {n.number: n.replicator.buffers.held() for n in nodes if n is not lost}
                     assert complete_sets(held)[0].step >= step - 1
                 instants += 1
                 await asyncio.sleep(0)
         assert instants > 100
-        assert all(len(node.keeper.buffers.held()) == 4 for node in nodes)
+        assert all(len(node.replicator.buffers.held()) == 4 for node in nodes)
 
     asyncio.run(main())
 
@@ -101,13 +104,13 @@ def test_a_damaged_or_missing_copy_is_replaced_by_the_buddys_until_both_are(tmp_
         await snapshot_all(nodes, 1)
         key = SnapshotKey(1, 1, RANKS, 0)
         fetch = FetchSnapshots([(key, [buddy.address])])
-        damage(owner.keeper.buffers.find(key))
-        assert await owner.keeper.fetch(fetch)
-        assert owner.keeper.buffers.find(key).memory == snapshot_bytes(1, 0, RANKS)
+        damage(owner.replicator.buffers.find(key))
+        assert await owner.replicator.fetch(fetch)
+        assert owner.replicator.buffers.find(key).memory == snapshot_bytes(1, 0, RANKS)
 
-        damage(owner.keeper.buffers.find(key))
-        damage(buddy.keeper.buffers.find(key))
-        assert not await owner.keeper.fetch(fetch)
+        damage(owner.replicator.buffers.find(key))
+        damage(buddy.replicator.buffers.find(key))
+        assert not await owner.replicator.fetch(fetch)
         assert "damaged or gone" in owner.warnings()[-1]
 
     asyncio.run(main())
@@ -119,8 +122,8 @@ def test_orphaned_agents_flush_a_whole_step_even_with_one_of_them_gone(tmp_path)
         await snapshot_all(nodes, 1)
         await nodes[1].stage(2, 0)  # the supervisor's death caught one rank a step ahead
         for node in nodes[1:]:
-            await node.keeper.settle()
-            await node.keeper.flush_unasked([node.number])
+            await node.replicator.settle()
+            await node.replicator.flush_unasked([node.number])
 
     asyncio.run(main())
     CheckpointFolder(tmp_path).commit(1, 1)
@@ -132,27 +135,38 @@ def test_memory_of_another_size_is_freed_at_once_after_transfers_were_cut_short(
         links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
         return {link.stat().st_ino for link in links if "outlast-snapshot" in str(link.readlink())}
 
-    async def main(turns):
+    async def main(yields):
         nodes = await ring(tmp_path)
         await snapshot_all(nodes, 1)
         for node in nodes:
             await node.stage(2, 0)
-        for _ in range(turns):
+        for _ in range(yields):
             await asyncio.sleep(0)
         for node in nodes:
-            await node.keeper.settle()
+            await node.replicator.settle()
         before = slots()
         for node in nodes:
-            node.keeper.begin(None, [node.number])
-            await node.keeper.lend(node.number, rank.NeedSlots(3, 4096))
+            node.replicator.begin(None, [node.number])
+            await node.replicator.lend(node.number, rank.NeedSlots(3, 4096))
         return before & slots()
 
     gc.collect()
     gc.disable()  # an agent may go for days without a full collection
     try:
         others = slots()
-        for turns in range(0, 40, 3):
-            assert asyncio.run(main(turns)) - others == set()
+        for yields in range(0, 40, 3):
+            assert asyncio.run(main(yields)) - others == set()
             gc.collect()
     finally:
         gc.enable()
+
+
+def test_a_fetch_that_times_out_says_so(tmp_path, monkeypatch):
+    async def main():
+        owner, buddy, *_ = await ring(tmp_path)
+        monkeypatch.setattr(snapshots, "_TRANSFER_SECONDS", 0)
+        key = SnapshotKey(1, 1, RANKS, 0)
+        assert not await owner.replicator.fetch(FetchSnapshots([(key, [buddy.address])]))
+        assert owner.warnings()[-1].endswith("cannot be fetched: it takes too long")
+
+    asyncio.run(main())
