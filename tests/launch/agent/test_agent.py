@@ -17,18 +17,19 @@ from support.runs import wait_for
 from support.scripted_run import ScriptedRun, settings_for
 
 SUPERVISOR = """
-import asyncio, sys
+import asyncio, sys, msgspec
+from outlast.launch.channel import Channel
 from outlast.launch.local import LocalScheduler
-from outlast.launch.supervisor.connections import Fleet
-from outlast.launch.waiting import Changes
+from outlast.launch.protocol import Join
 from outlast.run.settings import load_settings
 
+async def supervise(channel):
+    print((await channel.receive(msgspec.json.Decoder(Join))).agent.pid, flush=True)
+    await asyncio.Event().wait()
+
 async def main():
-    changes = Changes()
-    fleet = Fleet(LocalScheduler(load_settings("toy", sys.argv[1:])), 500, changes)
-    await fleet.start()
-    await changes.until(lambda: fleet.nodes)
-    print(fleet.nodes["node0"].agent.pid, flush=True)
+    _, address = await Channel.listen("127.0.0.1", b"secret", supervise)
+    LocalScheduler(load_settings("toy", sys.argv[1:])).start(address, b"secret")
     await asyncio.Event().wait()
 
 asyncio.run(main())

@@ -59,6 +59,11 @@ def with_manager(folder, scenario, device="cpu"):
     asyncio.run(main())
 
 
+def warm_up(manager, attempt, first_rank):
+    """Runs in a task of its own, as in the agent, since a halt cancels that task."""
+    return asyncio.create_task(manager.warm_up(wire.WarmUp(attempt, first_rank)))
+
+
 def launch(attempt):
     fields = dict.fromkeys(link.AttemptConfig.__struct_fields__)
     return wire.Launch(link.AttemptConfig(**fields | {"attempt": attempt}), None, None, False)
@@ -69,7 +74,7 @@ def test_ranks_on_gpus_are_bound_to_the_cores_chosen_for_them(tmp_path, monkeypa
     monkeypatch.setattr(numa, "cores_near_gpus", lambda sysfs: [core])
 
     async def scenario(manager, told):
-        (pid,) = (await manager.warm_up(wire.WarmUp(1, 0))).pids
+        (pid,) = (await warm_up(manager, 1, 0)).pids
         assert os.sched_getaffinity(pid) == core
         assert told.empty()
 
@@ -78,10 +83,10 @@ def test_ranks_on_gpus_are_bound_to_the_cores_chosen_for_them(tmp_path, monkeypa
 
 def test_workers_that_were_never_launched_serve_the_next_attempt_under_its_ranks(tmp_path):
     async def scenario(manager, told):
-        first = await manager.warm_up(wire.WarmUp(1, 0))
+        first = await warm_up(manager, 1, 0)
         assert first.store == ("127.0.0.1", 1234)
         await manager.halt(drop_unready=True)
-        assert (await manager.warm_up(wire.WarmUp(2, 5))).pids == first.pids
+        assert (await warm_up(manager, 2, 5)).pids == first.pids
         await manager.launch(launch(2))
         assert await told.get() == wire.RankMessage(2, 5, link.Done(7))
 
@@ -90,7 +95,7 @@ def test_workers_that_were_never_launched_serve_the_next_attempt_under_its_ranks
 
 def test_a_death_is_reported_once_and_a_halt_is_no_death(tmp_path):
     async def scenario(manager, told):
-        (pid,) = (await manager.warm_up(wire.WarmUp(1, 3))).pids
+        (pid,) = (await warm_up(manager, 1, 3)).pids
         os.kill(pid, signal.SIGKILL)
         failed = await told.get()
         assert (failed.attempt, failed.rank_exit.exit_code) == (1, -signal.SIGKILL)
@@ -98,7 +103,7 @@ def test_a_death_is_reported_once_and_a_halt_is_no_death(tmp_path):
         while not told.empty():  # Here the same process is also the torchrun.
             assert told.get_nowait().rank_exit.rank != failed.rank_exit.rank
 
-        (pid,) = (await manager.warm_up(wire.WarmUp(2, 3))).pids
+        (pid,) = (await warm_up(manager, 2, 3)).pids
         await manager.launch(launch(2))
         assert (await manager.halt(False)).rank_exits == []
         assert not psutil.pid_exists(pid)
@@ -110,7 +115,7 @@ def test_a_death_is_reported_once_and_a_halt_is_no_death(tmp_path):
 
 def test_the_log_names_each_attempt_in_words_that_are_not_diagnosed_as_a_fault(tmp_path, capsys):
     async def scenario(manager, _):
-        await manager.warm_up(wire.WarmUp(4, 2))
+        await warm_up(manager, 4, 2)
         await manager.launch(launch(4))
         await manager.halt(False)
 
