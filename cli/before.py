@@ -17,7 +17,7 @@ from .arguments import AsJson, Config, Html, Overrides, Price, check_price, loca
 from .output import echo, without_megatrons_warnings
 
 if TYPE_CHECKING:
-    from ..train.prepare.job import Job, Outcome
+    from ..train.prepare.job import PrepareJob, PrepareResult
 
 
 def plan(
@@ -189,9 +189,8 @@ def prepare(
     from ..run.data.boundaries import describe_begin
     from ..run.data.shard import part_prefix
     from ..train.prepare.inputs import find_files, share_out
-    from ..train.prepare.job import Job
-    from ..train.prepare.parts import check_other_parts
-    from ..train.prepare.readers import Reading
+    from ..train.prepare.job import PrepareJob, check_other_parts
+    from ..train.prepare.readers import ReadOptions
 
     started = time.monotonic()
     paths = find_files(files)
@@ -205,9 +204,9 @@ def prepare(
             check_other_parts(prefix, number, parts, loaded.vocabulary)
         paths = share_out(paths, parts)[number]
         prefix = part_prefix(prefix, number, parts)
-    reading = Reading(text_key, format, text_unit)
+    reading = ReadOptions(text_key, format, text_unit)
     by_default = bos is None and not parse_special_tokens
-    job = Job(paths, prefix, loaded, reading, skip_bad, overwrite, workers, by_default)
+    job = PrepareJob(paths, prefix, loaded, reading, skip_bad, overwrite, workers, by_default)
     outcome = _run_with_progress(job)
 
     note = outcome.note
@@ -247,7 +246,7 @@ def _parse_part(part: str, files: int) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _run_with_progress(job: "Job") -> "Outcome":
+def _run_with_progress(job: "PrepareJob") -> "PrepareResult":
     """Runs the job, showing a bar on a terminal, and in a log a line now and then."""
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TransferSpeedColumn

@@ -104,9 +104,9 @@ def sample(
     settings = directory.read_settings()
     special = SpecialTokens.of(settings, log.warning)
     with checkpoint_weights(directory, step, log.warning) as (_, weights):
-        from ..train.convert.alone import start_alone
+        from ..train.convert.single_process import start_single_process
 
-        settings, device = start_alone(settings)
+        settings, device = start_single_process(settings)
 
         from ..train.convert.sampling import continue_text, load_model
 

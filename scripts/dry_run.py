@@ -80,7 +80,7 @@ class DryRunner:
     def step(self, stage: Stage) -> Figures:
         from megatron.core import parallel_state
 
-        from outlast.train.groups import split_world
+        from outlast.train.setup.groups import split_world
 
         layout = stage.layout
         rank = stage.index * layout.ranks // layout.pipeline
@@ -95,8 +95,8 @@ class DryRunner:
     def _train(self, settings: Settings, layout: Layout) -> Figures:
         import numpy as np
 
-        from outlast.train.batches import Batches
         from outlast.train.checkpoint.state import ShardedState
+        from outlast.train.data.batches import Batches
         from outlast.train.trainer import Trainer
 
         meter, device = self._meter, torch.device("cpu")
@@ -108,8 +108,8 @@ class DryRunner:
             trainer = Trainer(settings, layout, "torch", device)
             ShardedState(trainer, settings.model).resume(step=0)
             # As in every step but a run's first, the weights have yet to be gathered.
-            for replica in trainer.replicas:
-                for buckets in replica.bucket_groups:
+            for ddp_chunk in trainer.ddp_chunks:
+                for buckets in ddp_chunk.bucket_groups:
                     buckets.param_gather_dispatched = False
             meter.bytes_sent.clear()
             trainer.compute_gradients(batch)

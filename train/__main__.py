@@ -2,6 +2,6 @@
 
 import sys
 
-from .entry.solo import main
+from .entry.standalone import main
 
 sys.exit(main(sys.argv[1:]))

@@ -1,119 +1,145 @@
-"""A rank that has its place: sets up, restores and trains."""
+"""The life of a rank that has its place in an attempt: it sets up, restores and trains."""
 
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from ..run.journal.events import Restored
-from ..run.link.base import ControlClient
-from ..run.link.messages import JournalEvent
+from ..run.link.client import ControlClient
 from ..run.model.arithmetic import flops_per_token
 from ..run.model.layout import Layout
 from ..run.runtime.environment import collective_timeout
 from ..run.schedule import TrainingSchedule
 from ..run.settings import Settings
 from ..run.system.software import rank_software
-from .batches import Batches
+from .callbacks.base import Callback, CallbackList
+from .callbacks.evaluation import Evaluator
+from .callbacks.fault_injection import FaultInjector
+from .callbacks.housekeeping import GarbageCollector, StepMarker
+from .callbacks.norms import NormRecorder
+from .callbacks.numerics import FiniteCheck, KnownAnswerCheck
+from .callbacks.profiling import Profiler
 from .checkpoint.restoring import restore
-from .checkpoint.saving import Saver
-from .checkpoint.staging import Stager
+from .checkpoint.saving import Saver, Stager
 from .checkpoint.state import ShardedState
+from .data.batches import Batches
 from .data.stream import Stream
-from .evaluation import Evaluator
-from .faults import Rehearsal
-from .groups import claim_device, connect_groups, join_world, split_world
-from .kernel_handover import KernelHandover
-from .loop import Loop
+from .loop import TrainingLoop
 from .model.kernels import choose_kernels, describe_kernels
-from .network import judge_network, measure_network
-from .peak import describe_device
-from .start_timer import StartTimer
+from .setup.groups import claim_device, connect_groups, join_world, split_world
+from .setup.kernel_handover import KernelHandover
+from .setup.network import check_network
+from .setup.peak import device_peak
+from .setup.timer import StartTimer
+from .setup.warm_up import warm_up
+from .step import StepTimer
 from .trainer import Trainer
-from .warm_up import warm_up
-from .watch.traffic import TrafficLog
+from .watch.collectives import CollectiveTracker
 
 
 def train(
-    settings: Settings, link: ControlClient, store: dist.Store, traffic: TrafficLog | None
+    settings: Settings,
+    client: ControlClient,
+    store: dist.Store,
+    collectives: CollectiveTracker | None,
+    more_callbacks: Sequence[Callable[[Trainer], Callback]] = (),
 ) -> None:
-    config, timer = link.assignment.config, StartTimer(link)
-    layout, schedule = (
-        Layout.of(settings, config.ranks),
-        TrainingSchedule(settings, config.edits),
-    )
+    """Runs this rank through one attempt.
+
+    `collectives` is None where no watchdog looks for hangs. Each of `more_callbacks` is given the
+    trainer, and makes a callback that runs after the built-in ones.
+    """
+    config = client.assignment.config
+    start = StartTimer(client)
+    layout = Layout.of(settings, config.ranks)
+    schedule = TrainingSchedule(settings, config.edits)
     kernels = choose_kernels(settings, config.device)
-    # First, so that the watchdog sees all the rest, up to restoring, as one wait and learns it.
-    stream = _open_stream(schedule, link, store)
-    timer.end("data")
+    # The data comes first, so that the watchdog sees all the rest, up to restoring, as one wait.
+    stream = _open_stream(schedule, client, store)
+    start.end("data")
 
-    device = claim_device(config.device, link.local_rank)
+    device = claim_device(config.device, client.local_rank)
     if settings.train.deterministic:
-        torch.use_deterministic_algorithms(True)
-        # Or every empty tensor is filled, a dummy gradient per weight and micro-batch among them.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    described = link.local_rank == 0 and describe_device(device, settings.train.precision, config)
-    timer.end("context", device)
+        _use_deterministic_kernels()
+    peak = device_peak(device, settings.train.precision, config) if client.local_rank == 0 else None
+    start.end("context", device)
 
-    timeout = collective_timeout(settings) if traffic else settings.watchdog.startup_seconds
-    join_world(store, link.assignment.rank, config.ranks, device, timeout)
+    timeout = collective_timeout(settings) if collectives else settings.watchdog.startup_seconds
+    join_world(store, client.assignment.rank, config.ranks, device, timeout)
     split_world(layout, settings.run.seed, timeout)
     connect_groups(layout, device)
     if config.measure_network:
-        is_new_run = config.memory_step is None and not config.disk_steps
-        network, allowed = measure_network(device), settings.cluster.allow_sockets
-        notices = judge_network(network, device.type, allowed, is_new_run)
-        for notice in notices if link.assignment.rank == 0 else ():
-            link.send(JournalEvent(notice))
-    timer.end("communicators", device)
+        check_network(settings, client, device)
+    start.end("communicators", device)
 
     batches = Batches(settings, layout, kernels, stream, device)
     trainer = Trainer(settings, layout, kernels, device)
     state = ShardedState(trainer, settings.model)
-    timer.end("building", device)
+    start.end("building", device)
 
-    handover = KernelHandover(settings, link, store)
+    handover = KernelHandover(settings, client, store)
     handover.fetch()
     warm_up(trainer, batches)
-    timer.end("compiling", device)
+    start.end("compiling", device)
     handover.publish()
 
-    rehearsal = Rehearsal(settings, link, device)
-    stager = Stager(state, link, device, rehearsal.during_snapshot)
-    link.enter("restoring")
-    counters, source = restore(state, stager.restored, settings, link)
-    rehearsal.during_restore(counters.step)
-    timer.end("restoring", device)
+    faults = FaultInjector(settings, client, device)
+    stager = Stager(state, client, device, faults.during_snapshot)
+    client.enter("restoring")
+    counters, source = restore(state, stager.restored, settings, client)
+    faults.during_restore(counters.step)
+    start.end("restoring", device)
 
-    link.step = counters.step
-    if described:
-        name, peak, peak_source = described
-        link.record(
+    client.step = counters.step
+    if peak:
+        client.record(
             Restored(
                 attempt=config.attempt,
                 step=counters.step,
                 source=source,
-                device=name,
+                device=peak.name,
                 kernels=describe_kernels(kernels, config.device),
-                peak_flops=peak,
-                peak_source=peak_source,
+                peak_flops=peak.flops,
+                peak_source=peak.source,
                 flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
                 tokens_per_step=settings.tokens_per_step,
                 software=rank_software(),
                 reports_suspensions=True,
             )
         )
-    saver = Saver(schedule, link, stager, counters.step)
-    evaluator = Evaluator(schedule, link, trainer, batches, stream)
-    loop = Loop(schedule, link, trainer, state, batches, saver, evaluator, rehearsal, traffic)
+
+    timer = StepTimer()
+    callbacks = [
+        GarbageCollector(settings.train.gc_every_steps),
+        Profiler(settings, client),
+        KnownAnswerCheck(settings, device),
+        FiniteCheck(trainer.nans),
+        # An injected collective must fall inside the marked step, and the norms' one outside it.
+        *([StepMarker(collectives)] if collectives else []),
+        faults,
+        NormRecorder(client, state, device),
+        Evaluator(schedule, client, trainer, batches, stream, timer),
+        *(make(trainer) for make in more_callbacks),
+    ]
+    saver = Saver(schedule, client, stager, counters.step)
+    loop = TrainingLoop(schedule, client, batches, trainer, saver, CallbackList(callbacks), timer)
     loop.run(counters.step)
 
 
-def _open_stream(schedule: TrainingSchedule, link: ControlClient, store: dist.Store) -> Stream:
-    if link.assignment.rank == 0:
-        Stream(schedule, announce=lambda _: link.enter("indexing"))
+def _open_stream(schedule: TrainingSchedule, client: ControlClient, store: dist.Store) -> Stream:
+    """Opens the data, once rank 0 has checked it and built the indexes that are missing."""
+    if client.assignment.rank == 0:
+        Stream(schedule, announce=lambda _: client.enter("indexing"))
         store.set("indexes", "built")
-    # Not a barrier: building can take longer than any collective may.
+    # A barrier would not do, since building can take longer than any collective may.
     store.wait(["indexes"], timedelta(days=1))
-    link.enter("starting")
+    client.enter("starting")
     return Stream(schedule)
+
+
+def _use_deterministic_kernels() -> None:
+    torch.use_deterministic_algorithms(True)
+    # torch would also fill every empty tensor, such as a dummy gradient per weight and micro-batch.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -16,24 +16,31 @@ from torch import Tensor
 from ..run.model.layout import Layout
 from ..run.settings import Settings
 from . import private
-from .batches import MicroBatch
+from .data.batches import MicroBatch
 from .model.config import data_parallel_config, optimizer_config, transformer_config
 from .model.kernels import Kernels
 from .model.llama import build_chunks
 from .model.loss import token_losses
-from .nan_watch import NanWatch
+from .model.nan_watch import NanWatch
 
 
 class Trainer:
+    """This rank's part of the model, with its optimizer. It computes gradients and applies them.
+
+    `chunks` has one piece of the model for each of the rank's virtual pipeline stages, and
+    `ddp_chunks` has the same pieces inside Megatron's data-parallel wrapper.
+    """
+
     def __init__(
         self, settings: Settings, layout: Layout, kernels: Kernels, device: torch.device
     ) -> None:
-        self.settings, self.device = settings, device
+        self.settings = settings
+        self.device = device
         self._layout = layout
         config = self._config = transformer_config(settings, layout, kernels)
         self.chunks = build_chunks(settings, config)
         ddp_config = data_parallel_config(settings)
-        self.replicas = [
+        self.ddp_chunks = [
             DistributedDataParallel(
                 config,
                 ddp_config,
@@ -43,29 +50,29 @@ class Trainer:
             )
             for index, chunk in enumerate(self.chunks)
         ]
-        if settings.parallel.overlap_data and len(self.replicas) == 1:
-            config.no_sync_func = self.replicas[0].no_sync
+        if settings.parallel.overlap_data and len(self.ddp_chunks) == 1:
+            config.no_sync_func = self.ddp_chunks[0].no_sync
         elif settings.parallel.overlap_data:
-            config.no_sync_func = [replica.no_sync for replica in self.replicas]
-            config.grad_sync_func = [replica.start_grad_sync for replica in self.replicas]
-            config.param_sync_func = [replica.start_param_sync for replica in self.replicas]
+            config.no_sync_func = [ddp_chunk.no_sync for ddp_chunk in self.ddp_chunks]
+            config.grad_sync_func = [ddp_chunk.start_grad_sync for ddp_chunk in self.ddp_chunks]
+            config.param_sync_func = [ddp_chunk.start_param_sync for ddp_chunk in self.ddp_chunks]
         self.optimizer = get_megatron_optimizer(
-            optimizer_config(settings), self.replicas, use_gloo_process_groups=False
+            optimizer_config(settings), self.ddp_chunks, use_gloo_process_groups=False
         )
         private.offer_gradient_norm_kernel()
         private.sum_gradient_norm_over_world(self.optimizer)
-        self.nans = NanWatch(self.replicas, device)
+        self.nans = NanWatch(self.ddp_chunks, device)
 
-    def follow(self, settings: Settings) -> None:
-        """Takes on a change of the run's course."""
+    def apply_settings(self, settings: Settings) -> None:
+        """Takes on the settings of the next step, which `outlast change` may have altered."""
         self.settings = settings
         for optimizer in self.optimizer.chained_optimizers:
             optimizer.config.clip_grad = settings.optimizer.clip
 
     def compute_gradients(self, batch: Sequence[MicroBatch]) -> Tensor:
-        """Gives this rank's share of the summed loss, still on the device."""
-        for replica in self.replicas:
-            replica.zero_grad_buffer()
+        """Runs forward and backward. Gives this rank's share of the summed loss, on the device."""
+        for ddp_chunk in self.ddp_chunks:
+            ddp_chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         return self._run_schedule(batch, forward_only=False)
 
@@ -79,6 +86,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, batch: Sequence[MicroBatch]) -> Tensor:
+        """Runs forward only. Gives this rank's share of the summed loss, on the device."""
         return self._run_schedule(batch, forward_only=True)
 
     def _run_schedule(self, batch: Sequence[MicroBatch], forward_only: bool) -> Tensor:
@@ -86,8 +94,8 @@ class Trainer:
         self._config.microbatch_group_size_per_vp_stage = layout.interleave_group
         losses = get_forward_backward_func()(
             forward_step_func=self.forward,
-            data_iterator=[iter(batch) for _ in self.replicas],
-            model=self.replicas,
+            data_iterator=[iter(batch) for _ in self.ddp_chunks],
+            model=self.ddp_chunks,
             num_microbatches=len(batch),
             seq_length=self.settings.train.seq_len,
             micro_batch_size=self.settings.train.micro_batch,
@@ -99,11 +107,15 @@ class Trainer:
         return torch.zeros((), dtype=torch.float64, device=self.device)
 
     def forward(
-        self, batches: Iterator[MicroBatch], replica: Any
+        self, batches: Iterator[MicroBatch], ddp_chunk: Any
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]]:
-        """Runs the next micro-batch through one chunk. The last chunk's output is then reduced."""
+        """Runs the next micro-batch through one chunk, as Megatron's schedules ask.
+
+        It also gives a function for the last chunk's output, from which that makes the objective,
+        the number of tokens, and the loss to report.
+        """
         micro = next(batches)
-        output = replica(
+        output = ddp_chunk(
             micro.tokens,
             None,
             micro.visible(),
@@ -111,7 +123,7 @@ class Trainer:
             packed_seq_params=micro.packing,
             output_processor=token_losses,
         )
-        self.nans.follow(unwrap_model(replica).decoder.input_tensor, output)
+        self.nans.observe(unwrap_model(ddp_chunk).decoder.input_tensor, output)
 
         def reduce(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             losses, log_z = output * micro.weights

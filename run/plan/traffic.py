@@ -22,7 +22,7 @@ class Traffic:
 
 def traffic(stage: Stage, card: Card) -> dict[Kind, Traffic]:
     layout = stage.layout
-    # Each group's stride in ranks, and its size, in the order of train/groups.py.
+    # Each group's stride in ranks, and its size, in the order of train/setup/groups.py.
     groups: dict[Kind, tuple[int, int]] = {
         "tensor": (1, layout.tensor),
         "context": (layout.tensor, layout.context),

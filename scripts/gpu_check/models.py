@@ -15,7 +15,7 @@ from torch.nn.functional import silu
 from outlast.run.model.layout import Layout
 from outlast.run.model.weights import Region
 from outlast.run.settings import Settings
-from outlast.train.batches import MicroBatch
+from outlast.train.data.batches import MicroBatch
 from outlast.train.model.kernels import Kernels, choose_kernels
 from outlast.train.model.names import TensorShare, named_parameters, regions_of
 from outlast.train.trainer import Trainer

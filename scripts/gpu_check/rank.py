@@ -11,8 +11,7 @@ from outlast.run.model.layout import Layout
 from outlast.run.runtime.environment import training_environment
 from outlast.run.settings import Settings, load_settings
 from outlast.run.settings.kernels import may_use_engine
-from outlast.train.entry.supervised import import_training
-from outlast.train.entry.warming import warm
+from outlast.train.entry.imports import import_training, run_imports
 
 _SHAPES = {
     "slice": ["model.layers=4", "model.vocab=256", "train.global_batch=8"],
@@ -39,10 +38,10 @@ def main(part: str, kind: Device, kernels: str, results: Path) -> None:
     for name, value in (training_environment(settings, kind) | loopback).items():
         os.environ.setdefault(name, value)
     os.environ["LOCAL_RANK"] = "0"
-    warm(lambda: import_training(kind, may_use_engine(settings)))
+    run_imports(lambda: import_training(kind, may_use_engine(settings)))
     import torch.distributed as dist
 
-    from outlast.train.groups import claim_device, join_world, split_world
+    from outlast.train.setup.groups import claim_device, join_world, split_world
 
     from . import numerics, speed
 

@@ -9,10 +9,10 @@ import torch
 
 from outlast.run.checkpoint.snapshot import Counters, Snapshot
 from outlast.run.link import messages as msg
-from outlast.run.link.base import ControlClient
+from outlast.run.link.client import ControlClient
 from outlast.run.settings import Settings
 from outlast.run.system import linux
-from outlast.train.checkpoint.staging import Stager
+from outlast.train.checkpoint.saving import Stager
 from outlast.train.checkpoint.state import ShardedState
 
 from .models import our_trainer
@@ -45,8 +45,8 @@ def snapshot_cost(
     on_gpu = device.type == "cuda"
     model = settings.model.model_copy(update=_ONE_SHARE if on_gpu else {})
     trainer = our_trainer(settings.model_copy(update={"model": model}), device)
-    state, link = ShardedState(trainer, model), _OneSlot()
-    stager = Stager(state, link, device, lambda _: None)
+    state, client = ShardedState(trainer, model), _OneSlot()
+    stager = Stager(state, client, device, lambda _: None)
     stager.wait()
 
     def snapshot(beside: Callable[[], object] = lambda: None) -> None:
@@ -59,7 +59,7 @@ def snapshot_cost(
     for tensor in state.tensors():
         tensor.normal_()
     snapshot()
-    with open(link.descriptor, "rb", closefd=False) as file:
+    with open(client.descriptor, "rb", closefd=False) as file:
         stored = state.views(Snapshot(bytearray(file.read())))
     equal = all(map(torch.equal, stored, (tensor.cpu() for tensor in state.tensors())))
     size, alone = state.header.size, median(seconds_of(snapshot, device) for _ in range(3))

@@ -13,7 +13,7 @@ from torch.autograd import DeviceType
 from outlast.run.model.arithmetic import datasheet_peak, flops_per_token
 from outlast.run.settings import Settings
 from outlast.train.model.kernels import describe_kernels
-from outlast.train.peak import matmul_rate
+from outlast.train.setup.peak import matmul_rate
 
 from .models import StockModel, kernels_of, our_trainer, random_batch
 from .results import Result, judged

@@ -77,12 +77,11 @@ def set_environment(settings: Settings) -> None:
 
 def _check(settings: Settings, chosen: list[int], as_json: bool) -> int:
     set_environment(settings)
-    from outlast.train.entry.forking import import_shared
-    from outlast.train.entry.warming import warm
+    from outlast.train.entry.imports import import_shared, run_imports
 
     from .rank import step_rank
 
-    warm(import_shared)
+    run_imports(import_shared)
     results, passed = [], True
     for index in chosen:
         # A fork of its own, as a rank is, so that no stage finds another's kernels loaded.

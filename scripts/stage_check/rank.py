@@ -20,15 +20,14 @@ from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.link import messages as msg
-from outlast.run.link.base import ControlClient
+from outlast.run.link.client import ControlClient
 from outlast.run.saving.intervals import Intervals
 from outlast.run.schedule import TrainingSchedule
 from outlast.run.schedule.data import find_data
 from outlast.run.settings import Settings
 from outlast.run.settings.kernels import may_use_engine
-from outlast.train.entry.supervised import import_training
-from outlast.train.entry.warming import warm
-from outlast.train.watch.traffic import TrafficLog
+from outlast.train.entry.imports import import_training, run_imports
+from outlast.train.watch.collectives import CollectiveTracker
 
 from .checks import Seen
 
@@ -58,7 +57,7 @@ class _Recorder:
         return [call for span in spans for call in span if call.kind == kind]
 
 
-class _Link(ControlClient):
+class _Client(ControlClient):
     def __init__(self, settings: Settings, rank: int, recorder: _Recorder) -> None:
         os.environ["LOCAL_RANK"] = str(rank % settings.cluster.ranks_per_node)
         super().__init__()
@@ -106,22 +105,22 @@ def step_rank(settings: Settings, stage: int) -> Seen:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
         logging.getLogger("megatron").setLevel(logging.ERROR)
-    warm(lambda: import_training("cuda", may_use_engine(settings)))
+    run_imports(lambda: import_training("cuda", may_use_engine(settings)))
     from outlast.train.data.stream import Stream
     from outlast.train.model.kernels import choose_kernels
     from outlast.train.rank import train
 
     run = RunDirectory.of(settings)
     find_data(settings, RunState()).with_checksums(settings).write(run)  # as a supervisor would
-    Stream(TrainingSchedule(settings, []), notify_all=lambda _: None)  # as rank 0 would
+    Stream(TrainingSchedule(settings, []), announce=lambda _: None)  # as rank 0 would
     rank, recorder = stage * settings.ranks // settings.parallel.pipeline, _Recorder()
-    link, traffic = _Link(settings, rank, recorder), TrafficLog()
+    client, traffic = _Client(settings, rank, recorder), CollectiveTracker()
     traffic.install()
     recorder.begin("start")
     with _without_values(), _marking_updates(recorder), suppress(_Finished):
-        train(settings, link, alone.store(), traffic)
+        train(settings, client, alone.store(), traffic)
     recorder.stop()
-    if ev.Evaluated not in link.told:
+    if ev.Evaluated not in client.told:
         raise RuntimeError("no evaluation ran")
 
     later = "gradients", "rest"
@@ -132,10 +131,10 @@ def step_rank(settings: Settings, stage: int) -> Seen:
         communicators=[call.size for call in recorder.of("communicator", "start", *later)],
         late_communicators=len(recorder.of("communicator", *later)),
         waits=[call.name for call in recorder.of("wait", "gradients")],
-        compiles=link.traced + [call.name for call in recorder.of("load", *later)],
+        compiles=client.traced + [call.name for call in recorder.of("load", *later)],
         launches=len(launches),
         launches_with_gil=[call.name for call in launches if call.gil],
-        peak_bytes=link.told[ev.Step].memory_bytes,
+        peak_bytes=client.told[ev.Step].memory_bytes,
     )
 
 
@@ -143,14 +142,14 @@ def step_rank(settings: Settings, stage: int) -> Seen:
 def _without_values() -> Iterator[None]:
     """Large tensors hold none here, so nothing is gained by filling, saving or judging them."""
     from outlast.train import rank
+    from outlast.train.callbacks.numerics import FiniteCheck
     from outlast.train.checkpoint.state import ShardedState
-    from outlast.train.loop import Loop
 
     no_slots = mock.Mock(rank.Stager, restored=None, restored_slot=None, is_opening=False)
     with (
         mock.patch.object(rank, "Stager", return_value=no_slots),
         mock.patch.object(ShardedState, "load_part"),
-        mock.patch.object(Loop, "_check_numbers"),
+        mock.patch.object(FiniteCheck, "before_report"),
     ):
         yield
 

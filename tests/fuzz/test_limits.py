@@ -22,7 +22,7 @@ from outlast.run.settings import load_settings, yaml_text
 from outlast.run.settings.rules import CEILINGS
 from outlast.run.system import compression, small_files
 from outlast.train.prepare import streams
-from outlast.train.prepare.readers import Reading, read_blocks
+from outlast.train.prepare.readers import ReadOptions, read_blocks
 from support.journals import running
 
 PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
@@ -109,9 +109,9 @@ def test_an_absurd_value(override, words):
 def test_a_line_of_a_corpus(write, monkeypatch):
     monkeypatch.setattr(streams, "MAX_LINE_BYTES", 200_000)
     line = '{"text": "%s"}\n' % ("x" * 150_000)
-    assert list(read_blocks(write(line * 5), Reading()))
+    assert list(read_blocks(write(line * 5), ReadOptions()))
     with pytest.raises(UserError, match="a line has over 200,000 bytes"):
-        list(read_blocks(write(line.strip() * 5), Reading()))
+        list(read_blocks(write(line.strip() * 5), ReadOptions()))
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma, zstandard], ids=lambda module: module.__name__)
@@ -120,7 +120,7 @@ def test_a_decompression_bomb(write, monkeypatch, module):
     monkeypatch.setattr(compression, "MAX_EXPANSION", 100)
     bomb = write(module.compress(b"CUDA out of memory\n" + b"x" * 1_000_000), "a.txt")
     with pytest.raises(UserError, match="expands over 100 times"):
-        list(read_blocks(bomb, Reading()))
+        list(read_blocks(bomb, ReadOptions()))
     assert "expands over 100 times" in read_logs([bomb, write("", "other")])[1][0]
 
 

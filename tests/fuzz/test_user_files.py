@@ -20,7 +20,7 @@ from outlast.run.errors import UserError
 from outlast.run.settings import Settings, load_settings
 from outlast.run.settings.explain import all_fields
 from outlast.run.settings.yaml_text import parse_yaml
-from outlast.train.prepare.readers import Reading, read_blocks
+from outlast.train.prepare.readers import ReadOptions, read_blocks
 from support.fuzzing import ODD_VALUES, damage_bytes, damage_json, damage_tree, fuzz
 from support.stored_settings import dump_settings
 
@@ -160,7 +160,7 @@ def test_a_corpus(write):
             content = damage_bytes(draw, table.getvalue())
         elif draw.random() < 0.5:
             content = damage_bytes(draw, draw.choice(COMPRESSORS)(content))
-        reading = Reading(text_unit=draw.choice(["file", "paragraph", "line"]))
+        reading = ReadOptions(text_unit=draw.choice(["file", "paragraph", "line"]))
         for block, _ in read_blocks(write(content, name), reading):
             documents = block()
             "".join(documents.texts).encode()  # the tokenizer takes only valid Unicode

@@ -66,10 +66,9 @@ class WatchedWarmUp:
 
     def __init__(self, settings):
         from outlast.run.settings.kernels import may_use_engine
-        from outlast.train.entry.supervised import import_training
-        from outlast.train.entry.warming import warm
+        from outlast.train.entry.imports import import_training, run_imports
 
-        warm(lambda: import_training("cuda", may_use_engine(settings)))
+        run_imports(lambda: import_training("cuda", may_use_engine(settings)))
         from outlast.train import rank
 
         self.warm_up, self.disturbed = rank.warm_up, []
@@ -83,8 +82,8 @@ class WatchedWarmUp:
         self.patch.stop()
 
     def run(self, trainer, batches):
-        for replica in trainer.replicas:
-            for buffer in replica.buffers:
+        for ddp_chunk in trainer.ddp_chunks:
+            for buffer in ddp_chunk.buffers:
                 buffer.param_data.fill_(float("nan"))
         before = self.state(trainer)
         with calls.recording() as seen:
@@ -100,8 +99,8 @@ class WatchedWarmUp:
         def bits(tensors):  # of a large one, the emulated GPU holds no values
             return [each.view(torch.uint8)[: 1 << 19].cpu().numpy().tobytes() for each in tensors]
 
-        buffers = [buffer for replica in trainer.replicas for buffer in replica.buffers]
-        groups = [group for replica in trainer.replicas for group in replica.bucket_groups]
+        buffers = [buffer for ddp_chunk in trainer.ddp_chunks for buffer in ddp_chunk.buffers]
+        groups = [group for ddp_chunk in trainer.ddp_chunks for group in ddp_chunk.bucket_groups]
         tracked = get_cuda_rng_tracker().get_states().values()
         return {
             "weights": bits(buffer.param_data for buffer in buffers),
@@ -109,27 +108,30 @@ class WatchedWarmUp:
             "generators": bits([torch.get_rng_state(), torch.cuda.get_rng_state(), *tracked]),
             "NanWatch": bits([trainer.nans._flags]),
             "gathers": [group.param_gather_dispatched for group in groups],
-            "hooks": [len(replica.remove_forward_pre_hook_handles) for replica in trainer.replicas],
+            "hooks": [
+                len(ddp_chunk.remove_forward_pre_hook_handles) for ddp_chunk in trainer.ddp_chunks
+            ],
         }
 
 
 def spoiled(*arguments):
     """The command, on a product with one fault for each check but the GIL's."""
-    from outlast.train.entry import supervised
+    from outlast.train.entry import imports
 
-    import_training, never_freed = supervised.import_training, []
+    import_training, never_freed = imports.import_training, []
 
     def import_and_spoil(*options):
         import_training(*options)
         import torch
 
-        from outlast.train import nan_watch, private, rank
+        from outlast.train import private, rank
+        from outlast.train.model import nan_watch
 
         private.lending_groups = private.sum_gradient_norm_over_world = lambda _: nullcontext()
-        nan_watch.NanWatch.follow = lambda watch, *_: watch._flags.tolist()
+        nan_watch.NanWatch.observe = lambda watch, *_: watch._flags.tolist()
         rank.warm_up = lambda *_: never_freed.append(torch.empty(1 << 29, device="cuda"))
 
-    supervised.import_training = import_and_spoil
+    imports.import_training = import_and_spoil
     return command.main(arguments)
 
 

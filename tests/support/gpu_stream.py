@@ -18,7 +18,7 @@ class Stream:
             set_device=self.chosen_devices.append,
         )
         # Only for the counters: Megatron goes on using the CPU.
-        monkeypatch.setattr("outlast.train.watch.traffic.torch", SimpleNamespace(cuda=cuda))
+        monkeypatch.setattr("outlast.train.watch.collectives.torch", SimpleNamespace(cuda=cuda))
         monkeypatch.setattr(dist, "get_backend", lambda *_: "nccl")
 
     def _event(self, enable_timing):

@@ -15,7 +15,7 @@ from outlast.run.errors import UserError
 from outlast.run.runtime.environment import training_environment
 from outlast.run.settings import load_settings
 from outlast.run.system.processes import die_with_parent
-from outlast.train.entry.supervised import import_training
+from outlast.train.entry.imports import import_training
 
 
 def train_in_turn(runs, folder, program=("-m", __name__)):
@@ -48,34 +48,34 @@ def _settings(ranks, overrides):
     return settings.model_copy(update={"cluster": cluster})
 
 
-def _train(store_path, rank, settings):
+def _train(store_path, rank, settings, callbacks):
     import torch.distributed as dist
 
-    from outlast.train.entry.solo_link import StandaloneClient
+    from outlast.train.entry.standalone_client import StandaloneClient
     from outlast.train.rank import train
 
     die_with_parent()
     os.environ["LOCAL_RANK"] = str(rank)
     store = dist.FileStore(str(store_path))
-    link = StandaloneClient(settings, store, rank)
-    assert link.open("cpu", None)
-    train(settings, link, store, None)
-    link.finish()
+    client = StandaloneClient(settings, store, rank)
+    assert client.open("cpu", None)
+    train(settings, client, store, None, callbacks)
+    client.finish()
     dist.barrier()
 
 
-def main(plan):
+def main(plan, callbacks=()):
     die_with_parent()
     gc.disable()
     import_training("cpu")
-    import_module("outlast.train.entry.solo_link")
-    import_module("outlast.train.peak")._MEASURE_SECONDS = 0  # no test here reads the MFU
+    import_module("outlast.train.entry.standalone_client")
+    import_module("outlast.train.setup.peak")._MEASURE_SECONDS = 0  # no test here reads the MFU
     gc.freeze()
     for number, (ranks, overrides) in enumerate(json.loads(plan.read_text())):
         began, store = time.perf_counter(), plan.with_name(f"store-{number}")
         settings = _settings(ranks, ["train.device=cpu", *overrides])
         children = [
-            get_context("fork").Process(target=_train, args=(store, rank, settings))
+            get_context("fork").Process(target=_train, args=(store, rank, settings, callbacks))
             for rank in range(ranks)
         ]
         for child in children:

@@ -18,10 +18,10 @@ from megatron.core import parallel_state
 
 from outlast.run.model.layout import Layout
 from outlast.run.settings import load_settings
-from outlast.train.batches import Batches
 from outlast.train.checkpoint.state import ShardedState
-from outlast.train.groups import join_world, split_world
+from outlast.train.data.batches import Batches
 from outlast.train.model.initial import SeededWeights
+from outlast.train.setup.groups import join_world, split_world
 from outlast.train.trainer import Trainer
 
 CPU = torch.device("cpu")

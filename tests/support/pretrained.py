@@ -13,7 +13,7 @@ from outlast.run.directory import RunDirectory
 from outlast.run.model.weights import Region, weight_shapes
 from outlast.run.pretrained.llama_config import read_shape
 from outlast.run.pretrained.tensors import stored_shapes
-from outlast.train.prepare.job import Job
+from outlast.train.prepare.job import PrepareJob
 from support.scripted_run import ScriptedRun
 from support.shards import write_jsonl
 
@@ -88,7 +88,7 @@ def write_weights(folder):
 
 def prepare(prefix, texts, tokenizer, end=None, **rules):
     source = write_jsonl(prefix.with_suffix(".jsonl"), texts)
-    Job([source], str(prefix), load_tokenizer(str(tokenizer), end, **rules)).run()
+    PrepareJob([source], str(prefix), load_tokenizer(str(tokenizer), end, **rules)).run()
     return str(prefix)
 
 

@@ -11,7 +11,7 @@ from outlast.run.directory import RunDirectory
 from outlast.run.journal.state import RunState
 from outlast.run.pretrained.resolving import resolve_settings
 from outlast.run.schedule.data import find_data
-from outlast.train.prepare.job import Job
+from outlast.train.prepare.job import PrepareJob
 
 
 def write_jsonl(path, texts):
@@ -22,7 +22,7 @@ def write_jsonl(path, texts):
 def prepared(prefix, texts, tokenizer="bytes"):
     prefix.parent.mkdir(parents=True, exist_ok=True)
     source = write_jsonl(prefix.with_name(prefix.name + ".jsonl"), texts)
-    Job([source], str(prefix), load_tokenizer(tokenizer), overwrite=True).run()
+    PrepareJob([source], str(prefix), load_tokenizer(tokenizer), overwrite=True).run()
     return str(prefix)
 
 

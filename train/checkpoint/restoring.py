@@ -8,7 +8,7 @@ import torch.distributed as dist
 from ...run.checkpoint.snapshot import PARTS, Counters, Damaged, Index, Snapshot
 from ...run.checkpoint.stored import CheckpointReader, StoredCheckpoint
 from ...run.directory import RunDirectory
-from ...run.link.base import ControlClient
+from ...run.link.client import ControlClient
 from ...run.link.messages import Rejected
 from ...run.model.weights import WeightSource
 from ...run.saving.missing import how_to_go_on
@@ -22,7 +22,7 @@ Source = Literal["start", "memory", "disk"]
 
 
 def restore(
-    state: ShardedState, in_memory: Snapshot | None, settings: Settings, link: ControlClient
+    state: ShardedState, in_memory: Snapshot | None, settings: Settings, client: ControlClient
 ) -> tuple[Counters, Source]:
     source: Source
     if in_memory is not None:
@@ -30,8 +30,8 @@ def restore(
             raise RuntimeError("the snapshot in memory was taken in another layout")
         state.load_own(in_memory)
         counters, source = in_memory.counters, "memory"
-    elif link.assignment.config.disk_steps:
-        counters, source = _load_newest(state, settings, link), "disk"
+    elif client.assignment.config.disk_steps:
+        counters, source = _load_newest(state, settings, client), "disk"
     else:
         state.load_part("master", _initial_weights(settings).read)
         counters, source = Counters(0, 0, 0), "start"
@@ -47,14 +47,14 @@ def _initial_weights(settings: Settings) -> WeightSource:
     return open_weights(settings)
 
 
-def _load_newest(state: ShardedState, settings: Settings, link: ControlClient) -> Counters:
+def _load_newest(state: ShardedState, settings: Settings, client: ControlClient) -> Counters:
     run, problems = RunDirectory.of(settings), []
-    for step in link.assignment.config.disk_steps:
+    for step in client.assignment.config.disk_steps:
         try:
             indexes = _verify_together(run, step)
         except Damaged as error:
-            if link.assignment.rank == 0:
-                link.send(Rejected(step, str(error)))
+            if client.assignment.rank == 0:
+                client.send(Rejected(step, str(error)))
             problems.append(f"step {step}: {error}")
             continue
         return _load(state, run.checkpoints.open(step), indexes)

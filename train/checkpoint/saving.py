@@ -1,117 +1,256 @@
-"""When to snapshot, and into which slot. All ranks decide alike, from the step's vote."""
+"""Takes snapshots: `Saver` decides when and into which slot, and `Stager` makes the copy.
 
+A slot is shared memory that the agent owns. The rank copies its state there, beside the next step's
+forward and backward passes, and that is all that it does. The agent sends the slot to the buddy
+node or writes it to disk, even if the rank dies meanwhile.
+
+A restart needs one step that every rank can get, so a rank keeps a snapshot until every rank's
+buddy holds the next one, and sends no further one until then. At most one slot is on its way to
+disk. That is why three slots suffice:
+
+- When all buddies hold the last snapshot, only that is kept. With the one being written, that is
+  two slots at most, and the third takes the new snapshot.
+- When some buddy is behind, two are kept, and only a save to disk can be due. It waits for the
+  write before it, and takes the third.
+"""
+
+import mmap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from ...run.checkpoint.snapshot import Counters
-from ...run.link.base import ControlClient
+import torch
+from torch import Tensor
+
+from ...run.checkpoint.snapshot import Counters, Snapshot
+from ...run.link.client import ControlClient
+from ...run.link.messages import Staged, Staging
+from ...run.saving.host_memory import OWN_SLOTS
 from ...run.schedule import TrainingSchedule
-from ..vote import Ballot
-from .staging import Stager
+from .. import private
+from ..step import StepFlags
+from .state import ShardedState
 
-# Keeps checkpoints on their round steps when the last write is nearly done.
+# A short wait for a write that is nearly done keeps checkpoints on their round steps.
 _BRIEF_WAIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class SaveDecision:
+    """Where a step's snapshot goes, if anywhere. It is the same on every rank."""
+
     to_buddy: bool
     to_disk: bool
     buddies_hold_last: bool
-
-
-def _is_due(step: int, last: int, every: int) -> bool:
-    return every > 0 and step // every > last // every
+    """Whether every rank's previous snapshot is safe, so that the one before that may go."""
 
 
 class Saver:
+    """Decides which steps are saved, and counts the time for which that blocks training.
+
+    In each step the loop calls `wait_for_copy` and `local_flags`, and after the all-reduce,
+    `decide` and `save`.
+    """
+
     def __init__(
-        self, schedule: TrainingSchedule, link: ControlClient, stager: Stager, step: int
+        self, schedule: TrainingSchedule, client: ControlClient, stager: "Stager", step: int
     ) -> None:
-        self._schedule, self._link, self._stager = schedule, link, stager
+        self._schedule = schedule
+        self._client = client
+        self._stager = stager
         self._last_snapshot = step
-        # Not `step`: a save that the failure cut short is due again.
-        self._last_save = max(
-            (n for n in link.assignment.config.disk_steps if n <= step), default=0
-        )
+        # This may be older than `step`, so that a save which a failure cut short is due again.
+        on_disk = client.assignment.config.disk_steps
+        self._last_save = max((saved for saved in on_disk if saved <= step), default=0)
         self._disk_is_slow = False
-        # A snapshot's slot is kept until every rank's buddy holds the next snapshot.
-        self._kept = [] if stager.restored_slot is None else [stager.restored_slot]
+        self._kept_slots = [] if stager.restored_slot is None else [stager.restored_slot]
         self._blocked_seconds = 0.0
 
-    def before_update(self) -> None:
-        with self._saving() if self._stager.is_opening else self._blocking():
+    def wait_for_copy(self) -> None:
+        """Returns once the last snapshot is in its slot, so that the state may change."""
+        with self._in_saving_phase() if self._stager.is_opening else self._counted_as_blocked():
             self._stager.wait()
 
-    def ballot(self, step: int) -> Ballot:
-        link = self._link
-        disk_due = _is_due(step, self._last_save, link.intervals.disk)
-        disk_due |= self._last_save <= link.wanted["save"]
-        if disk_due and link.writing and not self._disk_is_slow:
-            self._await_disk(_BRIEF_WAIT_SECONDS)
-        return Ballot(
-            stop=link.stop_requested,
-            memory_due=_is_due(step, self._last_snapshot, link.intervals.memory),
+    def local_flags(self, step: int) -> StepFlags:
+        """Gives what this rank knows of stops and saves, for the step's all-reduce."""
+        client = self._client
+        is_requested = client.is_requested("save", self._last_save)
+        disk_due = is_requested or _is_due(step, self._last_save, client.intervals.disk)
+        if disk_due and client.slots_being_written and not self._disk_is_slow:
+            self._wait_for_disk(_BRIEF_WAIT_SECONDS)
+        return StepFlags(
+            stop=client.stop_requested,
+            memory_due=_is_due(step, self._last_snapshot, client.intervals.memory),
             disk_due=disk_due,
-            buddy_behind=not link.copied,
-            disk_busy=bool(link.writing),
+            buddy_behind=client.buddy_is_behind,
+            disk_busy=bool(client.slots_being_written),
         )
 
-    def plan(self, step: int, vote: Ballot) -> Plan:
-        """A slow buddy or disk puts the copy off; only stops and milestones wait for the disk."""
-        last = vote.stop or step == self._schedule.last_step
-        required = last or self._schedule.base.checkpoint.is_milestone(step)
-        to_disk = required or (vote.disk_due and not vote.disk_busy)
-        if vote.disk_due and (vote.disk_busy or step % max(self._link.intervals.disk, 1) == 0):
-            self._disk_is_slow = vote.disk_busy
-        possible = self._link.assignment.config.snapshots and not vote.buddy_behind
-        return Plan(possible and (vote.memory_due or to_disk), to_disk, not vote.buddy_behind)
+    def decide(self, step: int, flags: StepFlags) -> SaveDecision:
+        """Decides from the flags of all ranks.
 
-    def save(self, counters: Counters, plan: Plan) -> None:
-        if plan.buddies_hold_last:
-            self._kept = self._kept[-1:]
-        if not (plan.to_buddy or plan.to_disk):
+        A slow buddy or disk puts the copy off. Only a last step or a milestone waits for the disk.
+        """
+        is_last = flags.stop or step == self._schedule.last_step
+        is_required = is_last or self._schedule.base.checkpoint.is_milestone(step)
+        to_disk = is_required or (flags.disk_due and not flags.disk_busy)
+        # A disk that missed the brief wait gets no more of them until a save is on time again.
+        is_round_step = step % max(self._client.intervals.disk, 1) == 0
+        if flags.disk_due and (flags.disk_busy or is_round_step):
+            self._disk_is_slow = flags.disk_busy
+        can_send = self._client.assignment.config.snapshots and not flags.buddy_behind
+        return SaveDecision(
+            to_buddy=can_send and (flags.memory_due or to_disk),
+            to_disk=to_disk,
+            buddies_hold_last=not flags.buddy_behind,
+        )
+
+    def save(self, counters: Counters, decision: SaveDecision) -> None:
+        """Starts the copy into a free slot, if the step is to be saved."""
+        if decision.buddies_hold_last:
+            self._kept_slots = self._kept_slots[-1:]
+        to_buddy, to_disk = decision.to_buddy, decision.to_disk
+        if not (to_buddy or to_disk):
             return
-        link = self._link
-        if plan.to_disk and link.writing:
-            self._await_disk(None)
-        with self._blocking():
-            slot = min(set(range(self._stager.count)) - set(self._kept) - link.writing)
-            if plan.to_buddy:
-                self._kept.append(slot)
-                self._last_snapshot, link.copied = counters.step, False
-            if plan.to_disk:
-                link.writing.add(slot)
+        if to_disk and self._client.slots_being_written:
+            self._wait_for_disk(None)
+        with self._counted_as_blocked():
+            taken = {*self._kept_slots, *self._client.slots_being_written}
+            slot = min(set(range(self._stager.count)) - taken)
+            if to_buddy:
+                self._kept_slots.append(slot)
+                self._last_snapshot = counters.step
+            if to_disk:
                 self._last_save = counters.step
-            self._stager.stage(slot, counters, plan.to_buddy, plan.to_disk)
+            self._client.expect_copies(slot, to_buddy=to_buddy, to_disk=to_disk)
+            self._stager.stage(slot, counters, to_buddy, to_disk)
 
     def finish(self) -> None:
         """Returns once the agent has the last step, which it writes even if this rank dies."""
-        self._link.enter("saving")
+        self._client.enter("saving")
         self._stager.wait()
 
     def take_blocked_seconds(self) -> float:
-        """Since this was last called."""
-        seconds, self._blocked_seconds = self._blocked_seconds, 0.0
+        """Gives the time for which saving has blocked training since this was last called."""
+        seconds = self._blocked_seconds
+        self._blocked_seconds = 0.0
         return seconds
 
-    def _await_disk(self, timeout: float | None) -> None:
-        with self._saving():
-            self._link.wait_until(lambda: not self._link.writing, timeout)
+    def _wait_for_disk(self, timeout: float | None) -> None:
+        with self._in_saving_phase():
+            self._client.wait_for_disk(timeout)
 
     @contextmanager
-    def _saving(self) -> Iterator[None]:
-        """For a wait that may be longer than the watchdog allows a step."""
-        phase = self._link.phase
-        self._link.enter("saving")
-        with self._blocking():
+    def _in_saving_phase(self) -> Iterator[None]:
+        """Encloses a wait that may be longer than the watchdog allows a step."""
+        phase = self._client.phase
+        self._client.enter("saving")
+        with self._counted_as_blocked():
             yield
-        self._link.enter(phase)
+        self._client.enter(phase)
 
     @contextmanager
-    def _blocking(self) -> Iterator[None]:
+    def _counted_as_blocked(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self._blocked_seconds += time.perf_counter() - began
+
+
+def _is_due(step: int, last: int, every: int) -> bool:
+    """Whether a multiple of `every` has passed since step `last`."""
+    return every > 0 and step // every > last // every
+
+
+class Stager:
+    """Copies the state into a slot, in a thread and on a CUDA stream of its own."""
+
+    def __init__(
+        self,
+        state: ShardedState,
+        client: ControlClient,
+        device: torch.device,
+        halfway: Callable[[int], None],
+    ) -> None:
+        """`halfway` is called with the step in the middle of each copy, to inject faults."""
+        self._state = state
+        self._client = client
+        self._device = device
+        self._halfway = halfway
+        self._backend: Any = torch.get_device_module(device)
+        self._tensors = state.tensors()
+        count = OWN_SLOTS if client.assignment.config.snapshots else 1
+        slots = client.request_slots(count, state.header.size)
+        self.count = len(slots.paths)
+        self.restored_slot = slots.restored
+        self.restored = (
+            None if slots.restored is None else Snapshot(_map(slots.paths[slots.restored]))
+        )
+        """The snapshot to resume from, if the agent holds one."""
+        self.is_opening = False
+        """Whether the copy under way is the first into its slot, which can take seconds longer."""
+        self._paths = slots.paths
+        self._slots: dict[int, tuple[Snapshot, list[Tensor]]] = {}
+        self._thread = ThreadPoolExecutor(1, "snapshot")
+        self._pending: Future[None] = self._thread.submit(self._start)
+
+    def _start(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        self._stream = self._backend.Stream()
+
+    def _open(self, slot: int) -> None:
+        """Maps and pins a slot on its first use. Doing all at once would delay every restart."""
+        memory = _map(self._paths[slot])
+        if self._device.type == "cuda":  # pinned, or the copy would be slow and block the stream
+            address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(memory), 0))
+        snapshot = Snapshot(memory, self._state.header)
+        self._slots[slot] = snapshot, self._state.views(snapshot)
+
+    def stage(self, slot: int, counters: Counters, to_buddy: bool, to_disk: bool) -> None:
+        """Starts a copy, and returns at once. The state must not change until `wait` returns."""
+        began = time.perf_counter()
+        updated = self._backend.Event()
+        updated.record()
+        rng = self._state.rng()
+        staged = Staged(slot, counters.step, to_buddy, to_disk, time.perf_counter() - began)
+        self.is_opening = slot not in self._slots
+        self._pending = self._thread.submit(self._copy, updated, counters, rng, staged)
+
+    def wait(self) -> None:
+        """Waits for the copy that is under way, and raises whatever it raised."""
+        self._pending.result()
+
+    def _copy(
+        self, updated: Any, counters: Counters, rng: dict[str, Tensor], staged: Staged
+    ) -> None:
+        """Copies once the device has reached the event `updated`, and tells the agent."""
+        self._client.send(Staging(staged.slot))
+        if self.is_opening:
+            self._open(staged.slot)
+            self.is_opening = False
+        snapshot, views = self._slots[staged.slot]
+        snapshot.label(counters)
+        for name, stored in snapshot.rng.items():
+            stored[:] = rng[name].numpy()
+        updated.synchronize()
+        began = time.perf_counter()
+        half = len(views) // 2
+        with self._backend.stream(self._stream):
+            private.copy_all(views[:half], self._tensors[:half])
+            self._halfway(counters.step)
+            private.copy_all(views[half:], self._tensors[half:])
+        if self._device.type == "cuda":
+            self._stream.synchronize()
+        staged.seconds += time.perf_counter() - began
+        self._client.send(staged)
+
+
+def _map(path: str) -> mmap.mmap:
+    # It is populated now, so that no copy pays for page faults.
+    with Path(path).open("r+b") as file:
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)

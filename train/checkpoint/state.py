@@ -18,8 +18,16 @@ from ..trainer import Trainer
 
 
 class ShardedState:
+    """The tensors that a snapshot holds, and the means to fill them again.
+
+    Megatron's distributed optimizer gives each rank a flat slice of some parameters. `blocks` says
+    which rectangles of which named weights those slices are, so that a checkpoint can be resharded
+    for any layout.
+    """
+
     def __init__(self, trainer: Trainer, model: Model) -> None:
-        self._trainer, self._device = trainer, trainer.device
+        self._trainer = trainer
+        self._device = trainer.device
         (self._optimizer,) = trainer.optimizer.chained_optimizers
         self._adam = self._optimizer.optimizer
         self._shards: dict[Part, list[Tensor]] = {part: [] for part in PARTS}
@@ -31,7 +39,7 @@ class ShardedState:
         names = {p: name for chunk in trainer.chunks for name, p in named_parameters(chunk)}
         offset = 0
         for parameter, start, master in private.master_shards(self._optimizer):
-            self._adopt(master)
+            self._add_master(master)
             tied_copy = model.tied_embeddings and names[parameter] == "output_layer.weight"
             for region in _cut(regions_of(names[parameter], model, share), start, master.numel()):
                 replica = tied_copy or (is_norm(region.name) and share.rank > 0)
@@ -40,8 +48,8 @@ class ShardedState:
         rng_bytes = {name: state.numel() for name, state in self.rng().items()}
         self.header = Header.build(dist.get_rank(), dist.get_world_size(), self.blocks, rng_bytes)
 
-    def _adopt(self, master: Tensor) -> None:
-        """Adam would make its moments in the first update, too late to restore into."""
+    def _add_master(self, master: Tensor) -> None:
+        """Takes in a master and makes its moments, which Adam would make too late to restore."""
         moments = self._adam.state[master]
         self._shards["master"].append(master)
         for part in PARTS[1:]:
@@ -49,10 +57,11 @@ class ShardedState:
             self._shards[part].append(moments[part])
 
     def tensors(self) -> list[Tensor]:
+        """Gives all the masters, then the first moments, then the second."""
         return [shard for part in PARTS for shard in self._shards[part]]
 
     def views(self, snapshot: Snapshot) -> list[Tensor]:
-        """Where each of `tensors()` lies in a snapshot of this layout."""
+        """Gives the place of each of `tensors()` in a snapshot of this layout."""
         sizes = [shard.numel() for shard in self._shards["master"]]
         if not sizes:
             return []
@@ -61,6 +70,7 @@ class ShardedState:
         ]
 
     def rng(self) -> dict[str, Tensor]:
+        """Gives the state of each random generator, by name."""
         states = {"cpu": torch.get_rng_state()}
         if self._device.type == "cuda":
             states["cuda"] = torch.cuda.get_rng_state()
@@ -68,10 +78,11 @@ class ShardedState:
         return states | {f"megatron.{name}": state for name, state in tracked.items()}
 
     def fits(self, snapshot: Snapshot) -> bool:
-        """Whether it was taken by this rank, in this layout, on this kind of device."""
+        """Whether the snapshot was taken by this rank, in this layout, on this kind of device."""
         return snapshot.header == self.header
 
     def load_own(self, snapshot: Snapshot) -> None:
+        """Restores the tensors and the generators from a snapshot that `fits`."""
         private.copy_all(self.tensors(), self.views(snapshot))
         states = {name: torch.from_numpy(state.copy()) for name, state in snapshot.rng.items()}
         torch.set_rng_state(states.pop("cpu"))
@@ -81,18 +92,23 @@ class ShardedState:
         tensor_parallel.get_cuda_rng_tracker().set_states(tracked)
 
     def load_part(self, part: Part, read: Callable[[Region], NDArray[np.float32]]) -> None:
+        """Fills the masters or a moment, rectangle by rectangle, from a source of any layout."""
+        for block, shard, span in self.spans(part):
+            values = np.require(read(block.region), requirements=["C", "W"])
+            shard[span].copy_(torch.from_numpy(values).view(-1))
+
+    def spans(self, part: Part) -> Iterator[tuple[Block, Tensor, slice]]:
+        """Gives each block, the flat tensor of this part that holds it, and where in that it is."""
         blocks = iter(self.blocks)
         for shard in self._shards[part]:
-            filled = 0
-            while filled < shard.numel():
-                values = torch.from_numpy(
-                    np.require(read(next(blocks).region), requirements=["C", "W"])
-                )
-                shard[filled : filled + values.numel()].copy_(values.view(-1))
-                filled += values.numel()
+            start = 0
+            while start < shard.numel():
+                block = next(blocks)
+                yield block, shard, slice(start, start + block.region.size)
+                start += block.region.size
 
     def resume(self, step: int) -> None:
-        """Sets Adam's clock, and rebuilds the model's weights from the masters."""
+        """Sets Adam's step count, and rebuilds the model's weights from the masters."""
         for group in self._adam.param_groups:
             if isinstance(self._adam, torch.optim.AdamW):
                 group["fused"] = True
@@ -101,12 +117,12 @@ class ShardedState:
             else:  # Transformer Engine and Apex count per group
                 group["step"] = step
         private.copy_masters_to_model(self._optimizer)
-        for replica in self._trainer.replicas:
-            replica.start_param_sync(force_sync=True)
+        for ddp_chunk in self._trainer.ddp_chunks:
+            ddp_chunk.start_param_sync(force_sync=True)
 
 
 def _cut(stacked: list[Region], start: int, count: int) -> Iterator[Region]:
-    """The rectangles that hold `count` elements of a parameter, from `start` on."""
+    """Gives the rectangles that hold `count` elements of a parameter, from `start` on."""
     for region in stacked:
         yield from region.flat_range(start, start + count)
         start -= region.size

@@ -18,10 +18,9 @@ from ...run.settings import Settings
 from ...run.settings.data import BYTES
 from ...run.system.files import sync_folder
 from ...run.system.logs import log
-from .configs import generation_config, model_config
+from .description import generation_config, model_config, write_json, write_tokenizer
 from .hugging_face import write_safetensors
-from .special_tokens import Source, SpecialTokens, UnknownTokenizer
-from .tokenizer import write_json, write_tokenizer
+from .special_tokens import SourceModel, SpecialTokens, UnknownTokenizer
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -40,7 +39,7 @@ def write_model(
     if form == "hf":
         write_safetensors(weights, model, dtype, folder)
     else:
-        from .torch_dist_writing import write_torch_dist
+        from .torch_dist import write_torch_dist
 
         write_torch_dist(weights, model, dtype, step, folder)
     origin: dict[str, object] = {"version": 1, "step": step}
@@ -57,7 +56,7 @@ def _write_description(settings: Settings, folder: Path) -> dict[str, Any]:
         special = SpecialTokens.of(settings, log.warning)
     except UnknownTokenizer as error:
         log.warning(f"the export has no tokenizer: {error}")
-        source = Source.of(settings, log.warning)
+        source = SourceModel.of(settings, log.warning)
         if GENERATION_CONFIG in source.files:
             write_json(folder / GENERATION_CONFIG, source.read(GENERATION_CONFIG))
         unknown = {"bos_token_id": None, "eos_token_id": None}

@@ -19,7 +19,7 @@ def open_weights(settings: Settings) -> WeightSource:
     folder = find_source(str(settings.model.init_from))
     check_shape(folder, settings.model)
     if is_torch_dist(folder):
-        from .torch_dist_reading import TorchDistWeights
+        from .torch_dist import TorchDistWeights
 
         return TorchDistWeights(folder, settings.model)
     from .hugging_face import HuggingFaceWeights

@@ -31,13 +31,13 @@ class UnknownTokenizer(UserError):
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     """The configs and the tokenizer of `model.init_from`. A run from a seed has no files."""
 
     files: dict[str, Path]
 
     @classmethod
-    def of(cls, settings: Settings, warn: Warn) -> "Source":
+    def of(cls, settings: Settings, warn: Warn) -> "SourceModel":
         source, copy = settings.model.init_from, Copy.of_source(Path(settings.run.dir))
         if source is None:
             return cls({})
@@ -74,7 +74,7 @@ class SpecialTokens:
     """It begins and ends documents as the run's data does, and parses special tokens in a text."""
     stops: list[int]
     """The tokens that the data's documents end with, after those that the source stops at."""
-    source: Source
+    source: SourceModel
     follows_source: bool
     """Whether the run has kept its source's vocabulary."""
 
@@ -88,7 +88,7 @@ class SpecialTokens:
         found = Boundaries.of(shards, loaded)
         end = str(found.ends[0]) if found.ends else None
         tokenizer = load_tokenizer(name, end, bos=found.begin, parse_special_tokens=True)
-        source = Source.of(settings, warn)
+        source = SourceModel.of(settings, warn)
         follows = source.uses(tokenizer)
         stops = [*(source.stop_tokens if follows else ()), tokenizer.vocabulary.end_of_text]
         return cls(tokenizer, list(dict.fromkeys([*stops, *found.ends])), source, follows)

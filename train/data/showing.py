@@ -13,7 +13,7 @@ BETWEEN_DOCUMENTS = "<|end of text|>"
 
 
 @dataclass
-class Shown:
+class BatchRow:
     row: int
     source: str
     position: int
@@ -23,7 +23,7 @@ class Shown:
     tokens: list[int]
 
 
-def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> list[Shown]:
+def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> list[BatchRow]:
     stream = Stream(schedule, lambda _: None, record.with_checksums(schedule.base))
     tokenizer = load_tokenizer(schedule.base.data.tokenizer)
     batch = []
@@ -32,5 +32,5 @@ def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> lis
         source, position, shard = stream.origin(index)
         documents = np.split(tokens, np.flatnonzero(tokens == shard.closing_token) + 1)
         text = BETWEEN_DOCUMENTS.join(tokenizer.decode(part.tolist()) for part in documents)
-        batch.append(Shown(row, source, position, shard.prefix, text, tokens.tolist()))
+        batch.append(BatchRow(row, source, position, shard.prefix, text, tokens.tolist()))
     return batch

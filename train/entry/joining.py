@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...run.directory import RunDirectory
 from ...run.link import messages as msg
-from ...run.link.to_agent import AgentClient
+from ...run.link.client import AgentClient
 from ...run.runtime.environment import allow_pinned_memory
 from ...run.settings import Settings
+from ...run.system.logs import configure_logging, log
 from ...run.system.processes import die_with_parent
 from ...run.system.software import rank_software
 from ..failures import describe_failure
-from .warming import warm
+from .imports import run_imports
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -27,22 +28,27 @@ _hosted_stores: list["TCPStore"] = []
 
 
 def connect() -> AgentClient:
+    """Prepares the process and connects to its agent. A supervised rank calls it first."""
     die_with_parent()
+    configure_logging(times=True)
     faulthandler.enable()
     allow_pinned_memory()
     return AgentClient()
 
 
-def take_place(link: AgentClient, imports: Callable[[], object]) -> Settings:
-    """Imports, waits for the assignment, and sets torchrun's variables to match it."""
-    warm(imports)
-    if link.local_rank == 0:  # now, since the files may be edited while a standby waits
+def join_attempt(client: AgentClient, imports: Callable[[], object]) -> Settings:
+    """Does the imports, and waits for a place in an attempt, which for a standby may be days.
+
+    It then sets torchrun's variables to match that place, and sends all output to the rank's log.
+    """
+    run_imports(imports)
+    if client.local_rank == 0:  # now, since the files may be edited while a standby waits
         rank_software()
-    assignment = link.await_assignment(_host_store() if link.local_rank == 0 else None)
+    assignment = client.await_assignment(_host_store() if client.local_rank == 0 else None)
     config, rank = assignment.config, assignment.rank
     settings = Settings.model_validate_json(config.settings)
-    run, per_node = RunDirectory.of(settings), settings.cluster.ranks_per_node
-    log = run.rank_log(config.attempt, rank)
+    per_node = settings.cluster.ranks_per_node
+    log_file = RunDirectory.of(settings).rank_log(config.attempt, rank)
     variables = {
         "RANK": rank,
         "ROLE_RANK": rank,
@@ -54,21 +60,24 @@ def take_place(link: AgentClient, imports: Callable[[], object]) -> Settings:
         "MASTER_PORT": config.store[1],
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": config.attempt - 1,
-        # torch makes no folder for it, and the incident's does not exist yet.
-        "TORCH_FR_DUMP_TEMP_FILE": log.with_name("flight-recorder-"),
+        # It goes beside the log: torch makes no folder, and the incident has none yet.
+        "TORCH_FR_DUMP_TEMP_FILE": log_file.with_name("flight-recorder-"),
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("ab") as file:
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    with log_file.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(file.fileno(), stream.fileno())
-    print(f"attempt {config.attempt}, rank {rank}, on {assignment.node}, pid {os.getpid()}")
+    log.info(f"attempt {config.attempt}, rank {rank}, on {assignment.node}, pid {os.getpid()}")
     return settings
 
 
 def _host_store() -> int:
-    """Opened while waiting, so that no rank has to retry. Each attempt gets a new one."""
+    """Opens a store that the coming attempt may use for its rendezvous, and gives its port.
+
+    It is opened ahead of the assignment, so that no rank has to retry its connection.
+    """
     from torch.distributed import TCPStore
 
     address = os.environ[msg.LISTEN_ADDRESS]
@@ -82,17 +91,20 @@ def _host_store() -> int:
     return port
 
 
-def report_failure(link: AgentClient, error: BaseException) -> NoReturn:
-    """Stays alive afterwards: an exit would make every peer fail too, and muddy the evidence."""
+def report_failure(client: AgentClient, error: BaseException) -> NoReturn:
+    """Logs the error, tells the agent, and waits to be killed.
+
+    An exit would make every peer fail too, and hide which rank was the cause.
+    """
     failed = describe_failure(error)
     failed.text = failed.text[-_MAX_TRACEBACK:]
     try:
         traceback.print_exception(error)
     finally:
-        link.send(failed)
-        wait_for_the_end()
+        client.send(failed)
+        wait_to_be_killed()
 
 
-def wait_for_the_end() -> NoReturn:
+def wait_to_be_killed() -> NoReturn:
     while True:
         threading.Event().wait()

@@ -1,4 +1,4 @@
-"""A rank that an agent started, to run the user's own script: `… SCRIPT [ARG…]` or `-m MODULE`."""
+"""The main program of a rank that runs a user's script: `… SCRIPT [ARG…]` or `… -m MODULE`."""
 
 import atexit
 import contextlib
@@ -10,12 +10,13 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from ...run.link.client import AgentClient
 from ...run.link.messages import Done
-from ...run.link.to_agent import AgentClient
-from .joining import connect, report_failure, take_place, wait_for_the_end
+from .joining import connect, join_attempt, report_failure, wait_to_be_killed
 
 
 def _run(command: list[str]) -> None:
+    """Runs the script or module as `python` would."""
     if command[0] == "-m":
         sys.argv = command[1:]
         sys.path.insert(0, str(Path.cwd()))
@@ -26,39 +27,38 @@ def _run(command: list[str]) -> None:
         runpy.run_path(command[0], run_name="__main__")
 
 
-def _finish(link: AgentClient) -> None:
-    link.enter("done")
+def _finish(client: AgentClient) -> None:
+    """Tells the agent that the script has ended well."""
+    client.enter("done")
     # The agent kills the ranks once all are done, so do what the interpreter's exit would have.
     logging.shutdown()
     for file in gc.get_objects():
         if issubclass(type(file), io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
-    link.send(Done(link.step))
+    client.send(Done(client.step))
     # The attempt's store lives in rank 0, and the slower ranks may still need it.
-    if link.assignment.rank == 0:
-        wait_for_the_end()
+    if client.assignment.rank == 0:
+        wait_to_be_killed()
 
 
 def main(command: list[str]) -> None:
-    link = connect()
+    client = connect()
     try:
-        settings = take_place(link, lambda: import_module("..watch.probe", __package__))
-        from ..peak import describe_script_device
-        from ..watch.probe import watch_script
+        settings = join_attempt(client, lambda: import_module("..watch.probe", __package__))
+        from ..watch.probe import ScriptMonitor
 
-        watch_script(link, settings)
-        link.describe_device = lambda: describe_script_device(settings, link.assignment.config)
+        client.monitor = ScriptMonitor(client, settings)
         # Registered first, so it runs after the script's own exit handlers.
-        atexit.register(_finish, link)
-        link.enter("script")
+        atexit.register(_finish, client)
+        client.enter("script")
         _run(command)
     except SystemExit as error:
         if error.code:
-            report_failure(link, error)
+            report_failure(client, error)
     except Exception as error:
-        report_failure(link, error)
-    link.enter("saving")
+        report_failure(client, error)
+    client.enter("saving")  # the script's threads and exit handlers may still be writing
 
 
 if __name__ == "__main__":

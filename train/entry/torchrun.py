@@ -1,41 +1,53 @@
 """`python -m outlast.train.entry.torchrun RANKS [SCRIPT [ARG…]]`: a node's torchrun.
 
-It only starts the ranks. They learn their places later from the agent, which also ends them.
+It only starts the ranks. They learn their places later from the agent, which also ends them. Two
+things shorten a restart:
+
+- The ranks are forks of this process, so a node imports torch once and not once per rank.
+- Before it starts them, it leaves a fork server: a sleeping copy of itself with its imports done,
+  which the agent wakes to be the next torchrun.
 """
 
+import contextlib
+import ctypes
 import os
+import signal
+import socket
 import sys
+import time
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 
-from ...run.link.messages import FORK_RANKS
+import msgspec
+
+from ...run.link import messages as msg
+from ...run.link.framing import LENGTH, body_length, frame
 from ...run.system import linux
-from ...run.system.processes import die_with_parent
-from . import forking
-from .reserve import leave_reserve
-from .warming import warm
+from ...run.system.processes import die_with_parent, name_process
+from . import supervised
+from .imports import import_shared, run_imports
 
 _CUDA_STARTED = "OUTLAST_CUDA_STARTED"
 _UNFORKABLE = "torchrun starts CUDA here, so ranks cannot be forked, and restart more slowly"
+_CUDA_ERROR_NOT_INITIALIZED = 3
+_is_rank = False
 
 
 def main(ranks: str, *script: str) -> None:
     die_with_parent()
-    fork = os.environ.pop(FORK_RANKS, None) is not None
+    fork = os.environ.pop(msg.FORK_RANKS, None) is not None
     warning = _UNFORKABLE if os.environ.pop(_CUDA_STARTED, None) else None
-    warm(forking.import_shared if fork else partial(import_module, "torch.distributed.run"))
     if fork:
-        forking.guard_forks(_start_again_unforked)
-    # The reserve carries on from here when it is woken, and first leaves one of its own.
-    while leave_reserve(warning):
+        run_imports(import_shared)
+        # No earlier check will do, since torchrun's own code runs up to the fork. Nor will a later
+        # one: the driver tells a forked process that CUDA has not started.
+        os.register_at_fork(before=_start_again_if_unforkable)
+    else:
+        run_imports(lambda: import_module("torch.distributed.run"))
+    # A fork server carries on from here when it is woken, and first leaves one of its own.
+    while _start_fork_server(warning):
         pass
     _start_ranks(ranks, script, fork)
-
-
-def _start_again_unforked() -> None:
-    """Replaces this process by a torchrun that gives each rank an interpreter of its own."""
-    os.execve(sys.executable, sys.orig_argv, os.environ | {_CUDA_STARTED: "1"})
 
 
 def _start_ranks(ranks: str, script: Sequence[str], fork: bool) -> None:
@@ -61,9 +73,76 @@ def _start_ranks(ranks: str, script: Sequence[str], fork: bool) -> None:
     flags = [f"--{name}={value}" for name, value in options.items()]
     config, python, arguments = run.config_from_args(run.parse_args([*flags, "--module", *module]))
     if fork:
-        elastic_launch(config, forking.become_rank)()
+        elastic_launch(config, _become_rank)()
     else:
         elastic_launch(config, python)(*arguments)
+
+
+def _become_rank() -> None:
+    """Runs a forked rank. Like any other, it has its own session and not torchrun's handlers."""
+    global _is_rank
+    _is_rank = True
+    os.setsid()
+    name_process("outlast-rank")
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    supervised.main()
+
+
+def _start_again_if_unforkable() -> None:
+    """Replaces this process by a torchrun that gives each rank an interpreter, if CUDA has started.
+
+    A fork of it could not use a GPU.
+    """
+    if not _is_rank and cuda_has_started():
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_CUDA_STARTED: "1"})
+
+
+def cuda_has_started() -> bool:
+    """Asks the driver and not torch, since any library may have started CUDA in this process."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    status: int = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    return status != _CUDA_ERROR_NOT_INITIALIZED
+
+
+def _start_fork_server(warning: str | None) -> bool:
+    """Forks a fork server. Returns False at once in this process, and True in that, once woken."""
+    agent = os.getppid()
+    # It forks twice and the middle process exits, so the agent adopts the server, which then
+    # outlives this torchrun.
+    if middle := os.fork():
+        os.waitpid(middle, 0)
+        return False
+    middle = os.getpid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == middle:
+        time.sleep(0.001)
+    die_with_parent()
+    name_process("outlast-reserve")
+    if os.getppid() != agent or not (wake := _wait_for_wake(warning)):
+        os._exit(0)
+    name_process("torchrun")
+    os.environ.pop(msg.STANDBY, None)
+    os.environ.update(wake.environment)
+    return True
+
+
+def _wait_for_wake(warning: str | None) -> msg.Wake | None:
+    """Announces the fork server to the agent, and sleeps. Gives None if the agent has gone."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as agent:
+        agent.connect("\0" + os.environ[msg.AGENT_SOCKET])
+        agent.sendall(frame(msg.ForkServerReady(warning)))
+        # Until the agent knows of the server, it has to die with its torchrun's process group.
+        os.setsid()
+        if prefix := agent.recv(LENGTH.size, socket.MSG_WAITALL):
+            body = agent.recv(body_length(prefix), socket.MSG_WAITALL)
+            return msgspec.json.decode(body, type=msg.Wake)
+    return None
 
 
 if __name__ == "__main__":

@@ -13,22 +13,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...run.data.catalogue import digest
-from ...run.data.shard import Note, Provenance, read_note, read_shard
+from ...run.data.shard import Note, Provenance, part_prefix, read_note, read_shard
 from ...run.data.tokenizer import Tokenizer, Vocabulary
 from ...run.data.writer import ShardWriter, is_half_published, publish
 from ...run.errors import UserError
 from ...run.system.globbing import matching_in
 from .inputs import share_out
-from .lane import PROBLEMS_SHOWN, Lane, stamp
-from .parallel import run_lanes
-from .readers import Reading
+from .readers import ReadOptions
+from .tasks import PROBLEMS_SHOWN, Task, run_tasks, stamp
 
 THREADS_PER_LANE = 4
 FILES_LISTED = 100
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PrepareResult:
     note: Note
     was_done: bool = False
     empty: int = 0
@@ -37,18 +36,18 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Job:
+class PrepareJob:
     files: list[Path]
     prefix: str
     tokenizer: Tokenizer
-    reading: Reading = Reading()  # noqa: RUF009 (it is frozen)
+    reading: ReadOptions = ReadOptions()  # noqa: RUF009 (it is frozen)
     skip_bad: bool = False
     overwrite: bool = False
     workers: int | None = None
     keep_first_rules: bool = False
     """Whether an output that version 0.1.0 finished, by its own rules, counts as done."""
 
-    def run(self, report: Callable[[int], None] = lambda _: None) -> Outcome:
+    def run(self, report: Callable[[int], None] = lambda _: None) -> PrepareResult:
         """Calls `report` with the number of input bytes that are done."""
         work = Path(f"{self.prefix}.partial")
         identity = self._identity(self.tokenizer.vocabulary)
@@ -80,7 +79,7 @@ class Job:
             {package: version(package) for package in ("outlast", "tokenizers")},
         )
 
-    def _earlier(self, identity: str) -> Outcome | None:
+    def _earlier(self, identity: str) -> PrepareResult | None:
         if self.overwrite or not Path(f"{self.prefix}.idx").exists():
             return None
         note = read_note(self.prefix)
@@ -93,34 +92,34 @@ class Job:
             read_shard(self.prefix)
         except UserError as error:
             raise UserError(f"{error}. Add --overwrite to make it again.") from None
-        return Outcome(note, was_done=True)
+        return PrepareResult(note, was_done=True)
 
-    def _tokenise(self, work: Path, identity: str, report: Callable[[int], None]) -> Outcome:
-        lanes = self._lanes(work)
-        marks = run_lanes(lanes, self.tokenizer, report)
+    def _tokenise(self, work: Path, identity: str, report: Callable[[int], None]) -> PrepareResult:
+        tasks = self._tasks(work)
+        marks = run_tasks(tasks, self.tokenizer, report)
         problems = tuple(problem for mark in marks for problem in mark.problems)[:PROBLEMS_SHOWN]
         if not any(mark.documents for mark in marks):
             where = self.files[0] if len(self.files) == 1 else f"the {len(self.files):,} files"
             raise UserError("\n".join([f"there are no documents in {where}", *problems]))
-        first = lanes[0].folder
+        first = tasks[0].folder
         with ShardWriter(first, self.tokenizer.dtype, marks[0].documents, marks[0].tokens) as shard:
-            for lane in lanes[1:]:
-                shard.extend(lane.folder)
+            for task in tasks[1:]:
+                shard.extend(task.folder)
             skipped = sum(mark.skipped for mark in marks)
             note = Note(self.tokenizer.vocabulary, shard.documents, shard.tokens, skipped, identity)
             note = replace(note, made=self._provenance())
             shard.seal(note)
         publish(first, self.prefix)
-        return Outcome(note, empty=sum(mark.empty for mark in marks), problems=problems)
+        return PrepareResult(note, empty=sum(mark.empty for mark in marks), problems=problems)
 
-    def _lanes(self, work: Path) -> list[Lane]:
+    def _tasks(self, work: Path) -> list[Task]:
         """Work that has begun keeps its lanes, even if it goes on with other cores."""
         cores = self.workers or len(os.sched_getaffinity(0))
         count = len(matching_in(work, "lane-*")) or -(-cores // THREADS_PER_LANE)
         shares = share_out(self.files, min(count, len(self.files)))
         threads = -(-cores // len(shares))
         return [
-            Lane(work / f"lane-{number}", files, self.reading, self.skip_bad, threads)
+            Task(work / f"lane-{number}", files, self.reading, self.skip_bad, threads)
             for number, files in enumerate(shares)
         ]
 
@@ -148,3 +147,23 @@ def _claimed(work: Path) -> Iterator[None]:
             if not has_work:
                 lock.close()  # NFS cannot remove a folder that holds an open file
                 shutil.rmtree(work, ignore_errors=True)
+
+
+def check_other_parts(prefix: str, number: int, parts: int, vocabulary: Vocabulary) -> None:
+    """Refuses to make a part by other rules than those of the parts that are finished."""
+    prefixes = (part_prefix(prefix, each, parts) for each in range(parts))
+    finished = [each for each in prefixes if Path(f"{each}.idx").exists()]
+    if part_prefix(prefix, number, parts) in finished:
+        return
+    for other in finished:
+        if (note := read_note(other)) and (used := note.tokenizer).rules != vocabulary.rules:
+            flags = [
+                f"--tokenizer {used.name}",
+                f"--end-of-text {used.end_of_text}",
+                "--bos" if used.begin_of_text else "--no-bos",
+                *["--parse-special-tokens"] * used.parses_special_tokens,
+            ]
+            raise UserError(
+                f"{other} was prepared by other rules than this part would be. Finish the array "
+                f"with {' '.join(flags)}, or do all its parts again with --overwrite."
+            )

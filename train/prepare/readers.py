@@ -37,7 +37,7 @@ _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\n)+")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     text_key: str = "text"
     format: Format | None = None
     text_unit: TextUnit = "file"
@@ -58,7 +58,7 @@ def format_by_name(path: Path) -> Format | None:
     return FORMATS.get(Path(name).suffix)
 
 
-def read_blocks(path: Path, reading: Reading) -> Iterator[tuple[Block, int]]:
+def read_blocks(path: Path, reading: ReadOptions) -> Iterator[tuple[Block, int]]:
     """Each block, and how many of the file's bytes are done after it. Always the same blocks."""
     try:
         with path.open("rb") as file:
@@ -74,7 +74,7 @@ def read_blocks(path: Path, reading: Reading) -> Iterator[tuple[Block, int]]:
 
 
 def _line_based_blocks(
-    path: Path, file: BufferedReader, kind: Format | None, reading: Reading
+    path: Path, file: BufferedReader, kind: Format | None, reading: ReadOptions
 ) -> Iterator[Block]:
     blocks = line_blocks(file)
     first = next(blocks, b"")

@@ -32,8 +32,8 @@ def total() -> float:
 
 
 def install() -> None:
-    from outlast.run.link.base import ControlClient
-    from outlast.train.watch import traffic
+    from outlast.run.link.client import ControlClient
+    from outlast.train.watch import collectives
 
     def wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
         # The collective itself is training's cost, not supervision's.
@@ -42,21 +42,25 @@ def install() -> None:
 
     record, marks = metered(ControlClient.record), {}
 
-    def record_and_mark(link: ControlClient, event: Any) -> None:
-        record(link, event)
-        if link.assignment.rank == 0 and link.step in (FIRST_STEP, LAST_STEP):
-            marks[link.step] = total()
-            if link.step == LAST_STEP:
+    def record_and_mark(client: ControlClient, event: Any) -> None:
+        record(client, event)
+        if client.assignment.rank == 0 and client.step in (FIRST_STEP, LAST_STEP):
+            marks[client.step] = total()
+            if client.step == LAST_STEP:
                 per_step = (marks[LAST_STEP] - marks[FIRST_STEP]) / (LAST_STEP - FIRST_STEP)
                 Path(os.environ["OUTLAST_METER"]).write_text(str(per_step))
 
-    traffic._wrap, ControlClient.record, ControlClient.enter = (
+    collectives._wrap, ControlClient.record, ControlClient.enter = (
         wrap,
         record_and_mark,
         metered(ControlClient.enter),
     )
     for name in ("begin_step", "end_step"):
-        setattr(traffic.TrafficLog, name, metered(getattr(traffic.TrafficLog, name)))
+        setattr(
+            collectives.CollectiveTracker,
+            name,
+            metered(getattr(collectives.CollectiveTracker, name)),
+        )
 
 
 if "outlast.train.entry.supervised" in sys.orig_argv:

@@ -92,7 +92,7 @@ def test_where_cuda_has_started_ranks_get_interpreters_of_their_own_and_a_warnin
 def test_a_driver_that_is_only_loaded_has_not_started(tmp_path):
     assert python(f"""
 import ctypes
-from outlast.train.entry.forking import cuda_has_started
+from outlast.train.entry.torchrun import cuda_has_started
 print(cuda_has_started())
 driver = ctypes.CDLL("{driver(tmp_path, started=False)}")
 print(cuda_has_started())
@@ -105,7 +105,7 @@ def test_the_shared_imports_leave_a_fork_able_to_use_cuda():
     """torch marks forks once it has tried to start CUDA, whether or not there is a GPU."""
     answers = python("""
 import os
-from outlast.train.entry.forking import import_shared
+from outlast.train.entry.imports import import_shared
 import_shared()
 import torch
 for _ in range(2):

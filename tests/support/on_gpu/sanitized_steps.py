@@ -3,22 +3,26 @@
 `--without-wait` takes away the update's wait for the snapshot. Other arguments are overrides.
 """
 
+# ruff: noqa: E402
+
 import os
 import sys
 import threading
 
-from outlast.train.entry import solo
-from outlast.train.entry.supervised import import_training
+from outlast.train.entry import standalone
+from outlast.train.entry.imports import import_training
 
 import_training("cuda")
 
-import torch.distributed as dist  # noqa: E402
-from torch.cuda import _sanitizer  # noqa: E402
+import torch.distributed as dist
+from torch.cuda import _sanitizer
 
-from outlast.train.checkpoint.saving import Saver  # noqa: E402
-from outlast.train.checkpoint.staging import Stager  # noqa: E402
-from outlast.train.faults import Rehearsal  # noqa: E402
-from outlast.train.trainer import Trainer  # noqa: E402
+from outlast.train.callbacks.fault_injection import FaultInjector
+from outlast.train.checkpoint.saving import (
+    Saver,
+    Stager,
+)
+from outlast.train.trainer import Trainer
 
 may_finish = threading.Event()
 copy, stage, wait, update = Stager._copy, Stager.stage, Stager.wait, Trainer.update
@@ -57,11 +61,11 @@ def update_and_finish(*arguments):
 
 
 Stager._copy, Stager.stage, Stager.wait = sanitized_copy, stage_slowly, finish_and_wait
-Rehearsal.during_snapshot, Trainer.update = pause_halfway, update_and_finish
+FaultInjector.during_snapshot, Trainer.update = pause_halfway, update_and_finish
 if "--without-wait" in sys.argv:
     sys.argv.remove("--without-wait")
-    Saver.before_update = lambda _: None
+    Saver.wait_for_copy = lambda _: None
 os.environ.update(LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
 dist.rendezvous = lambda _: iter([(dist.HashStore(), 0, 1)])  # torchrun's listens everywhere
 _sanitizer.enable_cuda_sanitizer()
-sys.exit(solo.main(["toy", *sys.argv[1:]]))
+sys.exit(standalone.main(["toy", *sys.argv[1:]]))

@@ -13,7 +13,7 @@ from unittest import mock
 
 from outlast.run.model.layout import Layout
 from outlast.run.settings import Settings
-from outlast.train.entry.supervised import import_training
+from outlast.train.entry.imports import import_training
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0")
 warnings.simplefilter("ignore")
@@ -28,10 +28,10 @@ from megatron.core.fp8_utils import is_float8tensor
 from transformer_engine.pytorch import Float8Quantizer, destroy_ub
 
 from outlast.train import private
-from outlast.train.batches import Batches
 from outlast.train.checkpoint.state import ShardedState
-from outlast.train.groups import claim_device, join_world, split_world
+from outlast.train.data.batches import Batches
 from outlast.train.model.initial import SeededWeights
+from outlast.train.setup.groups import claim_device, join_world, split_world
 from outlast.train.trainer import Trainer
 
 
@@ -99,8 +99,8 @@ def restore(settings, ranks, rank):
             "waits_in_building": sum(call.kind == "wait" for call in building),
             "gathered_bytes": sum(
                 bucket.param_data.nbytes
-                for replica in trainer.replicas
-                for buffer in replica.buffers
+                for ddp_chunk in trainer.ddp_chunks
+                for buffer in ddp_chunk.buffers
                 for bucket in buffer.buckets
             ),
         }

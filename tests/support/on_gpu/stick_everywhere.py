@@ -22,9 +22,7 @@ from outlast.run.link.messages import Heartbeat, ProbeReply
 from outlast.run.model.layout import Layout
 from outlast.run.runtime.environment import training_environment, watch_environment
 from outlast.run.settings import load_settings
-from outlast.train.entry.forking import import_shared
-from outlast.train.entry.supervised import import_training
-from outlast.train.entry.warming import warm
+from outlast.train.entry.imports import import_shared, import_training, run_imports
 
 settings = load_settings("toy", sys.argv[2:])
 
@@ -57,23 +55,23 @@ class Gate:
 
 
 def serve(rank, store, steps, questions):
-    warm(lambda: import_training("cuda"))
+    run_imports(lambda: import_training("cuda"))
     import torch.distributed as dist
 
-    from outlast.train.batches import Batches
-    from outlast.train.groups import claim_device, connect_groups, join_world, split_world
+    from outlast.train.data.batches import Batches
     from outlast.train.model.kernels import choose_kernels
+    from outlast.train.setup.groups import claim_device, connect_groups, join_world, split_world
+    from outlast.train.step import StepCost, StepFlags, all_reduce_step
     from outlast.train.trainer import Trainer
-    from outlast.train.vote import Ballot, Usage, tally
+    from outlast.train.watch.collectives import CollectiveTracker
     from outlast.train.watch.probe import user_buffer_group
-    from outlast.train.watch.traffic import TrafficLog
 
     gate = Gate()
 
-    class GatedLog(TrafficLog):
-        _call, _wait = gate.before(TrafficLog._call), gate.before(TrafficLog._wait)
+    class GatedTracker(CollectiveTracker):
+        _call, _wait = gate.before(CollectiveTracker._call), gate.before(CollectiveTracker._wait)
 
-    log = GatedLog()
+    log = GatedTracker()
     log.install()
     layout, kernels = Layout.of(settings, settings.ranks), choose_kernels(settings, "cuda")
     device = claim_device("cuda", rank)
@@ -99,8 +97,8 @@ def serve(rank, store, steps, questions):
         gate.arm(steps.recv())
         loss = trainer.compute_gradients(batches.training(range(settings.train.global_batch)))
         trainer.update(0.0)
-        gate.left = None  # the vote is the last thing that anyone could wait for
-        tally(loss, Ballot(*[False] * 5), Usage())
+        gate.left = None  # the step's all-reduce is the last thing that anyone could wait for
+        all_reduce_step(loss, StepFlags(), StepCost())
         steps.send("done")
 
 
@@ -160,7 +158,7 @@ def verdicts(ranks, stuck):
 
 
 os.environ.update(watch_environment(settings) | training_environment(settings, "cuda"))
-warm(import_shared)
+run_imports(import_shared)
 with tempfile.TemporaryDirectory() as folder:
     ranks = Ranks(f"{folder}/store")
     ranks.begin_step()

@@ -10,7 +10,7 @@ import torch
 from outlast.run.errors import UserError
 from outlast.run.pretrained.fetching import fetch_weights
 from outlast.run.pretrained.resolving import resolve_settings
-from outlast.train.convert.alone import start_alone
+from outlast.train.convert.single_process import start_single_process
 from outlast.train.convert.sources import open_weights
 
 ZEROS = SimpleNamespace(read=lambda region: np.zeros((region.rows, region.columns), np.float32))
@@ -42,7 +42,7 @@ def refusal(overrides):
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     answers, sys.stdout = sys.stdout, sys.stderr
-    _, device = start_alone(resolve_settings("toy", ["train.device=cpu"]))
+    _, device = start_single_process(resolve_settings("toy", ["train.device=cpu"]))
     for line in sys.stdin:
         name, arguments = json.loads(line)
         print(json.dumps(globals()[name](*arguments)), file=answers, flush=True)

@@ -10,7 +10,7 @@ import pytest
 from outlast.run.data import load_tokenizer
 from outlast.run.errors import UserError
 from outlast.train.prepare.inputs import find_files, share_out
-from outlast.train.prepare.job import Job
+from outlast.train.prepare.job import PrepareJob
 from support.shards import numbered, texts, write_jsonl
 
 TEXTS = [numbered(label, 8000) for label in "abc"]
@@ -30,7 +30,7 @@ def prefix(tmp_path):
 
 
 def job(files, prefix, **options):
-    return Job(files, prefix, load_tokenizer("bytes"), **{"workers": 2, **options})
+    return PrepareJob(files, prefix, load_tokenizer("bytes"), **{"workers": 2, **options})
 
 
 def outputs(prefix):
@@ -50,12 +50,13 @@ KILLED_AFTER = """
 import itertools, os, signal, sys
 from pathlib import Path
 from outlast.run.data import load_tokenizer
-from outlast.train.prepare import job, lane
-lane.SAVE_EVERY_SECONDS, blocks = 0, itertools.count(1)
+from outlast.train.prepare import job, tasks
+tasks.SAVE_EVERY_SECONDS, blocks = 0, itertools.count(1)
 def report(_):
     if next(blocks) == 7:
         os.kill(os.getpid(), signal.SIGKILL)
-job.Job([*map(Path, sys.argv[2:])], sys.argv[1], load_tokenizer("bytes"), workers=2).run(report)
+files = [*map(Path, sys.argv[2:])]
+job.PrepareJob(files, sys.argv[1], load_tokenizer("bytes"), workers=2).run(report)
 """
 
 

@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from outlast.run.errors import UserError
-from outlast.train.prepare.readers import LONGEST_TEXT_BYTES, Reading, read_blocks
+from outlast.train.prepare.readers import LONGEST_TEXT_BYTES, ReadOptions, read_blocks
 
 # Several blocks' worth, with characters that other line splitters would break at.
 TEXTS = [f"{n} naïve\u2028日本語\x85\n🙂 " * (1 + n % 40) for n in range(1000)]
@@ -20,7 +20,7 @@ RAW = JSONL.encode()
 def read(path, content=None, **options):
     if content is not None:
         path.write_bytes(content)
-    blocks = [block() for block, _ in read_blocks(path, Reading(**options))]
+    blocks = [block() for block, _ in read_blocks(path, ReadOptions(**options))]
     return [t for b in blocks for t in b.texts], [p for b in blocks for p in b.problems]
 
 

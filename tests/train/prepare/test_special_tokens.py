@@ -10,9 +10,9 @@ import pytest
 from outlast.run.data import load_tokenizer
 from outlast.run.data.catalogue import digest
 from outlast.run.errors import UserError
-from outlast.train.prepare.job import Job
-from outlast.train.prepare.lane import stamp
-from outlast.train.prepare.readers import Reading
+from outlast.train.prepare.job import PrepareJob
+from outlast.train.prepare.readers import ReadOptions
+from outlast.train.prepare.tasks import stamp
 from support.in_process import outlast
 from support.pretrained import (
     BEGIN,
@@ -131,7 +131,7 @@ def test_the_released_rules_give_the_released_stamp(tokenizer, tmp_path):
     identity = (bytes(file), file.stat().st_size, file.stat().st_mtime_ns)
     for name in ("bytes", str(tokenizer)):
         used = load_tokenizer(name, bos=False, parse_special_tokens=True).vocabulary
-        assert stamp(file, used, Reading()) == digest(identity, used.digest, END, Reading())
+        assert stamp(file, used, ReadOptions()) == digest(identity, used.digest, END, ReadOptions())
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
@@ -140,7 +140,7 @@ def test_work_interrupted_under_the_released_rules_is_done_again(tokenizer, tmp_
     files = [tmp_path / "web.jsonl", write_jsonl(tmp_path / "more.jsonl", [None])]
     released = load_tokenizer(str(tokenizer), bos=False, parse_special_tokens=True)
     with pytest.raises(UserError, match="--skip-bad"):
-        Job(files, "web", released, workers=1).run()
+        PrepareJob(files, "web", released, workers=1).run()
     write_jsonl(files[1], [TEXT])
     prepare(files=files)
     assert documents("web") == [[BEGIN] * adds_bos + [*AS_TEXT, END]] * 2

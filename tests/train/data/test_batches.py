@@ -1,0 +1,48 @@
+from support.one_rank import END_OF_TEXT, one_rank, text  # isort: skip
+
+import numpy as np
+import pytest
+import torch
+
+from outlast.train.data.batches import context_positions
+from outlast.train.model.loss import token_losses
+
+E = END_OF_TEXT
+DOCUMENTS = np.array([1, 2, 3, E, 4, 5, 6, 7, E, E, 8, 9, 10, 11, 12, E, 13])
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_masking_keeps_one_document_from_affecting_the_next(masked):
+    changed = DOCUMENTS.copy()
+    changed[1] = 99
+    with one_rank(f"train.mask_documents={masked}") as rank:
+        micro = rank.batches.any_samples([DOCUMENTS, changed].__getitem__, range(2))[0]
+        losses, _ = rank.trainer.chunks[0](
+            micro.tokens, None, micro.visible(), labels=micro.labels, output_processor=token_losses
+        )
+    moved = (losses[:, 0] - losses[:, 1]).abs() > 1e-6
+    assert moved.tolist() == [True] * 4 + [not masked] * 12
+
+
+def test_transformer_engine_is_given_the_same_documents():
+    options = ["train.mask_documents=true", "train.micro_batch=1"]
+    with one_rank(*options, kernels_of_batches="transformer_engine") as rank:
+        packing = rank.batches.any_samples(lambda _: DOCUMENTS, range(1))[0].packing
+    assert packing.cu_seqlens_q.tolist() == packing.cu_seqlens_kv.tolist() == [0, 4, 9, 10, 16]
+    assert packing.cu_seqlens_q.dtype == torch.int32
+
+
+def test_what_was_read_ahead_is_not_used_for_another_place():
+    with one_rank("train.global_batch=8") as rank:
+        for first in (0, 8, 24, 0):
+            batch = rank.batches.training(range(first, first + 8), range(first + 8, first + 16))
+            expected = np.stack([text(first + row) for row in range(8)])
+            assert (torch.cat([micro.tokens for micro in batch]).numpy() == expected[:, :-1]).all()
+            assert (torch.cat([micro.labels for micro in batch]).numpy() == expected[:, 1:]).all()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_context_shares_cover_the_sequence_and_cost_alike(ranks):
+    shares = [context_positions(32, ranks, rank) for rank in range(ranks)]
+    assert sorted(torch.cat(shares).tolist()) == list(range(32))
+    assert len({share.sum().item() for share in shares}) == 1

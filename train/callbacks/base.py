@@ -1,0 +1,84 @@
+"""The hooks through which everything but training itself attaches to the loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from ..data.batches import MicroBatch
+from ..step import StepFlags, StepInfo, StepResult
+
+
+class Callback:
+    """A base class whose hooks do nothing. Every rank calls every hook, in this order:
+
+        before_training
+        for each step:
+            around_step:
+                (data)
+                before_forward
+                (forward, backward and update)
+                after_update
+                (the all-reduce)
+                before_report
+                (the report and the snapshot)
+            after_step
+
+    A hook that raises ends the attempt. One that reads a tensor's value makes the host wait for
+    the GPU, and one that uses a collective must do so on every rank.
+    """
+
+    def before_training(self, restored_step: int) -> None:
+        """Runs once in each attempt, after the state has been restored."""
+
+    @contextmanager
+    def around_step(self, step: StepInfo) -> Iterator[None]:
+        """Encloses the whole step."""
+        yield
+
+    def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
+        """Runs once this rank's micro-batches are on its device."""
+
+    def after_update(self, step: StepInfo, flags: StepFlags) -> None:
+        """May raise this rank's flags. If it raises an exception, no rank saves the step."""
+
+    def before_report(self, step: StepInfo, result: StepResult) -> None:
+        """Sees what all ranks have agreed on. The step's gradients are still in place."""
+
+    def after_step(self, step: StepInfo) -> None:
+        """Runs unless the ranks are stopping as asked.
+
+        It must not change the weights or the optimizer's state, which a snapshot may be copying.
+        """
+
+
+class CallbackList(Callback):
+    """Calls each hook on several callbacks, in the order in which they are given."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = callbacks
+
+    def before_training(self, restored_step: int) -> None:
+        for callback in self._callbacks:
+            callback.before_training(restored_step)
+
+    @contextmanager
+    def around_step(self, step: StepInfo) -> Iterator[None]:
+        with ExitStack() as stack:
+            for callback in self._callbacks:
+                stack.enter_context(callback.around_step(step))
+            yield
+
+    def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
+        for callback in self._callbacks:
+            callback.before_forward(step, batch)
+
+    def after_update(self, step: StepInfo, flags: StepFlags) -> None:
+        for callback in self._callbacks:
+            callback.after_update(step, flags)
+
+    def before_report(self, step: StepInfo, result: StepResult) -> None:
+        for callback in self._callbacks:
+            callback.before_report(step, result)
+
+    def after_step(self, step: StepInfo) -> None:
+        for callback in self._callbacks:
+            callback.after_step(step)

@@ -1,0 +1,171 @@
+"""Writes the files that describe exported weights: the tokenizer's files and the configs.
+
+They are the source model's, changed where training changed something, so that a program that loads
+the export tokenises and stops as the training data did.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...run.data.tokenizer_json import added_around, adding, bytes_tokenizer, token_text
+from ...run.pretrained.llama_config import (
+    CONFIG,
+    GENERATION_CONFIG,
+    llama_config,
+    read_object,
+    stop_tokens,
+)
+from ...run.pretrained.tokenizer_files import (
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    tokenizer_files,
+)
+from ...run.settings import Settings
+from ...run.settings.data import BYTES
+from .special_tokens import SpecialTokens
+
+Json = dict[str, Any]
+
+
+def model_config(settings: Settings, special: SpecialTokens, tokenizer_config: Json) -> Json:
+    source = special.source.read(CONFIG)
+    config = llama_config(settings.model, settings.train.seq_len, source)
+    return _with_token_ids(config, special, tokenizer_config)
+
+
+def generation_config(special: SpecialTokens, tokenizer_config: Json) -> Json | None:
+    """None if the source has none. transformers then makes one from config.json."""
+    if GENERATION_CONFIG not in special.source.files:
+        return None
+    return _with_token_ids(special.source.read(GENERATION_CONFIG), special, tokenizer_config)
+
+
+def _with_token_ids(config: Json, special: SpecialTokens, tokenizer_config: Json) -> Json:
+    if special.follows_source:
+        own = stop_tokens(config)
+        learned = [token for token in special.stops if token not in special.source.stop_tokens]
+        stops = list(dict.fromkeys([*own, *learned])) if own else special.stops
+        if stops == own:
+            return config
+    else:  # any ids of the source's would mean other tokens now
+        ids = {
+            f"{name}_id": special.tokenizer.ids.get(token_text(tokenizer_config.get(name)) or "")
+            for name in ("bos_token", "pad_token")
+        }
+        config = {key: value for key, value in config.items() if not _holds_ids(key)} | ids
+        stops = special.stops
+    return config | {"eos_token_id": stops[0] if len(stops) == 1 else stops}
+
+
+def _holds_ids(key: str) -> bool:
+    return key.endswith(("_token_id", "_ids", "suppress_tokens", "sequence_bias"))
+
+
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# What these classes assume where the files are silent.
+_CLASS_DEFAULTS = {
+    "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"},
+    "LlamaTokenizer": {"bos_token": "<s>", "unk_token": "<unk>", "padding_side": "left"},
+}
+
+
+def write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> dict[str, Any]:
+    """Writes the tokenizer's files, and gives its tokenizer_config.json.
+
+    `context` is the length that the model was trained at, which the tokenizer must allow.
+    """
+    vocabulary = special.tokenizer.vocabulary
+    for name, file in _files(special).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / name)
+    if vocabulary.name == BYTES:
+        write_json(folder / TOKENIZER, bytes_tokenizer())
+    config, older = (
+        read_object(folder / name) if (folder / name).exists() else {}
+        for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP)
+    )
+    config = _with_plain_class(config, older, special.tokenizer.ids)
+    config.setdefault("clean_up_tokenization_spaces", False)
+    if isinstance(length := config.get("model_max_length"), int) and length < context:
+        config["model_max_length"] = context
+    config |= _add_as_the_data_did(special, folder / TOKENIZER, config)
+    named = _named_tokens(special, older | config)
+    if named.keys() & older.keys():
+        write_json(folder / SPECIAL_TOKENS_MAP, older | named)
+    write_json(folder / TOKENIZER_CONFIG, config | named)
+    return older | config | named
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _files(special: SpecialTokens) -> dict[str, Path]:
+    """A tokenizer with the source's vocabulary takes from the source the files that it lacks."""
+    own = tokenizer_files(special.tokenizer.vocabulary.name)
+    if not special.follows_source:
+        return own
+    has_template = any("chat_template" in name for name in own) or (
+        TOKENIZER_CONFIG in own and "chat_template" in read_object(own[TOKENIZER_CONFIG])
+    )
+    return {
+        name: file
+        for name, file in special.source.files.items()
+        if name not in (CONFIG, GENERATION_CONFIG)
+        and not (has_template and "chat_template" in name)
+        and not (TOKENIZER_CONFIG in own and name == SPECIAL_TOKENS_MAP)
+    } | own
+
+
+def _with_plain_class(
+    config: dict[str, Any], older: dict[str, Any], ids: Mapping[str, int]
+) -> dict[str, Any]:
+    """Names the class that follows tokenizer.json to the letter, as `prepare` does.
+
+    A model's own class splits text by rules of its own: GPT2Tokenizer, which SmolLM2 names, gives
+    other tokens for spaces before a digit.
+    """
+    stated = str(config.get("tokenizer_class"))
+    if stated in _PLAIN_CLASSES and "auto_map" not in config:
+        return config
+    defaults = {
+        key: value
+        for key, value in _CLASS_DEFAULTS.get(stated.removesuffix("Fast"), {}).items()
+        if key not in older and (value in ids or not key.endswith("_token"))
+    }
+    inputs = {"model_input_names": ["input_ids", "attention_mask"]}
+    kept = {key: value for key, value in config.items() if key != "auto_map"}
+    return defaults | inputs | kept | {"tokenizer_class": _PLAIN_CLASSES[0]}
+
+
+def _add_as_the_data_did(
+    special: SpecialTokens, main: Path, config: dict[str, Any]
+) -> dict[str, bool]:
+    """Mends the post-processor. Gives the config's flags that must say the same."""
+    vocabulary, content = special.tokenizer.vocabulary, read_object(main)
+    present = added_around(content.get("post_processor"))
+    before = vocabulary.begin_of_text
+    after = present[1] if present[1] == (vocabulary.end_of_text,) else ()
+    if (before, after) != present:
+        write_json(main, adding(content, before, after))
+    flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    was_mended = (before, after) != present
+    return {key: value for key, value in flags.items() if key in config or was_mended}
+
+
+def _named_tokens(special: SpecialTokens, config: dict[str, Any]) -> dict[str, str]:
+    """The bos_token and the eos_token, where the tokenizer's files do not name the right ones."""
+    vocabulary, ids = special.tokenizer.vocabulary, special.tokenizer.ids
+    texts = {number: text for text, number in ids.items()}
+    named, eos = {}, ids.get(token_text(config.get("eos_token")) or "")
+    # A chat model's eos_token ends a turn, and stays if the model stops at the data's as well.
+    is_known = special.follows_source and vocabulary.end_of_text in special.source.stop_tokens
+    if eos != vocabulary.end_of_text and not (is_known and eos is not None):
+        named["eos_token"] = texts[vocabulary.end_of_text]
+    if len(begin := vocabulary.begin_of_text) == 1 and not config.get("bos_token"):
+        named["bos_token"] = texts[begin[0]]
+    return named

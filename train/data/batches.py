@@ -1,0 +1,142 @@
+"""From sample numbers to this rank's micro-batches on its device, one step ahead."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...run.model.layout import Layout
+from ...run.settings import Settings
+from ..model.kernels import Kernels
+from .stream import Stream
+
+ReadSample = Callable[[int], NDArray[np.int64]]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor
+    labels: Tensor
+    weights: Tensor
+    """Per sequence: 1, or 0 for padding."""
+    visible: Callable[[], Tensor | None] = lambda: None
+    """Which keys each query sees, where that is not simply causal. Large, so made when needed."""
+    packing: PackedSeqParams | None = None
+    """Transformer Engine's way to say the same."""
+
+
+def context_positions(length: int, ranks: int, rank: int) -> Tensor:
+    """An early and a late piece of the sequence, so that causal attention costs all ranks alike."""
+    if ranks == 1:
+        return torch.arange(length)
+    pieces = torch.arange(length).view(2 * ranks, -1)
+    return torch.cat([pieces[rank], pieces[-1 - rank]])
+
+
+class Batches:
+    def __init__(
+        self,
+        settings: Settings,
+        layout: Layout,
+        kernels: Kernels,
+        stream: Stream,
+        device: torch.device,
+    ) -> None:
+        self._train, self._layout, self._device = settings.train, layout, device
+        self._stream, self._kernels = stream, kernels
+        self._replica = parallel_state.get_data_parallel_rank()
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        self._reads = stage in (0, layout.pipeline - 1) or settings.train.mask_documents
+        shares = [
+            context_positions(settings.train.seq_len, layout.context, rank).to(device)
+            for rank in range(layout.context)
+        ]
+        self._queries = shares[parallel_state.get_context_parallel_rank()]
+        self._keys = torch.cat(shares)
+        self._thread = ThreadPoolExecutor(1, "data")
+        self._ahead: dict[tuple[int, ...], Future[tuple[Tensor, Tensor]]] = {}
+
+    def training(self, samples: Sequence[int], following: Sequence[int] = ()) -> list[MicroBatch]:
+        """A global batch. The one that follows is read meanwhile."""
+        host = (self._ahead.pop(tuple(samples), None) or self._read_ahead(samples)).result()
+        self._ahead = {tuple(following): self._read_ahead(following)}
+        return self._to_device(*host)
+
+    def any_samples(self, read: ReadSample, samples: range) -> list[MicroBatch]:
+        """Up to the run's first global batch of samples, padded."""
+        return self._to_device(*self._read(read, samples, self._layout))
+
+    def _read_ahead(self, samples: Sequence[int]) -> Future[tuple[Tensor, Tensor]]:
+        layout = self._layout.for_batch(len(samples), self._train.micro_batch)
+        return self._thread.submit(self._read, self._stream.sample, samples, layout)
+
+    def _read(
+        self, read: ReadSample, samples: Sequence[int], layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        """Micro-batches are dealt out to the replicas in turn."""
+        shape = (layout.micro_batches, self._train.micro_batch)
+        text = np.zeros((*shape, self._train.seq_len + 1), np.int64)
+        weights = np.zeros(shape, np.float32)
+        for micro, row in np.ndindex(shape):
+            position = (micro * layout.data + self._replica) * shape[1] + row
+            if position < len(samples):
+                weights[micro, row] = 1
+                if self._reads:
+                    text[micro, row] = read(samples[position])
+        return torch.from_numpy(text), torch.from_numpy(weights)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """From pageable memory, the copy would wait for the GPU's queue to drain."""
+        if self._device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def _to_device(self, host_text: Tensor, weights: Tensor) -> list[MicroBatch]:
+        text, weights = self._upload(host_text), self._upload(weights)
+        tokens, labels = text[..., self._queries], text[..., self._queries + 1]
+        if self._kernels == "torch":
+            masks = [self._visibility(sequences[:, :-1]) for sequences in text]
+            return [
+                MicroBatch(*parts) for parts in zip(tokens, labels, weights, masks, strict=True)
+            ]
+        return [
+            MicroBatch(
+                tokens[index], labels[index], weights[index], packing=self._packing(sequences)
+            )
+            for index, sequences in enumerate(host_text)
+        ]
+
+    def _visibility(self, tokens: Tensor) -> Callable[[], Tensor | None]:
+        def visible() -> Tensor | None:
+            if self._layout.context == 1 and not self._train.mask_documents:
+                return None
+            earlier: Tensor = self._queries[:, None] >= self._keys
+            if not self._train.mask_documents:
+                return earlier
+            ends = (tokens == self._stream.end_of_text).long()
+            document = ends.cumsum(-1) - ends
+            same: Tensor = document[:, self._queries, None] == document[:, None, self._keys]
+            return (earlier & same).unsqueeze(1)
+
+        return visible
+
+    def _packing(self, sequences: Tensor) -> PackedSeqParams | None:
+        if not self._train.mask_documents:
+            return None
+        length = self._train.seq_len
+        starts = np.flatnonzero(sequences[0, : length - 1].numpy() == self._stream.end_of_text) + 1
+        bounds = self._upload(torch.from_numpy(np.array([0, *starts, length], np.int32)))
+        # A fixed maximum keeps cuDNN from building a graph for every length.
+        return PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=bounds,
+            cu_seqlens_kv=bounds,
+            max_seqlen_q=length,
+            max_seqlen_kv=length,
+        )
