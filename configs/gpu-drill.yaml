@@ -1,5 +1,5 @@
 # A fire drill for a real cluster: a sixth of the 30B on two nodes and a spare, through a kill, a
-# hang and a lost node. It downloads nothing. docs/gpu-drill.md says how to read its result.
+# hang and a lost node. It downloads nothing. docs/first-cluster.md explains its result.
 #
 #   outlast submit gpu-drill slurm.account=ACCOUNT
 extends: llama3-30b

@@ -1,5 +1,5 @@
 # A Llama-3-style 30.64B on 128 nodes of 8 H100s, for 2T tokens. The layout is unmeasured:
-# docs/recipes.md gives the reason for each choice. The tokenizer needs `hf auth login`.
+# docs/benchmarks.md gives the reason for each choice. The tokenizer needs `hf auth login`.
 #
 #   outlast prepare FILE... --tokenizer meta-llama/Meta-Llama-3-8B --output data/llama3/corpus
 model:

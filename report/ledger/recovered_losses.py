@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ...run.journal import events as ev
 from .steps import StepRecord
 
-# In nats, where sums may be taken in another order. docs/metrics.md gives the reasons.
+# In nats, where sums may be taken in another order. docs/benchmarks.md gives the reasons.
 TOLERANCE = 0.002
 # Rounding differences grow with every update, so later steps would say nothing of the recovery.
 STEPS_WITH_TOLERANCE = 5

@@ -1,1 +1,1 @@
-"""scripts/check-stage: a recipe's steps on the emulated GPU. See docs/tuning.md."""
+"""scripts/check-stage: a recipe's steps on the emulated GPU. See docs/emulated-gpu.md."""
