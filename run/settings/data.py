@@ -104,7 +104,7 @@ class Data(Section):
     tokenizer: Annotated[str, AfterValidator(tokenizer_name)] = BYTES
     """`bytes`, or a Hugging Face tokenizer's name or path."""
     cache: AbsolutePath | None = None
-    """A folder of indexes that several runs may share. Unless set, one in the run's directory."""
+    """A folder of indexes that several runs may share. Unless set, one in the run's folder."""
     validation_fraction: Fraction = 0.01
     """The share of each shard's documents, from its end, that is never trained on."""
     validate_every_steps: Count = 0

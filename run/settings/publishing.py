@@ -29,7 +29,7 @@ class Wandb(Section):
     entity: WandbName | None = None
     """The W&B team. Unless set, WANDB_ENTITY, or else your default one."""
     name: str | None = None
-    """The run's name in W&B. Unless set, the name of its directory."""
+    """The run's name in W&B. Unless set, WANDB_NAME, or else the name of its folder."""
     id_suffix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,32}$")] | None = None
     """Added to the run's id in W&B, which never takes the id of a deleted run again."""
     drain_seconds: PositiveAmount = Field(30.0, le=3600)

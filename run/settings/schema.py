@@ -13,7 +13,7 @@ from .slurm import Slurm
 
 class Run(Section):
     dir: AbsolutePath = Field("runs/run", validate_default=True)
-    """The run's directory. Unless set, `runs/` and the name of the recipe or file."""
+    """The run's folder. Unless set, `runs/` and the name of the recipe or file."""
     seed: Count = Field(1, lt=2**31)
     """Decides the initial weights and the sample order, whatever the layout."""
 
@@ -51,7 +51,7 @@ class Model(Section):
     norm_eps: PositiveAmount = 1e-5
     """RMSNorm's epsilon."""
     init_std: PositiveAmount = 0.02
-    """Spread of the initial weights; divided by √(2 · layers) for those that write the residual."""
+    """Standard deviation of initial weights; divided by √(2 · layers) for residual outputs."""
     init_from: str | None = None
     """Weights to start from: a Hugging Face folder or name, or a Megatron torch_dist folder."""
 
@@ -70,9 +70,9 @@ class Train(Section):
     micro_batch: Positive = 1
     """Sequences per forward pass. Accumulation makes up the rest."""
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
-    """Of weights and activations. The master weights and Adam's moments are always fp32."""
+    """Precision of weights and activations. Master weights and Adam's moments stay in fp32."""
     gradient_precision: Literal["fp32", "bf16"] = "fp32"
-    """In which gradients are summed. `bf16` halves their memory and traffic, but rounds sums."""
+    """Precision of the gradients' sums. `bf16` halves their memory and traffic."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` uses GPUs when there is one for every rank, and otherwise the CPU."""
     kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
@@ -80,7 +80,7 @@ class Train(Section):
     deterministic: bool = False
     """Makes GPU runs repeat bit for bit, more slowly. CPU runs always do."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """Activations to recompute in the backward pass: attention and the MLP, or whole layers."""
+    """What the backward pass recomputes: `selective` (attention and the MLP) or `full` layers."""
     mask_documents: bool = False
     """Keeps attention inside each document, as Llama 3 does."""
     z_loss: Amount = 0.0
@@ -95,9 +95,9 @@ class Optimizer(Section):
     final_lr_fraction: Amount = Field(0.1, le=1)
     """The learning rate at the schedule's end, as a share of the peak."""
     schedule: Literal["cosine", "wsd"] = "cosine"
-    """After the warm-up: a cosine, or stable and then a linear decay."""
+    """The rate after the warm-up: `cosine`, or `wsd` (constant, and then a linear decay)."""
     schedule_steps: Positive | None = None
-    """Length of the schedule, after which the rate stays put. Unless set, `train.steps`."""
+    """Length of the schedule, after which the rate is constant. Unless set, `train.steps`."""
     warmup_steps: Count = 10
     """Steps of linear warm-up."""
     decay_fraction: PositiveAmount = Field(0.1, le=1)
@@ -148,7 +148,7 @@ class Cluster(Section):
     min_nodes: Positive | None = None
     """With no spare left, the run shrinks down to this many nodes. Unless set, it does not."""
     ranks_per_node: Positive = 1
-    """One per GPU."""
+    """Ranks on each node: one per GPU."""
     history: AbsolutePath | None = None
     """The folder where node history outlives runs. Simulated nodes have none unless it is set."""
     allow_sockets: bool = False
@@ -171,7 +171,7 @@ class Checkpoint(Section):
     milestone_every_steps: Count = 0
     """Further milestones, which are kept only until their job has ended. 0 for none."""
     milestone_command: tuple[str, ...] = ()
-    """Run at each milestone, with the run's directory, the step and its checkpoint added."""
+    """A command for each milestone. It is given the run's folder, the step and the checkpoint."""
     memory_every_steps: Count | Auto = "auto"
     """Steps between snapshots in memory; 0 turns them off."""
     interface: str | None = None
@@ -193,11 +193,11 @@ class Watchdog(Section):
     hang_seconds: PositiveAmount | Auto = "auto"
     """How long a step may make no progress. `auto` learns it from the run's step times."""
     startup_seconds: PositiveAmount = 1200.0
-    """The same for imports, set-up, restoring, the first step and an evaluation."""
+    """How long imports, set-up, restoring, the first step or an evaluation may take."""
     node_seconds: PositiveAmount = Field(30.0, ge=1)
     """How long a node may be silent before it counts as lost."""
     storage_seconds: PositiveAmount = 3600.0
-    """How long storage that is stalled, or that refuses the newest step, is waited for."""
+    """How long the run waits for storage that is stalled or full."""
     straggler_ratio: PositiveAmount = Field(1.25, gt=1)
     """A rank is slow when its own work takes this many times that of its stage's other ranks."""
     straggler_seconds: PositiveAmount = 120.0
@@ -206,7 +206,7 @@ class Watchdog(Section):
 
 class Numerics(Section):
     on_nan: Literal["stop", "skip"] = "stop"
-    """What to do about a batch that gives a NaN again when it is replayed."""
+    """Whether to `stop`, or `skip` the batch, if a NaN recurs when its step is replayed."""
     spike_ratio: PositiveAmount = Field(1.25, gt=1)
     """A loss this many times the recent median, and far outside its noise, is a spike."""
     divergence_steps: Count = 500
@@ -227,15 +227,15 @@ class Recovery(Section):
     mttf_hours: PositiveAmount | None = None
     """Expected time between failures, for `auto` intervals. Unless set, 154 days per node."""
     max_exclusions: Count | None = None
-    """Most nodes that a run excludes while they still answer. Unless set, all that it can spare."""
+    """The most live nodes that a run may exclude. Unless set, all that it can spare."""
     outage_seconds: PositiveAmount = 240.0
     """How long a port, a mount or the site's check may fail before its node is given up."""
     revive_seconds: PositiveAmount | None = None
     """When a lost node is first tried again. Unless set, 60 under Slurm and otherwise never."""
     drain_command: tuple[str, ...] = ()
-    """Run with a node's name and the reason added, when evidence singles out a real node."""
+    """A command for when a real node is blamed. It is given the node's name and the reason."""
     notify_command: tuple[str, ...] = ()
-    """Run with a line of text added, for each incident and when a job or the run ends."""
+    """A command for each incident and each end of a job or the run. It is given a line of text."""
 
 
 class Profile(Section):
@@ -265,13 +265,13 @@ class Fault(Section):
     kind: Literal[RankFault, NodeFault]
     """What goes wrong."""
     step: Positive
-    """The step in which it does."""
+    """The step in which it goes wrong."""
     rank: Count | None = None
     """The rank that it happens to."""
     node: str | None = None
     """The node that it happens to."""
     during: Literal["step", "snapshot", "restore"] = "step"
-    """For a rank: as the step starts, halfway through its snapshot, or in a restore from it on."""
+    """When a rank's fault comes: as the step starts, in its snapshot, or in a later restore."""
     seconds: PositiveAmount = 1.0
     """For the slow kinds: the delay of each step, copy, transfer or write from that step on."""
 

@@ -69,7 +69,7 @@ class Slurm(Section):
     gpu: Line = "h100"
     """The card that `submit` checks the memory against, as in `outlast plan`; or `unknown`."""
     save_seconds: PositiveAmount = 300.0
-    """Time to save: before the time limit (at most half of it), and for a script at a stop."""
+    """Time left for saving before the time limit (at most half of it), or when a script stops."""
     full_size_seconds: PositiveAmount = 120.0
     """With block topology or quotas, how long a job waits for its nodes before asking for fewer."""
     queue_ahead: bool = False
