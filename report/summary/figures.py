@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from ...run.journal import events as ev
 from ...run.journal.speed import Speed
+from ...run.model.arithmetic import attention_flops_per_token
 from ...run.model.layout import Layout
 from ...run.plan.stage import Stage
 from ...run.settings import Settings
@@ -140,7 +141,7 @@ def _mfu(ledger: Ledger, settings: Settings | None, speed: Speed | None) -> Repo
     found["mfu_convention"] = "the script's own" if ledger.started.script else "causal"
     if settings and not ledger.started.script and (causal := ledger.setup.flops_per_token):
         model, whole = settings.model, Stage(settings, Layout(1, 1, 1, 1, 1, 1), 0)
-        other_half = 6 * model.layers * model.hidden * settings.train.seq_len
+        other_half = attention_flops_per_token(model, settings.train.seq_len)
         executed = (whole.matmul_flops_per_step + whole.attention_flops) / whole.tokens
         found["mfu_full_attention"] = found["mfu"] * (causal + other_half) / causal
         found["hfu"] = found["mfu"] * executed / causal

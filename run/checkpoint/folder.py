@@ -12,7 +12,7 @@ import msgspec
 
 from ..settings.schema import Checkpoint
 from ..system.files import is_there, names_in, sync_folder, write_atomically
-from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, checksum, is_intact
+from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, NewerFormat, checksum, is_intact
 from .stored import (
     MANIFEST,
     Manifest,
@@ -197,15 +197,21 @@ class CheckpointFolder:
     ) -> list[int]:
         """Removes what retention no longer keeps. Only a fresh commit pushes older ones out."""
         older = [step for step in self.steps() if step <= just_committed][: -retention.keep]
-        removed = [
-            step
-            for step in older
-            if not (step in spared or retention.is_kept(step))
-            and not (self.is_kept(step) or self.is_pinned(step) or self.is_held(step))
-        ]
+        unwanted = [step for step in older if step not in spared and not retention.is_kept(step)]
+        removed = [step for step in unwanted if not self._must_stay(step)]
         for step in removed:
             shutil.rmtree(self._hide(self.path(step)))
         return removed
+
+    def _must_stay(self, step: int) -> bool:
+        """Whether a mark keeps the checkpoint, or it is a newer release's and not ours to judge."""
+        if self.is_kept(step) or self.is_pinned(step) or self.is_held(step):
+            return True
+        try:
+            self.open(step)
+        except (NewerFormat, Damaged) as error:
+            return isinstance(error, NewerFormat)
+        return False
 
     def _hide(self, checkpoint: Path) -> Path:
         """A kill halfway through a removal must not leave what looks like a checkpoint."""

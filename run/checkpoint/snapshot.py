@@ -19,7 +19,7 @@ from ..model.weights import Region
 from ..system.small_files import MALFORMED
 
 VERSION = 1
-"""Of manifests too, so that a shard, which has a checksum, can vouch for its manifest's."""
+"""The version of the format, for snapshots and manifests alike."""
 CHECKSUM_BYTES = 16
 Part = Literal["master", "exp_avg", "exp_avg_sq"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -31,6 +31,10 @@ _MAX_HEADER_BYTES = 100_000_000
 
 class Damaged(Exception):
     """Stored state is missing, or is not what was written."""
+
+
+class NewerFormat(UserError):
+    """A newer release wrote this state. Unlike damage, it is never set aside or removed."""
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):
@@ -99,7 +103,7 @@ class Header:
             fields = msgspec.json.decode(encoded[8:], type=dict[str, Any])
             index = msgspec.json.decode(fields.pop("__metadata__")["outlast"])
             if index["version"] > VERSION:
-                raise UserError(f"snapshot format {index['version']} needs a newer Outlast")
+                raise NewerFormat(f"snapshot format {index['version']} needs a newer Outlast")
             spans = {
                 name: slice(*(len(encoded) + offset for offset in tensor.data_offsets))
                 for name, tensor in msgspec.convert(fields, dict[str, _Tensor]).items()

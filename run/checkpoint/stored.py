@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ from .snapshot import (
     Damaged,
     Header,
     Index,
+    NewerFormat,
     Part,
     Snapshot,
     checksum,
@@ -60,30 +61,16 @@ def map_file(path: Path) -> mmap.mmap:
         raise Damaged(f"{path.name} is empty") from None
 
 
-def _has_flipped_version(folder: Path, fields: dict[str, Any]) -> bool:
-    """Only on proof, since damage is set aside and a newer release's checkpoint must not be."""
-    try:
-        manifest = msgspec.convert(fields, Manifest)
-        content = map_file(folder / shard_name(0))
-        written = Header.parse(content).index.version
-        return (
-            (manifest.version ^ written).bit_count() == 1
-            and [shard.checksum for shard in manifest.shards[:1]] == [checksum(content)]
-            and is_intact(content)
-        )
-    except (msgspec.ValidationError, Damaged, UserError):  # nothing that this release can read
-        return False
-
-
 class StoredCheckpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
             fields = msgspec.json.decode(map_file(folder / MANIFEST))
             if (version := fields["version"]) > VERSION:
-                if _has_flipped_version(folder, fields):
-                    raise Damaged(f"{MANIFEST} says format {version}, and its shards do not")
-                raise UserError(f"{folder} has format {version}: upgrade Outlast")
+                raise NewerFormat(
+                    f"{folder} has format {version}: upgrade Outlast. If no newer release wrote "
+                    f"it, its {MANIFEST} is damaged: move the folder away to use an older one."
+                )
             self.manifest = msgspec.convert(fields, Manifest)
         except (*MALFORMED, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} is unreadable ({error})") from None
@@ -103,10 +90,8 @@ class StoredCheckpoint:
         if checksum(content) != listed.checksum or not is_intact(content, release):
             raise Damaged(f"{name} fails its checksum")
         snapshot = Snapshot(content)
-        if (snapshot.counters.step, snapshot.header.index.ranks) != (
-            self.manifest.step,
-            self.ranks,
-        ):
+        is_this_step = snapshot.counters.step == self.manifest.step
+        if not is_this_step or snapshot.header.index.ranks != self.ranks:
             raise Damaged(f"{MANIFEST} does not describe {name}")
         return snapshot.header.index
 

@@ -1,1 +1,1 @@
-"""The model without torch: its weights, arithmetic and layout, and Hugging Face's files."""
+"""The model without torch: its table of weights, its arithmetic, and how ranks share it."""

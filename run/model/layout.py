@@ -9,6 +9,8 @@ from ..settings import Settings
 
 @dataclass(frozen=True)
 class Layout:
+    """The size of each kind of parallelism, for a given number of ranks."""
+
     tensor: int
     pipeline: int
     context: int
@@ -19,12 +21,14 @@ class Layout:
 
     @classmethod
     def of(cls, settings: Settings, ranks: int) -> "Layout":
+        """Gives the layout on this many ranks. Data parallelism takes those that are left over."""
         parallel, train = settings.parallel, settings.train
         sizes = parallel.tensor, parallel.pipeline, parallel.context, parallel.virtual_stages
         layout = cls(*sizes, data=ranks // parallel.replica_ranks, micro_batches=1)
         return layout.for_batch(train.global_batch, train.micro_batch)
 
     def for_batch(self, samples: int, micro_batch: int) -> "Layout":
+        """Gives the same layout, with enough micro-batches for a global batch of `samples`."""
         return replace(self, micro_batches=math.ceil(samples / (self.data * micro_batch)))
 
     @property
@@ -33,9 +37,10 @@ class Layout:
 
     @property
     def interleave_group(self) -> int:
-        """Micro-batches that pass one virtual stage in a row.
+        """How many micro-batches pass through one virtual stage in a row.
 
-        Megatron refuses a last group that is shorter than the pipeline.
+        It is the smallest number that Megatron accepts, which refuses a last group that is shorter
+        than the pipeline.
         """
         for group in range(self.pipeline, self.micro_batches):
             if not 0 < self.micro_batches % group < self.pipeline:
@@ -43,11 +48,11 @@ class Layout:
         return max(self.micro_batches, self.pipeline)
 
     def chunk_layers(self, layers: int) -> tuple[int, ...]:
-        """The layers of each model chunk, in the model's order. Stages take chunks in turn."""
+        """Gives the layers of each model chunk, in order. The stages take chunks round-robin."""
         return _split(layers, self.pipeline, self.virtual_stages)
 
     def stage_chunks(self, layers: int, stage: int) -> tuple[int, ...]:
-        """The layers of each of one stage's chunks."""
+        """Gives the layers of each of one stage's chunks."""
         return self.chunk_layers(layers)[stage :: self.pipeline]
 
     def __str__(self) -> str:
@@ -60,7 +65,7 @@ class Layout:
 
 @cache
 def _split(layers: int, pipeline: int, virtual_stages: int) -> tuple[int, ...]:
-    """Chunks differ by one layer at most, and so do stages.
+    """Divides the layers so that chunks differ by one layer at most, and so do stages.
 
     The last chunk is the first to be shortened, as it also computes the output layer. Then come the
     earliest ones, whose stages have the embedding and the most activations in flight.
@@ -69,6 +74,10 @@ def _split(layers: int, pipeline: int, virtual_stages: int) -> tuple[int, ...]:
     longest = math.ceil(layers / count)
     chunks = [longest] * count
     for number in range(longest * count - layers):
-        turn, place = divmod(number, pipeline)
-        chunks[turn * pipeline + place - 1 if place else -1 - turn * pipeline] -= 1
+        # Each round shortens one chunk of every stage, beginning with the last stage.
+        rounds_done, place = divmod(number, pipeline)
+        if place == 0:
+            chunks[-1 - rounds_done * pipeline] -= 1
+        else:
+            chunks[rounds_done * pipeline + place - 1] -= 1
     return tuple(chunks)

@@ -9,6 +9,8 @@ from ..settings import Settings
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU model, with the capacity and the link rates that a plan assumes for it."""
+
     name: str
     """As NVML reports it, which is how its peak FLOP/s are found."""
     memory_bytes: int
@@ -33,6 +35,7 @@ CARDS = {
 
 
 def find_card(name: str) -> Card:
+    """Gives the card with this short name or NVML name, or raises UserError."""
     for short, card in CARDS.items():
         if name.lower() in (short, card.name.lower()):
             return card

@@ -21,7 +21,7 @@ _USER_BUFFERS = 12
 
 @dataclass(frozen=True)
 class Fit:
-    """Estimated bytes on the fullest GPU."""
+    """The estimated bytes on the fullest GPU, against the card's capacity."""
 
     peak_bytes: int
     """Of tensors, on all the nodes."""
@@ -37,6 +37,7 @@ class Fit:
 
 
 def fit(settings: Settings, card: Card) -> Fit:
+    """Estimates the fullest GPU at each number of nodes that the run may have."""
     peaks = dict(_peaks(settings))
     worst = max(reversed(peaks), key=peaks.__getitem__)
     reserve = _reserve(settings, peaks[worst])
@@ -44,20 +45,23 @@ def fit(settings: Settings, card: Card) -> Fit:
 
 
 def fits(settings: Settings, card: Card) -> bool:
-    """The same verdict, sooner: it stops at the first size that is too tight."""
+    """Gives `fit(...).fits` sooner, since it stops at the first size that is too tight."""
     return all(peak + _reserve(settings, peak) <= card.memory_bytes for _, peak in _peaks(settings))
 
 
 def _reserve(settings: Settings, peak: int) -> int:
+    """Gives the room that a GPU needs beside its `peak` bytes of tensors."""
     stage = Stage(settings, Layout.of(settings, settings.ranks), 0)
-    # Transformer Engine takes these from the driver, so torch's allocator never sees them.
-    user_buffers = _USER_BUFFERS * stage.hidden_bytes * stage.user_buffers
-    communication = COMMUNICATION_BYTES * (settings.ranks > 1) + user_buffers
-    return CONTEXT_BYTES + communication + round(FRAGMENTATION * peak)
+    reserve = CONTEXT_BYTES + round(FRAGMENTATION * peak)
+    if settings.ranks > 1:
+        reserve += COMMUNICATION_BYTES
+    if stage.user_buffers:  # Transformer Engine takes them from the driver, not from torch
+        reserve += _USER_BUFFERS * stage.hidden_bytes
+    return reserve
 
 
 def _peaks(settings: Settings) -> Iterator[tuple[int, int]]:
-    """For each number of nodes that holds a replica, fewest first."""
+    """Gives the nodes and the peak bytes for each size that holds a replica, fewest first."""
     cluster, replica = settings.cluster, settings.parallel.replica_ranks
     for nodes in range(cluster.fewest_nodes, cluster.nodes + 1):
         if (ranks := nodes * cluster.ranks_per_node) >= replica:

@@ -1,4 +1,4 @@
-"""The layouts that fit, fastest first, for the same model, batch and nodes."""
+"""Finds the layouts that fit, fastest first, for the same model, batch and nodes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ MIN_CHUNK_LAYERS = 2
 
 @dataclass(frozen=True)
 class Candidate:
+    """A layout that fits, with the settings that give it and its estimated step time."""
+
     settings: Settings
     layout: Layout
     fit: Fit
@@ -30,6 +32,7 @@ class Candidate:
 
     @property
     def overrides(self) -> list[str]:
+        """The `key=value` arguments that select it."""
         layout, train = self.layout, self.settings.train
         return [
             f"parallel.tensor={layout.tensor}",
@@ -47,7 +50,8 @@ def rank_layouts(settings: Settings, card: Card, count: int) -> list[Candidate]:
 
     def offer(number: int, variant: Settings) -> None:
         time = step_time(variant, Layout.of(variant, variant.ranks), card)
-        seconds, level = time.total if time else None, _RECOMPUTE.index(variant.train.recompute)
+        seconds = time.total if time else None
+        level = _RECOMPUTE.index(variant.train.recompute)
         # Ties, rounding aside, go to the first: the simplest, with the micro-batch as set.
         heappush(queue, (round(seconds or 0, 9), level, number, variant, seconds))
 
@@ -73,6 +77,7 @@ def _is_allowed(settings: Settings) -> bool:
 
 
 def _variants(settings: Settings) -> Iterator[Settings]:
+    """Gives the settings of each layout and micro-batch that divide the ranks and the batch."""
     model, train, ranks = settings.model, settings.train, settings.ranks
     contexts = sorted({*_CONTEXTS, settings.parallel.context})
     micro_batches = list(dict.fromkeys([train.micro_batch, *_MICRO_BATCHES]))

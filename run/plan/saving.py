@@ -1,4 +1,4 @@
-"""What saving will cost: the run's own pacer, given estimates in place of measurements."""
+"""Estimates what saving will cost, by giving the run's own `IntervalTuner` assumed timings."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ DISK_RATE = 1e9
 
 @dataclass(frozen=True)
 class Saving:
+    """The intervals that `auto` is expected to choose, and what they cost."""
+
     mttf_seconds: float
     copy_seconds: float
     memory_every_steps: int
@@ -31,16 +33,18 @@ def checkpoint_bytes(settings: Settings) -> int:
 
 
 def checkpoints_kept(settings: Settings) -> int:
-    """The newest ones and the milestones, at most."""
+    """Gives the most checkpoints that the run will hold: the newest ones and the milestones."""
     checkpoint, steps = settings.checkpoint, settings.train.steps
     every = checkpoint.keep_every_steps
     chosen = {step for step in checkpoint.keep_steps if step <= steps}
     if every:
-        return checkpoint.keep + steps // every + sum(step % every > 0 for step in chosen)
+        off_the_grid = [step for step in chosen if step % every]
+        return checkpoint.keep + steps // every + len(off_the_grid)
     return checkpoint.keep + len(chosen)
 
 
 def saving(settings: Settings, step_seconds: float) -> Saving:
+    """Estimates the intervals and their cost for a run whose steps take this long."""
     snapshot = snapshot_bytes(settings, settings.ranks)
     copy_seconds = snapshot / COPY_RATE
     write_seconds = snapshot * settings.cluster.ranks_per_node / DISK_RATE

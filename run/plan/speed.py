@@ -19,7 +19,7 @@ HIDDEN_BY_ENGINE, HIDDEN_BY_MEGATRON = 0.75, 0.4
 
 @dataclass(frozen=True)
 class StepTime:
-    """Estimated seconds."""
+    """A step's estimated seconds, by what they are spent on."""
 
     compute: float
     """On the slowest stage."""
@@ -33,13 +33,13 @@ class StepTime:
 
 
 def bubble_share(layout: Layout) -> float:
-    """The share of a step that a stage spends filling and draining the pipeline."""
+    """Gives the share of a step that a stage spends filling and draining the pipeline."""
     idle = layout.pipeline - 1
     return idle / (layout.micro_batches * layout.virtual_stages + idle)
 
 
 def step_time(settings: Settings, layout: Layout, card: Card) -> StepTime | None:
-    """None where the card has no published peak for the precision."""
+    """Estimates a step's time. Gives None if the card has no published peak for the precision."""
     precision = settings.train.precision
     peak, bf16_peak = datasheet_peak(card.name, precision), datasheet_peak(card.name, "bf16")
     if not peak or not bf16_peak:
@@ -68,11 +68,14 @@ def step_time(settings: Settings, layout: Layout, card: Card) -> StepTime | None
 
 
 def _exposed_data_seconds(stage: Stage, seconds: float, micro_batch: float) -> float:
-    """Gathering hides behind the first forward pass, and reducing behind the last backward one."""
+    """Gives the part of the data-parallel traffic's time that computation does not hide.
+
+    Gathering hides behind the first forward pass, and reducing behind the last backward one.
+    """
     parallel, layout = stage.settings.parallel, stage.layout
     if not parallel.overlap_data:
         return seconds
     window = micro_batch * (layout.interleave_group if layout.virtual_stages > 1 else 1)
     # Nothing hides the bucket that is needed first and finished last, which holds the embedding.
-    bucket = min(max(parallel.bucket_size, stage.vocab_weights) / stage.parameters, 1)
+    bucket = min(max(parallel.bucket_size, stage.weights.vocab_matrix) / stage.parameters, 1)
     return max(seconds - window, seconds * bucket)

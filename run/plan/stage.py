@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..model.arithmetic import TRAINING_PASSES, attention_flops, matmul_flops
 from ..model.layout import Layout
+from ..model.weights import WeightCounts, weight_counts
 from ..settings import Settings
 from ..settings.kernels import expected_kernels
 
 
 @dataclass(frozen=True)
 class Stage:
+    """What one GPU of a pipeline stage holds and computes, by the model's table of weights."""
+
     settings: Settings
     layout: Layout
     index: int
@@ -22,6 +26,11 @@ class Stage:
     def last(self) -> bool:
         return self.index == self.layout.pipeline - 1
 
+    @property
+    def ends(self) -> int:
+        """How many of the pipeline's two ends it holds."""
+        return [self.first, self.last].count(True)
+
     @cached_property
     def chunks(self) -> tuple[int, ...]:
         """The layers of each virtual stage."""
@@ -33,6 +42,7 @@ class Stage:
 
     @cached_property
     def engine(self) -> bool:
+        """Whether it is expected to run Transformer Engine's kernels."""
         return expected_kernels(self.settings) == "transformer_engine"
 
     @property
@@ -41,18 +51,18 @@ class Stage:
 
     @property
     def tokens(self) -> int:
-        """In one micro-batch, on this GPU."""
+        """The tokens of one micro-batch that this GPU works on."""
         train = self.settings.train
         return train.micro_batch * train.seq_len // self.layout.context
 
     @property
     def value_bytes(self) -> int:
-        """Of a weight or an activation. Under fp8, those outside the layers' matmuls are bf16."""
+        """The size of a weight or an activation. Under fp8, all but matmuls' operands are bf16."""
         return 4 if self.settings.train.precision == "fp32" else 2
 
     @property
     def operand_bytes(self) -> int:
-        """Of a value that goes into one of a layer's matmuls."""
+        """The size of a value that goes into one of a layer's matmuls."""
         return 1 if self.settings.train.precision == "fp8" else self.value_bytes
 
     @property
@@ -65,82 +75,74 @@ class Stage:
 
     @property
     def hidden_bytes(self) -> int:
-        """A micro-batch's hidden states, whole, as the matmuls take them."""
+        """The size of a micro-batch's hidden states, whole, as the matmuls take them."""
         return self.tokens * self.settings.model.hidden * self.value_bytes
 
     @property
     def residual_bytes(self) -> int:
-        """The part of them that this GPU holds between the matmuls."""
+        """The part of `hidden_bytes` that this GPU holds between the matmuls."""
         return self.hidden_bytes // (self.layout.tensor if self.sequence_parallel else 1)
 
-    @property
-    def query_width(self) -> int:
-        return self.settings.model.hidden // self.layout.tensor
-
-    @property
-    def key_width(self) -> int:
-        model = self.settings.model
-        return model.kv_heads * model.head_size // self.layout.tensor
-
-    @property
-    def ffn_width(self) -> int:
-        return self.settings.model.ffn // self.layout.tensor
-
-    @property
-    def vocab_width(self) -> int:
-        return self.settings.model.vocab // self.layout.tensor
-
-    @property
-    def mlp_weights(self) -> int:
-        return 3 * self.ffn_width * self.settings.model.hidden
-
     @cached_property
-    def layer_weights(self) -> int:
-        attention = 2 * (self.query_width + self.key_width) * self.settings.model.hidden
-        return attention + self.mlp_weights
+    def weights(self) -> WeightCounts:
+        """This GPU's share of each kind of weight."""
+        return weight_counts(self.settings.model, self.layout.tensor)
 
     @property
-    def vocab_weights(self) -> int:
-        """Of the embedding, or of the output layer."""
-        return self.vocab_width * self.settings.model.hidden
+    def matrices(self) -> int:
+        """The elements of the matrices in all its layers."""
+        return self.layers * self.weights.layer_matrices
 
     @cached_property
     def parameters(self) -> int:
-        """Every tensor-parallel rank has all the norms, and each end has its own tied weight."""
-        model = self.settings.model
-        shared = model.tied_embeddings and self.first and self.last
-        tables = self.first + self.last - shared
-        norms = 2 * self.layers + self.last
-        return self.layers * self.layer_weights + tables * self.vocab_weights + norms * model.hidden
+        """The elements of all its weights. Each end of a pipeline holds its own tied weight."""
+        weights = self.weights
+        count = self.matrices + self.layers * weights.layer_norms
+        if self.first:
+            count += weights.vocab_matrix
+        if self.last:
+            count += weights.final_norm
+            if not (self.first and self.settings.model.tied_embeddings):
+                count += weights.vocab_matrix
+        return count
+
+    @property
+    def fp8_parameters(self) -> int:
+        """Those of its parameters that are kept and gathered in fp8, with no bf16 copy."""
+        return self.matrices if self.settings.fp8_weights else 0
 
     @property
     def gathered_bytes(self) -> int:
-        """The weights in the form in which replicas exchange them."""
-        in_fp8 = self.layers * self.layer_weights * self.settings.fp8_weights
-        return in_fp8 + (self.parameters - in_fp8) * self.value_bytes
+        """The size of its weights in the form in which replicas exchange them."""
+        return self.fp8_parameters + (self.parameters - self.fp8_parameters) * self.value_bytes
 
     @property
     def optimizer_ranks(self) -> int:
-        """Ranks with the same weights, which split the optimizer's state between them."""
+        """How many ranks hold the same weights, and so split the optimizer's state."""
         return self.layout.data * self.layout.context
 
     @property
     def layer_flops(self) -> int:
-        """A micro-batch's matmuls by the layers' weights, with those that are recomputed."""
-        again = {"none": 0, "selective": self.mlp_weights, "full": self.layer_weights}
-        per_token = 6 * self.layer_weights + 2 * again[self.settings.train.recompute]
-        return self.tokens * self.layers * per_token
+        """A micro-batch's FLOPs in the layers' matmuls, with those that are recomputed."""
+        weights = self.weights
+        again = {"none": 0, "selective": weights.mlp_matrices, "full": weights.layer_matrices}
+        multiplied = TRAINING_PASSES * weights.layer_matrices + again[self.settings.train.recompute]
+        return self.tokens * self.layers * matmul_flops(multiplied)
 
     @property
     def output_flops(self) -> int:
-        return 6 * self.tokens * self.vocab_weights * self.last
+        """A micro-batch's FLOPs in the output layer, which only the last stage has."""
+        if not self.last:
+            return 0
+        return TRAINING_PASSES * self.tokens * matmul_flops(self.weights.vocab_matrix)
 
     @property
     def attention_flops(self) -> int:
-        """A micro-batch's, counting the causal half."""
+        """A micro-batch's FLOPs in attention, with the forward pass that is recomputed."""
         train = self.settings.train
-        passes = 3 if train.recompute == "none" else 4
-        return 2 * passes * self.tokens * self.layers * self.query_width * train.seq_len
+        passes = TRAINING_PASSES if train.recompute == "none" else TRAINING_PASSES + 1
+        forward = attention_flops(self.weights.query_width, train.seq_len)
+        return passes * self.tokens * self.layers * forward
 
     @property
     def matmul_flops_per_step(self) -> int:
@@ -152,7 +154,7 @@ def stages(settings: Settings, layout: Layout) -> list[Stage]:
 
 
 def distinct_stages(settings: Settings, layout: Layout) -> list[Stage]:
-    """Those that may be the fullest or the slowest, beginning with the last stage.
+    """Gives the stages that may be the fullest or the slowest, beginning with the last.
 
     Of the others with the same chunks, the earliest has the most in flight.
     """

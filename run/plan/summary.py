@@ -24,7 +24,7 @@ from .traffic import Kind, Traffic, traffic
 
 @dataclass(frozen=True)
 class StagePlan:
-    """For one of the stage's GPUs, in one step."""
+    """What one GPU of a pipeline stage holds, computes and sends in one step."""
 
     layers: int
     parameters: int
@@ -36,7 +36,7 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of a run with no failures and no validation."""
+    """The time and cost of a run with no failures and no validation."""
 
     step_seconds: float
     step: StepTime
@@ -52,6 +52,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class SourcePlan:
+    """How much of one data source the run will read."""
+
     name: str
     weight: float
     tokens: int
@@ -60,6 +62,8 @@ class SourcePlan:
 
 @dataclass(frozen=True)
 class Alternative:
+    """A layout that fits, and the overrides that select it."""
+
     layout: Layout
     micro_batch: int
     recompute: str
@@ -70,6 +74,8 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that `outlast plan` shows."""
+
     parameters: int
     flops_per_token: int
     peak_memory_bytes: int
@@ -93,6 +99,7 @@ class Plan:
 
 
 def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Plan:
+    """Plans a run on `card` at `price` per GPU-hour, with up to `layouts` alternatives."""
     layout, room = Layout.of(settings, settings.ranks), fit(settings, card)
     tokens = settings.train.steps * settings.tokens_per_step
     sources, unknown = _sources(settings, tokens)
@@ -169,6 +176,7 @@ def _alternative(found: Candidate, card: Card) -> Alternative:
 
 
 def _sources(settings: Settings, tokens: int) -> tuple[list[SourcePlan], str | None]:
+    """Gives each source's epochs, or else none and the reason that they are unknown."""
     try:
         past = read_state(RunDirectory.of(settings).journal)
         found = source_tokens(settings, data_ahead(settings, past))

@@ -12,10 +12,12 @@ from .summary import Alternative, Estimate, Plan
 
 
 def plan_lines(plan: Plan, settings: Settings) -> Iterator[str]:
+    """Gives the plan's sections as lines of text, each indented under its heading."""
     sections = (_counts, _gpu_memory, _traffic, _time, _saving, _sources, _layouts)
     for number, section in enumerate(sections):
         if lines := list(section(plan, settings)):
-            yield from [""] * (number > 0)
+            if number > 0:
+                yield ""
             yield lines[0]
             yield from (f"  {line}" for line in lines[1:])
 
@@ -106,8 +108,8 @@ def _time(plan: Plan, settings: Settings) -> Iterator[str]:
 
 def _saving(plan: Plan, settings: Settings) -> Iterator[str]:
     host = plan.host_memory
-    snapshots = host.snapshots * (settings.checkpoint.memory_every_steps != 0)
-    standby = host.standby * (settings.recovery.standby is not False)
+    snapshots = 0 if settings.checkpoint.memory_every_steps == 0 else host.snapshots
+    standby = 0 if settings.recovery.standby is False else host.standby
     yield "Saving (estimated)"
     yield (
         f"{size(plan.checkpoint_bytes)} per checkpoint; "
@@ -158,9 +160,10 @@ def _layouts(plan: Plan, settings: Settings) -> Iterator[str]:
     yield "Layouts that fit" + (", fastest first (estimated)" if plan.estimate else "")
     rows = [["layout", "micro-batch", "recompute", "peak", "MFU"]]
     for other in plan.layouts:
+        mark = " (this one)" if _is_set(other, plan, settings) else ""
         rows.append(
             [
-                f"{other.layout}{' (this one)' * _is_set(other, plan, settings)}",
+                f"{other.layout}{mark}",
                 str(other.micro_batch),
                 other.recompute,
                 size(other.peak_memory_bytes),

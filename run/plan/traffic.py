@@ -14,6 +14,8 @@ LINK_EFFICIENCY = 0.7
 
 @dataclass(frozen=True)
 class Traffic:
+    """What one kind of parallelism makes a GPU send in a step."""
+
     bytes: int
     link: Literal["node", "network"]
     seconds: float
@@ -21,6 +23,7 @@ class Traffic:
 
 
 def traffic(stage: Stage, card: Card) -> dict[Kind, Traffic]:
+    """Gives the bytes, the link and the time for each kind of parallelism that is in use."""
     layout = stage.layout
     # Each group's stride in ranks, and its size, in the order of train/setup/groups.py.
     groups: dict[Kind, tuple[int, int]] = {
@@ -44,7 +47,10 @@ def traffic(stage: Stage, card: Card) -> dict[Kind, Traffic]:
 
 
 def bytes_sent(stage: Stage) -> dict[Kind, int]:
-    """Leaves out scalars, norms' gradients and the loss's statistics, which are tiny."""
+    """Gives the bytes that a GPU sends in a step, by kind of parallelism.
+
+    It leaves out scalars, norms' gradients and the loss's statistics, which are tiny.
+    """
     layout, gradients = stage.layout, stage.gradient_bytes * stage.parameters
     sent: dict[Kind, int] = {
         "tensor": layout.micro_batches * _ring(_tensor_bytes(stage), layout.tensor),
@@ -57,35 +63,41 @@ def bytes_sent(stage: Stage) -> dict[Kind, int]:
 
 
 def _ring(whole: int, ranks: int) -> int:
-    """An all-gather or a reduce-scatter. An all-reduce is one of each."""
+    """Gives what each rank sends in an all-gather or reduce-scatter. An all-reduce is both."""
     return whole * (ranks - 1) // ranks
 
 
 def _tensor_bytes(stage: Stage) -> int:
-    # Attention and the MLP each gather and scatter, forward and backward. With sequence
-    # parallelism, they and the output layer also gather their input again for its weight gradient.
-    again = stage.sequence_parallel
+    """Gives what one micro-batch gathers and scatters among the tensor-parallel ranks."""
+    # Attention and the MLP each gather and scatter, forward and backward.
     scatters = 4 + {"none": 0, "selective": 1, "full": 2}[stage.settings.train.recompute]
-    # Under fp8, what a layer gathers has been cast already. An all-reduce is not.
-    gathered = stage.hidden_bytes // stage.value_bytes * stage.operand_bytes
-    gathers = (scatters + 2) * gathered if again else scatters * stage.hidden_bytes
-    ends = 2 * stage.first + (2 + again) * stage.last
-    return stage.layers * (gathers + scatters * stage.hidden_bytes) + ends * stage.hidden_bytes
+    gathers, at_the_ends = scatters * stage.hidden_bytes, 2 * stage.ends
+    if stage.sequence_parallel:
+        # They and the output layer also gather their input again, for its weight gradient. Under
+        # fp8, what a layer gathers has been cast already, which an all-reduce's input has not.
+        gathers = (scatters + 2) * (stage.hidden_bytes // stage.value_bytes * stage.operand_bytes)
+        if stage.last:
+            at_the_ends += 1
+    in_a_layer = gathers + scatters * stage.hidden_bytes
+    return stage.layers * in_a_layer + at_the_ends * stage.hidden_bytes
 
 
 def _context_bytes(stage: Stage) -> int:
-    """Keys and values go out, and their gradients come back."""
+    """Gives the bytes of a micro-batch's keys and values, and of their gradients coming back."""
     train = stage.settings.train
-    # Transformer Engine keeps no others' keys, so its backward pass sends them round again.
-    passes = 2 + stage.engine + (train.recompute != "none")
-    whole = 2 * stage.key_width * train.micro_batch * train.seq_len * stage.value_bytes
+    passes = 2
+    if stage.engine:  # it keeps no others' keys, so its backward pass sends them round again
+        passes += 1
+    if train.recompute != "none":
+        passes += 1
+    whole = 2 * stage.weights.key_width * train.micro_batch * train.seq_len * stage.value_bytes
     return stage.layers * passes * whole
 
 
 def _pipeline_bytes(stage: Stage) -> int:
     layout = stage.layout
-    sends = 2 * layout.virtual_stages - stage.first - stage.last
+    sends = 2 * layout.virtual_stages - stage.ends
     # The two ends sum the gradients of their copies of a tied weight.
     tied = stage.settings.model.tied_embeddings and stage.first != stage.last
-    shared = stage.gradient_bytes * stage.vocab_weights * tied
+    shared = stage.gradient_bytes * stage.weights.vocab_matrix if tied else 0
     return layout.micro_batches * sends * stage.residual_bytes + shared

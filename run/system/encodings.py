@@ -1,26 +1,21 @@
 """Text as editors and shells save it, Windows' included."""
 
 import codecs
-import re
+import json
 from collections.abc import Iterator
 from itertools import chain
 from typing import Literal
 
-# In this order, since UTF-32's mark begins with UTF-16's. Without a mark, ASCII gives UTF-16 away.
-_WIDE = {
-    "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff",
-    "utf-16": rb"\xff\xfe|\xfe\xff",
-    "utf-16-le": rb"(?:[\t-~]\0){4}",
-    "utf-16-be": rb"(?:\0[\t-~]){4}",
-}
+# UTF-32 is read only with its byte-order mark. Without one, it cannot be told from a UTF-8 log that
+# begins with zero bytes, as one does that was truncated under its writer.
+_DECODED = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def as_utf8(chunks: Iterator[bytes], errors: Literal["strict", "replace"]) -> Iterator[bytes]:
-    """With no byte-order mark. What is not UTF-16 or UTF-32 passes unchecked."""
+    """Gives a stream of text as UTF-8 with no byte-order mark. UTF-8 itself passes unchecked."""
     first = next(chunks, b"")
-    for encoding, start in _WIDE.items():
-        if re.match(start, first):
-            return map(str.encode, codecs.iterdecode(chain([first], chunks), encoding, errors))
+    if (encoding := json.detect_encoding(first)) in _DECODED:
+        return map(str.encode, codecs.iterdecode(chain([first], chunks), encoding, errors))
     return chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from outlast.run.checkpoint.folder import CheckpointFolder, list_checkpoints
-from outlast.run.checkpoint.snapshot import Damaged, checksum, seal
+from outlast.run.checkpoint.snapshot import Damaged, NewerFormat, checksum, seal
 from outlast.run.checkpoint.stored import CheckpointReader
 from outlast.run.errors import UserError
 from outlast.run.model.weights import Region
@@ -78,13 +78,14 @@ def test_a_shard_from_another_step_is_caught(checkpoints):
 
 
 @pytest.mark.parametrize("bit", range(8))
-def test_a_flipped_bit_in_the_manifests_version_is_damage(checkpoints, bit):
+def test_a_flipped_bit_in_the_manifests_version_is_never_loaded(checkpoints, bit):
+    """A digit that has become a higher one cannot be told from a newer release's."""
     save(checkpoints, 3)
     manifest = checkpoints.path(3) / "manifest.json"
     content = bytearray(manifest.read_bytes())
-    content[content.index(b'"version":1') + len('"version":')] ^= 1 << bit
+    content[place := content.index(b'"version":1') + len('"version":')] ^= 1 << bit
     manifest.write_bytes(content)
-    with pytest.raises(Damaged, match="manifest"):
+    with pytest.raises(NewerFormat if content[place] in b"359" else Damaged, match="manifest"):
         checkpoints.open(3)
 
 
@@ -97,7 +98,7 @@ def newer(content, version):
 @pytest.mark.parametrize(
     ("version", "first_shard"),
     [
-        pytest.param(2, lambda content: content, id="no flip gives it"),
+        pytest.param(2, lambda content: content, id="only its manifest is newer"),
         pytest.param(3, lambda content: newer(content, 3), id="its shards agree"),
         pytest.param(3, lambda content: b"laid out otherwise", id="its shards are unreadable"),
         pytest.param(3, lambda content: content[:-16] + bytes(16), id="another kind of checksum"),
@@ -157,3 +158,12 @@ def test_a_later_checkpoint_never_pushes_out_the_one_just_written(checkpoints):
     save(checkpoints, 4)
     checkpoints.prune(Checkpoint(keep=1), 4)
     assert checkpoints.steps() == [4, 9]
+
+
+def test_retention_removes_a_damaged_checkpoint_but_never_a_newer_releases(checkpoints):
+    for step in (1, 2, 3):
+        save(checkpoints, step)
+    (checkpoints.path(1) / "manifest.json").write_text('{"version": 2}')
+    (checkpoints.path(2) / "manifest.json").write_text('{"version": 1')
+    assert checkpoints.prune(Checkpoint(keep=1), 3) == [2]
+    assert checkpoints.steps() == [1, 3]

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from outlast.run.model.arithmetic import datasheet_peak, flops_per_token, parameters
+from outlast.run.model.layout import Layout
 from outlast.run.model.weights import Region
+from outlast.run.plan.stage import stages
 from outlast.run.settings import load_settings
 
 
@@ -30,3 +32,16 @@ def test_a_peak_is_never_guessed():
     assert datasheet_peak("NVIDIA H100 80GB HBM3", "bf16") == 989e12
     assert datasheet_peak("NVIDIA H100 80GB HBM3", "fp32") is None
     assert datasheet_peak("NVIDIA H100 of the future", "bf16") is None
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (1, 3), (2, 4)])
+def test_the_stages_hold_the_models_weights_and_only_the_known_copies(tied, tensor, pipeline):
+    layout = [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
+    ranks = f"cluster.ranks_per_node={tensor * pipeline}"
+    settings = load_settings("toy", [*layout, ranks, f"model.tied_embeddings={tied}"])
+    model = settings.model
+    held = tensor * sum(s.parameters for s in stages(settings, Layout.of(settings, settings.ranks)))
+    copied_norms = (tensor - 1) * (2 * model.layers + 1) * model.hidden
+    copied_embedding = model.vocab * model.hidden if tied and pipeline > 1 else 0
+    assert held == parameters(model) + copied_norms + copied_embedding
