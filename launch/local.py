@@ -18,6 +18,8 @@ _EXIT_SECONDS = 10.0
 
 
 class LocalScheduler:
+    """A `Scheduler` whose nodes are named node0, node1 and so on, and that has no job to end."""
+
     host = "127.0.0.1"
     real_nodes = False
     job = None
@@ -38,12 +40,14 @@ class LocalScheduler:
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, supervisor: Address, secret: bytes) -> None:
-        self._supervisor, self._secret = supervisor, secret
+        self._supervisor = supervisor
+        self._secret = secret
         for node in self.nodes:
             self.revive(node)
 
     def revive(self, node: str) -> None:
-        own = self._gpus[self.nodes.index(node) * self.gpus_per_node :][: self.gpus_per_node]
+        first = self.nodes.index(node) * self.gpus_per_node
+        own = self._gpus[first : first + self.gpus_per_node]
         environment = {
             **os.environ,
             SECRET: self._secret.hex(),
@@ -62,20 +66,20 @@ class LocalScheduler:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C is for the supervisor alone
+                start_new_session=True,  # Ctrl-C is for the supervisor alone.
             )
 
     def has_exited(self, node: str) -> bool:
         return self._agents[node].poll() is not None
 
     def agents_joined(self) -> None:
-        """No agent here depends on another."""
+        """Does nothing, since no agent here depends on another."""
 
     def start_report(self) -> StartReport:
         return StartReport()
 
     def fence(self, node: str) -> None:
-        """The agent's torchrun and ranks die with it."""
+        """Kills the node's agent, and with it its torchrun and ranks."""
         self._agents[node].kill()
 
     async def close(self) -> None:

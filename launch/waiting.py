@@ -9,6 +9,11 @@ from ..run.system.timeouts import in_background
 
 
 class Condition:
+    """Lets tasks wait until something is true. Whoever changes that calls `notify_all`.
+
+    Unlike asyncio.Condition it has no lock, so a plain callback can notify.
+    """
+
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
@@ -17,6 +22,7 @@ class Condition:
         self._event = asyncio.Event()
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Waits until the condition holds or `seconds` have passed, and gives whether it holds."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
@@ -25,7 +31,7 @@ class Condition:
 
 
 class Tasks:
-    """Background work. An exception in it is a bug, which goes to `on_error` and is never lost."""
+    """A set of background tasks. An exception in one is a bug, and goes to `on_error`."""
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
@@ -43,10 +49,12 @@ class Tasks:
             self._on_error(error)
 
     async def finish(self) -> None:
+        """Waits until no task is left, those that start meanwhile included."""
         while self._running:
             await asyncio.wait(self._running)
 
     async def cancel(self) -> None:
+        """Cancels every task, and waits for them to end."""
         for task in self._running:
             task.cancel()
         await self.finish()

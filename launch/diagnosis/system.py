@@ -241,7 +241,7 @@ def _xid(clue: Clue) -> Xid | None:
 
 def _is_fatal(clue: Clue) -> bool:
     if clue.rule.name == "xid":
-        return bool((xid := _xid(clue)) and xid.verdict.excludes)
+        return bool((xid := _xid(clue)) and xid.meaning.excludes)
     return clue.rule.cause == "gpu_hardware"
 
 
@@ -251,4 +251,4 @@ def _is_recovery_action(clue: Clue) -> bool:
 
 
 def _cause(clue: Clue) -> Cause:
-    return xid.verdict.cause if (xid := _xid(clue)) else "gpu_hardware"
+    return xid.meaning.cause if (xid := _xid(clue)) else "gpu_hardware"

@@ -16,7 +16,7 @@ from ...run.system.commands import run_command
 from .findings import HealthFinding
 from .gpus import Gpu
 
-# For importing torch from a cold shared filesystem, and for NCCL's start.
+# This allows for importing torch from a cold shared file system, and for NCCL's start.
 STARTUP_SECONDS = 240.0
 SLOW_SHARE = 0.7
 
@@ -30,7 +30,7 @@ _ON_LOOPBACK = {
 
 
 def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], list[HealthFinding]]:
-    """On these GPUs, or with none on the CPU."""
+    """Loads these GPUs, or with none the CPU, and gives the results with their findings."""
     if find_spec("torch") is None:
         raise UserError("a burn-in needs torch, which is not installed here")
     ranks = len(gpus) or _CPU_RANKS
@@ -44,13 +44,13 @@ def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], li
             *("-m", MODULE, "node", "--device", "cuda" if gpus else "cpu"),
             *("--seconds", str(seconds), "--folder", name),
         ]
-        # By UUID, because CUDA may number the GPUs otherwise than NVML does.
+        # They go by UUID, because CUDA may number the GPUs otherwise than NVML does.
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
-        outcome = run_command(command, seconds + STARTUP_SECONDS, _ON_LOOPBACK | devices)
+        torchrun = run_command(command, seconds + STARTUP_SECONDS, _ON_LOOPBACK | devices)
         if (folder / "refused").exists():
             raise UserError(f"cannot burn in the GPUs: {(folder / 'refused').read_text()}")
-        if outcome.status != 0:
-            why = _first_error(folder / "logs") or outcome.last_output
+        if torchrun.status != 0:
+            why = _first_error(folder / "logs") or torchrun.last_output
             message = f"the burn-in did not finish: {why}"
             return [], [HealthFinding("burn_in", "exclude", "crash", None, message)]
         results = [
@@ -61,7 +61,7 @@ def burn_in(seconds: float, gpus: Sequence[Gpu]) -> tuple[list[BurnInResult], li
 
 
 def _first_error(logs: Path) -> str:
-    """A rank's own last line says more than torchrun's summary."""
+    """Gives the error of the rank that failed first, which says more than torchrun's summary."""
     for path in sorted(logs.rglob("stderr.log"), key=lambda path: path.stat().st_mtime):
         lines = path.read_text(errors="replace").splitlines()
         if errors := [line for line in lines if "Error" in line]:
@@ -70,7 +70,10 @@ def _first_error(logs: Path) -> str:
 
 
 def judge_burn_in(results: Sequence[BurnInResult], gpus: Sequence[int]) -> Iterator[HealthFinding]:
-    """Speed is judged against the node's other GPUs, so no table of cards is needed."""
+    """Finds wrong answers, and GPUs that are slow.
+
+    Speed is judged against the node's other GPUs, so that no table of cards is needed.
+    """
     if any("all_reduce" in result.wrong for result in results):
         # Every rank gets the wrong sum, so it names none.
         yield HealthFinding(

@@ -13,7 +13,10 @@ from .findings import HealthFinding, Severity, unchecked
 SECONDS_BY_LEVEL = {0: 0, 1: 300, 2: 1200, 3: 3600, 4: 10_800}
 
 _ROOTS = ("DCGM Diagnostic", "DCGM GPU Diagnostic")
-_ISOLATE, _CONFIGURATION, _RESET = 2, 5, 6
+# These are values of DCGM's dcgmErrorSeverity_t.
+_ISOLATE = 2
+_CONFIGURATION = 5
+_RESET = 6
 _VERDICTS_BY_STATUS = {
     205: "found an error that needs the GPU isolated",
     237: "found a GPU that needs a reset",
@@ -24,7 +27,7 @@ _LINKS = re.compile(r"nvlink|nvswitch|nvbandwidth|nccl|fabric", re.IGNORECASE)
 
 class _Warning(msgspec.Struct):
     warning: str = ""
-    warnings: str = ""  # 3.3's deployment tests spell it so
+    warnings: str = ""  # DCGM 3.3's deployment tests spell it so.
     error_severity: int | None = None
 
 
@@ -53,13 +56,17 @@ class _Diagnostic(msgspec.Struct):
 
 
 def run_dcgm(level: int, only_gpus: Sequence[int] | None) -> list[HealthFinding]:
+    """Runs DCGM's diagnostics at this level, on the given GPUs or on all."""
     chosen = [] if only_gpus is None else ["-i", ",".join(map(str, only_gpus))]
     command = ["dcgmi", "diag", "-r", str(level), "-j", *chosen]
     findings = judge_outcome(run_command(command, SECONDS_BY_LEVEL[level]))
-    return [f for f in findings if only_gpus is None or f.gpu is None or f.gpu in only_gpus]
+    if only_gpus is None:
+        return findings
+    return [finding for finding in findings if finding.gpu is None or finding.gpu in only_gpus]
 
 
 def judge_outcome(outcome: CommandResult) -> list[HealthFinding]:
+    """Judges a run of dcgmi by its report, or by its exit status if that shows worse."""
     try:
         findings = judge_report(outcome.output)
     except ValueError:
@@ -71,7 +78,7 @@ def judge_outcome(outcome: CommandResult) -> list[HealthFinding]:
 
 
 def judge_report(text: str) -> list[HealthFinding]:
-    """Raises ValueError if the text is not such a report."""
+    """Gives the findings in a report. Raises ValueError if the text is not one."""
     diagnostic = _parse(text)
     tests = [test for category in diagnostic.test_categories for test in category.tests]
     findings = [finding for test in tests for finding in _judge_test(test)]
@@ -95,7 +102,8 @@ def _parse(text: str) -> _Diagnostic:
 
 
 def _judge_test(test: _Test) -> Iterator[HealthFinding]:
-    results, summary = list(test.results), test.test_summary
+    results = list(test.results)
+    summary = test.test_summary
     # The summary repeats the worst result, unless the error belongs to no device.
     if summary and (summary.warnings or all(r.status != summary.status for r in results)):
         results.append(summary)
@@ -113,6 +121,7 @@ def _judge_test(test: _Test) -> Iterator[HealthFinding]:
 
 
 def _severity(status: str, levels: set[int | None]) -> Severity | None:
+    """Gives the severity of a result with this status and these levels, or None for a pass."""
     match status.lower():
         case "fail":
             # A setting such as persistence mode is wrong on every node alike, and breaks nothing.
@@ -123,6 +132,7 @@ def _severity(status: str, levels: set[int | None]) -> Severity | None:
 
 
 def _gpus(result: _Result) -> Sequence[int | None]:
+    """Gives the GPUs that a result is about, in whichever way this version names them."""
     if result.entity_id is not None:
         return [result.entity_id] if result.entity_group == "GPU" else []
     named = result.gpu_ids if result.gpu_id is None else str(result.gpu_id)

@@ -1,4 +1,4 @@
-"""What a node says about its health. Both types go on the wire."""
+"""What a node says about its health. An agent sends both of these types to the supervisor."""
 
 from typing import Literal
 
@@ -10,21 +10,25 @@ from ...run.journal.causes import Cause
 # exclude: the node is unfit now. cleared: the earlier finding on this topic no longer holds.
 Severity = Literal["warning", "swap", "exclude", "cleared"]
 
-# The agent's own findings: ranks that SIGKILL has not ended, and data that it cannot open.
-UNKILLABLE, DATA = "unkillable", "data"
-# The supervisor's own: less compute bandwidth than the other nodes have.
+UNKILLABLE = "unkillable"
+"""The agent's check that SIGKILL has ended its ranks."""
+DATA = "data"
+"""The agent's check that it can open the data."""
 PEERS = "infiniband_peers"
+"""The supervisor's check that a node has as much compute bandwidth as the others."""
 
 _MAY_PASS = ("infiniband_down", "infiniband_count", PEERS, "nvlink_fabric", "script", DATA)
 _MAY_BE_A_SETTING = ("gpu_count", "infiniband_count", "nvlink_fabric", "script", DATA)
 
 
 class HealthFinding(msgspec.Struct, frozen=True):
+    """Something that one check has found on a node, and what should be done about it."""
+
     check: str
     severity: Severity
     cause: Cause
     gpu: int | None
-    """NVML's index."""
+    """NVML's index of the GPU that it is about, if it is about one."""
     message: str
     subject: str = ""
     """Tells apart one check's findings that are not about a GPU: the port, or the folder."""
@@ -58,5 +62,5 @@ class GpuSummary(msgspec.Struct, frozen=True):
 
 
 def unchecked(check: str, why: str) -> HealthFinding:
-    """A check that could not be made says nothing about the node."""
+    """Gives the warning that a check could not be made, which says nothing against the node."""
     return HealthFinding(check, "warning", "none", None, why)

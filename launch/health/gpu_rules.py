@@ -1,18 +1,23 @@
-"""From GPU samples to findings. Pure."""
+"""Judges samples of a node's GPUs, and sums them up. Nothing here does I/O."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from statistics import median_low
+from itertools import takewhile
+from statistics import median, median_low
 
 from ...run.journal.causes import Cause
 from ...run.text import duration, plural
 from .findings import GpuSummary, HealthFinding, Severity
-from .samples import GpuProcess, GpuSample, Series
-from .trends import growth, lasted, warming_at_steady_load
+from .gpus import GpuProcess, GpuSample
+from .trends import Series, growth, lasted
 
 SUSTAINED_SECONDS = 120
 WARMING_CELSIUS = 10
 ERRORS_PER_WINDOW = 100
 LEFTOVER_MEMORY_SHARE = 0.1
+# A GPU that has just been given work warms up for minutes, and that is no trend.
+_SETTLING_MINUTES = 5
+_STEADY_POWER = 0.1
 
 # Idling, application clocks and the software power cap are how a healthy GPU runs.
 _HARMFUL_THROTTLING = {
@@ -32,16 +37,19 @@ _RECOVERY_ACTIONS = {
 # Every GPU of an NVLink rack asks for this when one of its nodes has dropped out.
 _RECOVER_IMEX_DOMAIN = 5
 
-type _Verdicts = Iterator[tuple[str, Severity, str]]
+type _Problems = Iterator[tuple[str, Severity, str]]
+"""For each problem of one GPU: its check, its severity, and the words that follow "GPU N"."""
 
 
 def judge_count(found: int, expected: int) -> Iterator[HealthFinding]:
+    """Excludes a node that has fewer GPUs than expected."""
     if found < expected:
         message = f"{plural(found, 'GPU')} visible, and {expected} expected"
         yield HealthFinding("gpu_count", "exclude", "gpu_hardware", None, message)
 
 
 def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterator[HealthFinding]:
+    """Judges each GPU by its own recent samples, and its NVLinks against the other GPUs'."""
     latest = [series[-1][1] for series in node]
     usual_links = median_low([len(gpu.nvlinks_up) for gpu in latest if not gpu.lost] or [0])
     cliques = {gpu.fabric.clique for gpu in latest if gpu.fabric and gpu.fabric.registered}
@@ -50,7 +58,7 @@ def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterato
         yield HealthFinding("nvlink_clique", "swap", "interconnect", None, message)
     for series in node:
         gpu = series[-1][1]
-        groups: list[tuple[Cause, _Verdicts]] = [
+        groups: list[tuple[Cause, _Problems]] = [
             ("gpu_hardware", _state(gpu)),
             ("gpu_hardware", _memory(series)),
             ("gpu_hardware", _heat(series, max_celsius)),
@@ -59,12 +67,12 @@ def judge_gpus(node: Sequence[Series[GpuSample]], max_celsius: float) -> Iterato
             ("interconnect", _fabric(gpu)),
         ]
         # Whatever else a lost GPU reports is noise.
-        for cause, verdicts in groups[:1] if gpu.lost else groups:
-            for check, severity, message in verdicts:
+        for cause, problems in groups[:1] if gpu.lost else groups:
+            for check, severity, message in problems:
                 yield HealthFinding(check, severity, cause, gpu.index, f"GPU {gpu.index} {message}")
 
 
-def _state(gpu: GpuSample) -> _Verdicts:
+def _state(gpu: GpuSample) -> _Problems:
     if gpu.lost:
         yield "gpu_lost", "exclude", "is lost: the driver can no longer reach it"
     elif gpu.needs_reset or gpu.recovery_action not in (None, 0, _RECOVER_IMEX_DOMAIN):
@@ -73,7 +81,7 @@ def _state(gpu: GpuSample) -> _Verdicts:
         yield "gpu_reset", "exclude", f"needs {needed}, says the driver"
 
 
-def _fabric(gpu: GpuSample) -> _Verdicts:
+def _fabric(gpu: GpuSample) -> _Problems:
     if gpu.recovery_action == _RECOVER_IMEX_DOMAIN:
         yield "nvlink_fabric", "exclude", "needs its IMEX domain to recover, says the driver"
     elif gpu.fabric and not gpu.fabric.registered:
@@ -81,7 +89,7 @@ def _fabric(gpu: GpuSample) -> _Verdicts:
         yield "nvlink_fabric", "exclude", f"has not registered with the NVLink fabric{why}"
 
 
-def _memory(series: Series[GpuSample]) -> _Verdicts:
+def _memory(series: Series[GpuSample]) -> _Problems:
     gpu = series[-1][1]
     if gpu.ecc_uncorrected:
         errors = plural(gpu.ecc_uncorrected, "uncorrectable ECC error")
@@ -96,7 +104,7 @@ def _memory(series: Series[GpuSample]) -> _Verdicts:
         yield "ecc_corrected", *_rising(series, count, "correctable ECC error")
 
 
-def _heat(series: Series[GpuSample], max_celsius: float) -> _Verdicts:
+def _heat(series: Series[GpuSample], max_celsius: float) -> _Problems:
     gpu = series[-1][1]
     if (gpu.celsius or 0) > max_celsius:
         seconds = lasted(series, lambda then: (then.celsius or 0) > max_celsius)
@@ -108,7 +116,25 @@ def _heat(series: Series[GpuSample], max_celsius: float) -> _Verdicts:
         yield "warming", "swap", f"has warmed by {rise:.0f} °C at a steady load"
 
 
-def _pcie(series: Series[GpuSample]) -> _Verdicts:
+def warming_at_steady_load(series: Series[GpuSample]) -> float:
+    """Gives the °C gained since the GPU settled at its present power, from medians by minute."""
+    by_age: dict[int, list[tuple[float, int]]] = defaultdict(list)
+    for time, gpu in reversed(series):
+        if gpu.watts is not None and gpu.celsius is not None:
+            by_age[int((series[-1][0] - time) // 60)].append((gpu.watts, gpu.celsius))
+    minutes = [
+        (median(watts for watts, _ in points), median(celsius for _, celsius in points))
+        for points in by_age.values()
+    ]
+    if not minutes:
+        return 0.0
+    watts_now, celsius_now = minutes[0]
+    steady = takewhile(lambda then: abs(then[0] - watts_now) <= _STEADY_POWER * watts_now, minutes)
+    settled = list(steady)[:-_SETTLING_MINUTES]
+    return celsius_now - settled[-1][1] if settled else 0.0
+
+
+def _pcie(series: Series[GpuSample]) -> _Problems:
     gpu = series[-1][1]
     if gpu.pcie_width and gpu.pcie_max_width and gpu.pcie_width < gpu.pcie_max_width:
         # Some cards narrow the link to save power, so only a busy one is judged.
@@ -118,7 +144,7 @@ def _pcie(series: Series[GpuSample]) -> _Verdicts:
         yield "pcie_replays", "warning", _rising(series, count, "PCIe replay")[1]
 
 
-def _nvlink(series: Series[GpuSample], usual_links: int) -> _Verdicts:
+def _nvlink(series: Series[GpuSample], usual_links: int) -> _Problems:
     gpu = series[-1][1]
     if fallen := [n for n in gpu.nvlinks_down if any(n in then.nvlinks_up for _, then in series)]:
         yield "nvlink_down", "exclude", f"has lost NVLink {', '.join(map(str, sorted(fallen)))}"
@@ -130,15 +156,18 @@ def _nvlink(series: Series[GpuSample], usual_links: int) -> _Verdicts:
 
 
 def _throttling(gpu: GpuSample) -> list[str]:
+    """Names the harmful reasons for which the GPU is throttled."""
     return [name for bit, name in _HARMFUL_THROTTLING.items() if bit & (gpu.throttle_reasons or 0)]
 
 
 def _rising(series: Series[GpuSample], count: int, noun: str) -> tuple[Severity, str]:
+    """Describes a counter's rise, which is a reason to swap the node if it is large."""
     message = f"had {plural(count, noun)} in {duration(series[-1][0] - series[0][0])}"
     return "swap" if count >= ERRORS_PER_WINDOW else "warning", message
 
 
 def _sustained(seconds: float, message: str) -> tuple[Severity, str]:
+    """Describes a condition, which is a reason to swap the node once it has lasted."""
     if seconds < SUSTAINED_SECONDS:
         return "warning", message
     return "swap", f"{message}, and has been for {duration(seconds)}"
@@ -147,9 +176,10 @@ def _sustained(seconds: float, message: str) -> tuple[Severity, str]:
 def judge_processes(
     processes: Sequence[GpuProcess], own: Collection[int]
 ) -> Iterator[HealthFinding]:
-    strangers = [process for process in processes if process.pid not in own]
-    for gpu in sorted({process.gpu for process in strangers}):
-        here = [process for process in strangers if process.gpu == gpu]
+    """Reports GPU memory that is held by processes other than the `own` pids."""
+    foreign = [process for process in processes if process.pid not in own]
+    for gpu in sorted({process.gpu for process in foreign}):
+        here = [process for process in foreign if process.gpu == gpu]
         share = sum(process.memory_share for process in here)
         pids = ", ".join(str(process.pid) for process in here)
         message = f"GPU {gpu} has {share:.0%} of its memory held by other processes (pid {pids})"
@@ -158,6 +188,8 @@ def judge_processes(
 
 
 def summarise(gpus: Sequence[GpuSample]) -> GpuSummary:
+    """Sums up a node's GPUs for dashboards."""
+
     def total[N: (int, float)](values: list[N | None]) -> N | None:
         known = [value for value in values if value is not None]
         return sum(known) if known else None

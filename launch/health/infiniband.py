@@ -1,15 +1,79 @@
-"""Picks the RDMA ports that carry training traffic, and judges them. Pure."""
+"""Samples a node's RDMA ports, picks those that carry training traffic, and judges them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from ...run.text import duration, plural
 from .findings import PEERS, HealthFinding, Severity, unchecked
-from .samples import COUNTER_CEILINGS, ERROR_COUNTERS, FLAP_COUNTERS, PortSample, Series
-from .trends import growth
+from .trends import Series, growth
 
+SYSFS = Path("/sys/class/infiniband")
+
+FLAP_COUNTERS = ("link_downed", "link_error_recovery")
+ERROR_COUNTERS = (
+    "symbol_error",
+    "port_rcv_errors",
+    "local_link_integrity_errors",
+    "excessive_buffer_overrun_errors",
+)
+# InfiniBand's port counters have 4, 8 or 16 bits, and stop at their largest value.
+COUNTER_CEILINGS = {
+    "link_downed": 255,
+    "link_error_recovery": 255,
+    "symbol_error": 65_535,
+    "port_rcv_errors": 65_535,
+    "local_link_integrity_errors": 15,
+    "excessive_buffer_overrun_errors": 15,
+}
 FLAPS_PER_WINDOW = 2
 PORT_ERRORS_PER_WINDOW = 100
+
+
+@dataclass(frozen=True, slots=True)
+class PortSample:
+    """One port's state at one time. Its name is DEVICE:PORT."""
+
+    name: str
+    state: str
+    """ACTIVE, INIT or DOWN, as sysfs words it, or "gone"."""
+    gigabits: float | None = None
+    counters: Mapping[str, int] = field(default_factory=dict)
+    link_layer: str = ""
+
+
+def sample_ports(root: Path, known: Iterable[str]) -> list[PortSample]:
+    """Reads every port under `root`, and leaves out any whose state cannot be read.
+
+    A `known` port whose adapter's folder has vanished is "gone", since the adapter has crashed.
+    """
+    ports = [
+        PortSample(name, "gone") for name in known if not (root / name.rpartition(":")[0]).exists()
+    ]
+    for folder in sorted(root.glob("*/ports/*")):
+        # The files read like "4: ACTIVE" and "400 Gb/sec (4X NDR)".
+        state = _read(folder / "state").rpartition(" ")[2]
+        if not state:
+            continue
+        rate = _read(folder / "rate").partition(" ")[0]
+        gigabits = float(rate) if rate.replace(".", "", 1).isdecimal() else None
+        counters = {
+            counter: int(count)
+            for counter in FLAP_COUNTERS + ERROR_COUNTERS
+            if (count := _read(folder / "counters" / counter)).isdecimal()
+        }
+        name = f"{folder.parts[-3]}:{folder.name}"
+        ports.append(PortSample(name, state, gigabits, counters, _read(folder / "link_layer")))
+    return ports
+
+
+def _read(path: Path) -> str:
+    """Gives a sysfs file's text, or nothing: drivers leave out some files, and refuse others."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
 
 
 def compute_ports(best: Iterable[PortSample], nccl_ib_hca: str) -> list[str]:
@@ -27,21 +91,29 @@ def compute_ports(best: Iterable[PortSample], nccl_ib_hca: str) -> list[str]:
 
 
 def _nccl_uses(name: str, nccl_ib_hca: str) -> bool:
-    """The variable lists `DEVICE[:PORT]` prefixes. `^` inverts it, and `=` wants whole names."""
+    """Whether NCCL_IB_HCA selects this port.
+
+    The variable lists `DEVICE[:PORT]` prefixes. `^` inverts it, and `=` asks for whole names.
+    """
     device, _, number = name.rpartition(":")
     listed = nccl_ib_hca.removeprefix("^")
     exact = listed.startswith("=")
 
     def matches(entry: str) -> bool:
-        wanted, port, *_ = *entry.split(":"), ""
+        wanted, _, rest = entry.partition(":")
+        port = rest.partition(":")[0]
         named = device == wanted if exact else device.startswith(wanted)
         return bool(wanted) and named and port in ("", number)
 
-    return any(map(matches, listed.removeprefix("=").split(","))) != nccl_ib_hca.startswith("^")
+    is_listed = any(map(matches, listed.removeprefix("=").split(",")))
+    return not is_listed if nccl_ib_hca.startswith("^") else is_listed
 
 
 def judge_port_count(active: int, expected: int, *, has_ports: bool) -> Iterator[HealthFinding]:
-    """Uncabled ports are common, so one that was never up matters only if too few are."""
+    """Judges how many ports are active.
+
+    Uncabled ports are common, so one that was never up matters only if too few are.
+    """
     if active < expected:
         message = f"{plural(active, 'compute port')} active, and {expected} expected"
         yield HealthFinding("infiniband_count", "exclude", "interconnect", None, message)
@@ -51,7 +123,7 @@ def judge_port_count(active: int, expected: int, *, has_ports: bool) -> Iterator
 
 
 def judge_port(series: Series[PortSample], best: PortSample) -> Iterator[HealthFinding]:
-    """`best` is the port as it was at its fastest."""
+    """Judges how a port has changed. `best` is the port as it was at its fastest."""
     for check, severity, message in _changes(series, best.gigabits or 0):
         message = f"port {best.name} {message}"
         yield HealthFinding(check, severity, "interconnect", None, message, best.name)
@@ -85,7 +157,7 @@ def _growth_of(counter: str, series: Series[PortSample]) -> int:
 
 
 def judge_ceilings(ports: Iterable[PortSample]) -> Iterator[HealthFinding]:
-    """A counter stops at its largest value, and would then look quiet. One warning lists all."""
+    """Warns, in one finding, of all counters that are full and would otherwise look quiet."""
     full = [
         f"{name} of {port.name}"
         for port in ports

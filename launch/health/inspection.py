@@ -1,4 +1,4 @@
-"""One look at a node, or at its saved DCGM report, outside any run."""
+"""Takes one look at a node, or at its saved DCGM report, outside any run."""
 
 import socket
 from pathlib import Path
@@ -19,17 +19,23 @@ from .monitor import HealthMonitor
 
 
 class Inspection(msgspec.Struct, frozen=True):
+    """What one look has found."""
+
     checked: str
+    """What was looked at, in words."""
     findings: list[HealthFinding]
     reading: GpuSummary | None = None
     burn_in: list[BurnInResult] = []
     gpu_uuids: list[str] = []
     port_rates: list[float] | None = None
-    """Of the active compute ports, in Gb/s."""
+    """The rates of the active compute ports, in Gb/s."""
 
 
 def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None) -> Inspection:
-    """Unless `gpus` says how many to expect, those that the driver lists or lacks are checked."""
+    """Checks this node, and then burns it in for `burn_seconds` unless it is already unfit.
+
+    Unless `gpus` says how many to expect, it checks those that the driver lists or lacks.
+    """
     if gpus is None and not has_gpus():
         gpus = driverless_gpus()
     expected = int(has_gpus()) if gpus is None else gpus
@@ -44,9 +50,9 @@ def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None)
         devices = visible_gpus() if expected else []
         if expected and not devices:
             raise UserError("cannot burn in the GPUs: NVML lists none. Try it without --burn-in.")
-        results, verdicts = burn_in(burn_seconds, devices)
+        results, burn_findings = burn_in(burn_seconds, devices)
         # Load brings out Xids, ECC errors and heat.
-        findings += verdicts + [each for each in monitor.poll() if each.severity != "cleared"]
+        findings += burn_findings + [each for each in monitor.poll() if each.severity != "cleared"]
     found = plural(monitor.reading.gpus if monitor.reading else 0, "GPU")
     uuids = [gpu.uuid for gpu in visible_gpus()] if monitor.reading else []
     checked = f"{socket.gethostname()}, with {found}"
@@ -54,6 +60,7 @@ def inspect_node(settings: Health, gpus: int | None, burn_seconds: float | None)
 
 
 def inspect_dcgm_file(path: Path) -> Inspection:
+    """Judges the saved output of `dcgmi diag -j`."""
     try:
         return Inspection(str(path), judge_report(read_text(path)))
     except ValueError as error:

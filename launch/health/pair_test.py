@@ -1,9 +1,13 @@
-"""Finds the node behind a fabric fault that names none, by testing nodes in pairs. Pure.
+"""Finds the node behind a fabric fault that names none, by testing nodes in pairs.
 
-rounds = []
-while pairs := next_round(nodes, rounds):
-    rounds.append([Trial(a, b, passed=...) for a, b in pairs])  # all at once
-culprits(nodes, rounds)
+The supervisor plans the rounds and reads the results with the pure functions here:
+
+    rounds = []
+    while pairs := next_round(nodes, rounds):
+        rounds.append([PairTrial(a, b, passed=...) for a, b in pairs])  # all at once
+    culprits(nodes, rounds)
+
+For each pair, the two nodes' agents call `pair_test`.
 """
 
 import signal
@@ -21,11 +25,13 @@ from .burn_in import MODULE, STARTUP_SECONDS
 
 MOST_ROUNDS = 6
 # One failure could be the partner's fault, or chance.
-FAILURES_THAT_CONVICT = 2
+FAILURES_TO_BLAME = 2
 
 
 @dataclass(frozen=True)
 class PairTrial:
+    """The result of one test between two nodes."""
+
     first: str
     second: str
     passed: bool | None
@@ -36,16 +42,19 @@ type Rounds = Sequence[Sequence[PairTrial]]
 
 
 def next_round(nodes: Sequence[str], rounds: Rounds) -> list[tuple[str, str]]:
-    """Disjoint pairs that have not met. Empty when testing is over."""
+    """Gives disjoint pairs that have not met, or none when testing is over.
+
+    Once some nodes are known to be good, each doubtful node is paired with one of them.
+    """
     if len(rounds) >= MOST_ROUNDS:
         return []
     met = _meetings(nodes, rounds)
     good = _good(met)
     if good:
-        waiting = [node for node in nodes if node not in good and not _convicted(node, met, good)]
+        waiting = [node for node in nodes if node not in good and not _failed_with(node, met, good)]
         free = list(good)
     else:
-        waiting = [node for node in nodes if len(met[node]) < FAILURES_THAT_CONVICT]
+        waiting = [node for node in nodes if len(met[node]) < FAILURES_TO_BLAME]
         waiting.sort(key=lambda node: len(met[node]))
         # Neighbours share a switch, so partners are sought half the list away.
         half = len(waiting) // 2
@@ -62,7 +71,7 @@ def next_round(nodes: Sequence[str], rounds: Rounds) -> list[tuple[str, str]]:
 
 
 def culprits(nodes: Sequence[str], rounds: Rounds) -> dict[str, str]:
-    """Each node to blame, with the evidence. Nobody, unless most nodes are known to be good."""
+    """Gives each node to blame, with the evidence. It blames none unless most are known good."""
     met = _meetings(nodes, rounds)
     good = _good(met)
     if 2 * len(good) <= len(nodes):
@@ -70,7 +79,7 @@ def culprits(nodes: Sequence[str], rounds: Rounds) -> dict[str, str]:
     return {
         node: f"failed a pair test with each of {', '.join(partners)}, which passed with others"
         for node in nodes
-        if node not in good and (partners := _convicted(node, met, good))
+        if node not in good and (partners := _failed_with(node, met, good))
     }
 
 
@@ -78,7 +87,7 @@ type _Meetings = dict[str, dict[str, bool | None]]
 
 
 def _meetings(nodes: Sequence[str], rounds: Rounds) -> _Meetings:
-    """A node may be lost between rounds: its trials then count for nothing."""
+    """Gives each node's results by partner, without the trials of nodes that have been lost."""
     met: _Meetings = {node: {} for node in nodes}
     for trial in (trial for trials in rounds for trial in trials):
         if trial.first in met and trial.second in met:
@@ -87,45 +96,54 @@ def _meetings(nodes: Sequence[str], rounds: Rounds) -> _Meetings:
 
 
 def _good(met: _Meetings) -> list[str]:
+    """Gives the nodes that have passed with any partner."""
     return [node for node, partners in met.items() if any(partners.values())]
 
 
-def _convicted(node: str, met: _Meetings, good: Sequence[str]) -> list[str]:
-    """The good nodes that it failed with, if they are enough."""
+def _failed_with(node: str, met: _Meetings, good: Sequence[str]) -> list[str]:
+    """Gives the good nodes that this one failed with, if they are enough to blame it."""
     failed = [other for other, passed in met[node].items() if passed is False and other in good]
-    return failed if len(failed) >= FAILURES_THAT_CONVICT else []
+    return failed if len(failed) >= FAILURES_TO_BLAME else []
 
 
 class PairResult(msgspec.Struct, frozen=True):
+    """The result of one node's half of a test."""
+
     passed: bool | None
     """None where the test could not be made."""
     detail: str
 
 
 def free_port(address: str) -> int:
-    """For rank 0 of a pair test to offer its partner."""
+    """Finds a port at which rank 0 of a pair test can listen."""
     family = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0][0]
     with socket.create_server((address, 0), family=family) as listener:
         return int(listener.getsockname()[1])
 
 
 def pair_test(rank: int, address: str, port: int, seconds: float, gpus: int) -> PairResult:
-    """This node's half. The address is rank 0's. `seconds` are for meeting, and for each GPU."""
+    """Runs this node's half of a test, which meets the other at rank 0's address and port.
+
+    It allows `seconds` for the meeting, and as many again for each GPU.
+    """
     if find_spec("torch") is None:
         return PairResult(None, "torch is not installed")
     command = [
         *(sys.executable, "-m", MODULE, "pair", f"--rank={rank}", f"--address={address}"),
         *(f"--port={port}", f"--timeout={seconds}", f"--gpus={gpus}"),
     ]
-    outcome = run_command(command, (1 + max(gpus, 1)) * seconds + STARTUP_SECONDS)
-    if outcome.status == -signal.SIGALRM:
-        stage = (outcome.output.splitlines() or ["waiting for the partner"])[-1]
+    process = run_command(command, (1 + max(gpus, 1)) * seconds + STARTUP_SECONDS)
+    if process.status == -signal.SIGALRM:
+        stage = (process.output.splitlines() or ["waiting for the partner"])[-1]
         return PairResult(False, f"no result within {seconds:g} s ({stage})")
     # It has its own alarm, so with no status it never got past importing: storage, most likely.
-    passed = None if outcome.status in (None, CANNOT_TEST) else outcome.status == 0
-    return PairResult(passed, outcome.last_output)
+    passed = None if process.status in (None, CANNOT_TEST) else process.status == 0
+    return PairResult(passed, process.last_output)
 
 
 def both_passed(first: PairResult, second: PairResult) -> bool | None:
-    """A half that could not start makes its partner time out, which is no evidence either."""
+    """Combines the two halves of a test. None if either could not be run.
+
+    The other half then times out, which is no evidence either.
+    """
     return None if None in (first.passed, second.passed) else bool(first.passed and second.passed)

@@ -1,9 +1,8 @@
-"""What is known of each node, across runs: immutable records, and a pure fold over them."""
+"""Node history: records that outlive runs, and each node's standing as they add up."""
 
-from .exclusions import Exclusions
 from .folder import default_history_folder, read_records, write_record
 from .records import NodeRecord
-from .standing import Standing, excluded_nodes, standings
+from .standing import Exclusions, Standing, excluded_nodes, standings
 
 __all__ = [
     "Exclusions",

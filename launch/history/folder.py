@@ -1,4 +1,4 @@
-"""The history on disk: a file for each record, never changed, so writers need no lock."""
+"""Keeps the history on disk, as one file for each record. None changes, so writers need no lock."""
 
 import os
 import secrets
@@ -14,6 +14,7 @@ from .records import NodeRecord
 
 
 def default_history_folder() -> Path:
+    """Gives OUTLAST_HISTORY, or else a folder in the user's state directory."""
     if chosen := os.environ.get("OUTLAST_HISTORY"):
         try:
             return Path(absolute(chosen))
@@ -25,7 +26,7 @@ def default_history_folder() -> Path:
 
 
 def write_record(folder: Path, record: NodeRecord) -> None:
-    """Raises OSError, or ValueError for a record that could not be read back."""
+    """Adds a record. Raises OSError, or ValueError for one that could not be read back."""
     content = msgspec.json.encode(record)
     try:
         msgspec.json.decode(content, type=NodeRecord)
@@ -37,7 +38,7 @@ def write_record(folder: Path, record: NodeRecord) -> None:
 
 
 def read_records(folder: Path) -> tuple[list[NodeRecord], list[str]]:
-    """The records, and a line for each file that was skipped. Raises OSError for the folder."""
+    """Gives the records, and a line for each file that it skipped. May raise OSError."""
     try:
         paths = sorted(path for path in folder.iterdir() if path.suffix == ".json")
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""One thing that happened to one node."""
+"""The record of one thing that happened to one node. Its fields are a stored format."""
 
 from typing import Annotated, Literal
 
@@ -6,9 +6,9 @@ import msgspec
 
 from ...run.journal.causes import Cause
 
-# Names end up on sbatch's command line.
+# This is strict because names end up on sbatch's command line.
 NODE_NAME = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,252}\Z"
-# As an instant or a length, this keeps every date printable.
+# Whether it is an instant or a length, this limit keeps every date printable.
 MOST_SECONDS = 10**10
 
 type Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
@@ -25,6 +25,8 @@ RecordKind = Literal["strike", "suspect", "exclude", "clear", "return", "seen", 
 
 
 class NodeRecord(msgspec.Struct, frozen=True):
+    """One event in a node's history. `RecordKind` lists what can happen."""
+
     kind: RecordKind
     node: Annotated[str, msgspec.Meta(pattern=NODE_NAME)]
     time: Seconds

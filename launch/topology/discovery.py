@@ -18,9 +18,10 @@ SLURM_FOLDERS = (Path("/etc/slurm"), Path("/run/slurm/conf"))
 def discover_topology(
     nodes: Sequence[str], addresses: Mapping[str, str | None], seconds: float = SECONDS
 ) -> tuple[Topology, str | None]:
-    """The first source that knows any of `nodes`, and a notice if it leaves some out.
+    """Gives the topology from the first source that knows any of `nodes`, and any notice.
 
-    `addresses` holds each node's SLURM_TOPOLOGY_ADDR. This blocks for up to twice `seconds`.
+    The notice says which nodes it leaves out, or why no source would do. `addresses` holds each
+    node's SLURM_TOPOLOGY_ADDR. This blocks for up to twice `seconds`.
     """
     sources: list[Callable[[], Topology]] = [
         lambda: _ask_scontrol(seconds),
@@ -48,6 +49,7 @@ def discover_topology(
 
 
 def unlisted(topology: Topology, nodes: Sequence[str]) -> list[str]:
+    """Gives the nodes that are on none of the topology's switches or blocks."""
     listed = topology.group_names()
     return [node for node in nodes if node not in listed]
 
@@ -57,10 +59,10 @@ def unlisted_notice(topology: Topology, missing: Sequence[str]) -> str:
 
 
 def _ask_scontrol(seconds: float) -> Topology:
-    outcome = run_command(["scontrol", "show", "topology"], seconds)
-    if outcome.status != 0:
-        raise UserError(f"scontrol failed ({outcome.last_output or outcome.status})")
-    return parse_topology(outcome.output, "scontrol")
+    result = run_command(["scontrol", "show", "topology"], seconds)
+    if result.status != 0:
+        raise UserError(f"scontrol failed ({result.last_output or result.status})")
+    return parse_topology(result.output, "scontrol")
 
 
 def _read_beside_slurm_conf() -> Topology:

@@ -1,4 +1,4 @@
-"""The bytes per step between each two nodes of a run, by their positions in rank order."""
+"""Estimates the bytes per step between each two nodes, by their positions in rank order."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,10 +9,14 @@ from ...run.plan.traffic import Kind, bytes_sent
 from ...run.settings import Settings
 
 Flows = Counter[tuple[int, int]]
+"""Bytes in both directions together, by pair of positions with the lower first."""
 
 
 def node_flows(settings: Settings, count: int) -> dict[Kind, Flows]:
-    """Collectives are rings in rank order, so a rank sends only to the next of each group."""
+    """Gives the flows between `count` nodes for each kind of parallelism.
+
+    Collectives are taken to be rings in rank order, so a rank sends only to the next of each group.
+    """
     per_node = settings.cluster.ranks_per_node
     layout = Layout.of(settings, count * per_node)
     per_stage = layout.ranks // layout.pipeline
@@ -24,13 +28,17 @@ def node_flows(settings: Settings, count: int) -> dict[Kind, Flows]:
                 peer = rank - rank % span + (rank + stride) % span
                 here, there = rank // per_node, peer // per_node
                 if here != there and sent:
-                    between[(here, there) if here < there else (there, here)] += sent
+                    between[min(here, there), max(here, there)] += sent
     return flows
 
 
 def _sends(stage: Stage) -> Iterator[tuple[Kind, int, int, int]]:
-    """Each rank sends so many bytes `stride` ranks on, wrapping within `span` ranks."""
-    layout, sent = stage.layout, bytes_sent(stage)
+    """Yields what each of a stage's ranks sends, as (kind, stride, span, bytes).
+
+    The receiver is `stride` ranks further on, wrapping within `span` ranks.
+    """
+    layout = stage.layout
+    sent = bytes_sent(stage)
     per_stage = layout.ranks // layout.pipeline
     rings: dict[Kind, tuple[int, int]] = {
         "tensor": (1, layout.tensor),

@@ -1,4 +1,4 @@
-"""Slurm's descriptions of its network: `scontrol show topology`, topology.conf, topology.yaml."""
+"""Reads Slurm's topology from `scontrol show topology`, topology.conf or topology.yaml."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,10 +13,10 @@ from ...run.settings.yaml_text import parse_yaml
 from ...run.system.small_files import read_text
 from .hostlist import MOST_NAMES, HostlistError, expand
 
-Kind = Literal["tree", "block", "flat"]
+NetworkKind = Literal["tree", "block", "flat"]
 
 # By the first key of a line: the kind of network, and the keys that may follow.
-_LINES: dict[str, tuple[Kind, set[str]]] = {
+_LINES: dict[str, tuple[NetworkKind, set[str]]] = {
     "switchname": ("tree", {"nodes", "switches", "linkspeed", "level"}),
     "blockname": ("block", {"nodes", "blockindex", "blocksize", "blocksizes"}),
 }
@@ -27,14 +27,17 @@ _YAML_START = re.compile(r"[-\[%]|\w+\s*:")
 
 @dataclass(frozen=True)
 class Topology:
-    kind: Kind
+    """Which hosts share a leaf switch or a block. Higher switches are not kept."""
+
+    kind: NetworkKind
     """A block is an NVLink domain. `flat` has no groups."""
     groups: Mapping[str, Sequence[str]]
     """The hosts of each leaf switch or block."""
     source: str
+    """Where it was read from, for messages."""
 
     def group_names(self) -> dict[str, str]:
-        """By host. One that hangs on several leaves counts on the first."""
+        """Gives each host's group. A host on several leaf switches counts on the first."""
         return {host: name for name, hosts in reversed([*self.groups.items()]) for host in hosts}
 
 
@@ -43,7 +46,7 @@ def read_topology(path: Path) -> Topology:
 
 
 def parse_topology(text: str, source: str) -> Topology:
-    """Tells the format from the text, whatever the file is called."""
+    """Parses any of the formats, which it tells from the text. `source` names it in errors."""
     lines = list(_statements(text))
     if not lines:
         raise UserError(f"{source} describes no switch or block")
@@ -53,19 +56,22 @@ def parse_topology(text: str, source: str) -> Topology:
 
 
 def from_addresses(addresses: Mapping[str, str | None], pattern: str) -> Topology:
-    """From each node's SLURM_TOPOLOGY_ADDR, such as spine.leaf0.n1, and its _PATTERN."""
+    """Builds a topology from each node's SLURM_TOPOLOGY_ADDR, such as spine.leaf0.n1.
+
+    `pattern` is SLURM_TOPOLOGY_ADDR_PATTERN, which says whether the groups are blocks.
+    """
     groups: dict[str, list[str]] = {}
     for node, address in addresses.items():
         # A node's own name may hold dots.
         above = re.sub(rf"(^|\.)({re.escape(node)}|[^.]*)$", "", address or "", count=1)
         if leaf := above.rpartition(".")[2]:
             groups.setdefault(leaf, []).append(node)
-    kind: Kind = "block" if "block" in pattern else "tree"
+    kind: NetworkKind = "block" if "block" in pattern else "tree"
     return Topology(kind if groups else "flat", groups, "SLURM_TOPOLOGY_ADDR")
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers: comments dropped, and those that end in a backslash joined."""
+    """Yields numbered lines, without comments, and joins those that end in a backslash."""
     parts: list[str] = []
     for number, line in enumerate([*re.split(r"\r\n?|\n", text), ""], 1):
         parts.append(line.partition("#")[0].rstrip())
@@ -76,7 +82,8 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _from_lines(lines: Iterable[tuple[int, str]], source: str) -> Topology:
-    kinds: set[Kind] = set()
+    """Parses topology.conf, or what scontrol prints."""
+    kinds: set[NetworkKind] = set()
     leaves = []
     for number, line in lines:
         where = f"{source}, line {number}"
@@ -100,6 +107,7 @@ def _from_lines(lines: Iterable[tuple[int, str]], source: str) -> Topology:
 
 
 def _pairs(line: str, where: str) -> dict[str, str]:
+    """Parses a line's Key=value pairs, and puts the keys in lower case."""
     pairs: dict[str, str] = {}
     at = 0
     while at < len(line):
@@ -111,7 +119,8 @@ def _pairs(line: str, where: str) -> dict[str, str]:
         if (key := match[1].lower()) in pairs:
             raise UserError(f"{where}: {key[:40]}= is given twice")
         value = match[2] or match[3] or ""
-        pairs[key], at = "" if value == "(null)" else value, match.end()
+        pairs[key] = "" if value == "(null)" else value
+        at = match.end()
     return pairs
 
 
@@ -143,6 +152,7 @@ class _Entry(msgspec.Struct):
 
 
 def _from_yaml(text: str, source: str) -> Topology:
+    """Parses topology.yaml, and takes the cluster's default topology or else the first."""
     try:
         entries = msgspec.convert(parse_yaml(text, source), list[_Entry], strict=False)
     except msgspec.ValidationError as error:
@@ -162,7 +172,8 @@ def _from_yaml(text: str, source: str) -> Topology:
     return Topology("flat", {}, source)
 
 
-def _gather(kind: Kind, leaves: Iterable[tuple[str, str, str]], source: str) -> Topology:
+def _gather(kind: NetworkKind, leaves: Iterable[tuple[str, str, str]], source: str) -> Topology:
+    """Checks and expands the leaves, each given as (where it was read, name, host list)."""
     groups: dict[str, list[str]] = {}
     total = 0
     for where, name, hostlist in leaves:

@@ -17,13 +17,18 @@ _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})")
 
 
 class HostlistError(UserError):
+    """A host list is malformed, or too large."""
+
     def __init__(self, text: str, why: str) -> None:
         shown = text if len(text) <= 60 else f"{text[:60]}..."
         super().__init__(f"{shown!r} is not a list of hosts such as gpu[01-04,07]: {why}")
 
 
 def expand(text: str, most: int = MOST_NAMES) -> list[str]:
-    """The names in the order written, repeats kept. They are counted before any is written out."""
+    """Gives the names in the order written, with any repeats.
+
+    They are counted before any is written out, so a short text cannot fill the memory.
+    """
     names: list[str] = []
     for term in _TERM.findall(text):
         pieces = _pieces(term)
@@ -34,7 +39,7 @@ def expand(text: str, most: int = MOST_NAMES) -> list[str]:
 
 
 def compress(names: Iterable[str]) -> str:
-    """Joins neighbours without sorting, so that `expand` gives back the same order."""
+    """Writes names as a host list. It does not sort, so `expand` gives back the same order."""
     terms = []
     for (prefix, numbered), group in itertools.groupby(
         map(_split, names), key=lambda parts: (parts[0], bool(parts[1]))
@@ -48,7 +53,7 @@ def compress(names: Iterable[str]) -> str:
 
 
 class _Piece(NamedTuple):
-    """A stretch of a name."""
+    """A stretch of a name: its possible texts, how many they are, and the longest one's length."""
 
     choices: Iterable[str]
     size: int
@@ -56,7 +61,8 @@ class _Piece(NamedTuple):
 
 
 def _pieces(term: str) -> list[_Piece]:
-    pieces, width = [], 0
+    pieces = []
+    width = 0
     for index, part in enumerate(re.split(r"\[([^\[\]]*)\]", term, maxsplit=LONGEST_NAME + 1)):
         pieces.append(_numbers(term, part) if index % 2 else _literal(term, part))
         if (width := width + pieces[-1].width) > LONGEST_NAME:
@@ -89,11 +95,13 @@ def _numbers(term: str, text: str) -> _Piece:
 
 
 def _split(name: str) -> tuple[str, str]:
+    """Splits a name into its prefix and the digits that end it."""
     match = _LAST_NUMBER.fullmatch(name)
     return (match[1], match[2]) if match else (name, "")
 
 
 def _ranges(numbers: list[str]) -> str:
+    """Joins consecutive numbers into ranges, and keeps their leading zeros."""
     runs = [[numbers[0]]]
     for number in numbers[1:]:
         run = runs[-1]

@@ -13,17 +13,17 @@ from ..health.gpus import NVML_SECONDS, visible_indexes
 from .hostlist import compress
 
 Cores = frozenset[int]
-"""As Linux numbers them: each hyperthread counts."""
+"""Cores as Linux numbers them, so each hyperthread counts as one."""
 
 SYSFS = Path("/sys")
 # A thread that starts during one pass may copy the old cores from one that is not yet bound.
 _MOST_PASSES = 10
 
-_bounded = TimeLimit("NVML", NVML_SECONDS)
+_time_limit = TimeLimit("NVML", NVML_SECONDS)
 
 
 def cores_for_ranks(ranks: int, sysfs: Path = SYSFS) -> tuple[list[Cores] | None, str | None]:
-    """By local rank, for this process's GPUs and cores; or None, and a notice that says why."""
+    """Chooses each local rank's cores on this node. Otherwise gives None, and the reason."""
     granted = os.sched_getaffinity(0)
     try:
         gpus = cores_near_gpus(sysfs)[:ranks]
@@ -38,9 +38,10 @@ def cores_for_ranks(ranks: int, sysfs: Path = SYSFS) -> tuple[list[Cores] | None
 def choose_cores(
     local: Sequence[Collection[int]], granted: Collection[int], siblings: Mapping[int, Cores]
 ) -> tuple[list[Cores] | None, str | None]:
-    """Ranks with the same `local` cores split them, and never split a physical core.
+    """Gives each rank the granted cores among those `local` to its GPU, or None and the reason.
 
-    If one rank has none, no rank is bound: it would crowd the others, who could not move away.
+    Ranks with the same cores divide them, but never divide a physical core. If one rank has none,
+    no rank is bound, since it would crowd the others and they could not move away.
     """
     usable = [frozenset(cores) & frozenset(granted) for cores in local]
     chosen = []
@@ -53,22 +54,24 @@ def choose_cores(
         physical = sorted(
             {siblings.get(core, frozenset([core])) & cores for core in cores}, key=min
         )
-        turn, sharing = usable[:rank].count(cores), usable.count(cores)
+        sharing = usable.count(cores)
+        place = usable[:rank].count(cores)
         if len(physical) >= sharing:
-            start, end = (len(physical) * share // sharing for share in (turn, turn + 1))
+            start = len(physical) * place // sharing
+            end = len(physical) * (place + 1) // sharing
             physical = physical[start:end]
         chosen.append(frozenset[int]().union(*physical))
     return chosen, None
 
 
 def cores_near_gpus(sysfs: Path = SYSFS) -> list[Cores]:
-    """In the order of CUDA_VISIBLE_DEVICES."""
-    devices = (sysfs / "bus/pci/devices" / address for address in _bounded(_pci_addresses))
+    """Reads the cores near each GPU, in the order of CUDA_VISIBLE_DEVICES."""
+    devices = (sysfs / "bus/pci/devices" / address for address in _time_limit(_pci_addresses))
     return [_read_cores(device / "local_cpulist") for device in devices]
 
 
 def read_siblings(cores: Collection[int], sysfs: Path = SYSFS) -> dict[int, Cores]:
-    """The hyperthreads that share each one's physical core, itself included."""
+    """Reads, for each core, the hyperthreads of its physical core, itself included."""
     folder = sysfs / "devices/system/cpu"
     return {n: _read_cores(folder / f"cpu{n}/topology/thread_siblings_list") for n in cores}
 
@@ -97,7 +100,7 @@ def _pci_addresses() -> list[str]:
 
 
 def _read_cores(path: Path) -> Cores:
-    """A list such as 0-55,112-167."""
+    """Reads a list such as 0-55,112-167."""
     ranges = [part.split("-") for part in path.read_text().replace(",", " ").split()]
     return frozenset(core for ends in ranges for core in range(int(ends[0]), int(ends[-1]) + 1))
 

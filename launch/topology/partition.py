@@ -13,10 +13,11 @@ from .flows import Flows
 MOST_STEPS = 400_000
 
 Split = list[int]
-"""Each position's group."""
+"""The group of each position. A position, a node's place in rank order, is a vertex."""
 
 
 def cut(weights: Flows, split: Sequence[int]) -> int:
+    """Gives the weight of the edges that run between groups."""
     return sum(weight for (one, other), weight in weights.items() if split[one] != split[other])
 
 
@@ -32,10 +33,15 @@ def fill(walk: Sequence[int], sizes: Sequence[int], order: Sequence[int], unit: 
 
 
 def best_split(weights: Flows, sizes: Sequence[int], starts: Iterable[Split]) -> Split:
-    """Cuts no more than any of `starts`, and is the first of them unless another cuts less."""
+    """Gives the best split found, which cuts no more than any of `starts`.
+
+    It is the first of them unless another cuts less.
+    """
     ranked = sorted(starts, key=lambda split: cut(weights, split))
-    best, least = ranked[0], cut(weights, ranked[0])
-    search, rng = _Search(weights, sizes, len(best)), random.Random(0)
+    best = ranked[0]
+    least = cut(weights, best)
+    search = _Search(weights, sizes, len(best))
+    rng = random.Random(0)
     while least and search.steps > 0:
         split = search.improve(ranked.pop(0) if ranked else search.shake(best, rng))
         if (weight := cut(weights, split)) < least:
@@ -44,6 +50,8 @@ def best_split(weights: Flows, sizes: Sequence[int], starts: Iterable[Split]) ->
 
 
 class _Search:
+    """A local search, which stops when it has used up its `steps`."""
+
     def __init__(self, weights: Flows, sizes: Sequence[int], count: int) -> None:
         self.steps = min(MOST_STEPS, 100 * count**3)
         self._sizes = sizes
@@ -53,7 +61,8 @@ class _Search:
 
     def shake(self, split: Split, rng: random.Random) -> Split:
         """Empties a few groups and grows them anew, so that tightly bound positions move as one."""
-        chosen = {split[start := rng.randrange(len(split))], rng.randrange(len(self._sizes))}
+        start = rng.randrange(len(split))
+        chosen = {split[start], rng.randrange(len(self._sizes))}
         chosen |= {split[other] for other in self._links[start]} | {rng.choice(split)}
         loose = [position for position, group in enumerate(split) if group in chosen]
         self.steps -= len(loose) ** 2 // 2
@@ -67,7 +76,8 @@ class _Search:
             room -= unused
             pull: Counter[int] = Counter()
             for _ in range(min(self._sizes[group] - unused, len(loose))):
-                loose.remove(position := max(loose, key=pull.__getitem__))
+                position = max(loose, key=pull.__getitem__)
+                loose.remove(position)
                 split[position] = group
                 pull.update(self._links[position])
         return split
@@ -85,16 +95,20 @@ class _Search:
                 for one, group in self._best_move(position, split, members):
                     members[split[one]].remove(one)
                     members[group].add(one)
-                    split[one], moved = group, True
+                    split[one] = group
+                    moved = True
         return split
 
     def _best_move(
         self, position: int, split: Split, members: Sequence[set[int]]
     ) -> list[tuple[int, int]]:
-        home, pull = split[position], self._pull(position, split)
-        most, best = 0, []
+        """Finds the position's best move or swap, as (position, new group) pairs. May be empty."""
+        home = split[position]
+        pull = self._pull(position, split)
+        most = 0
+        best = []
         for group, weight in pull.items():
-            # A swap gains only if one of the two would gain alone, and each gets its turn.
+            # A swap gains only if one of the two would gain alone, and both are looked at.
             if (gain := weight - pull.get(home, 0)) <= 0 or self.steps <= 0:
                 continue
             if len(members[group]) < self._sizes[group] and gain > most:
@@ -108,7 +122,7 @@ class _Search:
         return best
 
     def _pull(self, position: int, split: Split) -> dict[int, int]:
-        """The weight between a position and each group."""
+        """Gives the weight between a position and each group."""
         self.steps -= 1 + len(self._links[position])
         pull: dict[int, int] = {}
         for other, weight in self._links[position].items():

@@ -1,4 +1,4 @@
-"""Which nodes train, and in what order, so that few bytes leave a leaf switch or a block."""
+"""Chooses which nodes train, and in what order, so that few bytes leave a switch or a block."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from ...run.errors import UserError
 from ...run.settings import Settings
 from ...run.text import natural_order, plural, size
 from .flows import Flows, node_flows
-from .formats import Kind, Topology
+from .formats import NetworkKind, Topology
 from .partition import Split, best_split, cut, fill
 
 GROUP_NAMES = {"tree": "leaf switches", "block": "blocks"}
@@ -17,12 +17,14 @@ GROUP_NAMES = {"tree": "leaf switches", "block": "blocks"}
 
 @dataclass(frozen=True)
 class Placement:
+    """The nodes chosen to train, the spares, and what the choice saves in traffic."""
+
     active: list[str]
-    """In rank order."""
+    """The nodes that train, in rank order."""
     spares: list[str]
-    kind: Kind
+    kind: NetworkKind
     crossing_bytes: int | None
-    """Per step, between leaf switches or blocks. Estimated; None where there are none."""
+    """The estimated bytes per step between leaf switches or blocks, if any are known."""
     slurm_crossing_bytes: int | None
     """The same if the first nodes trained, in the order given."""
     notice: str | None
@@ -76,10 +78,11 @@ def rank_spares(
     gone_node: str,
     spares: Sequence[str],
 ) -> list[str]:
-    """Best first, for taking the place of `gone_node` in `active` while no other rank moves."""
+    """Sorts spares, best first, for taking the place of `gone_node` while no other rank moves."""
     flows = node_flows(settings, len(active))
     weights = _weights(topology, sum(flows.values(), Flows()), flows.get("tensor", Flows()))
-    groups, position = _group_numbers(topology, [*active, *spares]), active.index(gone_node)
+    groups = _group_numbers(topology, [*active, *spares])
+    position = active.index(gone_node)
     kept_inside: Counter[int] = Counter()
     for (one, other), weight in weights.items():
         if position in (one, other):
@@ -89,7 +92,7 @@ def rank_spares(
 
 
 def name_order(nodes: Iterable[str]) -> list[str]:
-    """n9 comes before n10."""
+    """Sorts names so that n9 comes before n10."""
     return sorted(nodes, key=natural_order)
 
 
@@ -100,20 +103,20 @@ def _check(settings: Settings, nodes: Sequence[str], count: int) -> None:
         raise UserError(
             f"the run needs {plural(count, 'node')} and has {len(nodes)}. Lower cluster.nodes."
         )
-    parallel, ranks = settings.parallel, count * settings.cluster.ranks_per_node
-    if ranks < 1 or ranks % parallel.replica_ranks:
+    ranks = count * settings.cluster.ranks_per_node
+    if ranks < 1 or ranks % settings.parallel.replica_ranks:
         raise ValueError(f"{plural(count, 'node')} cannot hold a whole number of replicas")
 
 
 def _group_numbers(topology: Topology, nodes: Sequence[str]) -> list[int]:
-    """Numbered as they appear. A node that is not listed is alone in its group."""
+    """Numbers each node's group in order of appearance. An unlisted node is a group by itself."""
     names = topology.group_names()
     numbers: dict[object, int] = {}
     return [numbers.setdefault(names.get(node, (node,)), len(numbers)) for node in nodes]
 
 
 def _weights(topology: Topology, total: Flows, tensor: Flows) -> Flows:
-    """Between blocks, one tensor-parallel link outweighs all other traffic together."""
+    """Gives the weights to cut. Between blocks, one tensor-parallel link outweighs all else."""
     if topology.kind != "block":
         return total
     everything = total.total()
@@ -121,11 +124,13 @@ def _weights(topology: Topology, total: Flows, tensor: Flows) -> Flows:
 
 
 def _starts(settings: Settings, count: int, sizes: Sequence[int]) -> Iterator[Split]:
-    """Stages and replicas form a grid. Each start walks it in bands of a few stages.
+    """Yields regular splits for the search to start from.
 
-    A band of one stage keeps data-parallel rings whole, and a band of all keeps pipelines whole.
+    Stages and replicas form a grid, and each split walks it in bands of a few stages. A band of one
+    stage keeps data-parallel rings whole, and a band of all keeps pipelines whole.
     """
-    parallel, per_node = settings.parallel, settings.cluster.ranks_per_node
+    parallel = settings.parallel
+    per_node = settings.cluster.ranks_per_node
     per_stage = count * per_node // parallel.pipeline
     places = [divmod(position * per_node, per_stage) for position in range(count)]
     largest_first = sorted(range(len(sizes)), key=lambda group: -sizes[group])
@@ -141,8 +146,10 @@ def _starts(settings: Settings, count: int, sizes: Sequence[int]) -> Iterator[Sp
         yield fill(range(count), sizes, range(len(sizes)), width // per_node)
 
 
-def _tensor_notice(settings: Settings, kind: Kind) -> str:
-    tensor, per_node = settings.parallel.tensor, settings.cluster.ranks_per_node
+def _tensor_notice(settings: Settings, kind: NetworkKind) -> str:
+    """Warns that tensor parallelism leaves NVLink, and says how to prevent that."""
+    tensor = settings.parallel.tensor
+    per_node = settings.cluster.ranks_per_node
     if kind == "block":
         nodes = math.lcm(tensor, per_node) // per_node
         why = f"these blocks do not hold enough sets of {nodes} nodes. Try sbatch --segment={nodes}"

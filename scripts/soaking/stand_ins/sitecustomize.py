@@ -10,7 +10,7 @@ if "outlast.launch.agent" in sys.orig_argv:
     class _WithPorts(HealthMonitor):
         def __init__(self, *arguments):
             node = os.environ.get("SLURMD_NODENAME") or sys.orig_argv[-3]
-            super().__init__(*arguments, infiniband=Path(os.environ["SOAK_PORTS"], node))
+            super().__init__(*arguments, infiniband_root=Path(os.environ["SOAK_PORTS"], node))
 
         def _sample_disks(self):  # which every check and poll does
             return super()._sample_disks() + self._guarded("infiniband", self._sample_ports)

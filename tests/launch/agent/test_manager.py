@@ -17,7 +17,6 @@ from outlast.launch.waiting import Tasks
 from outlast.run.directory import RunDirectory
 from outlast.run.link import messages as link
 from outlast.run.settings import load_settings
-from outlast.run.system.logs import configure_logging
 from outlast.run.workload import TRAINER
 
 # It is its own only worker, which answers its assignment with `Done`.
@@ -119,7 +118,6 @@ def test_the_log_names_each_attempt_in_words_that_are_not_diagnosed_as_a_fault(t
         await manager.launch(launch(4))
         await manager.halt(False)
 
-    configure_logging(times=False)
     with_manager(tmp_path, scenario)
     logged = capsys.readouterr().out
     assert (

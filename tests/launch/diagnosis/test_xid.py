@@ -25,7 +25,7 @@ SWITCH = "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): "
 )
 def test_parses_and_judges(line, code, excludes):
     xid = parse_xid(line)
-    assert (xid.code, xid.verdict.excludes) == (code, excludes)
+    assert (xid.code, xid.meaning.excludes) == (code, excludes)
     assert xid.device.startswith("0000:05:00")
 
 

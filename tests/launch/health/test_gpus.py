@@ -34,17 +34,17 @@ def test_a_lost_gpu_is_left_out(machine):
     ]
 
 
-def test_no_driver_is_no_news(machine, caplog):
+def test_no_driver_is_no_news(machine, capsys):
     machine.set(None, init=NO_DRIVER)
     assert (visible_gpus(), used_memory(), has_gpus()) == ([], None, False)
-    assert not caplog.records
+    assert capsys.readouterr() == ("", "")
 
 
 def test_a_call_that_never_returns_costs_one_warning_and_lets_the_process_exit(machine):
     machine.set(0, memory_total=HANG)
     code = """
 from outlast.launch.health import gpus
-gpus._bounded._seconds = 0.3
+gpus._time_limit._seconds = 0.3
 print(gpus.visible_gpus(), gpus.used_memory(), gpus.visible_gpus())
 """
     environment = os.environ | machine.environment

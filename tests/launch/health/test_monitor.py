@@ -29,7 +29,7 @@ class Node:
             gpus,
             folders,
             call_seconds=call_seconds,
-            infiniband=self.folder / "infiniband",
+            infiniband_root=self.folder / "infiniband",
             clock=lambda: self.now,
         )
         return brief(self.monitor.check())

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from outlast.launch.health.gpu_rules import WARMING_CELSIUS
-from outlast.launch.health.samples import GpuSample
-from outlast.launch.health.trends import extended, growth, warming_at_steady_load
+from outlast.launch.health.gpu_rules import WARMING_CELSIUS, warming_at_steady_load
+from outlast.launch.health.gpus import GpuSample
+from outlast.launch.health.trends import extended, growth
 
 
 def most_warming(watts_at, drift_per_hour=0.0):
