@@ -55,8 +55,7 @@ def status(
 
 def _follow(directory: "RunDirectory") -> Iterator["RunStatus"]:
     """Yields the status now, and every second until the run ends. It asks Slurm more rarely."""
-    from ..launch.slurm.pending import pending_reason
-    from ..launch.slurm.queue import has_job
+    from ..launch.slurm.queue import has_job, pending_reason
     from ..report.status import RUNNING, read_status
 
     found = read_status(directory, has_job, pending_reason)

@@ -169,7 +169,7 @@ def fork(
 
 def request_client(run: "RunDirectory") -> "RequestClient":
     """Gives the client for a run, joined to the parts of report/ and launch/ that it needs."""
-    from ..launch.slurm.submitting import withdraw
+    from ..launch.slurm.job_chain import cancel_jobs
     from ..launch.supervisor.milestones import release_ended_holds
     from ..report.status import read_status
     from ..run.control.client import RequestClient
@@ -177,7 +177,7 @@ def request_client(run: "RunDirectory") -> "RequestClient":
     def release_holds(after_step: int) -> None:
         release_ended_holds(run, run.read_settings().checkpoint.milestone_command, after_step)
 
-    return RequestClient(run, partial(read_status, run), release_holds, partial(withdraw, run))
+    return RequestClient(run, partial(read_status, run), release_holds, partial(cancel_jobs, run))
 
 
 def _parse_values(overrides: Sequence[str]) -> dict[str, Any]:

@@ -35,8 +35,8 @@ def run(config: Config, overrides: Overrides = None) -> None:
 
 def _run(config: str, overrides: list[str]) -> int:
     """Supervises the run to its end in this job, and gives the exit status."""
-    from ..launch.slurm.choosing import choose_scheduler
     from ..launch.slurm.ending import report_error
+    from ..launch.slurm.scheduler import choose_scheduler
     from ..launch.supervisor.main import supervise
     from ..report.live import LiveReport
     from ..report.publish import publishing
@@ -105,40 +105,29 @@ def submit(
 
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
     """
-
-    from ..launch.slurm import node_history, submitting
-    from ..launch.slurm.pending import first_pending_reason
+    from ..launch.slurm.job_chain import submit_first_job
+    from ..launch.slurm.preflight import check_submission
+    from ..launch.slurm.queue import first_pending_reason
+    from ..launch.slurm.site import excluded_by_history
     from ..launch.slurm.submission import Submission
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
     from ..run.pretrained.resolving import resolve_settings
-    from ..run.settings.kernels import HOW_TO_INSTALL, needs_engine, ranks_have
 
     overrides, script = _split_off_script(overrides or [])
     settings = resolve_settings(config, overrides)
     run = RunDirectory.of(settings)
-    notes, problems = submitting.check(settings, script)
-    needed = ["torch"]
-    if needs_engine(settings) and not script:
-        needed.append("transformer_engine")
-    if missing := [package for package in needed if not ranks_have(settings, package)]:
-        cure = f" {HOW_TO_INSTALL}" if "transformer_engine" in missing else ""
-        # slurm.setup may load a module that provides it.
-        (notes if settings.slurm.setup else problems).append(
-            f"the ranks would run with {sys.executable}, which has no {' and no '.join(missing)} "
-            f"here. Set slurm.image, or submit from a full installation.{cure}"
-        )
-    excluded = node_history.excluded_by_history(settings)
+    preflight = check_submission(settings, script)
+    for warning in preflight.warnings:
+        log.warning(warning)
+    excluded = excluded_by_history(settings)
     if excluded.nodes:
-        notes.append(f"history excludes {compress(sorted(excluded.nodes))}; see `outlast nodes`")
-    for note in notes:
-        print(note, file=sys.stderr)
+        log.warning(f"history excludes {compress(sorted(excluded.nodes))}; see `outlast nodes`")
     if dry_run:
         print(Submission.next_of(run).render(settings, script), end="")
-    if problems:
-        raise UserError("\n".join(problems))
+    preflight.raise_problems()
     if not dry_run:
-        job = submitting.submit(settings, script, excluded)
+        job = submit_first_job(settings, script, excluded)
         print(f"Submitted job {job}. Its output goes to {run.jobs / f'{job}.log'}")
         if reason := first_pending_reason(job):
             print(f"It waits: {reason}")

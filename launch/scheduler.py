@@ -12,19 +12,21 @@ JobEndReason = Literal["time_limit", "preempted", "node_lost", "cancelled"]
 
 
 class JobCancelled(Exception):
-    """The user wants no further job."""
+    """The user has cancelled a job of the run, and so wants no further one."""
 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """What the batch system says of the running job."""
+
     ending: JobEndReason | None
     """Why the job is being ended, if it is."""
     seconds_left: float
     limit_seconds: float
     nodes: Sequence[str]
-    """Those that the job still has."""
+    """The nodes that the job still has."""
     drained: Mapping[str, str]
-    """Those that the site wants back, with its reason."""
+    """The nodes that the site is draining, each with its reason."""
 
 
 @dataclass(frozen=True)
@@ -34,29 +36,40 @@ class StartReport:
     aborted: bool = False
     """It ended them all because one node failed, so another try may well work."""
     message: str = ""
+    """The first error that it gave."""
 
 
 class Job(Allocation, Protocol):
-    """Nodes that are lent for a time. Every call may block, and raises UserError if it fails."""
+    """An allocation of nodes for a limited time, and the way to the next one.
+
+    Every call may block, and raises UserError if it fails.
+    """
 
     is_batch: bool
     """Whether another job can follow it."""
 
-    def status(self) -> JobStatus: ...
+    def status(self) -> JobStatus:
+        """Asks how the job stands now."""
 
     def queue_successor(self, exclude: Exclusions) -> str:
-        """Gives its id, which is the same however often this is called."""
+        """Queues the next job and gives its id, which is the same however often this is called."""
 
     def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
-        """The last thing that a job does for its run. Gives the id of the one that goes on."""
+        """Gives the run to the job that goes on with it, and gives that job's id.
+
+        It is the last thing that a job does for its run. `stalled_at` is the run's furthest step if
+        this job added none, so that jobs which get nowhere do not go on for ever.
+        """
 
     def end_run_here(self) -> None:
-        """The run ends with this job."""
+        """Lets no job follow this one."""
 
 
 class Scheduler(Protocol):
+    """Starts and ends the agents on a run's nodes: local processes, or Slurm's tasks."""
+
     nodes: list[str]
-    """Spares included."""
+    """All of the run's nodes, spares included."""
     host: str
     """The address at which the nodes reach the supervisor."""
     real_nodes: bool
@@ -64,22 +77,23 @@ class Scheduler(Protocol):
 
     @property
     def gpus_per_node(self) -> int | None:
-        """None where only the nodes can tell."""
+        """How many GPUs a node has, or None where only the nodes can tell."""
 
     @property
-    def job(self) -> Job | None: ...
+    def job(self) -> Job | None:
+        """The allocation, or None where the nodes have no time limit."""
 
     def start(self, supervisor: Address, secret: bytes) -> None:
         """Starts an agent on every node."""
 
     def has_exited(self, node: str) -> bool:
-        """Asked only of an agent that has yet to join."""
+        """Whether a node's agent has exited. It is asked only until that agent has joined."""
 
     def agents_joined(self) -> None:
-        """Each of the first agents has joined, or counts as lost."""
+        """Tells the scheduler that each of the first agents has joined, or counts as lost."""
 
     def start_report(self) -> StartReport:
-        """Asked when no agent has become ready. It may read from storage."""
+        """Gives clues to why no agent has become ready. It may read from storage."""
 
     def fence(self, node: str) -> None:
         """Ends whatever still runs on a node that counts as lost."""
@@ -88,4 +102,4 @@ class Scheduler(Protocol):
         """Starts a new agent on a lost node."""
 
     async def close(self) -> None:
-        """Returns once the dismissed agents are gone."""
+        """Returns once the agents, which have been told to shut down, are gone."""

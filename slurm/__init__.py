@@ -1,1 +1,1 @@
-"""Batch scripts and the container definition."""
+"""Batch scripts, the templates of those that Outlast writes, and the container definition."""

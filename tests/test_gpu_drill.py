@@ -5,6 +5,7 @@ import json
 import pytest
 
 from outlast.launch.slurm.batch_script import sbatch_options
+from outlast.launch.slurm.resizing import NodeRange
 from outlast.report.ledger.recovered_losses import STEPS_WITH_TOLERANCE, TOLERANCE
 from outlast.run.data import check_data
 from outlast.run.settings import load_settings
@@ -48,7 +49,8 @@ def test_its_plan_is_a_few_minutes_of_the_30bs_step_on_the_packaged_text(tmp_pat
 
 def test_its_job_has_the_spare_and_each_fault_has_steps_to_do_again(tmp_path):
     settings = load_settings("gpu-drill")
-    assert {"--nodes=3", "--time=00:30:00"} <= set(sbatch_options(settings, tmp_path))
+    options = sbatch_options(settings, tmp_path, str(NodeRange.of(settings)))
+    assert {"--nodes=3", "--time=00:30:00"} <= set(options)
     kill, hang, lost = settings.faults
     assert (kill.kind, hang.kind, lost.kind) == ("kill", "hang", "kill_node")
     assert kill.rank // 8 != hang.rank // 8, "a second strike would use up the spare"

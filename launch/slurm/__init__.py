@@ -1,1 +1,9 @@
-"""Running under Slurm: submitting, starting agents in an allocation, and going on in a new job."""
+"""Running under Slurm: submitting, starting agents in an allocation, and going on in a new job.
+
+`outlast submit` checks a run (`preflight`), freezes its code and settings (`submission`,
+`batch_script`) and queues the first of a chain of jobs (`job_chain`). In each `job`, the
+`scheduler` starts the agents as `steps`, and a `sentinel` on a few nodes to queue the next job if
+the supervisor dies. `ending` records why a chain has ended when no supervisor can.
+
+`commands` calls Slurm's programs, and `queue` and `site` read their answers.
+"""

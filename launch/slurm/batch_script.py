@@ -1,46 +1,38 @@
-"""From settings to sbatch's options, and to the script that all of a run's jobs share."""
+"""Turns settings into sbatch's options, and into shell scripts from the templates in slurm/."""
 
+import os
 import re
 import shlex
 import sys
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 from ...run.errors import UserError
 from ...run.settings import Settings
-from .node_range import NodeRange
+from ...run.settings.stored import SETTINGS
+from ...run.system import linux
 
 SUBMISSION = "OUTLAST_SUBMISSION"
+"""Names the submission's folder, in a job that runs a frozen batch script."""
 
-_ON_EXIT = """\
-# Tells the journal of a failure: with the frozen code, or else with the installed.
-outlast_first_path=${{PYTHONPATH:-}}
-outlast_exit() {{
-    local status=$? last path
-    set +eu
-    ((status)) || exit 0
-    last=$(tail -n 1 {jobs}/"$SLURM_JOB_ID.log" | head -c 2000)
-    for path in {code}${{outlast_first_path:+:$outlast_first_path}} "$outlast_first_path"; do
-        OUTLAST_SUBMISSION={folder} OUTLAST_LAST_LINE=$last PYTHONPATH=$path \\
-            {python} -P -m outlast.launch.slurm.ending {folder} "$1" $status && break
-    done
-    exit $status
-}}"""
+_SETUP_STATUS = "OUTLAST_SETUP_STATUS"
 
 
 def log_pattern(folder: Path, name: str) -> str:
-    """Slurm fills in `name`, and must leave the folder as it is."""
+    """Gives a value for --output, in which Slurm fills in `name` and leaves the folder as it is."""
     if "\\" in str(folder) or not str(folder).isprintable():
         raise UserError(f"{str(folder)!r}: Slurm cannot log to such a path. Try another run.dir.")
     return f"{str(folder).replace('%', '%%')}/{name}"
 
 
-def sbatch_options(settings: Settings, logs: Path) -> list[str]:
-    slurm, cluster = settings.slurm, settings.cluster
+def sbatch_options(settings: Settings, logs: Path, nodes: str) -> list[str]:
+    """Gives a job's options. It logs to the folder `logs`, and `nodes` is a count or a range."""
+    slurm = settings.slurm
+    cluster = settings.cluster
     values = {
         "job-name": re.sub(r"[^\w.-]", "_", Path(settings.run.dir).name),
-        # A range, or a cluster with no node to spare would never run the job.
-        "nodes": NodeRange.of(settings),
+        "nodes": nodes,
         # No count of tasks, with which a range of nodes gets only its least.
         "gpus-per-node": None if settings.train.device == "cpu" else cluster.ranks_per_node,
         "account": slurm.account,
@@ -56,7 +48,9 @@ def sbatch_options(settings: Settings, logs: Path) -> list[str]:
     }
     # Without --no-kill, one failed node ends the job. --requeue is for when all fail at once.
     options = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    options += ["--no-kill", "--requeue", *(["--exclusive", "--mem=0"] if slurm.exclusive else [])]
+    options += ["--no-kill", "--requeue"]
+    if slurm.exclusive:
+        options += ["--exclusive", "--mem=0"]
     # sbatch refuses two ways to ask for one thing, so the user's way replaces ours.
     names = {option.partition("=")[0] for option in slurm.options}
     if names & {"--gres", "--gpus", "--gpus-per-task", "--gpus-per-socket", "--ntasks-per-gpu"}:
@@ -69,55 +63,63 @@ def sbatch_options(settings: Settings, logs: Path) -> list[str]:
 def batch_script(
     settings: Settings, script: Sequence[str], options: Sequence[str], folder: Path
 ) -> str:
-    """`folder` holds the frozen code and settings. Only `slurm.setup` is run as shell."""
-    code = folder / "code"
-    command = [code / "outlast/slurm/train.sbatch", folder / "settings.yaml"]
-    setup = settings.slurm.setup
-    named = {"folder": folder, "code": code, "jobs": folder.parent, "python": _python(settings)}
-    quoted = {name: shlex.quote(str(path)) for name, path in named.items()}
-    lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH {_directive(option)}" for option in options),
-        "",
-        _ON_EXIT.format(**quoted),
-        "set -e",
-        *(["", "trap 'outlast_exit slurm.setup' EXIT", *setup] if setup else []),
-        "",
-        "trap 'outlast_exit outlast' EXIT",
-        "trap : TERM",
-        f"export {SUBMISSION}={shlex.quote(str(folder))}",
-        f"export OUTLAST_HOST_PYTHON={quoted['python']}",
-        f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
-        f"bash {shlex.join([*map(str, command), *(['--', *script] if script else [])])}",
-    ]
-    return "\n".join(lines) + "\n"
+    """Gives the script that all of a run's jobs share. `folder` is the submission's."""
+    command = [str(folder / "code/outlast/slurm/train.sbatch"), str(folder / SETTINGS)]
+    if script:
+        command += ["--", *script]
+    return _render("job.sbatch", options=options, command=command, **_frozen(settings, folder))
 
 
 def resize_script(settings: Settings, folder: Path) -> str:
-    """For the job that lowers the size of a waiting one. See resizing.py."""
-    command = [_python(settings), "-P", "-m", "outlast.launch.slurm.resizing", str(folder)]
-    lines = [
-        "#!/bin/bash",
-        'outlast_arguments=("$@")',
-        "set --",
-        # Even after a failure here, the waiting job must be let start, since it reports that.
-        "outlast_resize() {",
-        f"    export PYTHONPATH={shlex.quote(str(folder / 'code'))}${{PYTHONPATH:+:$PYTHONPATH}}",
-        f'    exec {shlex.join(command)} "${{outlast_arguments[@]}}"',
-        "}",
-        "trap outlast_resize EXIT",
-        "set -e",
-        *settings.slurm.setup,
-    ]
-    return "\n".join(lines) + "\n"
+    """Gives the script of the job that lowers the size of a waiting one. See resizing.py."""
+    return _render("resize.sbatch", **_frozen(settings, folder))
 
 
-def _python(settings: Settings) -> str:
-    return settings.slurm.python or sys.executable
+def run_setup(commands: Sequence[str]) -> None:
+    """Runs `slurm.setup` in a job whose batch script `outlast submit` did not write.
+
+    It starts this program again from a shell that has run the commands, and returns only in that
+    second start. So their variables, limits and umask all hold. The shell reads them from memory,
+    since they may hold tokens, and others can read a command line.
+    """
+    status = os.environ.pop(_SETUP_STATUS, None)
+    if status is None and commands:
+        descriptor = linux.memfd_create("slurm.setup")
+        script = _render("setup.sh", descriptor=descriptor, status=_SETUP_STATUS, setup=commands)
+        os.write(descriptor, script.encode())
+        os.set_inheritable(descriptor, True)
+        sys.stdout.flush()
+        again = [sys.executable, *sys.orig_argv[1:]]
+        os.execvp("bash", ["bash", f"/proc/self/fd/{descriptor}", *again])
+    if status not in (None, "0"):
+        raise UserError(f"slurm.setup ended with status {status}")
+
+
+def _frozen(settings: Settings, folder: Path) -> dict[str, object]:
+    """Gives the values with which a template runs a submission's frozen code."""
+    python = settings.slurm.python or sys.executable
+    return {
+        "folder": folder,
+        "code": folder / "code",
+        "python": python,
+        "setup": settings.slurm.setup,
+    }
+
+
+def _render(name: str, **values: object) -> str:
+    """Fills in a template from slurm/. The values are only ever text to it, never template code."""
+    import jinja2  # here, since every run imports this module and few render anything
+
+    jinja = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    jinja.filters |= {"quote": lambda value: shlex.quote(str(value)), "directive": _directive}
+    template = (resources.files("outlast.slurm") / f"{name}.jinja").read_text()
+    return jinja.from_string(template).render(values)
 
 
 def _directive(option: str) -> str:
-    """sbatch splits these lines by rules of its own."""
+    """Quotes an option for an #SBATCH line, which sbatch splits by rules of its own."""
     if not option.isprintable():
         raise UserError(f"{option!r} cannot be given to sbatch: it holds a control character")
     if re.fullmatch(r"[\w%+,./:=@-]+", option):

@@ -18,18 +18,20 @@ from ..health.findings import HealthFinding
 from ..health.infiniband import judge_against_peers
 from ..health.monitor import longest_check_seconds
 from ..policy.blame import singles_out
+from .batch_script import run_setup
 from .commands import clean_environment
 from .images import check_image, fetch_image, python_command
-from .node_history import history_folder
 from .queue import find_job
-from .setup import run_setup
+from .site import history_folder
 from .steps import NODE, JobStep, gpu_options, gpus_of_a_node, logged_by_node
 from .submission import copy_code
 
 _OUTLAST = "from outlast.cli.main import main; main()"
 
 
-class _Report(msgspec.Struct):
+class _HealthOutput(msgspec.Struct):
+    """The fields of `outlast health --json` that a burn-in reads."""
+
     findings: list[HealthFinding]
     gpu_uuids: tuple[str, ...] = ()
     port_rates: list[float] | None = None
@@ -37,6 +39,8 @@ class _Report(msgspec.Struct):
 
 @dataclass(frozen=True)
 class NodeBurnIn:
+    """What the burn-in found on one node."""
+
     failures: Sequence[HealthFinding] = ()
     problem: str | None = None
     """Why the node could not be checked, which says nothing about it."""
@@ -45,6 +49,7 @@ class NodeBurnIn:
 
 
 def burn_in_job(settings: Settings, seconds: float) -> dict[str, NodeBurnIn]:
+    """Runs `outlast health --burn-in` on every node of this job, and compares their ports."""
     job = find_job(os.environ["SLURM_JOB_ID"]) if "SLURM_JOB_ID" in os.environ else None
     if job is None or not job.nodes:
         raise UserError(
@@ -76,9 +81,14 @@ def burn_in_job(settings: Settings, seconds: float) -> dict[str, NodeBurnIn]:
 
 
 def at_fault(outcomes: Mapping[str, NodeBurnIn]) -> dict[str, list[HealthFinding]]:
-    """A check that several nodes fail alike points at the settings, the image or the site."""
+    """Gives the failures that count against their nodes.
+
+    A check that several nodes fail alike points at the settings, the image or the site.
+    """
     checked = sum(outcome.problem is None for outcome in outcomes.values())
-    counts = Counter(c for each in outcomes.values() for c in {f.check for f in each.failures})
+    counts: Counter[str] = Counter()
+    for outcome in outcomes.values():
+        counts.update({finding.check for finding in outcome.failures})
     own = {
         node: [each for each in outcome.failures if singles_out(each, counts[each.check], checked)]
         for node, outcome in outcomes.items()
@@ -89,7 +99,7 @@ def at_fault(outcomes: Mapping[str, NodeBurnIn]) -> dict[str, list[HealthFinding
 def exclude(
     settings: Settings, node: str, findings: Sequence[HealthFinding], gpus: tuple[str, ...]
 ) -> None:
-    """Until a person forgives it, or its GPUs are replaced."""
+    """Excludes a node from later runs, until a person forgives it or its GPUs are replaced."""
     evidence = tuple(finding.message for finding in findings)
     source = f"the burn-in in job {os.environ['SLURM_JOB_ID']}"
     cause = findings[0].cause
@@ -105,8 +115,10 @@ def exclude(
 def _health_arguments(settings: Settings, seconds: float) -> list[str]:
     given = settings.health.model_dump(mode="json", exclude_defaults=True)
     overrides = [f"health.{key}={msgspec.json.encode(v).decode()}" for key, v in given.items()]
-    count = ["--gpus=0"] if settings.train.device == "cpu" else []
-    if settings.train.device == "cuda" or gpus_of_a_node(settings):
+    count = []
+    if settings.train.device == "cpu":
+        count = ["--gpus=0"]
+    elif settings.train.device == "cuda" or gpus_of_a_node(settings):
         count = [f"--gpus={settings.cluster.ranks_per_node}"]
     return ["health", "--json", f"--burn-in={seconds}", *count, *overrides]
 
@@ -114,7 +126,7 @@ def _health_arguments(settings: Settings, seconds: float) -> list[str]:
 def _read_outcome(folder: Path, node: str) -> NodeBurnIn:
     try:
         # A container may greet first.
-        report = msgspec.json.decode(_last_line(folder / f"{node}.json"), type=_Report)
+        report = msgspec.json.decode(_last_line(folder / f"{node}.json"), type=_HealthOutput)
     except msgspec.MsgspecError:
         said = _last_line(folder / f"{node}.log") or _last_line(folder / "srun.log")
         return NodeBurnIn(problem=said or "it gave no answer")

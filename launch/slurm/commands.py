@@ -1,17 +1,19 @@
-"""Calling Slurm's commands. None can hang, and a busy controller is asked again, ever slower."""
+"""Calls Slurm's commands. None can hang, and a busy controller is asked again, ever slower."""
 
 import itertools
 import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ...run.errors import UserError
+from ...run.system.backoff import Backoff
 from ...run.system.logs import log
 
 CALL_SECONDS = 60.0
-PAUSES = (1.0, 3.0, 10.0, 30.0, 60.0)
+BACKOFF = Backoff(first=3.0, longest=60.0)
+RETRIES = 5
 
 _BUSY = re.compile(
     "timed out|unable to contact|temporarily|connection (refused|reset|failure)|zero bytes"
@@ -26,7 +28,7 @@ _OF_THIS_JOB = re.compile(
 
 
 class SlurmRefused(UserError):
-    """Slurm said no."""
+    """Slurm refused the command, or could not be run. Asking again would not help."""
 
 
 class SlurmBusy(UserError):
@@ -34,16 +36,18 @@ class SlurmBusy(UserError):
 
 
 def clean_environment() -> dict[str, str]:
+    """Gives this process's environment without the variables that describe its own job."""
     return {name: value for name, value in os.environ.items() if not _OF_THIS_JOB.match(name)}
 
 
 def call(*command: str) -> str:
-    """For what is harmless to do twice."""
+    """Runs a command that is harmless to repeat, retrying while Slurm is busy. Gives its output."""
     return retry(lambda: call_once(*command))
 
 
 def retry[T](work: Callable[[], T]) -> T:
-    for pause in PAUSES:
+    """Calls `work`, and again up to `RETRIES` times while it raises `SlurmBusy`."""
+    for pause in itertools.islice(BACKOFF, RETRIES):
         try:
             return work()
         except SlurmBusy:
@@ -52,8 +56,11 @@ def retry[T](work: Callable[[], T]) -> T:
 
 
 def retry_forever[T](work: Callable[[], T]) -> T:
-    """For the start of a job, whose failure would leave nothing to queue the next."""
-    pauses = pauses_without_end()
+    """Calls `work` until Slurm answers.
+
+    This is for the start of a job, whose failure would leave nothing to queue the next.
+    """
+    pauses = iter(BACKOFF)
     while True:
         try:
             return work()
@@ -62,15 +69,17 @@ def retry_forever[T](work: Callable[[], T]) -> T:
             time.sleep(next(pauses))
 
 
-def pauses_without_end() -> Iterator[float]:
-    return itertools.chain(PAUSES, itertools.repeat(PAUSES[-1]))
-
-
-def means_busy(complaint: str) -> bool:
-    return bool(_BUSY.search(complaint))
+def means_busy(message: str) -> bool:
+    """Whether this error message of Slurm's says that the controller did not answer."""
+    return bool(_BUSY.search(message))
 
 
 def call_once(*command: str, seconds: float | None = None) -> str:
+    """Runs a command and gives its output. Raises `SlurmBusy` or `SlurmRefused`.
+
+    `run_command` would not do: this must remove variables, keep all of a large cluster's output,
+    and tell a time-out from a missing program.
+    """
     seconds = seconds or CALL_SECONDS
     environment = clean_environment() | {"SLURM_TIME_FORMAT": "%s"}
     if "SLURM_JOB_ID" in os.environ:  # often a folder that goes with the job
@@ -91,7 +100,7 @@ def call_once(*command: str, seconds: float | None = None) -> str:
         raise SlurmRefused(f"cannot run {command[0]}: {error.strerror}. Is Slurm here?") from None
     if done.returncode == 0:
         return done.stdout
-    complaint = " ".join(done.stderr.split()) or f"status {done.returncode}"
+    message = " ".join(done.stderr.split()) or f"status {done.returncode}"
     # The SIGTERM that ends a job reaches this command too.
-    kind = SlurmBusy if done.returncode < 0 or means_busy(complaint) else SlurmRefused
-    raise kind(f"{command[0]} failed: {complaint}")
+    kind = SlurmBusy if done.returncode < 0 or means_busy(message) else SlurmRefused
+    raise kind(f"{command[0]} failed: {message}")

@@ -32,14 +32,15 @@ from ..hooks import Notifier
 from .batch_script import SUBMISSION
 from .queue import ENDED_STATES, JobRecord, find_job, jobs_from
 
-_PYTHON_ERROR = re.compile(
+# A line of `log.error`, with or without its time, or the last line of a traceback.
+_ERROR_LINE = re.compile(
     r"(?:[\d-]+ [\d:]+ )?outlast: (?!warning: )(.*)|([\w.]+(?:Error|Exception)\b.*)"
 )
 
 
 @dataclass
 class EndingJob:
-    """The job that this process runs in."""
+    """The job that this process runs in, as an `Allocation` that needs no answer from Slurm."""
 
     id: str
     record: JobRecord | None
@@ -51,7 +52,7 @@ class EndingJob:
     @classmethod
     def current(cls, *, supervisor_is_gone: bool) -> "EndingJob":
         job = os.environ["SLURM_JOB_ID"]
-        record = _ask_for(job)
+        record = _find_job_if_known(job)
         eligible = float(record["EligibleTime"]) if record and record["EligibleTime"] else None
         return cls(job, record, eligible, supervisor_is_gone)
 
@@ -63,7 +64,7 @@ class EndingJob:
         if job == self.id:
             requeued = self.restarts > 0 and "SLURM_STEP_ID" not in os.environ
             return self.supervisor_is_gone or requeued
-        return (other := _ask_for(job)) is not None and other["State"] in ENDED_STATES
+        return (other := _find_job_if_known(job)) is not None and other["State"] in ENDED_STATES
 
 
 def end_chain(settings: Settings, job: EndingJob, ended: Ended) -> None:
@@ -89,7 +90,10 @@ def end_chain(settings: Settings, job: EndingJob, ended: Ended) -> None:
 
 
 def report_error(config: str, overrides: Sequence[str], error: Exception) -> None:
-    """For what `outlast run` raises. At a terminal it does nothing: the user sees it there."""
+    """Ends the chain with an error that `outlast run` has raised in a batch job.
+
+    At a terminal it does nothing, since the user sees the error there.
+    """
     if "SLURM_JOB_ID" in os.environ and not os.isatty(0):
         refused = isinstance(error, UserError)
         reason = str(error) if refused else f"{type(error).__name__}: {error}"
@@ -99,6 +103,7 @@ def report_error(config: str, overrides: Sequence[str], error: Exception) -> Non
 def _report(
     config: str, overrides: Sequence[str], what: str, bad_input: bool, *, from_script: bool
 ) -> None:
+    """Ends the chain as failed, unless something else has recorded that or carries the run on."""
     job = EndingJob.current(supervisor_is_gone=from_script)
     is_batch = job.record["BatchFlag"] != "0" if job.record else _is_frozen(config)
     if is_batch and (settings := _settings_to_report_with(config, overrides)):
@@ -108,11 +113,15 @@ def _report(
 
 
 def _is_frozen(config: str) -> bool:
+    """Whether these are the settings of the submission that this job runs."""
     return str(Path(config).parent) == os.environ.get(SUBMISSION)
 
 
 def _settings_to_report_with(config: str, overrides: Sequence[str]) -> Settings | None:
-    """Settings that are refused may still name the run's folder, and whom to tell."""
+    """Gives as much of the settings as can be read.
+
+    Settings that are refused may still name the run's folder, and whom to tell.
+    """
     with contextlib.suppress(UserError, OSError):
         return resolve_settings(config, overrides)
     wanted = ("run.dir=", "recovery.notify_command=")
@@ -126,7 +135,7 @@ def _settings_to_report_with(config: str, overrides: Sequence[str]) -> Settings 
 
 
 def _chain_is_decided_elsewhere(run: RunDirectory, job: EndingJob) -> bool:
-    """The user has cancelled this job, or it will run again, or the run has another."""
+    """Whether the user has cancelled this job, or it will run again, or the run has another."""
     if record := job.record:
         if record.was_requeued(job.restarts) or record.ending(job.restarts) == "cancelled":
             return True
@@ -136,7 +145,7 @@ def _chain_is_decided_elsewhere(run: RunDirectory, job: EndingJob) -> bool:
 
 
 def _has_supervised(run: RunDirectory) -> bool:
-    """Then this process has recorded its own end, or has left that to its sentinels."""
+    """Whether this process was the supervisor, which records its end or leaves it to sentinels."""
     with contextlib.suppress(UserError, OSError):
         started = read_state(run.journal).started
         return started is not None and started.supervisor == ProcessId.current()
@@ -144,7 +153,7 @@ def _has_supervised(run: RunDirectory) -> bool:
 
 
 def _is_recorded(past: RunState, job: EndingJob) -> bool:
-    """By this job's supervisor, or by another of its sentinels."""
+    """Whether this job's supervisor, or another of its sentinels, has recorded the end."""
     same_job = past.started is not None and past.started.job == job.id
     return job.supervisor_is_gone and same_job and past.state in ("finished", "stopped", "failed")
 
@@ -160,19 +169,27 @@ def _refuse_if_not_ours(run: RunDirectory, past: RunState, job: EndingJob) -> No
         raise UserError(f"{run.root} is finished, and job {job.id} was not submitted for it")
 
 
-def _ask_for(job: str) -> JobRecord | None:
+def _find_job_if_known(job: str) -> JobRecord | None:
     with contextlib.suppress(UserError):
         return find_job(job)
     return None
 
 
+def error_in(line: str) -> str | None:
+    """Gives the message if this line of a job's log is an error of Outlast's or Python's own."""
+    match = _ERROR_LINE.fullmatch(line)
+    return (match[1] or match[2]) if match else None
+
+
 def main(folder: str, stage: str, status: str) -> None:
+    """Reports that a stage of the batch script, `slurm.setup` or `outlast`, has failed."""
     job_log = Path(folder).parent / f"{os.environ['SLURM_JOB_ID']}.log"
+    in_setup = stage == "slurm.setup"
     what = f"failed, as {stage} ended with status {status}"
     # What slurm.setup says may be a secret, and so may any line but Python's or Outlast's own.
-    error = stage != "slurm.setup" and _PYTHON_ERROR.fullmatch(os.environ["OUTLAST_LAST_LINE"])
-    what += f": {error[1] or error[2]}" if error else f". Its output is in {job_log}"
-    _report(f"{folder}/{SETTINGS}", (), what, stage == "slurm.setup", from_script=True)
+    error = None if in_setup else error_in(os.environ["OUTLAST_LAST_LINE"])
+    what += f": {error}" if error else f". Its output is in {job_log}"
+    _report(f"{folder}/{SETTINGS}", (), what, bad_input=in_setup, from_script=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ _ONLY_APPTAINER = ("library://", "oras://", "shub://")
 
 
 def check_image(settings: Settings) -> None:
+    """Refuses an image file that is missing, and folders that a container could not mount."""
     image = settings.slurm.image
     if image is None:
         return
@@ -30,7 +31,10 @@ def check_image(settings: Settings) -> None:
 
 
 def fetch_image(settings: Settings, folder: Path) -> Settings:
-    """Turns a registry's image into a file, which the run keeps even if the tag moves on."""
+    """Saves a registry's image as a file in `folder`, and gives settings that name the file.
+
+    So the run keeps its image even if the tag moves on.
+    """
     image = settings.slurm.image
     if image is None or not _is_remote(image):
         return settings
@@ -38,9 +42,7 @@ def fetch_image(settings: Settings, folder: Path) -> Settings:
     architecture = settings.slurm.architecture
     name = hashlib.sha256(f"{image}{architecture or ''}".encode()).hexdigest()[:16]
     file = folder / f"image-{name}.{'sif' if apptainer else 'sqsh'}"
-    fetch = ["apptainer", "pull"] if apptainer else ["enroot", "import", "--output"]
-    if architecture:
-        fetch[2:2] = ["--arch", _DOCKER_ARCHITECTURES[architecture] if apptainer else architecture]
+    fetch = _fetch_command(apptainer, architecture)
     if not file.exists():
         if not shutil.which(fetch[0]):
             log.warning(f"{fetch[0]} is not here, so every node of every job will pull {image}")
@@ -59,7 +61,7 @@ def fetch_image(settings: Settings, folder: Path) -> Settings:
 def python_command(
     settings: Settings, script: Sequence[str], code: Path
 ) -> tuple[list[str], list[str]]:
-    """Options for srun, and the command that starts Python on the frozen code."""
+    """Gives options for srun, and the command that starts Python, in the image if there is one."""
     image = settings.slurm.image
     if image is None:
         return [], [sys.executable]
@@ -69,7 +71,8 @@ def python_command(
     if cache := hub_cache(settings):
         variables.append(f"HF_HUB_CACHE={cache}")  # the container may have another home folder
     python = [*_THROUGH_BASH, "env", *variables, "python3"]
-    bound, remote = ",".join(mounts(settings, script)), _is_remote(image)
+    bound = ",".join(mounts(settings, script))
+    remote = _is_remote(image)
     # Pyxis takes a path that does not begin with a slash or a dot for a registry's image.
     image = image if remote else str(Path(image).absolute())
     if _uses_apptainer(settings):
@@ -79,14 +82,25 @@ def python_command(
     return [f"--container-{name}={value}" for name, value in values.items()], python
 
 
+def _fetch_command(apptainer: bool, architecture: str | None) -> list[str]:
+    """Gives the command that saves an image, less the file and the image's URI."""
+    if apptainer:
+        arch = ["--arch", _DOCKER_ARCHITECTURES[architecture]] if architecture else []
+        return ["apptainer", "pull", *arch]
+    arch = ["--arch", architecture] if architecture else []
+    return ["enroot", "import", *arch, "--output"]
+
+
 def _uses_apptainer(settings: Settings) -> bool:
-    runtime, image = settings.slurm.runtime, settings.slurm.image or ""
+    runtime = settings.slurm.runtime
+    image = settings.slurm.image or ""
     if runtime == "auto":
         return image.endswith(".sif") or image.startswith(_ONLY_APPTAINER)
     return runtime == "apptainer"
 
 
 def _is_remote(image: str) -> bool:
+    """Whether this names an image in a registry, and not a file."""
     like_a_file = image.startswith(("/", ".")) or image.endswith((".sif", ".sqsh"))
     return "://" in image or not (like_a_file or Path(image).exists())
 

@@ -12,11 +12,14 @@ from ..scheduler import Exclusions, JobCancelled, JobStatus
 from .batch_script import SUBMISSION
 from .commands import retry_forever
 from .job_chain import JobChain, forget_job_chain
-from .queue import ENDED_STATES, JobRecord, drained, find_job
+from .queue import ENDED_STATES, JobRecord, find_job
+from .site import drained
 from .submission import Submission
 
 
 class SlurmJob:
+    """Implements `Job` for the allocation in SLURM_JOB_ID, for its supervisor and sentinels."""
+
     def __init__(self, settings: Settings) -> None:
         self.id = os.environ["SLURM_JOB_ID"]
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -29,26 +32,32 @@ class SlurmJob:
         self.record = record
         self.eligible_at = float(record["EligibleTime"]) if record["EligibleTime"] else None
         self.is_batch = record["BatchFlag"] != "0"
-        self._settings, self._run = settings, RunDirectory.of(settings)
+        self._settings = settings
+        self._run = RunDirectory.of(settings)
         self.was_submitted = SUBMISSION in os.environ
         self.submission = (
             Submission(Path(os.environ[SUBMISSION]))
             if self.was_submitted
             else Submission.next_of(self._run)
         )
-        self.dismissal = self._run.jobs / f"{self.id}-dismissed-{self.restarts}"
+        self.agents_done = self._run.jobs / f"{self.id}-dismissed-{self.restarts}"
         """A file that tells the sentinels that the agents have nothing left to save."""
         self._job_chain = JobChain(settings, self.submission, self.id, self.restarts)
 
-    def adopt(self, script: Sequence[str]) -> None:
-        """Freezes code and settings for a job that `submit` did not make, as it would have."""
+    def prepare(self, script: Sequence[str]) -> None:
+        """Readies the job's files before its agents start.
+
+        For a job that `outlast submit` did not make, this freezes the code and settings as it
+        would.
+        """
         if not self.was_submitted:
-            self.submission.freeze(like_job(self._settings, self.record), script)
+            self.submission.freeze(with_job_options(self._settings, self.record), script)
             if not self.restarts:
                 forget_job_chain(self._run, self.id)
-        self.dismissal.unlink(missing_ok=True)
+        self.agents_done.unlink(missing_ok=True)
 
     def is_unwanted(self) -> bool:
+        """Whether this job was queued to follow one that the user then cancelled."""
         return self.was_submitted and self._job_chain.is_unwanted()
 
     def outlives(self, job: str) -> bool:
@@ -63,11 +72,14 @@ class SlurmJob:
         record = find_job(self.id)
         if record is None:
             return JobStatus("cancelled", 0.0, 0.0, [], {})
-        ending, nodes = self._job_chain.ending(record), record.nodes
-        left, limit = record.seconds("TimeLeft"), record.seconds("TimeLimit")
+        ending = self._job_chain.ending(record)
+        nodes = record.nodes
+        left = record.seconds("TimeLeft")
+        limit = record.seconds("TimeLimit")
         if record["PreemptTime"] and record.is_live:  # it has only the grace time
             left = min(left, max(record.time("EndTime") - time.time(), 0.0))
-        return JobStatus(ending, left, limit, nodes, drained(nodes) if nodes and not ending else {})
+        draining = drained(nodes) if nodes and not ending else {}
+        return JobStatus(ending, left, limit, nodes, draining)
 
     def queue_successor(self, exclude: Exclusions) -> str:
         self._require_batch()
@@ -81,6 +93,7 @@ class SlurmJob:
         self._job_chain.end_run_here()
 
     def end(self) -> None:
+        """Cancels this job, and leaves its successor to go on."""
         self._job_chain.end_job()
 
     def _require_batch(self) -> None:
@@ -90,8 +103,8 @@ class SlurmJob:
             )
 
 
-def like_job(settings: Settings, record: JobRecord) -> Settings:
-    """The settings with what the user told sbatch directly, for the jobs that follow."""
+def with_job_options(settings: Settings, record: JobRecord) -> Settings:
+    """Adds what the user told sbatch directly to the settings, for the jobs that follow."""
     slurm = settings.slurm
     columns = {"account": "Account", "partition": "Partition", "qos": "QOS", "time": "TimeLimit"}
     found = {key: record[name] for key, name in columns.items() if record[name]}

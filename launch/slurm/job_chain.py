@@ -1,64 +1,125 @@
-"""The job that carries a run on. There is never more than one, and none after an scancel.
+"""The chain of jobs in which a run trains: each queues its successor, which carries the run on.
 
-It is a new job, since Slurm holds a requeued one back for two minutes.
+A job never has more than one successor, and none after an scancel. The successor is a new job,
+since Slurm holds a requeued one back for two minutes.
+
+A job's supervisor and its sentinels may all try to queue it at once. They agree through a claim,
+the folder `jobs/after-JOB`: whoever creates it submits, and writes the id there for the others.
 """
 
 import contextlib
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from ...run.control.opening import stop_waiting
 from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.pretrained.fetching import fetch_weights
 from ...run.settings import Settings
 from ...run.system.files import is_there, names_in, write_atomically
 from ...run.system.logs import log
+from ...run.workload import Workload
 from ..scheduler import Exclusions, JobCancelled, JobEndReason
 from .commands import CALL_SECONDS, SlurmBusy, SlurmRefused, call, call_once
-from .node_range import is_adjustable
-from .queue import JobRecord, find_job
-from .resizing import cancel_resizers
-from .site import SiteConfig
+from .images import fetch_image
+from .queue import JobRecord, find_job, jobs_from
+from .resizing import cancel_resizers, is_adjustable
+from .site import SiteConfig, with_architecture
 from .submission import Submission, TooFewNodes, note_queued
 
 # The next job waits this long at most: with a dead node, this one takes SlurmdTimeout to complete.
 _COMPLETING_MINUTES = 2
 # Or this long, where an epilog may still hold sound nodes that it would then start without.
 _EPILOG_MINUTES = 30
-# Not in the record, which a slower sentinel may write again.
+# Marks a job that Outlast itself cancelled. It is a file of its own, since a slower sentinel may
+# write the record again.
 _ENDED_BY_US = "ended-by-outlast"
 
 
-class Record(msgspec.Struct):
+class SuccessorRecord(msgspec.Struct):
+    """What a job has done about its successor. It is the record.json in the job's claim."""
+
     successor: str | None = None
+    """None if sbatch failed, or the job was requeued instead."""
     state: Literal["queued", "handed_over", "called_off"] = "queued"
+    """The successor only waits, or has been given the run, or has been cancelled."""
     stalled_at: int | None = None
     """The furthest step, if this job got no further than the one before."""
     version: Literal[1] = 1
 
 
+def submit_first_job(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
+    """Freezes a new submission, begins a chain with a job that runs it, and gives the job's id."""
+    run = RunDirectory.of(settings)
+    if jobs := jobs_from(run.jobs):
+        raise UserError(
+            f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
+            "Stop it with `outlast stop`, or choose another run.dir."
+        )
+    settings = with_architecture(settings)
+    if Workload.of(script).uses_recipe:  # compute nodes often have no network
+        fetch_weights(settings)
+    submission = Submission.next_of(run)
+    submission.freeze(fetch_image(settings, run.jobs), script)
+    forget_job_chain(run)
+    try:
+        job = submission.submit(exclude)
+    except SlurmRefused:
+        shutil.rmtree(submission.folder)
+        raise
+    note_queued(run, job)
+    return job
+
+
+def cancel_jobs(run: RunDirectory, state: str) -> bool:
+    """Cancels the jobs of a run that has no supervisor. Gives whether it was waiting for one."""
+    queued = state == "queued"
+    if not run.jobs.is_dir() or not (queued or shutil.which("squeue")):
+        return False
+    jobs = jobs_from(run.jobs)
+    if state not in ("queued", "lost"):  # then one that still runs is just ending
+        jobs = [job for job in jobs if job["State"] == "PENDING"]
+    if jobs:
+        call("scancel", *(job["JobID"] for job in jobs))
+        cancel_resizers([job["JobID"] for job in jobs])
+    if queued:
+        stop_waiting(run, Submission.all_of(run)[-1].read_settings())
+        run.submitted_job.unlink(missing_ok=True)
+    return queued or bool(jobs)
+
+
 def forget_job_chain(run: RunDirectory, job: str = "*") -> None:
-    """Job ids come round again, and begin anew on another cluster."""
+    """Deletes the claim of one job, or of all. Ids come round again, and differ by cluster."""
     for claim in run.jobs.glob(f"after-{job}"):
         shutil.rmtree(claim)
 
 
 class JobChain:
+    """One job's place in the chain: finds its predecessor, and queues or cancels its successor."""
+
     def __init__(self, settings: Settings, submission: Submission, job: str, restarts: int) -> None:
-        self._settings, self._run = settings, RunDirectory.of(settings)
-        self._submission, self._job, self._restarts = submission, job, restarts
+        self._settings = settings
+        self._run = RunDirectory.of(settings)
+        self._submission = submission
+        self._job = job
+        self._restarts = restarts
         self._claim = self._run.jobs / f"after-{job}"
-        self._grace_ends, self._claimed = 0.0, False
+        self._grace_ends = 0.0
+        self._made_claim = False
 
     def ending(self, job: JobRecord) -> JobEndReason | None:
-        """Why this job is being ended, by its record and those seen before."""
+        """Gives why this job is being ended, judging by its record and those seen before."""
         if job.is_live:
             self._grace_ends = job.time("EndTime") if job["PreemptTime"] else 0.0
         return job.ending(self._restarts, self._grace_ends)
 
-    def predecessor(self) -> tuple[str, Record] | None:
+    def predecessor(self) -> tuple[str, SuccessorRecord] | None:
+        """Gives the id and the record of the job that queued this one, if any did."""
         found = (each for each in self._records().items() if each[1].successor == self._job)
         return next(found, None)
 
@@ -73,13 +134,13 @@ class JobChain:
         return not ended_by_us and _final_state(job).startswith("CANCELLED")
 
     def queue(self, exclude: Exclusions) -> str:
-        """Makes sure that the successor is waiting, and that it will avoid these nodes."""
+        """Makes sure that the successor waits and will avoid these nodes, and gives its id."""
         if successor := self._claim_or_read().successor:
             waiting = find_job(successor)
             if waiting is None or waiting["State"] == "CANCELLED":
                 raise JobCancelled(f"its next job, {successor}, was cancelled")
             if exclude.nodes:
-                _update(successor, *self._submission.updates(exclude, resized=True))
+                _update(successor, *self._submission.scontrol_changes(exclude, resized=True))
             return successor
         try:
             # A job that has handed the run on may linger, as when its nodes have died.
@@ -88,20 +149,25 @@ class JobChain:
                 exclude, f"--dependency=afterany:{self._job}", besides=[self._job, *earlier]
             )
         except Exception:
-            self._write(Record())
+            self._write(SuccessorRecord())
             raise
-        self._write(Record(successor))
+        self._write(SuccessorRecord(successor))
         return successor
 
     def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
-        """Gives the job that goes on."""
+        """Gives the run to the job that goes on with it, and gives that job's id.
+
+        That is the successor, or this job again where it is held or sbatch is refused. `stalled_at`
+        is the run's furthest step if this job added none. Raises `JobCancelled` if the user wants
+        no further job, and `SlurmRefused` if none can follow.
+        """
         job = find_job(self._job)
         if successor := self._handed_over_to():
             return successor
         if job is None or self._was_cancelled(job):
             self._cancel_successor()
             raise JobCancelled(f"job {self._job} was cancelled")
-        self._refuse_to_go_round(stalled_at)
+        self._refuse_if_stalled(stalled_at)
         requeued = job.was_requeued(self._restarts)
         if requeued and "held" in job["Reason"].lower():  # by a person, who will release it
             self._cancel_successor()
@@ -117,7 +183,7 @@ class JobChain:
                 return self._requeue(exclude, stalled_at, requeued)
             except SlurmRefused as second:
                 raise SlurmRefused(f"{error}, and {second}") from None
-        self._write(Record(successor, "handed_over", stalled_at))
+        self._write(SuccessorRecord(successor, "handed_over", stalled_at))
         note_queued(self._run, successor)
         if requeued:
             self.end_job()
@@ -129,7 +195,7 @@ class JobChain:
         return successor
 
     def end_run_here(self) -> None:
-        """The run ends with this job, unless a sentinel has already passed it on."""
+        """Lets no job follow this one, unless a sentinel has already handed the run over."""
         if self._handed_over_to():
             return
         self._cancel_successor()
@@ -145,10 +211,11 @@ class JobChain:
             call("scancel", self._job)
 
     def _minutes_to_complete(self) -> int:
+        """Gives how long the successor should wait for this job to leave its nodes."""
         may_shrink = is_adjustable(self._settings) or self._settings.slurm.option("--nodes")
-        return (
-            _EPILOG_MINUTES if may_shrink and SiteConfig.ask().has_epilog else _COMPLETING_MINUTES
-        )
+        if may_shrink and SiteConfig.ask().has_epilog:
+            return _EPILOG_MINUTES
+        return _COMPLETING_MINUTES
 
     def _was_cancelled(self, job: JobRecord) -> bool:
         if self.ending(job) == "cancelled":
@@ -163,10 +230,10 @@ class JobChain:
         return False
 
     def _requeue(self, exclude: Exclusions, stalled_at: int | None, already: bool) -> str:
-        self._write(Record(None, "handed_over", stalled_at))
+        self._write(SuccessorRecord(None, "handed_over", stalled_at))
         if not already:
             call("scontrol", "requeue", self._job)
-        _update(self._job, *self._submission.updates(exclude, resized=False))
+        _update(self._job, *self._submission.scontrol_changes(exclude, resized=False))
         note_queued(self._run, self._job)
         return self._job
 
@@ -176,13 +243,15 @@ class JobChain:
 
     def _cancel_successor(self) -> None:
         if (record := _read(self._claim)) and record.successor:
-            self._write(Record(record.successor, "called_off"))
+            self._write(SuccessorRecord(record.successor, "called_off"))
             call("scancel", record.successor)
             cancel_resizers([record.successor])
 
-    def _refuse_to_go_round(self, stalled_at: int | None) -> None:
+    def _refuse_if_stalled(self, stalled_at: int | None) -> None:
+        """Ends the chain once too many jobs in a row have got no further than the same step."""
         most = self._settings.recovery.max_restarts
         alike = [job for job, each in self._records().items() if each.stalled_at == stalled_at]
+        # A requeued job has one record for all of its starts.
         earlier = sum(self._restarts if job == self._job else 1 for job in alike)
         if stalled_at is not None and earlier >= most:
             self._cancel_successor()
@@ -190,44 +259,54 @@ class JobChain:
                 f"{most + 1} jobs in a row reached no new step (recovery.max_restarts={most})"
             )
 
-    def _claim_or_read(self) -> Record:
-        """mkdir picks who submits. The others wait for its word, unless it has died too."""
+    def _claim_or_read(self) -> SuccessorRecord:
+        """Gives the record of whoever made the claim, or an empty one if this process must submit.
+
+        It waits for another's record only so long, since that process may have died too.
+        """
         try:
             self._claim.mkdir()
-            self._claimed = True
+            self._made_claim = True
         except FileExistsError:
-            # Its own claim has no record if the disk was full.
-            deadline = time.monotonic() + (0 if self._claimed else 2 * CALL_SECONDS)
+            # This process does not wait for itself: its claim has no record if the disk was full.
+            deadline = time.monotonic() + (0 if self._made_claim else 2 * CALL_SECONDS)
             while not _read(self._claim) and time.monotonic() < deadline:
                 time.sleep(0.2)
-        return _read(self._claim) or Record()
+        return _read(self._claim) or SuccessorRecord()
 
-    def _records(self) -> dict[str, Record]:
+    def _records(self) -> dict[str, SuccessorRecord]:
+        """Reads every claim's record, by the id of its job."""
         folder = self._run.jobs
         claims = [folder / name for name in names_in(folder) if name.startswith("after-")]
         return {c.name.removeprefix("after-"): record for c in claims if (record := _read(c))}
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: SuccessorRecord) -> None:
         self._claim.mkdir(exist_ok=True)
         write_atomically(self._claim / "record.json", msgspec.json.encode(record))
 
 
-def _read(claim: Path) -> Record | None:
+def _read(claim: Path) -> SuccessorRecord | None:
     try:
-        return msgspec.json.decode((claim / "record.json").read_bytes(), type=Record)
+        return msgspec.json.decode((claim / "record.json").read_bytes(), type=SuccessorRecord)
     except FileNotFoundError:
         return None
 
 
 def _update(job: str, *changes: str) -> None:
-    """These only spare the run a delay, and Slurm may put them off for good on a shrunk job."""
+    """Tries once to change a job, and only warns if it cannot.
+
+    These changes only spare the run a delay, and Slurm may put them off for good on a shrunk job.
+    """
     try:
         call_once("scontrol", "update", f"JobId={job}", *changes)
     except (SlurmBusy, SlurmRefused) as error:
-        log.warning(f"job {job} keeps its {changes[0].partition('=')[0]}: {error}")
+        log.warning(
+            f"cannot set {' '.join(changes)} on job {job}, which may delay the run: {error}"
+        )
 
 
 def _final_state(job: str) -> str:
+    """Gives a job's state from the controller or else the accounts. Empty if neither has it."""
     if record := find_job(job):
         return record["State"]
     with contextlib.suppress(SlurmRefused):  # the site keeps no accounts

@@ -1,15 +1,20 @@
-"""What Slurm knows of jobs and nodes. Asked for by column, which all releases print alike."""
+"""What Slurm knows of jobs, and why they wait.
 
+squeue is asked for named columns, which all of Slurm's releases print alike.
+"""
+
+import contextlib
 import math
 import os
-from collections.abc import Iterable
+import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ..scheduler import JobEndReason
-from ..topology.hostlist import compress, expand
+from ..topology.hostlist import expand
 from .commands import SlurmRefused, call, call_once
 
 ENDED_STATES = {
@@ -17,41 +22,58 @@ ENDED_STATES = {
     *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE"),
 }
 
-_GLANCE_SECONDS = 10.0
+_QUICK_CALL_SECONDS = 10.0
 _SEPARATOR = "\x1f"
-_NOTHING = ("(null)", "N/A", "n/a", "None", "NONE", "Unknown")
+_EMPTY_VALUES = ("(null)", "N/A", "n/a", "None", "NONE", "Unknown")
 # A running job is RESIZING while it loses a node, and SIGNALING while it is sent a signal.
-_LIVE = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
-_REQUESTS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
+_LIVE_STATES = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+_TRES_COLUMNS = ("tres-per-job", "tres-per-node", "tres-per-socket", "tres-per-task")
 _COLUMNS = (
     *("JobID", "State", "Reason", "NodeList", "BatchFlag", "BatchHost", "TimeLeft", "TimeLimit"),
     *("EligibleTime", "PreemptTime", "RestartCnt", "Partition", "Account", "QOS", "Feature"),
-    *("Reservation", "TimeUsed", "EndTime", *_REQUESTS, "MaxNodes", "Network"),
+    *("Reservation", "TimeUsed", "EndTime", *_TRES_COLUMNS, "MaxNodes", "Network"),
     "Command",
 )
+_FIRST_REASON_SECONDS = 5.0
+_PAUSE_SECONDS = 0.5
+_QUOTA = re.compile(r"(Assoc|QOS)?(Grp|Max)(Cpu|CPU|Mem|Node|GRES|Billing)(?!\w*Per(Node|Limit))")
+_PENDING_REASONS = {
+    "Resources": "it is next, and too few nodes are free",
+    "Priority": "other jobs are ahead of it",
+    "Dependency": "the job before it has not left its nodes",
+    "BeginTime": "its start is put off",
+    "JobHeld": "it is held until `scontrol release`",
+    "ReqNodeNotAvail": "nodes that it needs are down, drained or reserved",
+    "BadConstraints": "no set of nodes has what it asks for",
+    "PartitionNodeLimit": "the partition allows no job of this size",
+    "PartitionTimeLimit": "slurm.time is more than the partition allows",
+}
 
 
 @dataclass(frozen=True)
 class JobRecord:
+    """One row of squeue, by column name. Slurm's various words for nothing read as empty."""
+
     columns: dict[str, str]
 
     def __getitem__(self, name: str) -> str:
-        return "" if self.columns[name] in _NOTHING else self.columns[name]
+        return "" if self.columns[name] in _EMPTY_VALUES else self.columns[name]
 
     @property
     def nodes(self) -> list[str]:
-        """The environment's list goes stale when a node fails. This one does not."""
+        """The nodes that the job has now. The environment's list goes stale when one fails."""
         return expand(self["NodeList"])
 
     @property
     def asks_for_gpus(self) -> bool:
-        return any("gpu" in self[name] for name in _REQUESTS)
+        return any("gpu" in self[name] for name in _TRES_COLUMNS)
 
     @property
     def asks_for_gpus_by_node(self) -> bool:
-        return [name for name in _REQUESTS if "gpu" in self[name]] == ["tres-per-node"]
+        return [name for name in _TRES_COLUMNS if "gpu" in self[name]] == ["tres-per-node"]
 
     def seconds(self, name: str) -> float:
+        """Reads a column of the form [DAYS-]HH:MM:SS. With no limit it is infinite."""
         if self[name] == "INVALID":  # the time left, once it has run out
             return 0.0
         if not self[name][:1].isdecimal():
@@ -61,22 +83,25 @@ class JobRecord:
         return int(days or 0) * 86_400 + sum(int(n) * 60**power for power, n in enumerate(parts))
 
     def time(self, name: str) -> float:
+        """Reads a column that holds a Unix time. An unknown time is infinitely far off."""
         return float(self[name]) if self[name].isdecimal() else math.inf
 
     def was_requeued(self, restarts: int) -> bool:
-        """`restarts` is the count that the job's script began with."""
+        """Whether Slurm has requeued the job since its script began with this restart count."""
         return int(self["RestartCnt"]) > restarts
 
     @property
     def is_live(self) -> bool:
-        return self["State"] in _LIVE
+        return self["State"] in _LIVE_STATES
 
     def ending(self, restarts: int, grace_ends: float = 0.0) -> JobEndReason | None:
-        """A job that is being ended shows as COMPLETING, whatever the reason.
+        """Gives why the job is being ended, or None if it is not.
 
-        `grace_ends` is the end that a preemption had set, which only an scancel brings forward.
+        The state alone does not tell, since it is COMPLETING whatever the reason. `grace_ends` is
+        the end time that a preemption had set, which only an scancel brings forward.
         """
-        state, reason = self["State"], self["Reason"]
+        state = self["State"]
+        reason = self["Reason"]
         if state == "CANCELLED":
             return "cancelled"
         if self.was_requeued(restarts):
@@ -92,29 +117,23 @@ class JobRecord:
 
 
 def find_job(job: str) -> JobRecord | None:
-    """None once the controller has forgotten it, which is minutes after it ended."""
+    """Gives a job's record, or None once the controller forgets it, minutes after its end."""
     return next(iter(_tasks(job)), None)
 
 
-def glance_at(job: str) -> JobRecord | None:
-    """As `find_job`, but asks only once, and raises for a job that is forgotten."""
-    command = _squeue("--states=all", f"--jobs={job}")
-    return next(iter(_records(call_once(*command, seconds=_GLANCE_SECONDS))), None)
-
-
 def excluded_from(job: str) -> str:
-    """The nodes that it may not have, for which squeue has no named column."""
+    """Gives the hostlist that a job may not have, for which squeue has no named column."""
     command = "squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format={_SEPARATOR}%x"
     return call(*command).partition(_SEPARATOR)[2].partition("\n")[0].strip()
 
 
 def job_states(job: str) -> list[str]:
-    """One for each task of an array. Empty once the controller has forgotten the job."""
+    """Gives the state of each task of a job or array. Empty once the controller forgets it."""
     return [task["State"] for task in _tasks(job)]
 
 
 def jobs_from(folder: Path) -> list[JobRecord]:
-    """The user's waiting and running jobs whose script lies in this folder, oldest first."""
+    """Lists the user's waiting and running jobs whose script lies in this folder, oldest first."""
     jobs = _jobs(f"--user={os.getuid()}", "--all")
     ours = [job for job in jobs if job["Command"].startswith(f"{folder}/")]
     return sorted(
@@ -131,7 +150,7 @@ def has_job(run: RunDirectory, last_job: str | None) -> bool | None:
         folder = run.jobs.resolve()
         owner = folder.stat().st_uid
         command = _squeue(f"--user={owner}", "--all")
-        jobs = _records(call_once(*command, seconds=_GLANCE_SECONDS))
+        jobs = _records(call_once(*command, seconds=_QUICK_CALL_SECONDS))
     except (OSError, UserError):
         return None
     for job in jobs:
@@ -140,24 +159,39 @@ def has_job(run: RunDirectory, last_job: str | None) -> bool | None:
     return False if owner == os.getuid() else None  # a site may hide other people's jobs
 
 
-def node_lines(column: str, *filters: str, partitions: str = "") -> list[tuple[str, str]] | None:
-    """Each node with one of sinfo's columns, once for each partition that it is in.
-
-    None where the site hides its nodes or partitions, as PrivateData can.
-    """
-    where = f"--partition={partitions}" if partitions else "--all"
-    try:
-        lines = call("sinfo", "--noheader", "--Node", where, f"--format=%N %{column}", *filters)
-    except SlurmRefused as error:
-        if "permission denied" in str(error).lower():
-            return None
-        raise
-    return [line.partition(" ")[::2] for line in lines.splitlines()]
+def pending_reason(job: str) -> str | None:
+    """Explains why a job waits. None unless it does, and Slurm says why at the first asking."""
+    with contextlib.suppress(UserError):
+        if (record := _find_job_once(job)) and record["State"] == "PENDING" and record["Reason"]:
+            return _explained(record["Reason"])
+    return None
 
 
-def drained(nodes: Iterable[str]) -> dict[str, str]:
-    """With the site's reason."""
-    return dict(node_lines("E", "--states=drain,fail", f"--nodes={compress(nodes)}") or ())
+def first_pending_reason(job: str) -> str | None:
+    """Does as `pending_reason` for a new job, which Slurm takes a few seconds to consider."""
+    deadline = time.monotonic() + _FIRST_REASON_SECONDS
+    with contextlib.suppress(UserError):
+        while (record := _find_job_once(job)) and record["State"] == "PENDING":
+            if record["Reason"]:
+                return _explained(record["Reason"])
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_PAUSE_SECONDS)
+    return None
+
+
+def is_quota(reason: str) -> bool:
+    """Whether this Reason names a limit that a job with fewer nodes may be within."""
+    return bool(_QUOTA.match(reason))
+
+
+def _explained(reason: str) -> str:
+    if is_quota(reason):
+        return f"it would exceed a quota ({reason})"
+    meaning = next(
+        (text for name, text in _PENDING_REASONS.items() if reason.startswith(name)), None
+    )
+    return f"{meaning} ({reason})" if meaning else reason
 
 
 def _tasks(job: str) -> list[JobRecord]:
@@ -182,3 +216,9 @@ def _records(output: str) -> list[JobRecord]:
     # A site's wrapper may print lines of its own.
     rows = (line.split(_SEPARATOR) for line in output.split("\n"))
     return [JobRecord(dict(zip(_COLUMNS, row, strict=False))) for row in rows if len(row) > 1]
+
+
+def _find_job_once(job: str) -> JobRecord | None:
+    """Does as `find_job`, but without retries, and raises for a job that is forgotten."""
+    command = _squeue("--states=all", f"--jobs={job}")
+    return next(iter(_records(call_once(*command, seconds=_QUICK_CALL_SECONDS))), None)

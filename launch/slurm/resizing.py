@@ -1,37 +1,48 @@
-"""Lowers the size of a job that waits for more nodes than it can have.
+"""Decides how many nodes a job asks for, and lowers that while it waits for more than it can have.
 
-A range of nodes does that by itself only without block topology and quotas. With either, a job
-asks for all its nodes, and a one-node job follows it after `slurm.full_size_seconds`. If the first
-still waits, the second lowers its size, which keeps its id and its place in the queue. Nothing
-else of the run is alive at that time to do it.
+A job asks for a range, or a cluster with no node to spare would never run it. Slurm picks well from
+a range only without block topology and quotas. With either, a job asks for all its nodes, and a
+one-node job, its resizer, follows it after `slurm.full_size_seconds`. If the first still waits, the
+resizer lowers its size, which keeps its id and its place in the queue. Nothing else of the run is
+alive at that time to do it.
 
-That job runs `python -m outlast.launch.slurm.resizing FOLDER JOB WAITS`.
+The resizer runs `python -m outlast.launch.slurm.resizing FOLDER JOB WAITS`.
 """
 
 import contextlib
+import math
 import os
+import re
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...run.errors import UserError
 from ...run.pretrained.copies import load_stored_settings
 from ...run.settings import Settings
 from ...run.settings.stored import SETTINGS
+from ...run.system.backoff import Backoff
 from ...run.system.logs import configure_logging, log
 from ..topology.hostlist import expand
 from .batch_script import log_pattern, sbatch_options
 from .commands import SlurmRefused, call, call_once
-from .node_range import NodeRange, is_quota
-from .queue import JobRecord, excluded_from, find_job, node_lines
-from .site import SiteConfig
+from .queue import JobRecord, excluded_from, find_job, is_quota
+from .site import SiteConfig, node_lines
 
-SCRIPT = "resize.sbatch"
+RESIZE_SCRIPT = "resize.sbatch"
 
+# With one of these, the user has decided the size.
+_SIZE_OPTIONS = ("--nodes", "--nodelist", "--ntasks", "--gpus")
+# Reasons for waiting that a smaller job would share.
+_NOT_ITS_SIZE = re.compile(r"Held|Dependency|BeginTime|Partition(Down|Inactive)|Reserv")
+_STEPS_TO_THE_LEAST = 3
 _LONGEST_PAUSE_SECONDS = 3600
-_MINUTES = 10
+_RESIZER_MINUTES = 10
+# The options of the run's job that do not apply to its resizer.
 _NOT_INHERITED = (
     *("--job-name", "--nodes", "--segment", "--switches", "--time", "--time-min", "--output"),
     *("--mail-user", "--mail-type", "--requeue", "--hold", "--begin", "--deadline", "--licenses"),
@@ -40,37 +51,103 @@ _NOT_INHERITED = (
 _IDLE = ("idle", "idle~", "planned", "reserved")
 
 
+@dataclass(frozen=True)
+class NodeRange:
+    """The sizes of job in which a run can train: from its fewest nodes to all, with spares."""
+
+    least: int
+    most: int
+    segment: int = 1
+    """Slurm refuses a count that sbatch's --segment does not divide."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> "NodeRange":
+        cluster = settings.cluster
+        most = cluster.nodes + cluster.spares
+        # A job that lacks the spare for an injected loss of a node would only queue again.
+        lost = {each.node for each in settings.faults if each.kind in ("kill_node", "freeze_node")}
+        least = min(cluster.fewest_nodes + len(lost), most)
+        given = settings.slurm.option("--segment") or ""
+        segment = max(int(given), 1) if given.isdecimal() else 1
+        least = math.ceil(least / segment) * segment
+        return cls(least, max(most - most % segment, least), segment)
+
+    def __str__(self) -> str:
+        return str(self.most) if self.least == self.most else f"{self.least}-{self.most}"
+
+    def largest(self, fits: Callable[[int], bool]) -> int:
+        """Gives the largest count that fits, or the least if none does."""
+        if fits(self.most):
+            return self.most
+        counts = range(self.most - self.segment, self.least, -self.segment)
+        index = bisect_left(counts, True, key=fits)
+        return counts[index] if index < len(counts) else self.least
+
+    def fewer(self, asked: int, reason: str, idle: int | None, exact: bool) -> int:
+        """Gives the count to ask for next, when a job has waited for `asked` with this Reason.
+
+        `idle` counts the nodes that it could have now, and is None where the site hides them.
+        `exact` says that it asks for one count. Otherwise Slurm itself takes as many as are idle.
+        """
+        if not is_quota(reason):
+            # The backfill scheduler clears a quota's Reason now and then, so none may mean one.
+            if (reason and not exact) or _NOT_ITS_SIZE.search(reason):
+                return asked
+            if idle is not None and idle < asked:  # with too few, even the least would wait
+                return idle - idle % self.segment if idle >= self.least else asked
+        return self.step_below(asked)  # Slurm does not say how many would do
+
+    def step_below(self, count: int) -> int:
+        """Gives the next count to try, so that a few such steps reach the least."""
+        fewer = count - math.ceil((self.most - self.least) / _STEPS_TO_THE_LEAST)
+        return max(fewer - fewer % self.segment, self.least)
+
+
+def is_adjustable(settings: Settings) -> bool:
+    """Whether the run can train at several sizes, and its user has not chosen one."""
+    nodes = NodeRange.of(settings)
+    return nodes.least < nodes.most and not any(map(settings.slurm.option, _SIZE_OPTIONS))
+
+
 class Resizer:
+    """Queues the resizer of one waiting job, and does that resizer's work."""
+
     def __init__(self, settings: Settings, folder: Path, job: str, site: SiteConfig) -> None:
-        """`folder` is the submission's."""
-        self._settings, self._folder, self._job, self._site = settings, folder, job, site
-        self._nodes, self._exact = NodeRange.of(settings), site.has_blocks
+        """`folder` is the submission's, and `job` is the one that waits."""
+        self._settings = settings
+        self._folder = folder
+        self._job = job
+        self._site = site
+        self._nodes = NodeRange.of(settings)
+        self._exact = site.has_blocks
 
     def queue(self, *options: str, waits: int = 0) -> None:
-        """Queues the next look at the job, which comes later each time that it was left to wait.
+        """Queues a resizer. `waits` counts those in a row that changed nothing, and delays it.
 
         If the site allows no such job, the waiting one gets a range, so that it can start at all.
         """
-        patience = self._settings.slurm.full_size_seconds
-        pause = min(patience * 2 ** min(waits, 16), max(patience, _LONGEST_PAUSE_SECONDS))
-        inherited = sbatch_options(self._settings, self._folder.parent)
-        command = shlex.join(["bash", str(self._folder / SCRIPT), self._job, str(waits)])
+        first = self._settings.slurm.full_size_seconds
+        pause = Backoff(first, max(first, _LONGEST_PAUSE_SECONDS)).pause(waits)
+        inherited = sbatch_options(self._settings, self._folder.parent, str(self._nodes))
+        command = shlex.join(["bash", str(self._folder / RESIZE_SCRIPT), self._job, str(waits)])
         arguments = [
             *(each for each in inherited if each.partition("=")[0] not in _NOT_INHERITED),
-            *(f"--job-name={_name(self._job)}", f"--time={_MINUTES}", *options),
+            *(f"--job-name={_resizer_name(self._job)}", f"--time={_RESIZER_MINUTES}", *options),
             f"--nodes={self._site.fewest_nodes}",
             f"--output={log_pattern(self._folder.parent, f'{self._job}-resize.log')}",
             # Wrapped, so that it does not count as a job of the run.
             *(f"--begin=now+{round(pause)}", f"--wrap=exec {command}"),
         ]
         try:
-            excluded = excluded_from(self._job)
-            call("sbatch", *arguments, *([f"--exclude={excluded}"] if excluded else []))
+            if excluded := excluded_from(self._job):
+                arguments.append(f"--exclude={excluded}")
+            call("sbatch", *arguments)
         except UserError as error:
             log.warning(f"no job can be queued to adjust the size of job {self._job}: {error}")
-            self._settle()
+            self._fall_back_to_range()
 
-    def look(self, waits: int) -> None:
+    def adjust(self, waits: int) -> None:
+        """Lowers the waiting job's size if that may start it, and queues the next resizer."""
         job = find_job(self._job)
         if job is None or job["State"] != "PENDING":
             return
@@ -79,7 +156,9 @@ class Resizer:
         if time.time() - job.time("EligibleTime") < self._settings.slurm.full_size_seconds / 2:
             self.queue(later, waits=0 if job["EligibleTime"] else waits + 1)  # it has hardly waited
             return
-        asked, least, reason = int(job["MaxNodes"]), self._nodes.least, job["Reason"]
+        asked = int(job["MaxNodes"])
+        least = self._nodes.least
+        reason = job["Reason"]
         count = self._nodes.fewer(asked, reason, _idle_nodes(job), self._exact)
         if count < asked:
             log.info(
@@ -91,7 +170,7 @@ class Resizer:
         if count > least:
             self.queue(later, waits=0 if count < asked else waits + 1)
 
-    def _settle(self) -> None:
+    def _fall_back_to_range(self) -> None:
         with contextlib.suppress(UserError):
             if (job := find_job(self._job)) and job["State"] == "PENDING":
                 least = self._nodes.least
@@ -99,29 +178,30 @@ class Resizer:
                 self._resize(least, most)
 
     def _resize(self, least: int, most: int) -> bool:
+        """Gives whether Slurm took the new size."""
         try:
             # Slurm refuses ExcNodeList once the job runs, when NumNodes would take nodes from it.
             changes = f"ExcNodeList={excluded_from(self._job)}", f"NumNodes={least}-{most}"
             call("scontrol", "update", f"JobId={self._job}", *changes)
         except SlurmRefused as error:
-            log.warning(f"job {self._job} keeps its size: {error}")
+            log.warning(f"cannot change the size of job {self._job}: {error}")
             return False
         return True
 
 
 def cancel_resizers(jobs: Sequence[str]) -> None:
-    """For jobs that wait no more. One that is missed starts, finds nothing to do, and ends."""
+    """Cancels the resizers of jobs that wait no more. One that is missed ends by itself."""
     for job in jobs:
         with contextlib.suppress(UserError):
-            call_once("scancel", f"--user={os.getuid()}", f"--name={_name(job)}")
+            call_once("scancel", f"--user={os.getuid()}", f"--name={_resizer_name(job)}")
 
 
-def _name(job: str) -> str:
+def _resizer_name(job: str) -> str:
     return f"outlast-resize-{job}"
 
 
 def _idle_nodes(job: JobRecord) -> int | None:
-    """With this job's own, which are about to be."""
+    """Counts the nodes that the job could have, with the resizer's own. None if they are hidden."""
     states = node_lines("T", partitions=job["Partition"])
     if states is None:
         return None
@@ -131,9 +211,10 @@ def _idle_nodes(job: JobRecord) -> int | None:
 
 
 def main(folder: str, job: str, waits: str) -> None:
+    """Runs as the resizer of `job`."""
     settings = load_stored_settings(Path(folder, SETTINGS))
     site = SiteConfig.ask(settings.slurm.chosen_partition)
-    Resizer(settings, Path(folder), job, site).look(int(waits))
+    Resizer(settings, Path(folder), job, site).adjust(int(waits))
 
 
 if __name__ == "__main__":

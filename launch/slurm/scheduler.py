@@ -1,4 +1,4 @@
-"""The `slurm` scheduler: an agent on each node of the allocation, and sentinels on a few."""
+"""Chooses where `outlast run` trains, and in an allocation starts its agents and sentinels."""
 
 import asyncio
 import contextlib
@@ -11,41 +11,100 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.events import Ended
+from ...run.journal.reading import read_state
 from ...run.settings import Settings
 from ...run.system.logs import log
+from ...run.text import plural
 from ..channel import Address
+from ..local import LocalScheduler
 from ..protocol import OWN_NAME, SECRET
-from ..scheduler import StartReport
+from ..scheduler import Scheduler, StartReport
 from ..waiting import in_thread
-from .batch_script import SUBMISSION
-from .commands import clean_environment
+from .batch_script import SUBMISSION, run_setup
+from .commands import clean_environment, retry_forever
+from .ending import EndingJob, end_chain
 from .images import check_image, python_command
-from .job import SlurmJob
-from .posts import SentinelPool
-from .queue import node_lines
-from .site import SiteConfig
+from .job import SlurmJob, with_job_options
+from .job_chain import submit_first_job
+from .preflight import check_job
+from .resizing import cancel_resizers
+from .sentinel import SentinelPool
+from .site import SiteConfig, excluded_by_history, node_lines
 from .steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
 
-_ROUND_SECONDS = 1.0
+# train.sbatch sets this, so that its one-node job submits one of the right size.
+_MAY_RESIZE = "OUTLAST_MAY_RESIZE"
+_REFILL_SECONDS = 1.0
+
+
+def choose_scheduler(settings: Settings, script: Sequence[str]) -> Scheduler | None:
+    """Gives Slurm's scheduler in an allocation, and otherwise the local one.
+
+    Gives None if this job has nothing to do: it was cancelled, or has queued a larger one instead.
+    """
+    if "SLURM_JOB_ID" not in os.environ or not settings.slurm.enabled:
+        return LocalScheduler(settings)
+    if SUBMISSION not in os.environ:
+        run_setup(settings.slurm.setup)
+    return retry_forever(lambda: _choose_in_job(settings, script))
+
+
+def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | None:
+    job = SlurmJob(settings)
+    cluster = settings.cluster
+    if job.was_submitted:
+        cancel_resizers([job.id])
+    if job.is_unwanted():
+        log.info(
+            f"job {job.id} has nothing to do: the run was stopped or cancelled before it began"
+        )
+        if read_state(RunDirectory.of(settings).journal).state == "queued":
+            ended = Ended.as_asked(f": the job before job {job.id} was cancelled")
+            end_chain(settings, EndingJob.current(supervisor_is_gone=False), ended)
+        return None
+    count = len(job.record.nodes)
+    least = cluster.fewest_nodes
+    if count >= least or job.was_submitted:
+        if count < (wanted := cluster.nodes + cluster.spares):
+            log.warning(f"job {job.id} has {count} of the {wanted} nodes that the run can use")
+        return SlurmScheduler(settings, script, job)
+    shortage = f"job {job.id} has {plural(count, 'node')}, and the run needs {least}"
+    if count > 1:
+        raise UserError(f"{shortage}. Try sbatch --nodes={cluster.nodes + cluster.spares}.")
+    if _MAY_RESIZE not in os.environ:
+        log.info(f"{shortage}, so they are simulated on this one")
+        return LocalScheduler(settings)
+    resized = with_job_options(settings, job.record)
+    check_job(resized, script).raise_problems()
+    successor = submit_first_job(resized, script, excluded_by_history(settings))
+    log.info(f"{shortage}: it goes on in job {successor}")
+    return None
 
 
 class SlurmScheduler:
+    """Implements `Scheduler` with srun: an agent on every node, and a sentinel on a few."""
+
     real_nodes = True
     gpus_per_node = None
 
     def __init__(self, settings: Settings, script: Sequence[str], job: SlurmJob) -> None:
         check_image(settings)
-        self.job, self.nodes = job, job.record.nodes
-        self.host, self._site = _own_address(self.nodes), SiteConfig.ask()
-        self._settings, self._script, self._run = settings, script, RunDirectory.of(settings)
+        self.job = job
+        self.nodes = job.record.nodes
+        self.host = _own_address(self.nodes)
+        self._site = SiteConfig.ask()
+        self._settings = settings
+        self._script = script
+        self._run = RunDirectory.of(settings)
         self._agents: dict[str, JobStep] = {}
         self._agent_steps: list[JobStep] = []
         self._step_numbers = itertools.count()
-        self._posts = SentinelPool(self.nodes, job.record["BatchHost"], self._start_sentinel)
-        self._rounds: asyncio.Task[None] | None = None
+        self._sentinels = SentinelPool(self.nodes, job.record["BatchHost"], self._start_sentinel)
+        self._refilling: asyncio.Task[None] | None = None
 
     def start(self, supervisor: Address, secret: bytes) -> None:
-        self.job.adopt(self._script)
+        self.job.prepare(self._script)
         self._run.node_log("").parent.mkdir(exist_ok=True)
         self._supervisor = list(map(str, supervisor))
         submission = self.job.submission
@@ -61,7 +120,7 @@ class SlurmScheduler:
         # One step for all: an srun for each node would swamp the controller.
         self._start_agents(self.nodes)
         if self.job.is_batch:
-            self._rounds = asyncio.create_task(self._make_rounds())
+            self._refilling = asyncio.create_task(self._refill_sentinels())
 
     def has_exited(self, node: str) -> bool:
         return self._agents[node].has_exited(node)
@@ -75,8 +134,11 @@ class SlurmScheduler:
         return self._agent_steps[0].report()
 
     def fence(self, node: str) -> None:
-        """Slurm cannot end one task of a step. The agent's replacement does, or the job's end."""
-        self._posts.give_up(node)
+        """Only gives up the node's sentinel, since Slurm cannot end one task of a step.
+
+        What still runs there is ended by the agent's replacement, or by the job's end.
+        """
+        self._sentinels.give_up(node)
 
     def revive(self, node: str) -> None:
         if self._site.has_slingshot:
@@ -84,11 +146,11 @@ class SlurmScheduler:
         self._start_agents([node])
 
     async def close(self) -> None:
-        """The sentinels stay until the job ends, since the run has yet to be handed over."""
-        if self._rounds:
-            self._rounds.cancel()
+        """Ends the agents. The sentinels stay, since the run has yet to be handed over."""
+        if self._refilling:
+            self._refilling.cancel()
         with contextlib.suppress(OSError):
-            await in_thread(self.job.dismissal.touch)
+            await in_thread(self.job.agents_done.touch)
         running = [step for step in self._agent_steps if step.running]
         await asyncio.gather(*(in_thread(step.end) for step in running))
 
@@ -97,29 +159,31 @@ class SlurmScheduler:
         options += ["--job-name=agent", *gpu_options(self._settings, self.job.record)]
         agent = [*python, "-m", "outlast.launch.agent", OWN_NAME, *self._supervisor]
         agent = [*logged_by_node(self._run.node_log(NODE)), *agent]
-        self._agent_steps.append(step := self._step(nodes, *options, *agent))
+        step = self._step(nodes, *options, *agent)
+        self._agent_steps.append(step)
         self._agents |= dict.fromkeys(nodes, step)
 
     def _start_sentinel(self, node: str) -> JobStep:
-        log = self.job.submission.folder.parent / f"{self.job.id}-sentinel-{NODE}.log"
+        path = self.job.submission.folder.parent / f"{self.job.id}-sentinel-{NODE}.log"
         sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *self._supervisor]
-        return self._step([node], "--job-name=sentinel", NO_GPUS, *logged_by_node(log), *sentinel)
+        return self._step([node], "--job-name=sentinel", NO_GPUS, *logged_by_node(path), *sentinel)
 
-    async def _make_rounds(self) -> None:
+    async def _refill_sentinels(self) -> None:
         while True:
-            with contextlib.suppress(OSError):  # a full disk: the next round tries again
-                await self._posts.fill()
-            await asyncio.sleep(_ROUND_SECONDS)
+            with contextlib.suppress(OSError):  # a full disk: the next pass tries again
+                await self._sentinels.fill()
+            await asyncio.sleep(_REFILL_SECONDS)
 
     def _step(self, nodes: Sequence[str], *arguments: str) -> JobStep:
         name = f"{self.job.id}-srun-{next(self._step_numbers)}.log"
-        log = self.job.submission.folder.parent / name
-        return JobStep(self.job.id, nodes, arguments, self._environment, log)
+        srun_log = self.job.submission.folder.parent / name
+        return JobStep(self.job.id, nodes, arguments, self._environment, srun_log)
 
 
 def _own_address(nodes: Sequence[str]) -> str:
-    """The one that leads to the nodes. A host's own name often gives a loopback address."""
-    ends, here = [nodes[-1], nodes[0]], socket.gethostname()
+    """Gives this host's address on the way to the nodes. Its own name often gives a loopback."""
+    ends = [nodes[-1], nodes[0]]
+    here = socket.gethostname()
     listed = node_lines("o", f"--nodes={','.join(ends)}")
     if listed is None:
         log.warning("the site hides its nodes from sinfo, so the run cannot see one being drained")
@@ -134,7 +198,7 @@ def _own_address(nodes: Sequence[str]) -> str:
 
 
 def _routes_to(host: str) -> list[IPv4Address | IPv6Address]:
-    """This host's own address on the way to each of another's."""
+    """Gives this host's own address on the way to each of another host's addresses."""
     routes = []
     with contextlib.suppress(OSError):
         for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):

@@ -1,4 +1,4 @@
-"""A job step with one task on each of some nodes, which can outlive any of them."""
+"""Starts job steps with srun, and follows their tasks."""
 
 import contextlib
 import itertools
@@ -30,28 +30,32 @@ _END_SECONDS = 5.0
 
 
 def gpus_of_a_node(settings: Settings) -> int:
-    """As Slurm has given them to this job."""
+    """Counts the GPUs that Slurm has given this job on this node, unless it trains on CPUs."""
     return 0 if settings.train.device == "cpu" else int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
 def gpu_options(settings: Settings, job: JobRecord) -> list[str]:
-    """For a step that needs each node's GPUs.
+    """Gives srun's options for a step that needs each node's GPUs.
 
     A step inherits its job's request, which is right only if that was for each node. A total would
     be spread over the step's own nodes or tasks, and what --exclusive brought is not inherited.
     """
     if job.asks_for_gpus_by_node:
         return []
-    count, ranks = gpus_of_a_node(settings), settings.cluster.ranks_per_node
+    count = gpus_of_a_node(settings)
+    ranks = settings.cluster.ranks_per_node
     if job.asks_for_gpus and settings.train.device != "cpu":
         count = min(count or ranks, ranks)  # other nodes may have been given fewer than this one
-    return [f"--gres=gpu:{count}"] if count else [NO_GPUS] if job.asks_for_gpus else []
+    if count:
+        return [f"--gres=gpu:{count}"]
+    return [NO_GPUS] if job.asks_for_gpus else []
 
 
 def logged_by_node(output: Path, errors: Path | None = None) -> list[str]:
-    """Goes before a task's command, to append what it prints to files with NODE in their names.
+    """Gives a prefix for a task's command, which appends its output to a file for its node.
 
-    srun's own %N is the host's name up to Slurm 25.05, which may not be the node's.
+    The paths hold `NODE` where the node's name goes. srun's own %N is the host's name up to Slurm
+    25.05, which may not be the node's.
     """
     script = 'exec >>"$1$SLURMD_NODENAME$2" 2>>"$3$SLURMD_NODENAME$4"; shift 4; exec "$@"'
     halves = (str(path).rpartition(NODE)[::2] for path in (output, errors or output))
@@ -59,6 +63,11 @@ def logged_by_node(output: Path, errors: Path | None = None) -> list[str]:
 
 
 class JobStep:
+    """An srun with one task on each of some nodes, which can outlive any of them.
+
+    It starts at once. A thread reads which tasks have ended from what srun prints.
+    """
+
     def __init__(
         self,
         job: str,
@@ -67,7 +76,7 @@ class JobStep:
         environment: Mapping[str, str],
         log: Path,
     ) -> None:
-        """`log` takes srun's own words. With a pipe, srun would die with the supervisor."""
+        """`log` takes what srun itself prints. With a pipe, srun would die with the supervisor."""
         self._command = [
             *("srun", f"--jobid={job}", f"--nodelist={compress(nodes)}", f"--nodes={len(nodes)}"),
             *(f"--ntasks={len(nodes)}", "--ntasks-per-node=1", "--overlap"),
@@ -76,12 +85,13 @@ class JobStep:
             *("--open-mode=append", *arguments),
         ]
         # Or, where a site sets OOMKillStep, one rank out of memory would end every node's task.
-        self._environment, self._log = {**environment, "SLURM_OOM_KILL_STEP": "0"}, log
+        self._environment = {**environment, "SLURM_OOM_KILL_STEP": "0"}
+        self._log = log
         self._nodes = nodes
         self._exited: set[str] = set()
-        self._unwanted = threading.Event()
+        self._no_retry = threading.Event()
         self._srun = self._start()
-        self._follower = threading.Thread(target=self._see_through, daemon=True)
+        self._follower = threading.Thread(target=self._run_until_done, daemon=True)
         self._follower.start()
 
     @property
@@ -92,9 +102,10 @@ class JobStep:
         return node in self._exited or not self.running
 
     def report(self) -> StartReport:
+        """Reads from srun's log whether it aborted the step, and the first error that it gave."""
         text = self._log.read_text(errors="replace")
-        said = [line for line in text.splitlines() if line.strip() and not _TASK_ENDED.match(line)]
-        return StartReport(bool(_ABORTED.search(text)), said[0] if said else "")
+        lines = [line for line in text.splitlines() if line.strip() and not _TASK_ENDED.match(line)]
+        return StartReport(bool(_ABORTED.search(text)), lines[0] if lines else "")
 
     def wait(self, seconds: float) -> None:
         self._follower.join(seconds)
@@ -105,14 +116,17 @@ class JobStep:
         Whatever its options, srun kills every task when it finds that one node has lost its part
         of the step, as a node that reboots has.
         """
-        self._unwanted.set()
+        self._no_retry.set()
         # Stopped first, since srun's helper kills the step if it sees srun die.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             self._signal_srun_and_helper(number)
 
     def end(self) -> None:
-        """On SIGTERM srun has its tasks killed, and then waits for dead nodes too."""
-        self._unwanted.set()
+        """Ends srun and its tasks.
+
+        On SIGTERM srun has its tasks killed, but then waits for dead nodes too, so it is killed.
+        """
+        self._no_retry.set()
         self._srun.terminate()
         self.wait(_END_SECONDS)
         self._signal_srun_and_helper(signal.SIGKILL)  # the helper can outlive it
@@ -132,24 +146,26 @@ class JobStep:
                 start_new_session=True,  # Ctrl-C is for the supervisor alone
             )
 
-    def _see_through(self) -> None:
+    def _run_until_done(self) -> None:
+        """Follows srun, and starts it again for as long as a busy controller refuses the step."""
         with contextlib.suppress(OSError):
-            for pause in commands.pauses_without_end():
+            for pause in commands.BACKOFF:
                 self._follow()
-                complaints = _NOT_BEGUN.findall(self._log.read_text(errors="replace"))
-                if not any(map(commands.means_busy, complaints)) or self._unwanted.wait(pause):
+                errors = _NOT_BEGUN.findall(self._log.read_text(errors="replace"))
+                if not any(map(commands.means_busy, errors)) or self._no_retry.wait(pause):
                     break
                 self._srun = self._start()
         self._srun.wait()
 
     def _follow(self) -> None:
+        """Notes the nodes whose tasks end, until srun exits."""
         with self._log.open(errors="replace") as file:
             while self._srun.poll() is None:
-                said = file.read()
-                if _ABORTED.search(said):  # all at once, so that none seems to fail by itself
+                lines = file.read()
+                if _ABORTED.search(lines):  # all at once, so that none seems to fail by itself
                     self._exited.update(self._nodes)
                 with contextlib.suppress(HostlistError):
-                    for nodes in _TASK_ENDED.findall(said):
+                    for nodes in _TASK_ENDED.findall(lines):
                         self._exited.update(expand(nodes))
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._srun.wait(_FOLLOW_SECONDS)

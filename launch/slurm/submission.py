@@ -1,4 +1,4 @@
-"""A folder with code, settings and a batch script, frozen for all the jobs that continue a run."""
+"""Freezes a run's code and settings, and submits jobs that run them."""
 
 import re
 import shutil
@@ -15,34 +15,35 @@ from ...run.errors import UserError
 from ...run.pretrained.copies import load_stored_settings
 from ...run.settings import Settings, store_settings
 from ...run.settings.stored import SETTINGS
-from ...run.system.files import names_in, write_atomically
+from ...run.system.files import write_atomically
 from ...run.system.logs import log
 from ...run.system.software import CODE, PACKAGES
 from ...run.text import natural_order
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
-from . import resizing
 from .batch_script import batch_script, resize_script, sbatch_options
 from .commands import SlurmRefused, call, call_once, retry
-from .node_history import boot_times
-from .node_range import NodeRange, is_adjustable
-from .queue import jobs_from, node_lines
-from .site import SiteConfig
+from .queue import jobs_from
+from .resizing import RESIZE_SCRIPT, NodeRange, Resizer, is_adjustable
+from .site import SiteConfig, boot_times, node_lines
 
 _TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
 _UNKNOWN_NODE = re.compile("invalid node name", re.I)
 
 
 class TooFewNodes(SlurmRefused):
-    """The exclusions leave fewer than the run needs."""
+    """The exclusions leave fewer nodes than the run needs."""
 
 
 class _Options(msgspec.Struct):
+    """The content of a submission's options.json."""
+
     sbatch: list[str]
     version: Literal[1] = 1
 
 
 def copy_code(folder: Path) -> None:
+    """Copies Outlast into a folder that can then lead PYTHONPATH."""
     for package in PACKAGES:
         shutil.copytree(CODE / package, folder / "outlast" / package)
     # A regular package hides the installed one, where a namespace would merge with it.
@@ -50,6 +51,7 @@ def copy_code(folder: Path) -> None:
 
 
 def note_queued(run: RunDirectory, job: str) -> None:
+    """Records the job that the run waits for, which `outlast status` reads."""
     record = {"version": 1, "job": job, "time": time.time(), "run": str(run.root)}
     content = msgspec.json.encode(record)
     run.journal.mkdir(exist_ok=True)
@@ -58,15 +60,21 @@ def note_queued(run: RunDirectory, job: str) -> None:
 
 @dataclass(frozen=True)
 class Submission:
+    """A folder with code, settings and a batch script, shared by the jobs of one chain.
+
+    They are frozen so that nothing which the user edits or upgrades later changes a queued job.
+    """
+
     folder: Path
 
     @classmethod
     def all_of(cls, run: RunDirectory) -> list["Submission"]:
-        folder = run.jobs
-        return [cls(folder / name) for name in names_in(folder) if name.isdecimal()]
+        """Lists a run's submissions, oldest first."""
+        return list(map(cls, run.submissions()))
 
     @classmethod
     def next_of(cls, run: RunDirectory) -> "Submission":
+        """Gives the run's next submission, which does not exist until it is frozen."""
         last = max((int(each.folder.name) for each in cls.all_of(run)), default=0)
         return cls(run.jobs / f"{last + 1:04d}")
 
@@ -82,12 +90,13 @@ class Submission:
         return load_stored_settings(self.folder / SETTINGS)
 
     def render(self, settings: Settings, script: Sequence[str]) -> str:
-        options = sbatch_options(settings, self.folder.parent)
-        return batch_script(settings, script, options, self.folder)
+        """Gives the batch script, and writes nothing."""
+        return batch_script(settings, script, self._options_for(settings), self.folder)
 
     def freeze(self, settings: Settings, script: Sequence[str]) -> None:
+        """Creates the folder, with all that a job needs."""
         text = self.render(settings, script)
-        options = _Options(sbatch_options(settings, self.folder.parent))
+        options = _Options(self._options_for(settings))
         try:
             self.folder.mkdir(parents=True)
             copy_code(self.code)
@@ -98,12 +107,12 @@ class Submission:
             )
             write_atomically(self.script, text.encode(), private=True)
             resizer = resize_script(settings, self.folder).encode()
-            write_atomically(self.folder / resizing.SCRIPT, resizer, private=True)
+            write_atomically(self.folder / RESIZE_SCRIPT, resizer, private=True)
         except OSError as error:
             raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
 
     def exclusion(self, exclude: Exclusions) -> str:
-        """A value for sbatch's --exclude, with which the job can still start."""
+        """Gives a value for sbatch's --exclude, with which the job can still start."""
         if exclude.identified_at:
             exclude = exclude.without_rebooted(boot_times())
         strict = self._with_the_users_own(exclude.nodes)
@@ -118,7 +127,7 @@ class Submission:
     def submit(self, exclude: Exclusions, *options: str, besides: Collection[str] = ()) -> str:
         """Leaves the run with exactly one job, `besides` these, and gives its id."""
         # On the command line too, where SBATCH_* variables cannot override them.
-        command = ["sbatch", "--parsable", *self._options(), *options]
+        command = ["sbatch", "--parsable", *self._frozen_options(), *options]
         if excluded := self.exclusion(exclude):
             command.append(f"--exclude={excluded}")
         settings = self.read_settings()
@@ -145,20 +154,24 @@ class Submission:
         if duplicates:
             call("scancel", *duplicates)
         if site and (site.has_blocks or site.has_quotas):
-            resizing.Resizer(settings, self.folder, first, site).queue(*options)
+            Resizer(settings, self.folder, first, site).queue(*options)
         return first
 
-    def updates(self, exclude: Exclusions, resized: bool) -> list[str]:
-        """What scontrol must change in a waiting job, for it to start without these nodes.
+    def scontrol_changes(self, exclude: Exclusions, resized: bool) -> list[str]:
+        """Gives what scontrol must change in a waiting job, for it to start without these nodes.
 
-        `resized` says whether a job follows it that can lower its size.
+        `resized` says whether the job has a resizer, which can lower its size later.
         """
-        excluded, settings = self.exclusion(exclude), self.read_settings()
+        excluded = self.exclusion(exclude)
+        settings = self.read_settings()
         changes = [f"ExcNodeList={excluded}"]
         if is_adjustable(settings) and SiteConfig.ask(settings.slurm.chosen_partition).has_blocks:
-            nodes = NodeRange.of(settings)
-            most = self._largest_size(settings, excluded) if resized else nodes.most
-            changes.append(f"NumNodes={most if resized else nodes.least}-{most}")
+            if resized:
+                count = self._largest_size(settings, excluded)
+                changes.append(f"NumNodes={count}-{count}")
+            else:
+                nodes = NodeRange.of(settings)
+                changes.append(f"NumNodes={nodes.least}-{nodes.most}")
         return changes
 
     def _largest_size(self, settings: Settings, excluded: str) -> int:
@@ -168,16 +181,17 @@ class Submission:
         return NodeRange.of(settings).largest(fits)
 
     def _with_the_users_own(self, nodes: Collection[str]) -> str:
-        """History may name nodes that are gone, which sbatch would refuse."""
+        """Gives a hostlist of these nodes, and of those that `slurm.options` excludes."""
         chosen = [
             node
-            for option in self._options()
+            for option in self._frozen_options()
             if option.startswith("--exclude=")
             for node in expand(option.partition("=")[2])
         ]
         return compress(sorted(self._known(sorted(nodes)).union(chosen), key=natural_order))
 
     def _known(self, nodes: Sequence[str]) -> set[str]:
+        """Leaves out the names of nodes that are gone, which sbatch would refuse."""
         listed = node_lines("T") if nodes else []
         if listed is None:  # then only sbatch can tell, and only of one name at a time
             return {node for node in nodes if not _UNKNOWN_NODE.search(self._refusal(node) or "")}
@@ -187,14 +201,27 @@ class Submission:
         return bool(_TOO_FEW.search(self._refusal(excluded) or ""))
 
     def _refusal(self, excluded: str, *options: str) -> str | None:
-        """Only Slurm can tell, with its constraints, reservations and nodes that are down."""
+        """Gives why sbatch would refuse this job, or None if it would take it.
+
+        Only Slurm can tell, with its constraints, reservations and nodes that are down.
+        """
         without = [f"--exclude={excluded}"] if excluded else []
         try:
-            call("sbatch", "--test-only", *self._options(), *without, *options, str(self.script))
+            call(
+                "sbatch",
+                "--test-only",
+                *self._frozen_options(),
+                *without,
+                *options,
+                str(self.script),
+            )
         except SlurmRefused as error:
             return str(error)
         return None
 
-    def _options(self) -> list[str]:
+    def _options_for(self, settings: Settings) -> list[str]:
+        return sbatch_options(settings, self.folder.parent, str(NodeRange.of(settings)))
+
+    def _frozen_options(self) -> list[str]:
         content = (self.folder / "options.json").read_bytes()
         return msgspec.json.decode(content, type=_Options).sbatch

@@ -14,6 +14,7 @@ from outlast.launch.slurm.queue import find_job
 from outlast.launch.slurm.submission import Submission
 from outlast.run.directory import RunDirectory
 from outlast.run.settings import load_settings
+from outlast.run.system.backoff import Backoff
 from support.cluster import SCRIPT, start_cluster
 
 # A job that resizes another goes on to its work, with Slurm's own commands. Any other sleeps.
@@ -34,7 +35,7 @@ class Site:
             self.wrap(name)
         monkeypatch.setenv("CLUSTER_DIR", cluster.environment["CLUSTER_DIR"])
         monkeypatch.setenv("PATH", f"{self.folder}:{self._path}")
-        monkeypatch.setattr(commands, "PAUSES", (0.01,) * 5)
+        monkeypatch.setattr(commands, "BACKOFF", Backoff(0.01, 0.01))
         monkeypatch.chdir(self.folder)
         self.saving = self.folder / "saving"
 

@@ -10,10 +10,11 @@ from outlast.launch.scheduler import Exclusions, JobCancelled
 from outlast.launch.slurm import sentinel
 from outlast.launch.slurm.batch_script import SUBMISSION
 from outlast.launch.slurm.commands import SlurmRefused
-from outlast.launch.slurm.ending import EndingJob, end_chain
+from outlast.launch.slurm.ending import EndingJob, end_chain, error_in
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import epochs, read_state
+from outlast.run.system.logs import configure_logging, log
 from support.cluster import ClusterRun, start_cluster
 from support.in_process import in_process, outlast
 from support.scripted_run import ScriptedRun, settings_for
@@ -95,10 +96,26 @@ def test_a_sentinel_says_why_no_job_follows(settings, told, monkeypatch, error, 
     watcher = sentinel.Sentinel.__new__(sentinel.Sentinel)
     watcher._settings, watcher._run, watcher._first_step = settings, RunDirectory(run.root), 0
     watcher._job = SimpleNamespace(id="7", hand_over=hand_over)
-    assert watcher._pass_on(Exclusions(), run.journal.state) is None
+    assert watcher._hand_over(Exclusions(), run.journal.state) is None
     ended = read_state(run.root / "journal").ended
     assert (ended.state, ended.reason.endswith(str(error))) == (state, True)
     assert ended.reason in told.read_text()
+
+
+@pytest.mark.parametrize("times", [False, True])
+def test_of_outlasts_lines_in_a_jobs_log_only_an_error_is_quoted(capsys, times):
+    configure_logging(times=times)
+    log.info("step 5")
+    log.warning("the disk is slow")
+    log.error("the disk is full")
+    configure_logging(times=False)
+    lines = "".join(capsys.readouterr()).splitlines()
+    assert list(map(error_in, lines)) == [None, None, "the disk is full"]
+
+
+def test_of_other_lines_in_a_jobs_log_only_a_python_exception_is_quoted():
+    exception = "ModuleNotFoundError: No module named 'yaml'"
+    assert (error_in(exception), error_in("export TOKEN=hunter2")) == (exception, None)
 
 
 @pytest.mark.slow

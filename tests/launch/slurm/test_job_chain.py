@@ -12,6 +12,7 @@ from outlast.launch.slurm import commands
 from outlast.launch.slurm.queue import JobRecord, find_job, has_job
 from outlast.launch.slurm.submission import TooFewNodes
 from outlast.run.directory import RunDirectory
+from outlast.run.system.backoff import Backoff
 
 pytestmark = pytest.mark.slow
 
@@ -182,7 +183,8 @@ def test_jobs_that_get_nowhere_do_not_go_on_for_ever(site):
 
 
 def test_a_command_that_hangs_is_given_up_and_tried_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "PAUSES", (0.01,))
+    monkeypatch.setattr(commands, "BACKOFF", Backoff(0.01, 0.01))
+    monkeypatch.setattr(commands, "RETRIES", 1)
     monkeypatch.setattr(commands, "CALL_SECONDS", 0.2)
     with pytest.raises(commands.SlurmBusy, match="no answer"):
         commands.call("sleep", "1000")

@@ -9,10 +9,10 @@ import pytest
 
 from outlast.launch.scheduler import Exclusions
 from outlast.launch.slurm import job_chain
-from outlast.launch.slurm.choosing import choose_scheduler
 from outlast.launch.slurm.commands import clean_environment
 from outlast.launch.slurm.job import SlurmJob
 from outlast.launch.slurm.queue import find_job
+from outlast.launch.slurm.scheduler import choose_scheduler
 from outlast.launch.slurm.steps import JobStep, gpu_options
 from outlast.launch.supervisor.job_monitor import JobMonitor
 from outlast.run.journal import events as ev
@@ -22,9 +22,9 @@ from support.supervising import supervising
 pytestmark = pytest.mark.slow
 
 
-def busy_at_first(times, complaint):
+def busy_at_first(times, message):
     return f'echo >>"$0.asked"; [ $(wc -l <"$0.asked") -gt {times} ] || ' + (
-        f'{{ echo "{complaint}: Socket timed out" >&2; exit 1; }}; REAL'
+        f'{{ echo "{message}: Socket timed out" >&2; exit 1; }}; REAL'
     )
 
 

@@ -247,11 +247,11 @@ def test_one_node_becomes_a_job_of_the_right_size_whose_agents_run_in_the_image(
 def test_in_an_interactive_allocation_the_supervisor_stays_on_the_login_node():
     with start_cluster(nodes=2) as cluster:
         run = ClusterRun(cluster)
-        rehearsal = faults({"kind": "kill_node", "step": 3, "node": "node0"})
+        fault = faults({"kind": "kill_node", "step": 3, "node": "node0"})
         (cluster.work / "always").write_text(
             "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1': (folder / 'finish').touch()"
         )
-        arguments = run.arguments("cluster.spares=1", rehearsal, script=steps_script(cluster))
+        arguments = run.arguments("cluster.spares=1", fault, script=steps_script(cluster))
         cluster.login("salloc", "--nodes=2", "outlast", "run", *arguments)
         assert run.events(ev.Started)[0].supervisor.host == "login"
         assert [list(each.pids) for each in run.events(ev.Launched)] == [["n1"], ["n2"]]

@@ -12,7 +12,7 @@ from support.runs import TINY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-COURSE = [*TINY, "optimizer.lr=1e-4", "checkpoint.every_steps=1000"]
+SETTINGS = [*TINY, "optimizer.lr=1e-4", "checkpoint.every_steps=1000"]
 ENDLESS = "train.steps=1000000"
 
 
@@ -26,14 +26,14 @@ def finish_in_the_next_job(run):
 
 def undisturbed(run, ranks, steps):
     size = f"cluster.ranks_per_node={ranks}", f"train.steps={steps}"
-    return run.start("toy", *COURSE, *size, "recovery.standby=false").finish()
+    return run.start("toy", *SETTINGS, *size, "recovery.standby=false").finish()
 
 
 def test_dead_and_drained_nodes_a_dead_batch_host_and_preemption_change_nothing(run):
     with start_cluster(nodes=7, conf="SlurmdTimeout=10") as cluster:
         queued = ClusterRun(cluster)
         first = queued.submit(
-            *COURSE,
+            *SETTINGS,
             ENDLESS,
             "cluster.nodes=2",
             "cluster.spares=2",
@@ -94,7 +94,7 @@ def test_a_cut_link_shrinks_the_run_a_mended_one_grows_it_and_the_time_limit_mov
     with start_cluster(nodes=4, conf="SlurmdTimeout=3000") as cluster:
         queued = ClusterRun(cluster)
         first = queued.submit(
-            *(*COURSE, ENDLESS, "cluster.nodes=4", "cluster.min_nodes=1", "slurm.time=2:00:00"),
+            *(*SETTINGS, ENDLESS, "cluster.nodes=4", "cluster.min_nodes=1", "slurm.time=2:00:00"),
             *("checkpoint.memory_every_steps=1", "recovery.revive_seconds=2"),
         )
         _, active = queued.until_training()

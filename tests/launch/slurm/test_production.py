@@ -6,10 +6,9 @@ import re
 import pytest
 
 from outlast.launch.scheduler import Exclusions
-from outlast.launch.slurm import submitting
 from outlast.launch.slurm.commands import clean_environment
-from outlast.launch.slurm.pending import first_pending_reason
-from outlast.launch.slurm.queue import find_job
+from outlast.launch.slurm.job_chain import cancel_jobs
+from outlast.launch.slurm.queue import find_job, first_pending_reason
 from outlast.launch.slurm.resizing import Resizer
 from outlast.launch.slurm.site import SiteConfig, with_architecture
 from outlast.launch.slurm.steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
@@ -78,7 +77,7 @@ def test_a_waiting_job_says_why_and_takes_its_resizer_with_it(empty_site):
     job = empty_site.submit("cluster.spares=3", "slurm.options=[--hold]")
     assert first_pending_reason(job) == "it is held until `scontrol release` (JobHeldUser)"
     assert resizers(empty_site.cluster) == [f"outlast-resize-{job}"]
-    assert submitting.withdraw(RunDirectory.of(empty_site.settings), "stopped")
+    assert cancel_jobs(RunDirectory.of(empty_site.settings), "stopped")
     assert empty_site.cluster.login("squeue", "-h") == ""
 
 
@@ -94,7 +93,7 @@ def test_where_no_second_job_is_allowed_a_job_asks_for_a_range(empty_site, capsy
 def test_a_job_that_starts_as_its_size_is_lowered_keeps_its_nodes(empty_site, capsys):
     site = empty_site.start(*TWO_TO_FOUR)
     Resizer(site.settings, site.submission.folder, site.job, SiteConfig.ask())._resize(2, 2)
-    assert "keeps its size" in capsys.readouterr().err
+    assert "cannot change the size" in capsys.readouterr().err
     assert site.cluster.job(site.job, "NumNodes") == "4"
 
 

@@ -6,9 +6,9 @@ from outlast.launch.slurm import queue
 from outlast.launch.slurm.commands import SlurmRefused
 
 
-def refusing(complaint):
+def refusing(message):
     def call(*command):
-        raise SlurmRefused(complaint)
+        raise SlurmRefused(message)
 
     return call
 

@@ -1,12 +1,13 @@
 """What a sentinel decides. test_jobs.py has real ones on a real Slurm."""
 
 import asyncio
+import socket
 from types import SimpleNamespace
 
 import pytest
 
 from outlast.launch.slurm import sentinel
-from outlast.launch.slurm.posts import SentinelPool
+from outlast.launch.slurm.sentinel import AgentLiveness, SentinelPool
 from outlast.run.errors import UserError
 from outlast.run.journal.events import VERSION, Started
 from outlast.run.journal.state import RunState
@@ -19,7 +20,8 @@ from outlast.run.system.processes import ProcessId
 )
 def test_a_job_that_dies_before_a_new_step_has_stalled(script, first, furthest, stalled):
     started = Started(VERSION, {}, ProcessId.current(), {}, "", script)
-    state = RunState(started=started, furthest_step=furthest)
+    restored = SimpleNamespace(step=first) if first else None
+    state = RunState(started=started, restored=restored, furthest_step=furthest)
     assert sentinel.stalled_step(state, first) == stalled
 
 
@@ -30,12 +32,12 @@ def test_the_batch_host_keeps_a_sentinel_besides_three_that_are_far_apart():
         started.append(node)
         return SimpleNamespace(has_exited=lambda node: False)
 
-    posts = SentinelPool(list("abcdefg"), "a", start)
-    asyncio.run(posts.fill())
+    pool = SentinelPool(list("abcdefg"), "a", start)
+    asyncio.run(pool.fill())
     assert sorted(started) == ["a", "b", "e", "g"]
     for node in "ag":
-        posts.give_up(node)
-    asyncio.run(posts.fill())
+        pool.give_up(node)
+    asyncio.run(pool.fill())
     assert started[4:] == ["f"]
 
 
@@ -47,11 +49,35 @@ def test_it_outlives_a_journal_that_cannot_be_read(monkeypatch, capsys):
 
         def _await_silence(self): ...
 
-        def _rescue(self):
+        def _recover(self):
             if errors:
                 raise errors.pop()
             return True
 
     monkeypatch.setattr(sentinel, "_ASK_SLURM_SECONDS", 0)
     Unlucky().watch()
-    assert capsys.readouterr().out.count("will try again") == 2
+    assert capsys.readouterr().err.count("will try again") == 2
+
+
+def test_an_agent_that_listens_is_waited_for_and_one_that_has_exited_is_not():
+    with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as gone:
+        gone.bind(("127.0.0.1", 0))
+        liveness = AgentLiveness({"n1": busy.getsockname(), "n2": gone.getsockname()}, "n1", 30)
+        assert liveness.living(liveness.probe(), 0) == {"n1"}
+
+
+@pytest.mark.parametrize(
+    ("n2", "n3", "waited_for"),
+    [
+        (["accepts"] * 3, ["silent"] * 3, False),
+        (["refuses"] * 3, ["silent"] * 3, False),
+        (["accepts"] * 3, ["silent", "accepts", "silent"], True),
+        (["silent"] * 3, ["silent"] * 3, True),
+    ],
+    ids=["dead", "dead, the others done", "a flap", "this node is cut off"],
+)
+def test_only_lasting_silence_while_others_answer_is_death(n2, n3, waited_for):
+    liveness = AgentLiveness({}, "n1", 30)
+    for now, second, third in zip((0, 20, 40), n2, n3, strict=True):
+        living = liveness.living({"n1": "accepts", "n2": second, "n3": third}, now)
+    assert ("n3" in living) == waited_for

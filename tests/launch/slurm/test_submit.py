@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from outlast.launch.slurm import submitting
 from outlast.launch.slurm.images import fetch_image, python_command
+from outlast.launch.slurm.preflight import check_job
 from outlast.launch.slurm.submission import Submission
 from outlast.run.errors import UserError
 from outlast.run.settings import load_settings
@@ -33,7 +33,7 @@ def test_a_dry_run_prints_the_recorded_script_and_what_stands_in_the_way(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("config", "override", "complaint"),
+    ("config", "override", "message"),
     [
         ("llama3-30b", "slurm.gpu=l40s", "slurm.gpu=l40s has"),
         ("llama3-30b-fp8", "slurm.gpu=a100", "has no fp8"),
@@ -45,9 +45,9 @@ def test_a_dry_run_prints_the_recorded_script_and_what_stands_in_the_way(tmp_pat
         ("toy", "slurm.enabled=false", "only one of its nodes"),
     ],
 )
-def test_what_would_fail_in_the_job_fails_before_it(tmp_path, config, override, complaint):
+def test_what_would_fail_in_the_job_fails_before_it(tmp_path, config, override, message):
     settings = load_settings(config, [f"run.dir={tmp_path}/run", override])
-    assert complaint in "\n".join(submitting.check(settings, [])[1])
+    assert message in "\n".join(check_job(settings, []).problems)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_the_job_runs_the_frozen_code_and_needs_no_torch_on_the_host(tmp_path):
     assert frozen.read_settings() == settings
     modules = (
         "cli.main",
-        "launch.slurm.choosing",
+        "launch.slurm.scheduler",
         "launch.slurm.sentinel",
         "launch.supervisor.main",
     )

@@ -1,6 +1,6 @@
 import pytest
 
-from outlast.launch.slurm.node_range import NodeRange, is_adjustable
+from outlast.launch.slurm.resizing import NodeRange, is_adjustable
 from outlast.run.settings import load_settings
 
 THE_30B = NodeRange(120, 132)

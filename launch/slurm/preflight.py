@@ -1,10 +1,12 @@
-"""Queueing a run and withdrawing it. What can fail does so now, not after a night in the queue."""
+"""Checks a run before it is queued, so that it fails now and not after a night in the queue."""
 
 import re
 import shutil
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from ...run.control.opening import is_finished, refuse_if_foreign, refuse_to_lose_work, stop_waiting
+from ...run.control.opening import is_finished, refuse_if_foreign, refuse_to_lose_work
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
@@ -12,98 +14,84 @@ from ...run.journal.writing import refuse_if_live
 from ...run.plan.cards import CARDS, check_card
 from ...run.plan.fit import fit
 from ...run.plan.saving import checkpoint_bytes, checkpoints_kept
-from ...run.pretrained.fetching import fetch_weights
 from ...run.schedule import check_schedule
 from ...run.schedule.data import check_run_data
 from ...run.settings import Settings
-from ...run.settings.kernels import check_kernels
+from ...run.settings.kernels import HOW_TO_INSTALL, check_kernels, needs_engine, ranks_have
 from ...run.text import size
-from ..scheduler import Exclusions
-from .commands import SlurmRefused, call
-from .images import check_image, fetch_image
-from .job_chain import forget_job_chain
-from .queue import jobs_from
-from .resizing import cancel_resizers
-from .site import with_architecture
-from .submission import Submission, note_queued
+from ...run.workload import Workload
+from .images import check_image
 
 
-def check(settings: Settings, script: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Gives what is worth knowing, and all that would make the job fail."""
+@dataclass
+class Preflight:
+    """What the checks have found. They all run, so that a user can mend everything at once."""
+
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Each of these would make the job fail."""
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise UserError("\n".join(self.problems))
+
+
+def check_job(settings: Settings, script: Sequence[str]) -> Preflight:
+    """Checks the run's folder, data, image, size, GPU memory and disk. It needs no Slurm."""
     run = RunDirectory.of(settings)
+    workload = Workload.of(script)
     checks: list[Callable[[], list[str] | None]] = [
         lambda: _check_run(settings, script, run),
         lambda: check_image(settings),
         lambda: _check_node_count(settings),
     ]
-    if not script:
-        checks += [
-            lambda: check_kernels(settings),
-            lambda: _check_gpu(settings),
-            lambda: _check_disk(settings, run),
-        ]
-    notes, problems = [], []
-    for each in checks:
+    if workload.uses_recipe:
+        checks += [lambda: check_kernels(settings), lambda: _check_gpu(settings)]
+    if workload.has_snapshots:
+        checks.append(lambda: _check_disk(settings, run))
+    found = Preflight()
+    for check in checks:
         try:
-            notes += each() or []
+            found.warnings += check() or []
         except UserError as error:
-            problems.append(str(error))
+            found.problems.append(str(error))
         except OSError as error:
-            problems.append(f"run.dir={run.root}: {error.strerror} ({error.filename})")
-    return notes, problems
+            found.problems.append(f"run.dir={run.root}: {error.strerror} ({error.filename})")
+    return found
 
 
-def submit(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
-    run = RunDirectory.of(settings)
-    if jobs := jobs_from(run.jobs):
-        raise UserError(
-            f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
-            "Stop it with `outlast stop`, or choose another run.dir."
+def check_submission(settings: Settings, script: Sequence[str]) -> Preflight:
+    """Does `check_job`, and also checks that the ranks will have the packages that they need."""
+    found = check_job(settings, script)
+    needed = ["torch"]
+    if needs_engine(settings) and Workload.of(script).uses_recipe:
+        needed.append("transformer_engine")
+    if missing := [package for package in needed if not ranks_have(settings, package)]:
+        cure = f" {HOW_TO_INSTALL}" if "transformer_engine" in missing else ""
+        text = (
+            f"the ranks would run with {sys.executable}, which has no {' and no '.join(missing)} "
+            f"here. Set slurm.image, or submit from a full installation.{cure}"
         )
-    settings = with_architecture(settings)
-    if not script:  # compute nodes often have no network
-        fetch_weights(settings)
-    submission = Submission.next_of(run)
-    submission.freeze(fetch_image(settings, run.jobs), script)
-    forget_job_chain(run)
-    try:
-        job = submission.submit(exclude)
-    except SlurmRefused:
-        shutil.rmtree(submission.folder)
-        raise
-    note_queued(run, job)
-    return job
-
-
-def withdraw(run: RunDirectory, state: str) -> bool:
-    """Cancels the jobs of a run that has no supervisor. Gives whether it was waiting for one."""
-    queued = state == "queued"
-    if not run.jobs.is_dir() or not (queued or shutil.which("squeue")):
-        return False
-    jobs = jobs_from(run.jobs)
-    if state not in ("queued", "lost"):  # then one that still runs is just ending
-        jobs = [job for job in jobs if job["State"] == "PENDING"]
-    if jobs:
-        call("scancel", *(job["JobID"] for job in jobs))
-        cancel_resizers([job["JobID"] for job in jobs])
-    if queued:
-        stop_waiting(run, Submission.all_of(run)[-1].read_settings())
-        run.submitted_job.unlink(missing_ok=True)
-    return queued or bool(jobs)
+        if settings.slurm.setup:  # which may load a module that provides it
+            found.warnings.append(text)
+        else:
+            found.problems.append(text)
+    return found
 
 
 def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> list[str]:
+    """Refuses a run that could not start or resume. Gives what would change, and data warnings."""
     if not settings.slurm.enabled:
         raise UserError("slurm.enabled=false: a job would use only one of its nodes")
     refuse_if_live(run.journal)
     refuse_if_foreign(run)
     past = read_state(run.journal)
     refuse_to_lose_work(run, past, settings, script)
-    data = None if script else check_run_data(settings, past)
+    data = check_run_data(settings, past) if Workload.of(script).uses_recipe else None
     changes = check_schedule(past, settings, data.fingerprint if data else "", script)
     if is_finished(past, settings, script):
         raise UserError(f"{run.root} is finished. Raise train.steps, or choose another run.dir.")
-    return changes + [f"warning: {warning}" for warning in (data.warnings if data else ())]
+    return [*changes, *data.warnings] if data else changes
 
 
 def _check_node_count(settings: Settings) -> None:
@@ -131,8 +119,10 @@ def _check_gpu(settings: Settings) -> None:
 
 
 def _check_disk(settings: Settings, run: RunDirectory) -> list[str]:
+    """Refuses a disk that the next checkpoints would fill, and warns of one that the run would."""
     existing = next(folder for folder in (run.root, *run.root.parents) if folder.exists())
-    free, each = shutil.disk_usage(existing).free, checkpoint_bytes(settings)
+    free = shutil.disk_usage(existing).free
+    each = checkpoint_bytes(settings)
     # The oldest goes only once a new one is complete.
     held = len(run.checkpoints.steps())
     soon = max(settings.checkpoint.keep + 1 - held, 1) * each

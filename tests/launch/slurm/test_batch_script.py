@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import os, sys
-from outlast.launch.slurm.setup import run_setup
+from outlast.launch.slurm.batch_script import run_setup
 run_setup(open("commands").read().splitlines())
 print(os.environ.get("TOKEN"), oct(os.umask(0)), os.getcwd(), sys.argv[1:], input())
 print([name for name in os.environ if "SETUP" in name], len(os.listdir("/proc/self/fd")))
