@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from outlast.launch.slurm.batch_script import resize_script
+from outlast.run.settings import load_settings
+
 PROGRAM = """
 import os, sys
 from outlast.launch.slurm.batch_script import run_setup
@@ -33,3 +36,10 @@ def test_a_command_that_fails_is_an_error_and_the_rest_do_not_run(tmp_path, comm
     done = run_with(tmp_path, command, "touch ran")
     assert f"UserError: slurm.setup ended with status {status}" in done.stderr
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_exit_trap_among_the_commands_keeps_neither_a_run_nor_a_resizer_from_going_on(tmp_path):
+    assert "['a b'] typed" in run_with(tmp_path, "trap true EXIT").stdout
+    settings = load_settings("toy", ["slurm.setup=[trap true EXIT]", "slurm.python=/bin/echo"])
+    command = ["bash", "-c", resize_script(settings, tmp_path)]
+    assert "resizing" in subprocess.run(command, capture_output=True, text=True).stdout
