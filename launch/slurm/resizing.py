@@ -59,6 +59,8 @@ class NodeRange:
     most: int
     segment: int = 1
     """Slurm refuses a count that sbatch's --segment does not divide."""
+    full: int = 0
+    """The nodes that train, without the spares. A quota is likeliest to be just that."""
 
     @classmethod
     def of(cls, settings: Settings) -> "NodeRange":
@@ -70,7 +72,7 @@ class NodeRange:
         given = settings.slurm.option("--segment") or ""
         segment = max(int(given), 1) if given.isdecimal() else 1
         least = math.ceil(least / segment) * segment
-        return cls(least, max(most - most % segment, least), segment)
+        return cls(least, max(most - most % segment, least), segment, cluster.nodes)
 
     def __str__(self) -> str:
         return str(self.most) if self.least == self.most else f"{self.least}-{self.most}"
@@ -100,6 +102,8 @@ class NodeRange:
     def step_below(self, count: int) -> int:
         """Gives the next count to try, so that a few such steps reach the least."""
         fewer = count - math.ceil((self.most - self.least) / _STEPS_TO_THE_LEAST)
+        if count > self.full:
+            fewer = max(fewer, self.full)
         return max(fewer - fewer % self.segment, self.least)
 
 

@@ -58,3 +58,9 @@ def test_it_gives_up_whole_segments():
         112,
         120,
     ]
+
+
+def test_under_a_quota_it_gives_up_its_spares_before_any_node_that_trains():
+    sizes = "cluster.nodes=16", "cluster.spares=2", "cluster.min_nodes=4", "train.global_batch=64"
+    nodes = NodeRange.of(load_settings("toy", sizes))
+    assert [nodes.fewer(asked, "AssocGrpGRES", 500, False) for asked in (18, 16)] == [16, 11]
