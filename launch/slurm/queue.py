@@ -133,9 +133,10 @@ def job_states(job: str) -> list[str]:
 
 
 def jobs_from(folder: Path) -> list[JobRecord]:
-    """Lists the user's waiting and running jobs whose script lies in this folder, oldest first."""
+    """Lists the user's waiting and running jobs of the submissions in this folder, oldest first."""
     jobs = _jobs(f"--user={os.getuid()}", "--all")
-    ours = [job for job in jobs if job["Command"].startswith(f"{folder}/")]
+    script = re.compile(rf"{re.escape(str(folder))}/\d+/train\.sbatch( |$)")
+    ours = [job for job in jobs if script.match(job["Command"])]
     return sorted(
         (job for job in ours if job["State"] != "COMPLETING"), key=lambda job: int(job["JobID"])
     )

@@ -1,5 +1,7 @@
 """Reading squeue's answers, from a stand-in."""
 
+from pathlib import Path
+
 import pytest
 
 from outlast.launch.slurm import queue
@@ -25,3 +27,13 @@ def test_only_an_unknown_id_means_that_the_job_is_forgotten(monkeypatch):
     monkeypatch.setattr(queue, "call", refusing("Access denied"))
     with pytest.raises(SlurmRefused, match="denied"):
         queue.job_states("7")
+
+
+def test_a_users_own_script_in_the_jobs_folder_is_no_job_of_the_run(monkeypatch):
+    scripts = "0001/train.sbatch", "evaluate.sbatch", "0001/evaluate.sbatch", "0002/train.sbatch"
+    rows = [
+        {"JobID": str(number), "State": "PENDING", "Command": f"/run/jobs/{script}"}
+        for number, script in enumerate(scripts)
+    ]
+    monkeypatch.setattr(queue, "_jobs", lambda *filters: list(map(queue.JobRecord, rows)))
+    assert [job["JobID"] for job in queue.jobs_from(Path("/run/jobs"))] == ["0", "3"]
