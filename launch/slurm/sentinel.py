@@ -49,10 +49,11 @@ from .submission import Submission
 _SENTINELS = 4
 # A node whose sentinel keeps dying is tried ever more rarely.
 _RESTART_BACKOFF = Backoff(first=2.0, longest=1800.0)
-PortState = Literal["accepts", "refuses", "silent"]
 _PROBE_SECONDS = 1.0
 _ASK_SLURM_SECONDS = 10.0
 _LAST_PROBES = 10
+
+PortState = Literal["accepts", "refuses", "silent"]
 
 
 class SentinelPool:
@@ -219,13 +220,15 @@ class Sentinel:
             return True
         log.warning(f"the supervisor on {self._batch_host} is gone")
         host_is_dead = self._batch_host_is_dead()
-        if self._job.status().ending == "cancelled":
+        status = self._job.status()
+        if status.ending == "cancelled":
             self._job.end_run_here()
             return True
         agents = {node: address for node, address in state.addresses.items() if address}
         exclude = Exclusions()
         with contextlib.suppress(UserError, OSError):
-            if host_is_dead and self._batch_host_died_alone(agents, state):
+            is_unexpected = host_is_dead and self._batch_host not in status.drained
+            if is_unexpected and self._batch_host_died_alone(agents, state):
                 self._record_death()
             exclude = excluded_by_history(self._settings)
         exclude = exclude.avoiding([self._batch_host] if host_is_dead else [])

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from outlast.launch.scheduler import Exclusions, JobStatus
 from outlast.launch.slurm import sentinel
 from outlast.launch.slurm.sentinel import AgentLiveness, SentinelPool
 from outlast.run.errors import UserError
@@ -81,3 +82,32 @@ def test_only_lasting_silence_while_others_answer_is_death(n2, n3, waited_for):
     for now, second, third in zip((0, 20, 40), n2, n3, strict=True):
         living = liveness.living({"n1": "accepts", "n2": second, "n3": third}, now)
     assert ("n3" in living) == waited_for
+
+
+@pytest.mark.parametrize(("drained", "recorded"), [({}, 1), ({"a": "firmware"}, 0)])
+def test_a_batch_host_that_the_site_drains_is_not_recorded(drained, recorded, monkeypatch):
+    deaths, status = [], JobStatus(None, 900.0, 900.0, ["a", "b", "c"], drained)
+
+    class WithDeadBatchHost(sentinel.Sentinel):
+        def __init__(self):
+            self._run, self._epoch, self._batch_host = SimpleNamespace(journal=None), 1, "a"
+            self._settings, self._job = None, SimpleNamespace(status=lambda: status)
+
+        def _batch_host_is_dead(self, *_):
+            return True
+
+        _batch_host_died_alone = _batch_host_is_dead
+
+        def _record_death(self):
+            deaths.append(self._batch_host)
+
+        def _await_flushes(self, *_): ...
+
+        async def _supervisor_answers(self):
+            return True
+
+    monkeypatch.setattr(sentinel, "read_state", lambda journal: RunState())
+    monkeypatch.setattr(sentinel, "epochs", lambda journal: [1])
+    monkeypatch.setattr(sentinel, "excluded_by_history", lambda settings: Exclusions())
+    WithDeadBatchHost()._recover()
+    assert len(deaths) == recorded
