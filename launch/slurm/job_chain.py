@@ -145,8 +145,10 @@ class JobChain:
         try:
             # A job that has handed the run on may linger, as when its nodes have died.
             earlier = [job for job, record in self._records().items() if record.successor]
+            own = find_job(self._job)
+            address = own.address if own else self._job
             successor = self._submission.submit(
-                exclude, f"--dependency=afterany:{self._job}", besides=[self._job, *earlier]
+                exclude, f"--dependency=afterany:{address}", besides=[self._job, *earlier]
             )
         except Exception:
             self._write(SuccessorRecord())
@@ -180,7 +182,7 @@ class JobChain:
         except SlurmRefused as error:  # some sites allow no sbatch from a job, or no second job
             log.warning(f"job {self._job} is requeued instead, as {error}")
             try:
-                return self._requeue(exclude, stalled_at, requeued)
+                return self._requeue(job, exclude, stalled_at, requeued)
             except SlurmRefused as second:
                 raise SlurmRefused(f"{error}, and {second}") from None
         self._write(SuccessorRecord(successor, "handed_over", stalled_at))
@@ -189,9 +191,9 @@ class JobChain:
             self.end_job()
         else:
             minutes = int(job.seconds("TimeUsed") // 60) + self._minutes_to_complete()
-            _update(successor, f"Dependency=afterany:{self._job}?after:{self._job}+{minutes}")
+            _update(successor, f"Dependency=afterany:{job.address}?after:{job.address}+{minutes}")
             if job["PreemptTime"]:  # or Slurm would requeue it as the grace time ends
-                _update(self._job, "Requeue=0")
+                _update(job.address, "Requeue=0")
         return successor
 
     def end_run_here(self) -> None:
@@ -200,7 +202,7 @@ class JobChain:
             return
         self._cancel_successor()
         if (job := find_job(self._job)) and job.was_requeued(self._restarts):
-            call("scancel", self._job)
+            call("scancel", job.address)
 
     def end_job(self) -> None:
         """Cancels this job, in a way that its successor does not take for the user's wish."""
@@ -208,7 +210,7 @@ class JobChain:
         if job and (job.is_live or job.was_requeued(self._restarts)):
             if is_there(self._claim):
                 (self._claim / _ENDED_BY_US).touch()
-            call("scancel", self._job)
+            call("scancel", job.address)
 
     def _minutes_to_complete(self) -> int:
         """Gives how long the successor should wait for this job to leave its nodes."""
@@ -224,16 +226,18 @@ class JobChain:
             return False
         # It looks the same if it has been cancelled since, but then refuses any change.
         try:
-            call("scontrol", "update", f"JobId={self._job}", "Requeue=1")
+            call("scontrol", "update", f"JobId={job.address}", "Requeue=1")
         except SlurmRefused as error:
             return "already finished" in str(error)
         return False
 
-    def _requeue(self, exclude: Exclusions, stalled_at: int | None, already: bool) -> str:
+    def _requeue(
+        self, job: JobRecord, exclude: Exclusions, stalled_at: int | None, already: bool
+    ) -> str:
         self._write(SuccessorRecord(None, "handed_over", stalled_at))
         if not already:
-            call("scontrol", "requeue", self._job)
-        _update(self._job, *self._submission.scontrol_changes(exclude, resized=False))
+            call("scontrol", "requeue", job.address)
+        _update(job.address, *self._submission.scontrol_changes(exclude, resized=False))
         note_queued(self._run, self._job)
         return self._job
 

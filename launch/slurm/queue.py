@@ -32,7 +32,7 @@ _COLUMNS = (
     *("JobID", "State", "Reason", "NodeList", "BatchFlag", "BatchHost", "TimeLeft", "TimeLimit"),
     *("EligibleTime", "PreemptTime", "RestartCnt", "Partition", "Account", "QOS", "Feature"),
     *("Reservation", "TimeUsed", "EndTime", *_TRES_COLUMNS, "MaxNodes", "Network"),
-    "Command",
+    *("ArrayJobID", "ArrayTaskID", "Command"),
 )
 _FIRST_REASON_SECONDS = 5.0
 _PAUSE_SECONDS = 0.5
@@ -58,6 +58,12 @@ class JobRecord:
 
     def __getitem__(self, name: str) -> str:
         return "" if self.columns[name] in _EMPTY_VALUES else self.columns[name]
+
+    @property
+    def address(self) -> str:
+        """Names the job to Slurm's commands, which take an array's last id for the whole array."""
+        task = self["ArrayTaskID"]
+        return f"{self['ArrayJobID']}_{task}" if task.isdecimal() else self["JobID"]
 
     @property
     def nodes(self) -> list[str]:
@@ -118,7 +124,7 @@ class JobRecord:
 
 def find_job(job: str) -> JobRecord | None:
     """Gives a job's record, or None once the controller forgets it, minutes after its end."""
-    return next(iter(_tasks(job)), None)
+    return min(_tasks(job), key=lambda task: task["JobID"] != job, default=None)
 
 
 def excluded_from(job: str) -> str:

@@ -193,3 +193,17 @@ def test_a_command_that_hangs_is_given_up_and_tried_again(tmp_path, monkeypatch)
     assert commands.call("sh", "-c", busy_once, str(tmp_path / "asked")) == "7\n"
     with pytest.raises(commands.SlurmRefused, match="Invalid account"):
         commands.call(sys.executable, "-c", "exit('Invalid account')")
+
+
+# Last, since `jobs` would list its tasks in later tests.
+def test_the_task_whose_id_is_its_arrays_leaves_the_other_tasks_alone(empty_site):
+    site, cluster = empty_site, empty_site.cluster
+    cluster.login("scancel", site.submit("slurm.options=[--hold]"))
+    last = cluster.sbatch("--array=0-1", "--exclusive", "--wrap=sleep infinity")
+    cluster.until(lambda: cluster.job(last, "State").split() == ["RUNNING"] * 2)
+    assert find_job(last)["JobID"] == last
+    successor = site.after(last).hand_over(NONE, None)
+    assert f"{last}_*" not in cluster.job(successor, "Dependency")
+    site.after(last).end_job()
+    assert cluster.job(f"{last}_0", "State") == "RUNNING"
+    assert cluster.job(f"{last}_1", "State") != "RUNNING"
