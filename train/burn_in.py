@@ -26,13 +26,14 @@ from ..run.runtime.burn_in import CANNOT_TEST, BurnInResult
 from ..run.runtime.environment import allow_pinned_memory
 from .known_answer import factors, is_the_answer
 
-# Does one round, and returns the work done per second and whether the answer was right.
+# A test does one round, and returns the work done per second and whether the answer was right.
 type Test = Callable[[], tuple[float, bool]]
 
 _COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 
 
 def matmul_test(device: torch.device) -> Test:
+    """Makes a test that multiplies large matrices whose product is known."""
     tiles, pairs, repeats = (64, 32, 8) if device.type == "cuda" else (2, 1, 1)
     left, right = factors(device, tiles, pairs)
     flops = 2 * left.numel() * right.shape[1] * repeats
@@ -45,7 +46,7 @@ def matmul_test(device: torch.device) -> Test:
 
 
 def memory_test(device: torch.device) -> Test:
-    """Copies through half of a GPU's free memory, with every bit flipped each round."""
+    """Makes a test that copies through half of the free memory, flipping every bit each round."""
     size = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 2**25
     words = min(size // 8, 2**27)
     pattern = torch.arange(words, device=device).mul_(0x1E3779B97F4A7C15)
@@ -62,12 +63,13 @@ def memory_test(device: torch.device) -> Test:
 
 
 def all_reduce_test(device: torch.device) -> Test:
+    """Makes a test that sums a known pattern over all ranks."""
     ranks = dist.get_world_size()
     pattern = (torch.arange(2**26 if device.type == "cuda" else 2**18, device=device) % 251).float()
 
     def test() -> tuple[float, bool]:
         values = pattern * (dist.get_rank() + 1)
-        # So that waiting for a slower rank does not count as a slow link.
+        # The ranks meet first, so that waiting for a slower one does not count as a slow link.
         dist.all_reduce(torch.zeros(1, device=device))
         seconds, _ = _timed(device, lambda: dist.all_reduce(values))
         return values.nbytes / seconds, torch.equal(values, pattern * (ranks * (ranks + 1) // 2))
@@ -76,13 +78,15 @@ def all_reduce_test(device: torch.device) -> Test:
 
 
 def burn(device: torch.device, seconds: float) -> BurnInResult:
+    """Repeats all the tests for about `seconds`. Every rank must call it."""
     tests = {
         "matmul": matmul_test(device),
         "memory": memory_test(device),
         "all_reduce": all_reduce_test(device),
     }
     rounds: list[dict[str, tuple[float, bool]]] = []
-    end, over = time.monotonic() + seconds, torch.zeros(1, device=device)
+    end = time.monotonic() + seconds
+    over = torch.zeros(1, device=device)
     while not over.item():
         rounds.append({name: test() for name, test in tests.items()})
         # The ranks must leave in the same round.
@@ -93,6 +97,7 @@ def burn(device: torch.device, seconds: float) -> BurnInResult:
 
 
 def work_node(kind: str, seconds: float, folder: Path) -> None:
+    """Tests this rank's device, with the node's other ranks, and writes the result to `folder`."""
     rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if kind == "cuda" and torch.version.cuda is None:
         (folder / "refused").write_text("this torch was built without CUDA")
@@ -104,7 +109,10 @@ def work_node(kind: str, seconds: float, folder: Path) -> None:
 
 
 def work_pair(rank: int, address: str, port: int, seconds: float, gpus: int) -> None:
-    """Rank 0 listens at the address. Each GPU in turn meets its twin, so each rail is tried."""
+    """Tests the link to another node. Rank 0 listens at the address.
+
+    Each GPU in turn is paired with the same one of the other node, so that every rail is tried.
+    """
     if gpus and torch.version.cuda is None:
         _cannot_test("this torch was built without CUDA")
     try:
@@ -145,7 +153,8 @@ def _timed[T](device: torch.device, work: Callable[[], T]) -> tuple[float, T]:
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    start, result = now(), work()
+    start = now()
+    result = work()
     return now() - start, result
 
 

@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 
 @functools.cache
 def adapt_megatron() -> None:
-    """Call it before Megatron is imported."""
+    """Points the CUDA calls that Megatron makes at the CPU. Call it before Megatron is imported."""
     # Where these are installed, Megatron takes their GPU-only optimizers without asking.
     hide_engine()
     sys.modules["apex"] = None  # type: ignore[assignment]
@@ -53,6 +53,8 @@ def _replace(owner: object, **replacements: object) -> None:
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wraps a tensor factory so that it ignores requests for a GPU or for pinned memory."""
+
     @functools.wraps(factory)
     def make(*arguments: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
         if str(options.get("device")).startswith("cuda"):
@@ -63,13 +65,16 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _type_as_cuda(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-    """Megatron's optimizer sorts parameters by names such as torch.cuda.FloatTensor."""
+    """Gives types as torch.cuda.FloatTensor and so on, by which Megatron's optimizer sorts."""
     result = torch._C.TensorBase.type(tensor, *arguments, **options)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
 class _TorchWithoutCudaDevices:
-    """RoPE's cache builds torch.device("cuda", current_device()), which needs a number."""
+    """Stands in for torch in RoPE's module.
+
+    Its cache builds torch.device("cuda", current_device()), which needs a number.
+    """
 
     def device(self, *_: object) -> torch.device:
         return _CPU

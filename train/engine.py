@@ -20,7 +20,7 @@ _fault: str | None = None
 
 
 def load_engine() -> str | None:
-    """Imports it if it is installed. If it is broken, hides it and gives the cause and the cure."""
+    """Imports the engine if it is installed. If it is broken, hides it and says why."""
     global _fault
     if not _is_installed():
         hide_engine()
@@ -36,7 +36,7 @@ def has_engine() -> bool:
 
 
 def hide_engine() -> None:
-    """Makes every import of it raise ImportError, even where a failed one left parts behind."""
+    """Makes every import of the engine raise ImportError, even after one that failed halfway."""
     for name in [name for name in sys.modules if name.startswith(f"{_PACKAGE}.")]:
         del sys.modules[name]
     for name in (_PACKAGE, _EXTENSION):

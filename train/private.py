@@ -17,29 +17,30 @@ from ..run.settings.schema import RopeScaling
 
 
 def master_shards(optimizer: Any) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Each parameter that this rank updates, where its share starts, and that share in fp32."""
+    """Gives each parameter that this rank updates, its share's start, and that share in fp32."""
     for parameter in optimizer.model_param_group_index_map:
         start = optimizer._get_model_param_range_map(parameter)["param"].start
         yield parameter, start, optimizer._get_main_param_and_optimizer_states(parameter)["param"]
 
 
 def stall_stream() -> None:
-    """The host runs on, and only the GPU is stuck."""
+    """Blocks the current CUDA stream for ever, while the host runs on."""
     torch.cuda._sleep(2**62)
 
 
 def copy_masters_to_model(optimizer: Any) -> None:
+    """Casts this rank's fp32 masters into its share of the model's weights."""
     optimizer._copy_main_params_to_model_params()
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """One call, so that a background thread takes the GIL once instead of once per tensor."""
+    """Copies in one call, so that a background thread takes the GIL once and not per tensor."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
 
 
 def scale_rope(rotary: Any, scaling: RopeScaling) -> None:
-    """GPTModel passes on the factor, and none of Llama 3.1's other numbers."""
+    """Applies Llama 3.1's RoPE scaling, of whose numbers GPTModel passes on only the factor."""
     rotary.inv_freq = rotary._apply_scaling(
         rotary.inv_freq,
         scaling.factor,
@@ -53,11 +54,12 @@ _plain_rope = rope_utils._apply_rotary_pos_emb_bshd
 
 
 def compile_rope() -> None:
+    """Replaces Megatron's unfused RoPE by a compiled one."""
     rope_utils._apply_rotary_pos_emb_bshd = torch.compile(_plain_rope, dynamic=False)
 
 
 def offer_weight_gradient_kernel(kernel: Callable[[Tensor, Tensor, Tensor], None]) -> None:
-    """Megatron's own linear layers fuse gradient accumulation only through an Apex extension."""
+    """Lets Megatron's linear layers fuse gradient accumulation without Apex's extension."""
     if not layers._grad_accum_fusion_available:
         layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
             wgrad_gemm_accum_fp32=kernel, wgrad_gemm_accum_fp16=kernel
@@ -73,13 +75,16 @@ def _total_norm(
 
 
 def offer_gradient_norm_kernel() -> None:
-    """Without Transformer Engine or Apex, Megatron reads each tensor's norm back to the host."""
+    """Gives Megatron a gradient norm that stays on the device.
+
+    Without Transformer Engine or Apex, it would read each tensor's norm back to the host.
+    """
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
         clip_grads.l2_norm_impl = _total_norm
 
 
 def sum_gradient_norm_over_world(optimizer: Any) -> None:
-    """Megatron gives the norm a group of its own, which holds every rank too."""
+    """Saves a communicator: Megatron gives the norm a group of its own, which has all ranks too."""
     for part in optimizer.chained_optimizers:
         part.grad_stats_parallel_group = dist.group.WORLD
 

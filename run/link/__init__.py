@@ -1,1 +1,1 @@
-"""A rank's link to its agent."""
+"""The connection between a rank and its agent: the messages, their framing, and the rank's end."""

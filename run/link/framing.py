@@ -9,12 +9,13 @@ MAX_MESSAGE_BYTES = 8_000_000
 
 
 def frame(message: object) -> bytes:
+    """Encodes a message for the wire."""
     body = msgspec.json.encode(message)
     return LENGTH.pack(len(body)) + body
 
 
 def body_length(prefix: bytes) -> int:
-    """Raises ValueError before any memory is set aside for a message that is too long."""
+    """Gives the length that a prefix announces. Raises ValueError if that is over the limit."""
     length: int = LENGTH.unpack(prefix)[0]
     if length > MAX_MESSAGE_BYTES:
         raise ValueError(f"its {length:,} bytes are over the limit")

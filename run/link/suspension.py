@@ -29,7 +29,7 @@ class SuspensionWatch:
         threading.Thread(target=self._watch, name="suspension", daemon=True).start()
 
     def catch_up(self) -> None:
-        """Lets a suspension that has just ended be reported before the step that it fell in."""
+        """Waits until a suspension that has just ended is reported, ahead of its step."""
         with self._ticked:
             self._ticked.wait_for(lambda: self._lateness() < _SHORTEST_SECONDS, _SHORTEST_SECONDS)
 
@@ -51,18 +51,19 @@ class SuspensionWatch:
 
 
 def _wake_ups() -> int:
+    """Counts the times that this thread has slept or waited, and woken."""
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 class Suspensions:
-    """What the journal's writer makes of the suspensions that the ranks of an attempt report."""
+    """Takes the suspensions that an attempt's ranks report out of their journalled timings."""
 
     def __init__(self) -> None:
         self._ended_at = 0.0
         self._seconds = 0.0
-        """Reported, and not yet taken out of a timing."""
-        self._chances = 0
-        """It may have come between the end of a step and its report, and so be in the next."""
+        """Suspended time that was reported, and has not yet been taken out of a timing."""
+        self._timings_left = 0
+        """How many more timings may hold it: if it came just before a report, the next does."""
 
     def for_journal(self, event: ev.AnyEvent, now: float) -> ev.AnyEvent | None:
         """Gives a rank's event with its timings corrected, or None if it is no news.
@@ -73,23 +74,25 @@ class Suspensions:
             case ev.Suspended() if now - event.seconds < self._ended_at:
                 return None  # every rank of a suspended job reports it
             case ev.Suspended():
-                self._ended_at, self._seconds = now, self._seconds + event.seconds
-                self._chances = 2
+                self._ended_at = now
+                self._seconds += event.seconds
+                self._timings_left = 2
             case ev.Restored() if event.source != "script":  # a script's comes after its first step
                 self._seconds = 0.0
             case ev.Step():
-                return self._out_of_step(event, now)
+                return self._correct_step(event, now)
             case ev.Evaluated():
                 return replace(event, seconds=event.seconds - self._take(event.seconds, now))
         return event
 
-    def _out_of_step(self, step: ev.Step, now: float) -> ev.Step:
+    def _correct_step(self, step: ev.Step, now: float) -> ev.Step:
         """Gives the step without the suspension that fell in it, in whichever of its parts."""
         if not (suspended := self._take(step_seconds(step), now)):
             return step
         if step.save_seconds >= suspended:
             return replace(step, save_seconds=step.save_seconds - suspended)
-        seconds, data = max(step.seconds - suspended, 0.0), step.data_seconds
+        seconds = max(step.seconds - suspended, 0.0)
+        data = step.data_seconds
         data = data - suspended if data >= suspended else min(data, seconds)
         saving = step_seconds(step) - suspended - seconds
         return replace(step, seconds=seconds, data_seconds=data, save_seconds=max(saving, 0.0))
@@ -98,8 +101,8 @@ class Suspensions:
         """Gives the suspended seconds, if a timing this long can have held them."""
         # Steps from before it may arrive just after it, if their agent was suspended first.
         if now - self._ended_at > _SHORTEST_SECONDS:
-            self._chances -= 1
+            self._timings_left -= 1
         seconds = self._seconds if self._seconds <= measured else 0.0
-        if seconds or self._chances <= 0:
+        if seconds or self._timings_left <= 0:
             self._seconds = 0.0
         return seconds

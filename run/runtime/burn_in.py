@@ -7,7 +7,7 @@ CANNOT_TEST = 2
 
 
 class BurnInResult(msgspec.Struct, frozen=True):
-    """One rank's. The rates are medians over the rounds."""
+    """One rank's results. The rates are medians over the rounds."""
 
     rank: int
     rounds: int

@@ -8,14 +8,14 @@ from . import kernel_cache
 
 
 def collective_timeout(settings: Settings) -> float:
-    """Longer than anything that the watchdog waits for, so that it is only the backstop."""
+    """Gives torch's timeout, which outlasts every wait of the watchdog and is only a backstop."""
     watchdog = settings.watchdog
     hang = 0 if watchdog.hang_seconds == "auto" else watchdog.hang_seconds
     return max(watchdog.storage_seconds, watchdog.startup_seconds, hang) + 600
 
 
 def watch_environment(settings: Settings) -> dict[str, str]:
-    """For every supervised process, the user's own script too. The user's values win."""
+    """Gives the variables for every supervised rank, a script's too. The user's values win."""
     return {
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
@@ -28,7 +28,7 @@ def watch_environment(settings: Settings) -> dict[str, str]:
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000",
         "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": str(round(collective_timeout(settings))),
         "NCCL_DEBUG": "WARN",
-        # As NVML numbers them, by which health is judged and ranks are bound to cores.
+        # CUDA must number the GPUs as NVML does, by which health is judged and cores are chosen.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         # torchrun asks whether there is a GPU. Asking the driver would start CUDA before the fork.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -36,7 +36,7 @@ def watch_environment(settings: Settings) -> dict[str, str]:
 
 
 def training_environment(settings: Settings, device: Device) -> dict[str, str]:
-    """For Outlast's own training, on this node. The user's values win."""
+    """Gives further variables for Outlast's own training on this node. The user's values win."""
     if device == "cpu":
         # Compiling would take far longer than a CPU run does.
         return {"TORCHDYNAMO_DISABLE": "1"}
@@ -44,7 +44,7 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
         **kernel_cache.variables(settings),
         # A pool of compile workers per rank would outweigh these few small kernels.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        # That launcher holds the GIL, so a full launch queue would silence a sound rank.
+        # The static launcher holds the GIL, so a full launch queue would silence a healthy rank.
         "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         # NVLink SHARP's buffers cost GPU memory in every communicator.
@@ -78,6 +78,6 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
 
 
 def allow_pinned_memory() -> None:
-    """RDMA pins its buffers, and Slurm hands a job the login shell's low limit on that."""
+    """Raises the limit on locked memory, which RDMA needs and Slurm copies from the login shell."""
     _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))

@@ -32,7 +32,7 @@ def variables(settings: Settings) -> dict[str, str]:
     for number in itertools.count():
         folder = Path(f"{stem}-{number}")
         try:
-            # Where a new folder is not private either, none would be. The ranks then say so.
+            # If even a new folder is not private, none would be, and the ranks will report it.
             is_new = not os.path.lexists(folder)
             if claim(folder) or is_new:
                 break
@@ -42,7 +42,10 @@ def variables(settings: Settings) -> dict[str, str]:
 
 
 def shape_key(settings: Settings) -> str:
-    """Keeps other models' kernels out of a run's archives. The compilers have their own keys."""
+    """Gives a short hash of the shapes that kernels are compiled for.
+
+    It only keeps other models' kernels out of a run's archives: the compilers have their own keys.
+    """
     model, train, parallel = settings.model, settings.train, settings.parallel
     widths = model.hidden, model.ffn, model.heads, model.kv_heads, model.vocab
     shares = train.seq_len, train.micro_batch, parallel.tensor, parallel.context
@@ -96,6 +99,7 @@ def _lacks(folder: Path, name: str) -> bool:
 
 
 def _finished_files(folder: Path) -> Iterator[str]:
+    """Lists the folder's files, but for locks and those that a compiler is still writing."""
     for parent, folders, files in folder.walk():
         folders[:] = [name for name in folders if not name.startswith(_UNFINISHED)]
         for name in files:
@@ -105,6 +109,7 @@ def _finished_files(folder: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _opened(archive: Path) -> Iterator[zipfile.ZipFile]:
+    """Opens an archive, unless another user could have written it."""
     with archive.open("rb") as file:
         if not _is_ours_alone(os.fstat(file.fileno())):
             raise PermissionError(f"another user could have written {archive}")

@@ -17,7 +17,7 @@ _SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr")
 
 
 def mounts(settings: Settings, script: Sequence[str]) -> list[str]:
-    """Each folder that the settings name appears at its own path."""
+    """Gives the containers' mounts. Each folder that the settings name appears at its own path."""
     named = [settings.data.tokenizer, settings.model.init_from, settings.data.cache, *script[:1]]
     paths = [Path(text) for text in named if text and Path(text).is_absolute()]
     paths += [Path(path) for path in settings.data.all_paths if path[0] == "/"]
@@ -35,7 +35,7 @@ def mounts(settings: Settings, script: Sequence[str]) -> list[str]:
 
 
 def hub_cache(settings: Settings) -> Path | None:
-    """Hugging Face's cache, if there is one and the settings name something on its hub."""
+    """Gives Hugging Face's cache, if there is one and the settings name something on its hub."""
     from huggingface_hub import constants
 
     names = settings.data.tokenizer, settings.model.init_from
@@ -45,7 +45,7 @@ def hub_cache(settings: Settings) -> Path | None:
 
 
 def _site_files(settings: Settings) -> set[Path]:
-    """What the health checks and the forwarded variables name. Pyxis refuses what is missing."""
+    """Gives what health checks and forwarded variables name, if it exists, as Pyxis requires."""
     values = (Path(value) for name, value in os.environ.items() if FORWARDED.match(name))
     found = {path for path in values if path.is_absolute() and os.path.isfile(path)}  # noqa: PTH113
     for path in map(Path, filter(None, (settings.health.script, settings.health.kernel_log))):
@@ -56,7 +56,7 @@ def _site_files(settings: Settings) -> set[Path]:
 
 
 def require_mounted(settings: Settings, paths: Sequence[str]) -> None:
-    """For data that a run takes up later, when its containers can be given no further folder."""
+    """Refuses new data that the run's containers cannot see, since no mount can be added later."""
     if settings.slurm.image is None:
         return
     seen = [Path(each.split(":")[1]) for each in mounts(settings, ())]
@@ -69,5 +69,5 @@ def require_mounted(settings: Settings, paths: Sequence[str]) -> None:
 
 
 def _folder_of(path: Path) -> Path:
-    """A path may be a file, a prefix or a pattern."""
+    """Gives the nearest existing folder of a file, a prefix or a pattern."""
     return next(each for each in (path, *path.parents) if each.is_dir())

@@ -18,13 +18,14 @@ from ..failures import KnownFailure
 from ..model.initial import SeededWeights
 from .state import ShardedState
 
-Source = Literal["start", "memory", "disk"]
+RestoredFrom = Literal["start", "memory", "disk"]
 
 
 def restore(
     state: ShardedState, in_memory: Snapshot | None, settings: Settings, client: ControlClient
-) -> tuple[Counters, Source]:
-    source: Source
+) -> tuple[Counters, RestoredFrom]:
+    """Fills the state and rebuilds the model's weights. Every rank must call it."""
+    source: RestoredFrom
     if in_memory is not None:
         if not state.fits(in_memory):
             raise RuntimeError("the snapshot in memory was taken in another layout")
@@ -48,7 +49,9 @@ def _initial_weights(settings: Settings) -> WeightSource:
 
 
 def _load_newest(state: ShardedState, settings: Settings, client: ControlClient) -> Counters:
-    run, problems = RunDirectory.of(settings), []
+    """Loads the newest checkpoint that passes verification, and reports those that do not."""
+    run = RunDirectory.of(settings)
+    problems = []
     for step in client.assignment.config.disk_steps:
         try:
             indexes = _verify_together(run, step)
@@ -67,7 +70,10 @@ def _load_newest(state: ShardedState, settings: Settings, client: ControlClient)
 
 
 def _verify_together(run: RunDirectory, step: int) -> list[Index]:
-    """Each shard is verified by one rank, its own where the layout is the same."""
+    """Gives every shard's index, or raises Damaged on all ranks alike.
+
+    Each shard is verified by one rank, which is its own where the layout is the same.
+    """
     mine: list[Index] | str
     try:
         look_again(run.checkpoints.folder)
@@ -89,6 +95,7 @@ def _verify_together(run: RunDirectory, step: int) -> list[Index]:
 
 
 def _load(state: ShardedState, checkpoint: StoredCheckpoint, indexes: list[Index]) -> Counters:
+    """Loads this rank's own shard if the layout is the same, and otherwise reshards."""
     nearest = checkpoint.snapshot(dist.get_rank() % checkpoint.ranks)
     if state.fits(nearest):
         state.load_own(nearest)

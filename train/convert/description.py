@@ -26,25 +26,51 @@ from ...run.pretrained.tokenizer_files import (
 )
 from ...run.settings import Settings
 from ...run.settings.data import BYTES
-from .special_tokens import SpecialTokens
+from ...run.system.logs import log
+from .special_tokens import SourceModel, SpecialTokens, UnknownTokenizer
 
 Json = dict[str, Any]
 
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# What these classes assume where the files are silent.
+_CLASS_DEFAULTS = {
+    "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"},
+    "LlamaTokenizer": {"bos_token": "<s>", "unk_token": "<unk>", "padding_side": "left"},
+}
 
-def model_config(settings: Settings, special: SpecialTokens, tokenizer_config: Json) -> Json:
+
+def write_description(settings: Settings, folder: Path) -> Json:
+    """Writes the tokenizer and generation_config.json, and gives the content of config.json."""
+    try:
+        special = SpecialTokens.of(settings, log.warning)
+    except UnknownTokenizer as error:
+        log.warning(f"the export has no tokenizer: {error}")
+        source = SourceModel.of(settings, log.warning)
+        if GENERATION_CONFIG in source.files:
+            write_json(folder / GENERATION_CONFIG, source.read(GENERATION_CONFIG))
+        unknown = {"bos_token_id": None, "eos_token_id": None}
+        return unknown | llama_config(settings.model, settings.train.seq_len, source.read(CONFIG))
+    tokenizer_config = _write_tokenizer(special, settings.train.seq_len, folder)
+    if (generation := _generation_config(special, tokenizer_config)) is not None:
+        write_json(folder / GENERATION_CONFIG, generation)
+    return _model_config(settings, special, tokenizer_config)
+
+
+def _model_config(settings: Settings, special: SpecialTokens, tokenizer_config: Json) -> Json:
     source = special.source.read(CONFIG)
     config = llama_config(settings.model, settings.train.seq_len, source)
     return _with_token_ids(config, special, tokenizer_config)
 
 
-def generation_config(special: SpecialTokens, tokenizer_config: Json) -> Json | None:
-    """None if the source has none. transformers then makes one from config.json."""
+def _generation_config(special: SpecialTokens, tokenizer_config: Json) -> Json | None:
+    """Gives generation_config.json, if the source has one. Otherwise transformers makes it."""
     if GENERATION_CONFIG not in special.source.files:
         return None
     return _with_token_ids(special.source.read(GENERATION_CONFIG), special, tokenizer_config)
 
 
 def _with_token_ids(config: Json, special: SpecialTokens, tokenizer_config: Json) -> Json:
+    """Gives a config whose special token ids agree with the run's tokenizer and data."""
     if special.follows_source:
         own = stop_tokens(config)
         learned = [token for token in special.stops if token not in special.source.stop_tokens]
@@ -65,15 +91,7 @@ def _holds_ids(key: str) -> bool:
     return key.endswith(("_token_id", "_ids", "suppress_tokens", "sequence_bias"))
 
 
-_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
-# What these classes assume where the files are silent.
-_CLASS_DEFAULTS = {
-    "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"},
-    "LlamaTokenizer": {"bos_token": "<s>", "unk_token": "<unk>", "padding_side": "left"},
-}
-
-
-def write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> Json:
     """Writes the tokenizer's files, and gives its tokenizer_config.json.
 
     `context` is the length that the model was trained at, which the tokenizer must allow.
@@ -100,12 +118,12 @@ def write_tokenizer(special: SpecialTokens, context: int, folder: Path) -> dict[
     return older | config | named
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Json) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _files(special: SpecialTokens) -> dict[str, Path]:
-    """A tokenizer with the source's vocabulary takes from the source the files that it lacks."""
+    """Lists the tokenizer's files. One with the source's vocabulary takes the rest from there."""
     own = tokenizer_files(special.tokenizer.vocabulary.name)
     if not special.follows_source:
         return own
@@ -121,9 +139,7 @@ def _files(special: SpecialTokens) -> dict[str, Path]:
     } | own
 
 
-def _with_plain_class(
-    config: dict[str, Any], older: dict[str, Any], ids: Mapping[str, int]
-) -> dict[str, Any]:
+def _with_plain_class(config: Json, older: Json, ids: Mapping[str, int]) -> Json:
     """Names the class that follows tokenizer.json to the letter, as `prepare` does.
 
     A model's own class splits text by rules of its own: GPT2Tokenizer, which SmolLM2 names, gives
@@ -142,26 +158,26 @@ def _with_plain_class(
     return defaults | inputs | kept | {"tokenizer_class": _PLAIN_CLASSES[0]}
 
 
-def _add_as_the_data_did(
-    special: SpecialTokens, main: Path, config: dict[str, Any]
-) -> dict[str, bool]:
-    """Mends the post-processor. Gives the config's flags that must say the same."""
-    vocabulary, content = special.tokenizer.vocabulary, read_object(main)
+def _add_as_the_data_did(special: SpecialTokens, main: Path, config: Json) -> dict[str, bool]:
+    """Makes the tokenizer add the BOS that the data had, and gives the config's flags for that."""
+    vocabulary = special.tokenizer.vocabulary
+    content = read_object(main)
     present = added_around(content.get("post_processor"))
     before = vocabulary.begin_of_text
     after = present[1] if present[1] == (vocabulary.end_of_text,) else ()
-    if (before, after) != present:
+    was_mended = (before, after) != present
+    if was_mended:
         write_json(main, adding(content, before, after))
     flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
-    was_mended = (before, after) != present
     return {key: value for key, value in flags.items() if key in config or was_mended}
 
 
-def _named_tokens(special: SpecialTokens, config: dict[str, Any]) -> dict[str, str]:
-    """The bos_token and the eos_token, where the tokenizer's files do not name the right ones."""
+def _named_tokens(special: SpecialTokens, config: Json) -> dict[str, str]:
+    """Gives the bos_token and eos_token, where the tokenizer's files do not name the right ones."""
     vocabulary, ids = special.tokenizer.vocabulary, special.tokenizer.ids
     texts = {number: text for text, number in ids.items()}
-    named, eos = {}, ids.get(token_text(config.get("eos_token")) or "")
+    named = {}
+    eos = ids.get(token_text(config.get("eos_token")) or "")
     # A chat model's eos_token ends a turn, and stays if the model stops at the data's as well.
     is_known = special.follows_source and vocabulary.end_of_text in special.source.stop_tokens
     if eos != vocabulary.end_of_text and not (is_known and eos is not None):

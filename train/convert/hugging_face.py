@@ -22,6 +22,8 @@ _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F1
 
 
 class HuggingFaceWeights:
+    """A source of weights that reads rectangles from a folder's safetensors files."""
+
     def __init__(self, folder: Path, model: Model) -> None:
         self._files = locate_tensors(folder, model)
         self._stores_tied_copy = model.tied_embeddings and OUTPUT in self._files
@@ -39,7 +41,7 @@ class HuggingFaceWeights:
     def _read(self, name: str, region: Region) -> NDArray[np.float32]:
         rows = slice(region.row, region.row + region.rows)
         columns = slice(region.column, region.column + region.columns)
-        # Opened anew each time, so that pages already read do not stay resident.
+        # The file is opened anew each time, so that pages already read do not stay resident.
         with safe_open(self._files[name], "pt") as file:
             stored = file.get_slice(name)
             values: torch.Tensor = stored[columns][None] if is_norm(name) else stored[rows, columns]
@@ -49,6 +51,7 @@ class HuggingFaceWeights:
 def write_safetensors(
     weights: WeightSource, model: Model, dtype: torch.dtype, folder: Path
 ) -> None:
+    """Writes the weights as one file, or as several with an index."""
     sizes = {name: math.prod(dims) * dtype.itemsize for name, dims in weight_shapes(model).items()}
     shards: list[dict[str, int]] = []
     for name, size in sizes.items():
@@ -70,9 +73,10 @@ def write_safetensors(
 def _write_shard(
     weights: WeightSource, model: Model, dtype: torch.dtype, sizes: dict[str, int], path: Path
 ) -> None:
-    """The safetensors library writes only tensors that are all in memory at once."""
+    """Writes one file band by band. The safetensors library would need it all in memory."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    stored, shapes, offset = stored_shapes(model), weight_shapes(model), 0
+    stored, shapes = stored_shapes(model), weight_shapes(model)
+    offset = 0
     for name, size in sizes.items():
         span = [offset, offset + size]
         header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": stored[name], "data_offsets": span}

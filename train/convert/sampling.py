@@ -1,4 +1,4 @@
-"""Continues a text with Megatron's model, in a process that `start_alone` has prepared."""
+"""Continues a text with Megatron's model. Call `start_single_process` before importing this."""
 
 from collections.abc import Container, Iterator
 from typing import Any
@@ -21,6 +21,7 @@ from ..model.names import TensorShare, named_parameters, regions_of
 
 @torch.no_grad()
 def load_model(settings: Settings, weights: WeightSource, device: torch.device) -> Any:
+    """Builds the whole model on one device, and fills it from `weights`."""
     _check_memory(settings, device)
     (model,) = build_chunks(settings, transformer_config(settings, Layout.of(settings, 1), "torch"))
     for name, parameter in named_parameters(model):

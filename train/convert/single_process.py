@@ -12,7 +12,10 @@ from ..engine import hide_engine
 
 
 def start_single_process(settings: Settings) -> tuple[Settings, torch.device]:
-    """Call it before Megatron is imported. Gives the settings of the same model on one rank."""
+    """Joins a world of one rank, and gives its device and the settings for that layout.
+
+    Call it before Megatron is imported.
+    """
     # Every token makes a new sequence length, and each would be compiled anew.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     for library in ("GLOO", "NCCL"):

@@ -15,7 +15,7 @@ from ...run.settings import Settings
 
 
 def open_weights(settings: Settings) -> WeightSource:
-    """Reads local files only: `fetch_weights` has downloaded what a name needs."""
+    """Opens `model.init_from`. It reads local files only: `fetch_weights` does any download."""
     folder = find_source(str(settings.model.init_from))
     check_shape(folder, settings.model)
     if is_torch_dist(folder):
@@ -31,9 +31,9 @@ def open_weights(settings: Settings) -> WeightSource:
 def checkpoint_weights(
     run: RunDirectory, step: int | None, warn: Callable[[str], None]
 ) -> Iterator[tuple[int, WeightSource]]:
-    """That step's checkpoint, or else the newest sound one, verified.
+    """Gives the step and the weights of that step's checkpoint, or else of the newest sound one.
 
-    Meanwhile, neither retention nor a rewind takes it away.
+    The checkpoint is verified first. While it is open, neither retention nor a rewind removes it.
     """
     with ExitStack() as holds:
         step, weights = _verified(run, step, warn, holds)

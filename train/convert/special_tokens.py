@@ -38,7 +38,8 @@ class SourceModel:
 
     @classmethod
     def of(cls, settings: Settings, warn: Warn) -> "SourceModel":
-        source, copy = settings.model.init_from, Copy.of_source(Path(settings.run.dir))
+        source = settings.model.init_from
+        copy = Copy.of_source(Path(settings.run.dir))
         if source is None:
             return cls({})
         if copy.origin == source:
@@ -57,7 +58,7 @@ class SourceModel:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """Those at which `generate` stops."""
+        """The tokens at which transformers' `generate` stops."""
         return stop_tokens(self.read(GENERATION_CONFIG)) or stop_tokens(self.read(CONFIG))
 
     def uses(self, tokenizer: Tokenizer) -> bool:
@@ -70,6 +71,8 @@ class SourceModel:
 
 @dataclass(frozen=True)
 class SpecialTokens:
+    """How a run's model was taught to begin and end a text, for an export or a sample to follow."""
+
     tokenizer: Tokenizer
     """It begins and ends documents as the run's data does, and parses special tokens in a text."""
     stops: list[int]
@@ -80,10 +83,12 @@ class SpecialTokens:
 
     @classmethod
     def of(cls, settings: Settings, warn: Warn) -> "SpecialTokens":
-        name, copy = settings.data.tokenizer, Copy.of_tokenizer(Path(settings.run.dir))
+        name = settings.data.tokenizer
+        copy = Copy.of_tokenizer(Path(settings.run.dir))
         if name != BYTES and copy.origin == name:
             name = str(copy.folder)
-        shards, loaded = _shards(settings, warn), load_any(name)
+        shards = _shards(settings, warn)
+        loaded = load_any(name)
         _check_tokenizer(shards, loaded.vocabulary, settings)
         found = Boundaries.of(shards, loaded)
         end = str(found.ends[0]) if found.ends else None
@@ -105,7 +110,7 @@ def _check_tokenizer(shards: list[Shard], vocabulary: Vocabulary, settings: Sett
 
 
 def _shards(settings: Settings, warn: Warn) -> list[Shard]:
-    """From the run's record. A run of version 0.1.0 has only its cache, and the data itself."""
+    """Lists the run's shards from its record. A run of version 0.1.0 has only its cache."""
     run = RunDirectory.of(settings)
     if record := DataRecord.read(run):
         return record.shards

@@ -8,7 +8,6 @@ import functools
 import io
 import json
 import pickle
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -36,6 +35,7 @@ from ...run.pretrained.files import TORCH_DIST
 from ...run.pretrained.llama_config import CONFIG
 from ...run.pretrained.tensors import check_tensors
 from ...run.settings.schema import Model
+from ...run.system.logs import log
 from ..model.names import TensorShare, regions_of
 from .bands import bands, read_as
 
@@ -59,7 +59,7 @@ class Matrix:
     layer: int | None
     """Its index in the stacked tensor."""
     weights: tuple[Region, ...]
-    """Top to bottom."""
+    """The rectangles of weights that it is made of, from top to bottom."""
 
     @property
     def whole(self) -> Region:
@@ -67,14 +67,14 @@ class Matrix:
         return Region(self.key, 0, 0, rows, self.weights[0].columns)
 
     def placed(self) -> Iterator[tuple[Region, Region]]:
-        """Each rectangle of a weight, and its place in the matrix."""
+        """Gives each rectangle of a weight, and its place in the matrix."""
         row = 0
         for weight in self.weights:
             yield weight, Region(self.key, row, 0, weight.rows, weight.columns)
             row += weight.rows
 
     def axes(self, layer: int, row: int, column: int) -> tuple[int, ...]:
-        """Of these three, those that the stored tensor has."""
+        """Keeps, of these three values, those whose axes the stored tensor has."""
         inner = (column,) if is_norm(self.weights[0].name) else (row, column)
         return inner if self.layer is None else (layer, *inner)
 
@@ -83,6 +83,8 @@ class Matrix:
 
 
 def matrices(model: Model, stacked: bool = True) -> Iterator[Matrix]:
+    """Lists all of the model's parameters. `stacked` is whether layers share a tensor."""
+
     def whole(name: str) -> tuple[Region, ...]:
         return tuple(regions_of(name, model, TensorShare(0, 1)))
 
@@ -97,7 +99,7 @@ def matrices(model: Model, stacked: bool = True) -> Iterator[Matrix]:
 
 
 def moved(part: Region, source: Region, target: Region) -> Region:
-    """The rectangle that lies in `target` as `part` does in `source`."""
+    """Gives the rectangle that lies in `target` as `part` does in `source`."""
     row, column = part.row - source.row + target.row, part.column - source.column + target.column
     return Region(target.name, row, column, part.rows, part.columns)
 
@@ -106,6 +108,8 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingErr
 
 
 class TorchDistWeights:
+    """A source of weights that reads rectangles from a torch_dist checkpoint of any layout."""
+
     def __init__(self, folder: Path, model: Model) -> None:
         self._folder = folder
         try:
@@ -139,6 +143,7 @@ class TorchDistWeights:
         return values
 
     def _fill(self, values: NDArray[np.float32], matrix: Matrix, wanted: Region) -> None:
+        """Copies a rectangle of a matrix from the stored chunks that overlap it."""
         filled = 0
         for chunk in self._tensors[matrix.key].chunks:
             offsets, sizes = list(chunk.offsets), list(chunk.sizes)
@@ -173,14 +178,14 @@ def _is_weight(key: str) -> bool:
 
 
 def _check_arguments(folder: Path, model: Model) -> None:
-    """Megatron-LM stores its arguments, which tell what the tensors' shapes cannot."""
+    """Compares the model with Megatron-LM's stored arguments, which tell more than shapes do."""
     from megatron.core.dist_checkpointing import load_common_state_dict
 
     try:
         arguments = load_common_state_dict(folder).get("args")
     except (*_UNREADABLE, CheckpointException) as error:
         unread = f"the arguments in {folder} are unreadable ({type(error).__name__})"
-        print(f"outlast: {unread}, so heads, RoPE and norm_eps go unchecked", file=sys.stderr)
+        log.warning(f"{unread}, so heads, RoPE and norm_eps go unchecked")
         return
     scaling = model.rope_scaling
     expected = {
@@ -199,12 +204,13 @@ def _check_arguments(folder: Path, model: Model) -> None:
     }
     if scaling:
         expected["rope_scaling_factor"] = (scaling.factor, "model.rope_scaling.factor")
-    if problems := [
-        f"{folder} was trained with {name}={stored}: "
-        + (f"set {setting} to match." if setting else f"only {value} is supported.")
-        for name, (value, setting) in expected.items()
-        if (stored := getattr(arguments, name, None)) not in (None, value)
-    ]:
+    problems = []
+    for name, (value, setting) in expected.items():
+        stored = getattr(arguments, name, None)
+        if stored not in (None, value):
+            remedy = f"set {setting} to match" if setting else f"only {value} is supported"
+            problems.append(f"{folder} was trained with {name}={stored}: {remedy}.")
+    if problems:
         raise UserError("\n".join(problems))
 
 
@@ -219,6 +225,7 @@ _LINEARS = (
 def write_torch_dist(
     weights: WeightSource, model: Model, dtype: torch.dtype, step: int, folder: Path
 ) -> None:
+    """Writes the weights as a checkpoint that Megatron loads in any layout."""
     # The writer holds on to a file's tensors until it is closed, so each chunk gets its own.
     writer = FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
     planner = _Planner(weights, model, dtype, dict(_objects(model, step)))
@@ -232,7 +239,7 @@ def write_torch_dist(
 
 
 def _objects(model: Model, step: int) -> Iterator[tuple[str, object]]:
-    """Megatron's loader asks for each module's fp8 state, even where there is none."""
+    """Gives the entries that are not tensors. Megatron's loader wants fp8 state, even if empty."""
     yield "common_state/shard_0_1", {"checkpoint_version": 3.0, "iteration": step}
     yield "decoder.final_layernorm._extra_state/shard_0_1", None
     for layer in range(model.layers):
@@ -241,11 +248,15 @@ def _objects(model: Model, step: int) -> Iterator[tuple[str, object]]:
 
 
 class _Planner(DefaultSavePlanner):
+    """Hands torch's writer one band of a weight at a time, read only when it is asked for."""
+
     def __init__(
         self, weights: WeightSource, model: Model, dtype: torch.dtype, objects: dict[str, object]
     ) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._weights, self._dtype, self._objects = weights, dtype, objects
+        self._weights = weights
+        self._dtype = dtype
+        self._objects = objects
         self._items = [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in objects]
         self._bands: dict[MetadataIndex, tuple[Matrix, Region]] = {}
         for matrix in matrices(model):

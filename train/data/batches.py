@@ -21,6 +21,8 @@ ReadSample = Callable[[int], NDArray[np.int64]]
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The sequences of one forward pass, or this rank's context-parallel share of them."""
+
     tokens: Tensor
     labels: Tensor
     weights: Tensor
@@ -32,7 +34,11 @@ class MicroBatch:
 
 
 def context_positions(length: int, ranks: int, rank: int) -> Tensor:
-    """An early and a late piece of the sequence, so that causal attention costs all ranks alike."""
+    """Gives a context-parallel rank's positions, as Megatron's `get_batch_on_this_cp_rank` does.
+
+    They are an early and a late piece of the sequence, so that causal attention costs all ranks
+    alike.
+    """
     if ranks == 1:
         return torch.arange(length)
     pieces = torch.arange(length).view(2 * ranks, -1)
@@ -40,6 +46,8 @@ def context_positions(length: int, ranks: int, rank: int) -> Tensor:
 
 
 class Batches:
+    """The data loader. It reads this replica's part of each global batch in a background thread."""
+
     def __init__(
         self,
         settings: Settings,
@@ -48,11 +56,14 @@ class Batches:
         stream: Stream,
         device: torch.device,
     ) -> None:
-        self._train, self._layout, self._device = settings.train, layout, device
-        self._stream, self._kernels = stream, kernels
+        self._train = settings.train
+        self._layout = layout
+        self._kernels = kernels
+        self._stream = stream
+        self._device = device
         self._replica = parallel_state.get_data_parallel_rank()
         stage = parallel_state.get_pipeline_model_parallel_rank()
-        self._reads = stage in (0, layout.pipeline - 1) or settings.train.mask_documents
+        self._needs_text = stage in (0, layout.pipeline - 1) or settings.train.mask_documents
         shares = [
             context_positions(settings.train.seq_len, layout.context, rank).to(device)
             for rank in range(layout.context)
@@ -63,13 +74,13 @@ class Batches:
         self._ahead: dict[tuple[int, ...], Future[tuple[Tensor, Tensor]]] = {}
 
     def training(self, samples: Sequence[int], following: Sequence[int] = ()) -> list[MicroBatch]:
-        """A global batch. The one that follows is read meanwhile."""
+        """Gives this rank's part of a global batch, and starts to read the `following` one."""
         host = (self._ahead.pop(tuple(samples), None) or self._read_ahead(samples)).result()
         self._ahead = {tuple(following): self._read_ahead(following)}
         return self._to_device(*host)
 
     def any_samples(self, read: ReadSample, samples: range) -> list[MicroBatch]:
-        """Up to the run's first global batch of samples, padded."""
+        """Gives this rank's part of other samples, padded to the run's first global batch."""
         return self._to_device(*self._read(read, samples, self._layout))
 
     def _read_ahead(self, samples: Sequence[int]) -> Future[tuple[Tensor, Tensor]]:
@@ -79,7 +90,7 @@ class Batches:
     def _read(
         self, read: ReadSample, samples: Sequence[int], layout: Layout
     ) -> tuple[Tensor, Tensor]:
-        """Micro-batches are dealt out to the replicas in turn."""
+        """Gives tokens and weights on the host. The replicas take micro-batches round-robin."""
         shape = (layout.micro_batches, self._train.micro_batch)
         text = np.zeros((*shape, self._train.seq_len + 1), np.int64)
         weights = np.zeros(shape, np.float32)
@@ -87,12 +98,12 @@ class Batches:
             position = (micro * layout.data + self._replica) * shape[1] + row
             if position < len(samples):
                 weights[micro, row] = 1
-                if self._reads:
+                if self._needs_text:
                     text[micro, row] = read(samples[position])
         return torch.from_numpy(text), torch.from_numpy(weights)
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        """From pageable memory, the copy would wait for the GPU's queue to drain."""
+        """Copies through pinned memory: a pageable copy waits for the GPU's queue to drain."""
         if self._device.type == "cpu":
             return tensor
         return tensor.pin_memory().to(self._device, non_blocking=True)
@@ -113,6 +124,8 @@ class Batches:
         ]
 
     def _visibility(self, tokens: Tensor) -> Callable[[], Tensor | None]:
+        """Gives a function that builds the attention mask for torch's kernels."""
+
         def visible() -> Tensor | None:
             if self._layout.context == 1 and not self._train.mask_documents:
                 return None
@@ -127,6 +140,7 @@ class Batches:
         return visible
 
     def _packing(self, sequences: Tensor) -> PackedSeqParams | None:
+        """Gives the documents' bounds for Transformer Engine's attention, if they are masked."""
         if not self._train.mask_documents:
             return None
         length = self._train.seq_len

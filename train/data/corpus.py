@@ -18,12 +18,13 @@ Taken = Mapping[str, int]
 
 
 class Corpus:
-    """Opens a shard only when a sample lies in it."""
+    """Reads one blend of sources. It opens a shard only when a sample lies in it."""
 
     def __init__(
         self, settings: Settings, catalogue: Catalogue, taken: Taken | None = None
     ) -> None:
-        self._catalogue, self._blend = catalogue, catalogue.blend
+        self._catalogue = catalogue
+        self._blend = catalogue.blend
         self._taken = dict(taken or {})
         self._starts = _positions(catalogue, 0, self._taken)
         self._readers = [SourceReader(source, settings) for source in catalogue.sources]
@@ -35,17 +36,21 @@ class Corpus:
         }
 
     def sample(self, index: int) -> NDArray[np.int64]:
-        """`seq_len` + 1 tokens: the inputs, and shifted by one, the labels."""
+        """Gives `seq_len` + 1 tokens: the inputs, and shifted by one, the labels."""
         source, position = self._blend.locate(int(index))
         return self._readers[source].sample(self._starts[source] + position)
 
     def origin(self, index: int) -> tuple[str, int, Shard]:
+        """Gives the sample's source, how many that source gave before it, and its shard."""
         source, position = self._blend.locate(index)
-        reader, position = self._readers[source], self._starts[source] + position
+        reader = self._readers[source]
+        position += self._starts[source]
         return reader.name, position, reader.shard_of(position)
 
     def taken_after(self, samples: int) -> Taken:
-        taken, reached = dict(self._taken), _positions(self._catalogue, samples, self._taken)
+        """Gives each source's position after this many samples, where the next blend goes on."""
+        taken = dict(self._taken)
+        reached = _positions(self._catalogue, samples, self._taken)
         for source, position in zip(self._catalogue.sources, reached, strict=True):
             taken[source.identity] = max(taken.get(source.identity, 0), position)
         return taken
@@ -54,18 +59,18 @@ class Corpus:
         return self._by_name[source].validation_sample(index)
 
     def positions(self, index: int) -> dict[str, int]:
-        """How many samples each source has given before this one."""
+        """Gives how many samples each source has given before this one."""
         reached = _positions(self._catalogue, index, self._taken)
         return dict(zip(self._by_name, reached, strict=True))
 
     def epochs(self, samples: int) -> dict[str, float]:
-        """How often each source is read in this many samples."""
+        """Gives how often each source is read in this many samples."""
         taken = self.positions(samples)
         return {name: taken[name] / reader.per_epoch for name, reader in self._by_name.items()}
 
     @property
     def end_of_text(self) -> int:
-        """Raises UserError for data whose documents do not all end with the same token."""
+        """The token that ends every document. Raises UserError if the sources differ in it."""
         return end_of_text(self._catalogue)
 
 
@@ -76,7 +81,7 @@ def build_indexes(
     samples: int | None = None,
     taken: Taken | None = None,
 ) -> None:
-    """Builds what the cache lacks for these samples, or for `train.steps`. No collective."""
+    """Builds the indexes that the cache lacks for this many samples, or for `train.steps`."""
     try:
         for reader, epoch in _missing(catalogue, settings, samples, taken):
             announce(f"Indexing epoch {epoch + 1} of {reader.name}")
@@ -94,6 +99,7 @@ def _positions(catalogue: Catalogue, samples: int, taken: Taken) -> list[int]:
 def _missing(
     catalogue: Catalogue, settings: Settings, samples: int | None, taken: Taken | None
 ) -> list[tuple[SourceReader, int]]:
+    """Lists the sources' epochs that these samples reach and that have no stored index."""
     if samples is None:
         samples = settings.train.steps * settings.train.global_batch
     needed = _positions(catalogue, samples, taken or {})

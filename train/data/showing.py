@@ -14,6 +14,8 @@ BETWEEN_DOCUMENTS = "<|end of text|>"
 
 @dataclass
 class BatchRow:
+    """One sequence of a batch, and where it came from."""
+
     row: int
     source: str
     position: int
@@ -24,6 +26,7 @@ class BatchRow:
 
 
 def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> list[BatchRow]:
+    """Reads and decodes the global batch of a step."""
     stream = Stream(schedule, lambda _: None, record.with_checksums(schedule.base))
     tokenizer = load_tokenizer(schedule.base.data.tokenizer)
     batch = []

@@ -26,12 +26,13 @@ logging.getLogger(GPTDataset.__module__).setLevel(logging.ERROR)
 
 
 def index_size(shard: Shard, seq_len: int) -> int:
-    """Entries for the document order, each sequence's document and offset, and their order."""
+    """Counts an index's entries: the documents' order, each sequence's start, and their order."""
     sequences = shard.sequences(seq_len)
     return shard.training_documents + 2 * (sequences + 1) + sequences if sequences else 0
 
 
 def build_index(shard: Shard, seq_len: int, seed: int) -> Index:
+    """Has Megatron shuffle a shard, and gives its three indexes as one array."""
     dataset = megatron_dataset(shard, seq_len, seed)
     parts = (dataset.document_index, dataset.sample_index.ravel(), dataset.shuffle_index)
     index: Index = np.concatenate(parts, dtype=np.int32, casting="unsafe")
@@ -40,12 +41,15 @@ def build_index(shard: Shard, seq_len: int, seed: int) -> Index:
 
 
 class StoredArray:
-    """Read, where Megatron would map it: a page fault holds the GIL, so a slow file server would
-    stop the thread that launches kernels, and a stalled one would make the rank look hung.
+    """An array in a file, which is read with `pread` where Megatron would map it.
+
+    A page fault holds the GIL, so a slow file server would stop the thread that launches kernels,
+    and a stalled one would make the rank look hung.
     """
 
     def __init__(self, path: Path, dtype: str, offset: int = 0) -> None:
-        self._dtype, self._offset = np.dtype(dtype), offset
+        self._dtype = np.dtype(dtype)
+        self._offset = offset
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -56,15 +60,18 @@ class StoredArray:
 
 
 class ShuffledShard:
+    """Reads a shard's sequences in the order of an index from `build_index`."""
+
     def __init__(self, shard: Shard, seq_len: int, index: Entries) -> None:
         self._files = tokens, documents = shard.open()
-        self._shard, self._index = shard, index
+        self._shard = shard
+        self._index = index
         self._order = index_size(shard, seq_len) - shard.sequences(seq_len)
         self._tokens = _entries(tokens, shard.dtype)
         self._starts = _entries(documents, "<i8", HEADER.size + 4 * shard.documents)
 
     def sequence(self, number: int) -> Tokens:
-        """Raises DataChanged rather than give tokens that were written since the run began."""
+        """Gives a sequence's tokens. Raises DataChanged if the files have changed in the run."""
         try:
             return self._read(number)
         finally:  # also explains a read that failed
@@ -81,14 +88,14 @@ class ShuffledShard:
         return np.concatenate([self._tokens(start, stop - start) for start, stop in spans])
 
     def _span(self, document: int) -> list[int]:
-        """Where its tokens start and stop."""
+        """Gives where a document's tokens start and stop."""
         shard = self._shard
         start, stop = (self._starts(document, 2) // np.dtype(shard.dtype).itemsize).tolist()
         return [start, shard.tokens if document == shard.documents - 1 else stop]
 
 
 def read_tokens(shard: Shard, start: int, count: int) -> Tokens:
-    """In the order in which they are stored. Raises DataChanged as `ShuffledShard` does."""
+    """Gives tokens in their stored order. Raises DataChanged as `ShuffledShard` does."""
     file, _ = shard.open()
     try:
         return _entries(file, shard.dtype)(start, count)
@@ -104,6 +111,7 @@ def _entries(file: CheckedFile, dtype: str, offset: int = 0) -> Entries:
 
 
 def megatron_dataset(shard: Shard, seq_len: int, seed: int) -> GPTDataset:
+    """Gives Megatron's dataset for one epoch of a shard's training documents."""
     # Megatron turns padding into token 0. No stored token can equal this one.
     tokenizer = SimpleNamespace(eod=None, pad=np.iinfo(np.int64).min, unique_identifiers={})
     config = GPTDatasetConfig(

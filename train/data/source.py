@@ -30,18 +30,23 @@ INDEX_VERSION = 1
 # An index this small is computed in a few milliseconds, and its source may repeat so often
 # that a file for each epoch would swamp the folder.
 SMALL_INDEX = 100_000
-# Over all sources, at three file descriptors each. With fewer than there are shards, nearly every
-# sample opens one anew: thousands a second, on 1,024 ranks.
+# How many shards stay open over all sources, at three file descriptors each. With fewer than there
+# are shards, nearly every sample opens one anew: thousands a second, on 1,024 ranks.
 OPEN_SHARDS = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16, 4096)
 ABANDONED_SECONDS = 600
 
 
 class SourceReader:
+    """Reads one source's sequences by their position, and stores its epochs' indexes."""
+
     def __init__(self, source: SourceShards, settings: Settings) -> None:
-        self.name, self._shards = source.name, list(source.shards)
-        self._seq_len, self._vocab = settings.train.seq_len, settings.model.vocab
+        self.name = source.name
+        self._shards = list(source.shards)
+        self._seq_len = settings.train.seq_len
+        self._vocab = settings.model.vocab
         self._key = digest(INDEX_VERSION, source.identity, settings.run.seed, self._seq_len)
-        # The key seeds the order. It sees only the first documents' lengths, and an index has all.
+        # The key seeds the order, and covers only the first documents' lengths. An index depends
+        # on all of them, so its name does too.
         lengths = [shard.checksums[1].digest for shard in source.shards if shard.checksums]
         self._index_name = digest(self._key, lengths)
         self._folder = Path(settings.data.cache or RunDirectory.of(settings).cache / "indexes")
@@ -61,17 +66,18 @@ class SourceReader:
         return self._shards[self._locate(position)[1]]
 
     def _locate(self, position: int) -> tuple[int, int, int]:
-        """The epoch, the shard's number, and the sequence's within it."""
+        """Gives the epoch, the shard's number, and the sequence's number within the shard."""
         epoch, place = divmod(position, self.per_epoch)
         sequence = permute(place, self.per_epoch, seed_from(self._key, epoch))
         return epoch, *_find(self._sequence_starts, sequence)
 
     def validation_sample(self, index: int) -> NDArray[np.int64]:
-        """Evenly spaced through the held-out tokens of all shards, whatever the seed."""
+        """Gives one of some sequences spaced evenly over the held-out tokens, whatever the seed."""
         if not 0 <= index < self.validation_size:
             raise IndexError(f"{self.name} has {self.validation_size} validation sequences")
         start = index * self._held_out // self.validation_size * self._seq_len
-        stop, parts = start + self._seq_len + 1, []
+        stop = start + self._seq_len + 1
+        parts = []
         while start < stop:
             number, inside = _find(self._held_out_starts, start)
             shard = self._verified(number)
@@ -82,13 +88,14 @@ class SourceReader:
         return np.concatenate(parts)
 
     def missing_epochs(self, samples: int) -> list[int]:
-        """The epochs whose indexes should be stored for this many samples, and are not."""
+        """Lists the epochs whose indexes should be stored for this many samples, and are not."""
         if self._index_starts[-1] < SMALL_INDEX:
             return []
         epochs = -(-samples // self.per_epoch)
         return [epoch for epoch in range(epochs) if not self._is_stored(epoch)]
 
     def store(self, epoch: int) -> None:
+        """Builds an epoch's index and writes it to the cache."""
         path = self._path(epoch)
         self._folder.mkdir(parents=True, exist_ok=True)
         for left_behind in self._folder.glob(f".{path.name}.*.partial"):
@@ -113,7 +120,7 @@ class SourceReader:
         return build_index(self._verified(number), self._seq_len, seed)
 
     def _verified(self, number: int) -> Shard:
-        """Remembers its files' times, so that a touched file is read again only once."""
+        """Checks a shard and keeps its files' times, so that a touched file is reread only once."""
         self._shards[number] = verified(self._shards[number])
         return self._shards[number]
 
@@ -135,5 +142,6 @@ _open = functools.lru_cache(OPEN_SHARDS)(SourceReader.open_shard)
 
 
 def _find(starts: list[int], position: int) -> tuple[int, int]:
+    """Gives the span that holds a position, and the position within that span."""
     number = bisect.bisect_right(starts, position) - 1
     return number, position - starts[number]

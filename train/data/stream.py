@@ -17,6 +17,8 @@ from .corpus import Corpus, Taken, build_indexes
 
 
 class Stream:
+    """Gives any sample of the run by its index, in whichever blend that lies."""
+
     def __init__(
         self,
         schedule: TrainingSchedule,
@@ -47,7 +49,7 @@ class Stream:
         return corpus.sample(inside)
 
     def origin(self, index: int) -> tuple[str, int, Shard]:
-        """The sample's source, how many that source gave before it, and its shard."""
+        """Gives the sample's source, how many that source gave before it, and its shard."""
         corpus, inside = self._find(index)
         return corpus.origin(inside)
 
@@ -55,7 +57,7 @@ class Stream:
         return self._find(self._schedule.position(step) - 1)[0]
 
     def epochs(self) -> dict[str, float]:
-        """How often each source has been read by the run's end."""
+        """Gives how often each source has been read by the run's end."""
         epochs: dict[str, float] = {}
         for corpus, (_, start, stop) in zip(self._corpora, _blends(self._schedule), strict=True):
             epochs |= corpus.epochs(stop - start)
@@ -71,7 +73,7 @@ class Stream:
 
 
 def _blends(schedule: TrainingSchedule) -> Iterator[tuple[Settings, int, int]]:
-    """Each with where it starts and stops in the stream."""
+    """Gives each blend's settings, and where it starts and stops in the stream."""
     spans = schedule.blends
     starts = [schedule.position(span.first_step - 1) for span in spans]
     stops = [*starts[1:], schedule.position(schedule.last_step)]

@@ -1,4 +1,4 @@
-"""Settings in Megatron's terms."""
+"""Translates Outlast's settings into Megatron's three configs."""
 
 from typing import Any
 
@@ -79,6 +79,7 @@ def transformer_config(settings: Settings, layout: Layout, kernels: Kernels) -> 
 
 
 def _pipeline_layout(layers: int, layout: Layout) -> list[list[str]]:
+    """Lists the layers of each chunk, in the form that Megatron takes."""
     chunks = [["decoder"] * count for count in layout.chunk_layers(layers)]
     chunks[0].insert(0, "embedding")
     chunks[-1].append("loss")
@@ -114,7 +115,7 @@ def data_parallel_config(settings: Settings) -> DistributedDataParallelConfig:
 
 
 def optimizer_config(settings: Settings) -> OptimizerConfig:
-    """Megatron leaves one-dimensional parameters, which here are the norms, undecayed."""
+    """Gives AdamW's config. Megatron does not decay one-dimensional parameters, the norms."""
     optimizer, dtype = settings.optimizer, weight_dtype(settings)
     return OptimizerConfig(
         lr=optimizer.lr,

@@ -16,7 +16,10 @@ from megatron.core.transformer import TransformerConfig
 
 @contextmanager
 def without_host_copies(config: TransformerConfig) -> Iterator[None]:
-    """Around the building of the model. Megatron asks for copies wherever it finds the option."""
+    """Encloses the building of the model, and hides the option that keeps initial values.
+
+    Megatron asks for the copies wherever Transformer Engine has that option.
+    """
     if not config.fp8_param:
         yield
         return
@@ -31,7 +34,7 @@ def without_host_copies(config: TransformerConfig) -> Iterator[None]:
 
 
 def leave_masters_blank(chunks: Sequence[Any]) -> None:
-    """Before the optimizer is built, which then starts each master as zeros.
+    """Makes the optimizer start each fp8 weight's master as zeros. Call it before building that.
 
     With no initial value at all, it would keep the whole matrix in fp32 behind this rank's share.
     """

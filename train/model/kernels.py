@@ -9,6 +9,7 @@ from ..engine import has_engine, load_engine
 
 
 def choose_kernels(settings: Settings, device: Device) -> Kernels:
+    """Resolves `train.kernels` for this device. Raises UserError if that cannot work here."""
     if device == "cpu":
         return "torch"
     kernels: Kernels = "transformer_engine" if _takes_engine(settings) else "torch"
@@ -17,7 +18,7 @@ def choose_kernels(settings: Settings, device: Device) -> Kernels:
 
 
 def _takes_engine(settings: Settings) -> bool:
-    """Only `auto` does without one that is absent, and nothing does without one that is broken."""
+    """Whether to use Transformer Engine. A broken one is an error, even under `auto`."""
     if not may_use_engine(settings):
         return False
     train = settings.train
@@ -35,6 +36,7 @@ def _takes_engine(settings: Settings) -> bool:
 
 
 def describe_kernels(kernels: Kernels, device: Device) -> str:
+    """Names the kernels, for the journal and the report."""
     if kernels == "transformer_engine":
         return "Transformer Engine"
     if device == "cpu":

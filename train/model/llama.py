@@ -16,7 +16,7 @@ _UNFUSED_ATTENTION = "NVTE_UNFUSED_ATTN"
 
 
 def build_chunks(settings: Settings, config: TransformerConfig) -> list[GPTModel]:
-    """One chunk per virtual stage, with weights that are not yet initialised."""
+    """Builds one chunk per virtual stage, with weights that are not yet initialised."""
     private.offer_weight_gradient_kernel(torch_layers.accumulate_weight_gradient)
     if config.transformer_impl == "local":
         private.compile_rope()

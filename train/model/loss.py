@@ -18,6 +18,7 @@ def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
 
 @torch.compile(dynamic=False)
 def local_statistics(logits: Tensor, labels: Tensor) -> Tensor:
+    """Gives each token's log-partition and label logit, over this rank's part of the vocabulary."""
     wide = logits.float()
     chosen = torch.where(_is_label(logits, labels), wide, 0).sum(-1)
     return torch.stack([wide.logsumexp(-1), chosen])
@@ -25,6 +26,7 @@ def local_statistics(logits: Tensor, labels: Tensor) -> Tensor:
 
 @torch.compile(dynamic=False)
 def logit_gradient(logits: Tensor, labels: Tensor, log_z: Tensor, upstream: Tensor) -> Tensor:
+    """Gives the logits' gradient, from those of each token's loss and log-partition."""
     of_loss, of_log_z = upstream.unsqueeze(-1)
     softmax = torch.exp(logits.float() - log_z.unsqueeze(-1))
     gradient: Tensor = softmax * (of_loss + of_log_z) - _is_label(logits, labels) * of_loss

@@ -60,7 +60,7 @@ def overlap_settings(tensor: int, hidden: int, fp8: bool) -> dict[str, dict[str,
 
 
 def reserve_user_buffers(settings: Settings) -> None:
-    """All ranks call it before they build their layers. Megatron-Core leaves it to its caller."""
+    """Sets up the buffers, which Megatron-Core leaves to us. All ranks call it before building."""
     from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
 
     _do_without_absent_multicast()
@@ -78,7 +78,10 @@ def reserve_user_buffers(settings: Settings) -> None:
 
 
 def _do_without_absent_multicast() -> None:
-    """Where only some GPUs lack multicast, they are faulty, and Transformer Engine refuses them."""
+    """Turns multicast off if no GPU has it.
+
+    Where only some lack it, those are faulty, and Transformer Engine refuses them.
+    """
     from transformer_engine_torch import device_supports_multicast
 
     capable = torch.tensor([int(device_supports_multicast())], device="cuda")

@@ -30,7 +30,7 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    """Megatron's wrapper of torch's norm refuses sequence parallelism."""
+    """An RMSNorm that allows sequence parallelism, which Megatron's wrapper of torch's refuses."""
 
     returns_residual = False
 
@@ -93,6 +93,7 @@ def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: T
 
 
 def layer_specs(config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
+    """Gives Megatron's own layers for a chunk, with the norm and the attention from this file."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
     layer.submodules.self_attention.submodules.core_attention = Attention

@@ -12,7 +12,7 @@ from .readers import format_by_name
 
 
 def find_files(names: list[str]) -> list[Path]:
-    """In the order given, each once. A folder or a glob stands for its files, by name."""
+    """Lists the files in the order given, each once. A folder's or glob's are sorted by name."""
     files: dict[Path, Path] = {}
     for name in names:
         for path in _expand(Path(name).expanduser()):
@@ -45,7 +45,7 @@ def _is_data(path: Path) -> bool:
 
 
 def share_out(files: list[Path], shares: int) -> list[list[Path]]:
-    """Consecutive runs of about the same size, none of them empty."""
+    """Splits the files into consecutive shares of about the same size, none of them empty."""
     ends = list(accumulate(file.stat().st_size for file in files))
     middles = [(start + end) / 2 for start, end in pairwise([0, *ends])]
     cuts = [0]

@@ -22,12 +22,16 @@ from .inputs import share_out
 from .readers import ReadOptions
 from .tasks import PROBLEMS_SHOWN, Task, run_tasks, stamp
 
-THREADS_PER_LANE = 4
+THREADS_PER_TASK = 4
 FILES_LISTED = 100
+# Each task has a folder of this name and its number, which a later `prepare` resumes from.
+_TASK_FOLDER = "lane-"
 
 
 @dataclass(frozen=True)
 class PrepareResult:
+    """What a job has made, or has found already made."""
+
     note: Note
     was_done: bool = False
     empty: int = 0
@@ -37,6 +41,8 @@ class PrepareResult:
 
 @dataclass(frozen=True)
 class PrepareJob:
+    """Tokenises files into one shard. Running it again resumes it, or finds it done."""
+
     files: list[Path]
     prefix: str
     tokenizer: Tokenizer
@@ -48,13 +54,13 @@ class PrepareJob:
     """Whether an output that version 0.1.0 finished, by its own rules, counts as done."""
 
     def run(self, report: Callable[[int], None] = lambda _: None) -> PrepareResult:
-        """Calls `report` with the number of input bytes that are done."""
+        """Makes the shard, and meanwhile calls `report` with the input bytes that are done."""
         work = Path(f"{self.prefix}.partial")
         identity = self._identity(self.tokenizer.vocabulary)
         try:
             with _claimed(work):
-                if is_half_published(work / "lane-0"):
-                    publish(work / "lane-0", self.prefix)
+                if is_half_published(work / f"{_TASK_FOLDER}0"):
+                    publish(work / f"{_TASK_FOLDER}0", self.prefix)
                 outcome = self._earlier(identity) or self._tokenise(work, identity, report)
                 shutil.rmtree(work, ignore_errors=True)
                 return outcome
@@ -63,10 +69,11 @@ class PrepareJob:
             raise UserError(f"cannot write {where}: {error.strerror}") from None
 
     def _identity(self, vocabulary: Vocabulary) -> str:
+        """Gives a digest of all that decides the shard's tokens."""
         return digest([stamp(file, vocabulary, self.reading) for file in self.files])
 
     def _is_kept(self, note: Note) -> bool:
-        """A run may be training on it, and the user has asked for nothing new."""
+        """Whether a shard by version 0.1.0's rules counts as done. A run may be training on it."""
         as_then = replace(self.tokenizer.vocabulary, begin_of_text=(), parses_special_tokens=True)
         return self.keep_first_rules and not note.made and note.job == self._identity(as_then)
 
@@ -80,6 +87,7 @@ class PrepareJob:
         )
 
     def _earlier(self, identity: str) -> PrepareResult | None:
+        """Gives the result if the shard exists already. Refuses one that was made otherwise."""
         if self.overwrite or not Path(f"{self.prefix}.idx").exists():
             return None
         note = read_note(self.prefix)
@@ -113,13 +121,13 @@ class PrepareJob:
         return PrepareResult(note, empty=sum(mark.empty for mark in marks), problems=problems)
 
     def _tasks(self, work: Path) -> list[Task]:
-        """Work that has begun keeps its lanes, even if it goes on with other cores."""
+        """Shares the files out. Work that has begun keeps its tasks, even on other cores."""
         cores = self.workers or len(os.sched_getaffinity(0))
-        count = len(matching_in(work, "lane-*")) or -(-cores // THREADS_PER_LANE)
+        count = len(matching_in(work, f"{_TASK_FOLDER}*")) or -(-cores // THREADS_PER_TASK)
         shares = share_out(self.files, min(count, len(self.files)))
         threads = -(-cores // len(shares))
         return [
-            Task(work / f"lane-{number}", files, self.reading, self.skip_bad, threads)
+            Task(work / f"{_TASK_FOLDER}{number}", files, self.reading, self.skip_bad, threads)
             for number, files in enumerate(shares)
         ]
 
@@ -143,14 +151,19 @@ def _claimed(work: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            has_work = any(path.stat().st_size for path in matching_in(work, "lane-*/lengths"))
+            has_work = any(
+                path.stat().st_size for path in matching_in(work, f"{_TASK_FOLDER}*/lengths")
+            )
             if not has_work:
                 lock.close()  # NFS cannot remove a folder that holds an open file
                 shutil.rmtree(work, ignore_errors=True)
 
 
 def check_other_parts(prefix: str, number: int, parts: int, vocabulary: Vocabulary) -> None:
-    """Refuses to make a part by other rules than those of the parts that are finished."""
+    """Refuses to make a part of a job array by other rules than those of its finished parts.
+
+    A run takes all the parts as one source.
+    """
     prefixes = (part_prefix(prefix, each, parts) for each in range(parts))
     finished = [each for each in prefixes if Path(f"{each}.idx").exists()]
     if part_prefix(prefix, number, parts) in finished:
@@ -161,8 +174,9 @@ def check_other_parts(prefix: str, number: int, parts: int, vocabulary: Vocabula
                 f"--tokenizer {used.name}",
                 f"--end-of-text {used.end_of_text}",
                 "--bos" if used.begin_of_text else "--no-bos",
-                *["--parse-special-tokens"] * used.parses_special_tokens,
             ]
+            if used.parses_special_tokens:
+                flags.append("--parse-special-tokens")
             raise UserError(
                 f"{other} was prepared by other rules than this part would be. Finish the array "
                 f"with {' '.join(flags)}, or do all its parts again with --overwrite."

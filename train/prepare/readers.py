@@ -38,6 +38,8 @@ _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\n)+")
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How to find the documents in a file. With no format, its name or content decides."""
+
     text_key: str = "text"
     format: Format | None = None
     text_unit: TextUnit = "file"
@@ -45,6 +47,8 @@ class ReadOptions:
 
 @dataclass
 class Documents:
+    """What one block of a file holds."""
+
     texts: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """One for each bad record, with its file and line."""
@@ -59,7 +63,7 @@ def format_by_name(path: Path) -> Format | None:
 
 
 def read_blocks(path: Path, reading: ReadOptions) -> Iterator[tuple[Block, int]]:
-    """Each block, and how many of the file's bytes are done after it. Always the same blocks."""
+    """Gives each block, and the file's bytes done after it. A file always gives the same blocks."""
     try:
         with path.open("rb") as file:
             kind = reading.format or format_by_name(path)
@@ -86,7 +90,8 @@ def _line_based_blocks(
         )
     blocks = chain([first], blocks)
     if kind == "text":
-        blocks, parse = _whole_units(blocks, reading.text_unit), _parse_text(reading.text_unit)
+        blocks = _whole_units(blocks, reading.text_unit)
+        parse = _parse_text(reading.text_unit)
     else:
         _refuse_plain_json(path, first)
         parse = _parse_json_lines(reading.text_key)
@@ -170,7 +175,8 @@ def _whole_units(blocks: Iterator[bytes], unit: TextUnit) -> Iterator[bytes]:
 
 def _parse_text(unit: TextUnit) -> Callable[[bytes, Path, int], Documents]:
     def parse(block: bytes, path: Path, first_line: int) -> Documents:
-        documents, offset = Documents(), 0
+        documents = Documents()
+        offset = 0
         if unit == "file":
             pieces = [block]
         else:
@@ -198,8 +204,10 @@ def _parquet_blocks(path: Path, key: str) -> Iterator[tuple[Block, int]]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=CHUNK_BYTES, pre_buffer=False) as table:
             if key not in (columns := table.schema_arrow.names):
                 raise UserError(f"{path}: no {key!r} among {columns}. --text-key picks another.")
-            size, rows, row = path.stat().st_size, table.metadata.num_rows, 0
-            # Sized as if the text were compressed to a quarter.
+            size = path.stat().st_size
+            rows = table.metadata.num_rows
+            row = 0
+            # A batch is sized as if the text were compressed to a quarter.
             batch_rows = min(max(rows * CHUNK_BYTES // (4 * size), 1), 1024)
             for batch in table.iter_batches(batch_rows, columns=[key], use_threads=False):
                 block = partial(_parse_column, batch.column(0), key, path, row + 1)

@@ -13,6 +13,7 @@ MAX_LINE_BYTES = 128_000_000
 
 
 def line_blocks(file: BufferedReader) -> Iterator[bytes]:
+    """Gives the file's text in blocks that end at the end of a line."""
     pending: list[bytes] = []
     pending_bytes = 0
     for chunk in as_utf8(_evenly(decompressed(file)), "strict"):
@@ -31,7 +32,7 @@ def line_blocks(file: BufferedReader) -> Iterator[bytes]:
 
 
 def _evenly(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """So that the blocks depend on the content alone, and not on how it was read."""
+    """Cuts chunks to one size, so that blocks depend on the content and not on how it was read."""
     ready = bytearray()
     for chunk in chunks:
         ready += chunk

@@ -34,9 +34,12 @@ from .readers import Block, ReadOptions, read_blocks
 SAVE_EVERY_SECONDS = 2.0
 PROBLEMS_SHOWN = 5
 
+_shared: dict[str, Any] = {}
+"""In a worker process, the counters and the flag that it shares with its parent."""
+
 
 class FileProgress(msgspec.Struct, frozen=True):
-    """How far one file has got. The counts include the lane's earlier files."""
+    """How far one file has got. The counts include the task's earlier files."""
 
     stamp: str = ""
     blocks: int = 0
@@ -62,7 +65,7 @@ class _Encoded:
 
 
 def stamp(file: Path, vocabulary: Vocabulary, reading: ReadOptions) -> str:
-    """Changes with anything that would change the file's tokens."""
+    """Gives a digest that changes with anything that would change the file's tokens."""
     status = file.stat()
     identity = (str(file.resolve()).encode(errors="replace"), status.st_size, status.st_mtime_ns)
     return digest(identity, *vocabulary.rules, reading)
@@ -70,6 +73,8 @@ def stamp(file: Path, vocabulary: Vocabulary, reading: ReadOptions) -> str:
 
 @dataclass(frozen=True)
 class Task:
+    """Tokenises its files in order into its folder, where it also saves its progress."""
+
     folder: Path
     files: list[Path]
     reading: ReadOptions
@@ -77,11 +82,11 @@ class Task:
     threads: int
 
     def run(self, tokenizer: Tokenizer, report: Callable[[int], None]) -> FileProgress:
-        """Calls `report` with the input bytes done so far, and returns the last file's mark."""
+        """Gives the last file's progress. Meanwhile it calls `report` with the input bytes done."""
         self.folder.mkdir(parents=True, exist_ok=True)
         stamps = [stamp(file, tokenizer.vocabulary, self.reading) for file in self.files]
         marks = self._still_valid(stamps, tokenizer)
-        # Saved before the files are cut back, so that no older mark outlives its tokens.
+        # It is saved before the files are cut back, so that no older mark outlives its tokens.
         self._save(marks)
         last = marks[-1] if marks else FileProgress()
         with ShardWriter(self.folder, tokenizer.dtype, last.documents, last.tokens) as writer:
@@ -104,6 +109,7 @@ class Task:
     def _append(
         self, writer: ShardWriter, mark: FileProgress, encoded: _Encoded | None
     ) -> FileProgress:
+        """Writes a block, or for None ends the file, and gives the progress after that."""
         if encoded is None:
             return replace(mark, finished=True)
         if encoded.problems and not self.skip_bad:
@@ -122,7 +128,7 @@ class Task:
     def _encoded(
         self, tokenizer: Tokenizer, marks: tuple[FileProgress, ...]
     ) -> Iterator[tuple[int, _Encoded | None, int]]:
-        """Keeps every thread busy, and only a few blocks in memory."""
+        """Tokenises `_blocks_left` in order, with every thread busy and few blocks in memory."""
 
         def encode(block: Block | None) -> _Encoded | None:
             if block is None:
@@ -149,13 +155,11 @@ class Task:
     def _blocks_left(
         self, marks: tuple[FileProgress, ...]
     ) -> Iterator[tuple[int, Block | None, int]]:
-        """A file's number, a block or None at its end, and the input bytes done after that."""
+        """Gives a file's number, a block or None at its end, and the input bytes done by then."""
         before = 0
         for number, file in enumerate(self.files):
-            mark, size = (
-                marks[number] if number < len(marks) else FileProgress(),
-                file.stat().st_size,
-            )
+            mark = marks[number] if number < len(marks) else FileProgress()
+            size = file.stat().st_size
             if not mark.finished:
                 for block, done in islice(read_blocks(file, self.reading), mark.blocks, None):
                     yield number, block, before + done
@@ -163,7 +167,7 @@ class Task:
             before += size
 
     def _still_valid(self, stamps: list[str], tokenizer: Tokenizer) -> list[FileProgress]:
-        """The work on files up to the first that has changed."""
+        """Gives the saved progress, up to the first file that has changed."""
         saved, valid = [], []
         with suppress(FileNotFoundError, msgspec.DecodeError):
             content = (self.folder / "progress").read_bytes()
@@ -179,25 +183,25 @@ class Task:
         write_atomically(self.folder / "progress", msgspec.json.encode(_Progress(marks)))
 
 
-_shared: dict[str, Any] = {}
-
-
 class _Stopped(Exception):
-    pass
+    """Ends a worker's task because another has failed, or the user has interrupted the job."""
 
 
 def run_tasks(
     tasks: list[Task], tokenizer: Tokenizer, report: Callable[[int], None]
 ) -> list[FileProgress]:
+    """Runs the tasks side by side, and gives where each one ended."""
     if len(tasks) == 1:
         tokenizer.leave_threads_to_caller()
         return [tasks[0].run(tokenizer, report)]
     context = multiprocessing.get_context("spawn")
     done, stop = context.RawArray("q", len(tasks)), context.RawValue("b")
     vocabulary = tokenizer.vocabulary
-    with ProcessPoolExecutor(len(tasks), context, _join, (done, stop)) as pool:
+    with ProcessPoolExecutor(len(tasks), context, _start_worker, (done, stop)) as pool:
         try:
-            futures = [pool.submit(_run, task, n, vocabulary) for n, task in enumerate(tasks)]
+            futures = [
+                pool.submit(_run_in_worker, task, n, vocabulary) for n, task in enumerate(tasks)
+            ]
             while True:
                 finished, running = wait(futures, timeout=0.2)
                 marks = [future.result() for future in futures if future in finished]
@@ -212,7 +216,7 @@ def run_tasks(
             stop.value = True
 
 
-def _join(done: Any, stop: Any) -> None:
+def _start_worker(done: Any, stop: Any) -> None:
     _shared.update(done=done, stop=stop)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     Thread(target=_end_with_parent, daemon=True).start()
@@ -225,7 +229,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _run(task: Task, number: int, vocabulary: Vocabulary) -> FileProgress:
+def _run_in_worker(task: Task, number: int, vocabulary: Vocabulary) -> FileProgress:
     def report(bytes_done: int) -> None:
         _shared["done"][number] = bytes_done
         if _shared["stop"].value:

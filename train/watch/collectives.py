@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from ...run.link.messages import CollectiveCounts
 
-# A pattern, because torch renames the variants from release to release.
+# This is a pattern, because torch renames the variants from release to release.
 _COLLECTIVES = re.compile(
     r"_?(all_?reduce|all_?gather|all_?to_?all|reduce|broadcast|gather|scatter|barrier)\w*"
 )
@@ -31,6 +31,8 @@ _MAX_LISTED_MEMBERS = 64
 
 @dataclass
 class _Channel:
+    """The counts for one group, or for one direction with one peer."""
+
     name: str
     members: tuple[int, ...] = ()
     enqueued: int = 0
@@ -38,7 +40,7 @@ class _Channel:
     awaited: int = 0
     completed: int = 0
     calling: bool = False
-    """The host is inside a call. NCCL's first one in a group lasts until all have connected."""
+    """Whether the host is in a call. NCCL's first one in a group lasts until all have connected."""
     operations: deque[str] = field(default_factory=lambda: deque(maxlen=1024))
     """The latest ones' names."""
 
@@ -50,7 +52,7 @@ class _Channel:
 
 
 type _Operations = list[tuple[_Channel, int]]
-"""Each with its number in its channel."""
+"""Operations, each as its channel and its number in that."""
 
 
 class DeviceClock:
@@ -59,14 +61,14 @@ class DeviceClock:
     def __init__(self) -> None:
         self._queued: deque[tuple[Any, Callable[[float], None]]] = deque()
         self._last_event: Any = None
-        # Never destroyed: while a GPU is stuck in NCCL, destroying an event can hang too.
+        # Events are reused: while a GPU is stuck in NCCL, destroying one can hang too.
         self._spare_events: dict[int, list[Any]] = defaultdict(list)
         self._device: int | None = None
         self._seconds = 0.0
         self._polling = threading.Lock()
 
     def when_reached(self, action: Callable[[float], None], *, mark: bool = True) -> None:
-        """Without a `mark` of its own, it runs together with the action before it."""
+        """Queues an action. Without a `mark` of its own, it runs together with the one before."""
         if not torch.cuda.is_initialized() or dist.get_backend() == "gloo":
             action(time.perf_counter())
         elif not torch.cuda.is_current_stream_capturing():
@@ -80,6 +82,7 @@ class DeviceClock:
         return event
 
     def poll(self) -> None:
+        """Runs the actions that the device has reached. It never waits for the device."""
         with self._polling:
             if self._device is not None:
                 # A new thread is on GPU 0, where its first CUDA call would make a 0.5 GB context.
@@ -98,6 +101,11 @@ class DeviceClock:
 
 
 class CollectiveTracker:
+    """Sees every collective, send and receive of this process, once it is installed.
+
+    The watchdog compares the ranks' counts to find the one that the others wait for.
+    """
+
     def __init__(self) -> None:
         self.clock = DeviceClock()
         self._channels: dict[tuple[str, str, int], _Channel] = {}
@@ -106,7 +114,9 @@ class CollectiveTracker:
         self._calls: list[tuple[str, str]] = []
         self._usual_calls: list[tuple[str, str]] = []
         self._in_step = False
-        self._step_began = self._wait_began = self._waited = 0.0
+        self._step_began = 0.0
+        self._wait_began = 0.0
+        self._waited = 0.0
         self._busy: deque[float] = deque(maxlen=9)
 
     def install(self) -> None:
@@ -123,23 +133,28 @@ class CollectiveTracker:
 
     @property
     def sequence_mismatch(self) -> bool:
+        """Whether this step's operations so far differ from those of the step before."""
         usual = self._usual_calls
         return self._in_step and bool(usual) and self._calls != usual[: len(self._calls)]
 
     @property
     def busy_seconds(self) -> float:
+        """The median time of recent steps less their waits for other ranks, or 0 before enough."""
         return median(self._busy.copy()) if len(self._busy) == self._busy.maxlen else 0.0
 
     def begin_step(self) -> None:
-        self._calls, self._in_step = [], True
+        self._calls = []
+        self._in_step = True
         self.clock.when_reached(self._step_begins)
 
     def end_step(self) -> None:
-        self._usual_calls, self._in_step = self._calls, False
+        self._usual_calls = self._calls
+        self._in_step = False
         self.clock.when_reached(self._step_ends)
 
     def _step_begins(self, now: float) -> None:
-        self._step_began, self._waited = now, 0.0
+        self._step_began = now
+        self._waited = 0.0
 
     def _step_ends(self, now: float) -> None:
         self._busy.append(now - self._step_began - self._waited)
@@ -160,6 +175,7 @@ class CollectiveTracker:
         return self._channels[key]
 
     def _call(self, operation: str, call: Any, group: Any, *arguments: Any, **options: Any) -> Any:
+        """Counts an operation around the call that queues it."""
         if group.size() == 1:
             return call(group, *arguments, **options)
         channel = self._channel(group, operation, arguments)
@@ -188,6 +204,7 @@ class CollectiveTracker:
         return work
 
     def _begin_batch(self, call: Any, *arguments: Any) -> None:
+        """Starts collecting the operations that torch coalesces, which share one `Work`."""
         self._batch = []
         call(*arguments)
 
@@ -198,17 +215,22 @@ class CollectiveTracker:
         return work
 
     def _wait(self, call: Any, work: Any, *arguments: Any, **options: Any) -> Any:
+        """Counts the device's wait for an asynchronous operation."""
         numbered = self._unawaited.pop(work, None)
         if not numbered:
             return call(work, *arguments, **options)
-        # Not now: the host runs ahead, and a GPU that is stuck in a matmul waits for nobody.
+        # The wait begins once the device gets there: one stuck in a matmul waits for nobody.
         self.clock.when_reached(functools.partial(self._await, numbered))
         result = call(work, *arguments, **options)
         self.clock.when_reached(functools.partial(self._complete, numbered))
         return result
 
     def _await(self, numbered: _Operations, now: float) -> None:
-        """A channel runs in order, but Megatron waits out of order: it skips to this one."""
+        """Notes that the device waits for these operations.
+
+        Those before them count as complete: a channel runs in order, but Megatron waits out of
+        order.
+        """
         self._wait_began = now
         for channel, number in numbered:
             channel.completed = max(channel.completed, number - 1)

@@ -1,4 +1,4 @@
-"""torch's flight recorder, whose names are private. A test pins them."""
+"""Reads torch's flight recorder of collectives. Its names are private, so a test pins them."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ from ...run.link.messages import CollectiveCounts
 
 
 def dump(entries: bool = True) -> bytes:
-    """As JSON, without the stack traces, which take seconds to resolve and need the GIL."""
+    """Gives the record as JSON, without stack traces, which take seconds and need the GIL."""
     on_nccl = dist.is_initialized() and "nccl" in dist.get_backend()
     recorded: bytes = getattr(c10d, "_dump_nccl_trace_json" if on_nccl else "_dump_fr_trace_json")(
         entries, False
@@ -19,12 +19,13 @@ def dump(entries: bool = True) -> bytes:
 
 
 def total_enqueued() -> int:
+    """Counts the collectives that this process has queued, in all groups."""
     statuses = json.loads(dump(entries=False)).get("pg_status", {})
     return sum(int(status["last_enqueued_collective"]) + 1 for status in statuses.values())
 
 
 def recorded_counts() -> list[CollectiveCounts]:
-    """Collectives that Python never sees, such as those of torch's DistributedDataParallel."""
+    """Counts collectives by group, including those that Python never sees, such as DDP's."""
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for entry in json.loads(dump()).get("entries", []):
         if not entry["is_p2p"]:
@@ -34,7 +35,7 @@ def recorded_counts() -> list[CollectiveCounts]:
         enqueued = entries[-1]["collective_seq_id"]
         unfinished = [entry for entry in entries if not entry["retired"]]
         current = unfinished[0] if unfinished else entries[-1]
-        completed = current["collective_seq_id"] - bool(unfinished)
+        completed = current["collective_seq_id"] - 1 if unfinished else enqueued
         channel = f"recorded {description} group {name}"
         operation = current["profiling_name"].partition(":")[2]
         traffic.append(

@@ -10,7 +10,7 @@ from outlast.run.link.suspension import Suspensions
 
 WATCHED = """
 import ctypes, sys
-from outlast.run import suspension
+from outlast.run.link import suspension
 
 suspension._SHORTEST_SECONDS = 0.5
 reports = []

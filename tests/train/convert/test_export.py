@@ -2,35 +2,25 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from outlast.run.checkpoint.snapshot import Block, Counters, Header, Snapshot, seal
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
-from outlast.run.model.weights import EMBEDDING, Region, weight_shapes
+from outlast.run.model.weights import EMBEDDING
 from outlast.run.pretrained.resolving import resolve_settings
 from outlast.train.convert.export import new_folder, write_model
 from outlast.train.convert.sources import checkpoint_weights
+from support.pretrained import commit_checkpoint
 
 
 @pytest.fixture
 def run(tmp_path):
     """In each checkpoint, every weight equals the step."""
-    run, blocks, offset = RunDirectory(tmp_path / "run"), [], 0
-    for name, shape in weight_shapes(resolve_settings("toy").model).items():
-        blocks.append(Block(Region(name, 0, 0, *shape), offset, False))
-        offset += blocks[-1].region.size
-    header = Header.build(0, 1, blocks, {})
+    run = RunDirectory(tmp_path / "run")
     for step in (1, 2, 131_072):
-        content = np.zeros(header.size, np.uint8)
-        Snapshot(content, header).label(Counters(1, step, step))
-        Snapshot(content).part("master")[:] = step
-        seal(content)
-        run.checkpoints.write_shard(1, step, 0, content)
-        run.checkpoints.commit(1, step)
+        commit_checkpoint(run, resolve_settings("toy").model, step)
     return run
 
 

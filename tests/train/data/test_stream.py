@@ -33,7 +33,7 @@ def test_no_source_repeats_or_skips_a_sample_however_the_blend_changes(tmp_path,
     ]
     schedule = TrainingSchedule(data_settings(tmp_path, blend(), *SMALL), edits)
     record = recorded(schedule.base, edits)
-    stream, given = Stream(schedule, notify_all=print), defaultdict(list)
+    stream, given = Stream(schedule, announce=print), defaultdict(list)
     for step in range(1, 31):
         allowed = {source.path[0] for source in schedule.at(step).data.paths}
         for index in schedule.samples(step):
