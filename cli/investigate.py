@@ -42,6 +42,7 @@ def diagnose(paths: Paths, as_json: AsJson = False) -> None:
     """Explain a failure, from a run's directory or from any job's logs."""
     from ..launch import diagnosis
     from ..launch.diagnosis.recorded import last_incident
+    from ..report.status import read_status
     from ..run.directory import RunDirectory
     from ..run.journal.reading import epochs, read_events
 
@@ -49,7 +50,8 @@ def diagnose(paths: Paths, as_json: AsJson = False) -> None:
     if runs and len(paths) > 1:
         raise UserError(f"{runs[0].root} is a run's directory: give it alone, or its logs")
     if runs:
-        verdict = last_incident(read_events(runs[0].journal))
+        is_lost = read_status(runs[0]).state == "lost"
+        verdict = last_incident(read_events(runs[0].journal), supervisor_died=is_lost)
     else:
         clues, warnings = diagnosis.read_logs(paths)
         for warning in warnings:

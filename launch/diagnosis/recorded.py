@@ -7,8 +7,10 @@ from .advice import verify_command
 from .judge import Diagnosis, classify
 
 
-def last_incident(events: Iterable[AnyEvent]) -> Diagnosis:
+def last_incident(events: Iterable[AnyEvent], *, supervisor_died: bool = False) -> Diagnosis:
     """The last incident, or why the run failed if its last start had no incident."""
+    if supervisor_died:  # only the next one records that
+        return _failure(Ended("failed", "its supervisor died"))
     incident: Incident | None = None
     failure: Ended | None = None
     incident_in_this_start = False

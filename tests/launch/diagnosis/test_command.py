@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import msgspec
@@ -44,3 +45,13 @@ def test_a_run_is_explained_by_its_last_incident(tmp_path):
     assert (answer()["cause"], answer()["evidence"]) == ("crash", ["step 9 was not saved"])
     events += [events[0], Ended("failed", "data.train does not exist", bad_input=True)]
     assert answer()["cause"] == "user_error"
+
+
+def test_a_run_whose_supervisor_died_has_failed(tmp_path):
+    segment = epoch_folder(tmp_path / "journal", 1) / SEGMENT
+    segment.parent.mkdir(parents=True)
+    started = Started(VERSION, {}, ProcessId.current(), {}, "", [])
+    segment.write_bytes(msgspec.json.Encoder().encode_lines([started]))
+    os.utime(segment.parent, (0, 0))  # long ago, and it has no pulse
+    answer = json.loads(outlast("diagnose", tmp_path, "--json").stdout)
+    assert (answer["cause"], answer["known"]) == ("crash", False)
