@@ -140,8 +140,8 @@ def fork(
     source = RunDirectory.existing(run)
     folder = local_path(output)
     planned = plan_fork(source, at, folder, _parse_values(overrides or []), cool_down)
-    changed, record = planned.changed, planned.data.record
-    changes = preview(planned.schedule, changed, lambda: record) if changed else []
+    changed = planned.changed
+    changes = preview(planned.schedule, changed, lambda: planned.data.record) if changed else []
     for line in [*planned.notes, *changes]:
         echo(line)
     if dry_run:

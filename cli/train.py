@@ -64,7 +64,8 @@ def _run(config: str, overrides: list[str]) -> int:
         traceback.print_exception(error)
         report_error(config, overrides, error)
         return os.EX_SOFTWARE  # the batch script then waits for a sentinel to take over
-    if ended and ended.state == "queued":
+    goes_on = ended is not None and ended.state == "queued"
+    if ended and goes_on:
         log.info(ended.reason)
     log.info(f"\n{ended.state if ended else 'already finished'}: {directory.root}")
     if failure := report.conclude():
@@ -74,7 +75,7 @@ def _run(config: str, overrides: list[str]) -> int:
         last = f" The last checkpoint is of step {saved[-1]}." if saved else ""
         log.error(f"{ended.reason.rstrip('.')}.{last}")
         return 2 if ended.bad_input else 1
-    return 1 if failure and not (ended and ended.state == "queued") else 0
+    return 1 if failure and not goes_on else 0
 
 
 def _split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -30,7 +30,8 @@ from ...run.system.logs import configure_logging, log
 from ...run.system.processes import ProcessId
 from ..hooks import Notifier
 from .batch_script import SUBMISSION
-from .queue import ENDED_STATES, JobRecord, find_job, jobs_from
+from .job import is_requeued_batch_script, restart_count
+from .queue import JobRecord, find_job, jobs_from
 
 # A line of `log.error`, with or without its time, or the last line of a traceback.
 _ERROR_LINE = re.compile(
@@ -53,18 +54,13 @@ class EndingJob:
     def current(cls, *, supervisor_is_gone: bool) -> "EndingJob":
         job = os.environ["SLURM_JOB_ID"]
         record = _find_job_if_known(job)
-        eligible = float(record["EligibleTime"]) if record and record["EligibleTime"] else None
-        return cls(job, record, eligible, supervisor_is_gone)
-
-    @property
-    def restarts(self) -> int:
-        return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        return cls(job, record, record.eligible_at if record else None, supervisor_is_gone)
 
     def outlives(self, job: str) -> bool:
         if job == self.id:
-            requeued = self.restarts > 0 and "SLURM_STEP_ID" not in os.environ
-            return self.supervisor_is_gone or requeued
-        return (other := _find_job_if_known(job)) is not None and other["State"] in ENDED_STATES
+            return self.supervisor_is_gone or is_requeued_batch_script()
+        other = _find_job_if_known(job)
+        return other is not None and other.has_ended
 
 
 def end_chain(settings: Settings, job: EndingJob, ended: Ended) -> None:
@@ -105,7 +101,7 @@ def _report(
 ) -> None:
     """Ends the chain as failed, unless something else has recorded that or carries the run on."""
     job = EndingJob.current(supervisor_is_gone=from_script)
-    is_batch = job.record["BatchFlag"] != "0" if job.record else _is_frozen(config)
+    is_batch = job.record.is_batch if job.record else _is_frozen(config)
     if is_batch and (settings := _settings_to_report_with(config, overrides)):
         run = RunDirectory.of(settings)
         if not (_has_supervised(run) or _chain_is_decided_elsewhere(run, job)):
@@ -137,7 +133,8 @@ def _settings_to_report_with(config: str, overrides: Sequence[str]) -> Settings 
 def _chain_is_decided_elsewhere(run: RunDirectory, job: EndingJob) -> bool:
     """Whether the user has cancelled this job, or it will run again, or the run has another."""
     if record := job.record:
-        if record.was_requeued(job.restarts) or record.ending(job.restarts) == "cancelled":
+        restarts = restart_count()
+        if record.was_requeued(restarts) or record.ending(restarts) == "cancelled":
             return True
         with contextlib.suppress(UserError):
             return any(other["JobID"] != job.id for other in jobs_from(run.jobs))

@@ -12,7 +12,7 @@ from ..scheduler import Exclusions, JobCancelled, JobStatus
 from .batch_script import SUBMISSION
 from .commands import retry_forever
 from .job_chain import JobChain, forget_job_chain
-from .queue import ENDED_STATES, JobRecord, find_job
+from .queue import JobRecord, find_job
 from .site import drained
 from .submission import Submission
 
@@ -22,7 +22,7 @@ class SlurmJob:
 
     def __init__(self, settings: Settings) -> None:
         self.id = os.environ["SLURM_JOB_ID"]
-        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.restarts = restart_count()
         record = find_job(self.id)
         if record is None or not record.nodes:
             raise UserError(
@@ -30,8 +30,8 @@ class SlurmJob:
                 "slurm.enabled=false."
             )
         self.record = record
-        self.eligible_at = float(record["EligibleTime"]) if record["EligibleTime"] else None
-        self.is_batch = record["BatchFlag"] != "0"
+        self.eligible_at = record.eligible_at
+        self.is_batch = record.is_batch
         self._settings = settings
         self._run = RunDirectory.of(settings)
         self.was_submitted = SUBMISSION in os.environ
@@ -45,11 +45,7 @@ class SlurmJob:
         self._job_chain = JobChain(settings, self.submission, self.id, self.restarts)
 
     def prepare(self, script: Sequence[str]) -> None:
-        """Readies the job's files before its agents start.
-
-        For a job that `outlast submit` did not make, this freezes the code and settings as it
-        would.
-        """
+        """Readies the job's files, and freezes code and settings unless `outlast submit` has."""
         if not self.was_submitted:
             self.submission.freeze(with_job_options(self._settings, self.record), script)
             if not self.restarts:
@@ -62,11 +58,11 @@ class SlurmJob:
 
     def outlives(self, job: str) -> bool:
         if job == self.id:
-            return self.restarts > 0 and "SLURM_STEP_ID" not in os.environ
+            return is_requeued_batch_script()
         if (predecessor := self._job_chain.predecessor()) and predecessor[0] == job:
             return True
         other = retry_forever(lambda: find_job(job))
-        return other is not None and other["State"] in ENDED_STATES
+        return other is not None and other.has_ended
 
     def status(self) -> JobStatus:
         record = find_job(self.id)
@@ -101,6 +97,16 @@ class SlurmJob:
             raise JobCancelled(
                 "an interactive allocation has no next job; `outlast submit` goes on"
             )
+
+
+def restart_count() -> int:
+    """Gives how often Slurm had requeued this job when its script began."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def is_requeued_batch_script() -> bool:
+    """Whether this is the script of a requeued job, whose earlier start must therefore be over."""
+    return restart_count() > 0 and "SLURM_STEP_ID" not in os.environ
 
 
 def with_job_options(settings: Settings, record: JobRecord) -> Settings:

@@ -71,6 +71,20 @@ class JobRecord:
         return expand(self["NodeList"])
 
     @property
+    def is_batch(self) -> bool:
+        """Whether sbatch made the job, and not salloc or srun."""
+        return self["BatchFlag"] != "0"
+
+    @property
+    def eligible_at(self) -> float | None:
+        """The Unix time since which the job has waited only for nodes, if it has begun to."""
+        return float(self["EligibleTime"]) if self["EligibleTime"] else None
+
+    @property
+    def has_ended(self) -> bool:
+        return self["State"] in ENDED_STATES
+
+    @property
     def asks_for_gpus(self) -> bool:
         return any("gpu" in self[name] for name in _TRES_COLUMNS)
 

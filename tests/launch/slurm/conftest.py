@@ -76,7 +76,8 @@ class Site:
         self.cluster.until(lambda: find_job(self.job).ending(restarts=0))
         return urgent
 
-    def after(self, job=None):
+    def chain(self, job=None):
+        """The chain as this job sees it, or else as the first job does."""
         return JobChain(self.settings, self.submission, job or self.job, restarts=0)
 
 

@@ -11,5 +11,5 @@ from support.fleet_model import PORT_DOWN, XID
     [(XID, 3, 3), (XID, 30, 0), (PORT_DOWN, 1, 1), (PORT_DOWN, 3, 0)],
 )
 def test_a_burn_in_blames_a_few_bad_gpus_but_not_the_nodes_of_a_switch(finding, failing, blamed):
-    outcomes = {f"n{number}": NodeBurnIn([finding] * (number < failing)) for number in range(128)}
+    outcomes = {f"n{n}": NodeBurnIn([finding] if n < failing else []) for n in range(128)}
     assert len(at_fault(outcomes)) == blamed

@@ -25,7 +25,7 @@ def without(*unfit, lost=()):
 
 def test_many_that_ask_at_once_get_one_successor_without_the_bad_nodes(site):
     with ThreadPoolExecutor() as pool:
-        answers = set(pool.map(lambda _: site.after().queue(without("n3", "retired")), range(4)))
+        answers = set(pool.map(lambda _: site.chain().queue(without("n3", "retired")), range(4)))
     assert site.jobs() == [site.job, *answers]
     assert site.cluster.excluded_from(*answers) == "n[3-4]"
     assert site.cluster.job(*answers, "Dependency").startswith(f"afterany:{site.job}")
@@ -39,9 +39,9 @@ def test_a_job_takes_as_many_nodes_as_there_are(empty_site):
 
 def test_nodes_that_were_only_lost_are_left_out_unless_the_job_could_not_start(empty_site, capsys):
     site = empty_site.start("cluster.nodes=2")
-    successor = site.after().queue(without(lost=["n3"]))
+    successor = site.chain().queue(without(lost=["n3"]))
     assert (site.cluster.excluded_from(successor), capsys.readouterr()) == ("n[3-4]", ("", ""))
-    site.after().hand_over(without("n1", lost=["n3"]), None)
+    site.chain().hand_over(without("n1", lost=["n3"]), None)
     assert site.cluster.excluded_from(successor) == "n[1,4]"
     assert "too few nodes would be left without n3" in capsys.readouterr().err
 
@@ -57,26 +57,26 @@ def test_a_node_that_has_booted_since_its_exclusion_is_let_in_to_be_identified(s
 
 def test_with_too_few_fit_nodes_the_run_fails_rather_than_wait_for_ever(site):
     with pytest.raises(TooFewNodes, match="outlast nodes forgive"):
-        site.after().hand_over(without("n1", "n2", "n3"), None)
+        site.chain().hand_over(without("n1", "n2", "n3"), None)
     assert site.cluster.job(site.job, "State") == "RUNNING"
 
 
 def test_an_sbatch_that_was_heard_but_timed_out_is_not_repeated(site):
     site.wrap("sbatch", "REAL; echo 'Socket timed out on send/recv operation' >&2; exit 1")
-    successor = site.after().queue(NONE)
+    successor = site.chain().queue(NONE)
     assert site.jobs() == [site.job, successor]
 
 
 def test_an_earlier_job_that_lingers_is_not_taken_for_the_next(site):
-    second = site.after().hand_over(NONE, None)
-    third = site.after(second).queue(NONE)
+    second = site.chain().hand_over(NONE, None)
+    third = site.chain(second).queue(NONE)
     assert site.jobs() == [site.job, second, third]
 
 
 def test_a_sites_banners_are_not_taken_for_jobs(site):
     for name in ("sbatch", "squeue"):
         site.wrap(name, "echo Maintenance on Monday; REAL")
-    successor = site.after().hand_over(NONE, None)
+    successor = site.chain().hand_over(NONE, None)
     assert site.jobs() == [site.job, successor]
 
 
@@ -91,7 +91,7 @@ def test_a_job_that_runs_again_after_preemption_is_not_taken_for_preempted(site)
 
 def test_where_sbatch_is_refused_the_job_is_requeued(site):
     site.wrap("sbatch", "echo QOSMaxSubmitJobPerUserLimit >&2; exit 1")
-    assert site.after().hand_over(without("n3"), None) == site.job
+    assert site.chain().hand_over(without("n3"), None) == site.job
     site.cluster.until(lambda: site.jobs("pending") == [site.job])
     assert site.cluster.excluded_from(site.job) == "n[3-4]"
 
@@ -99,24 +99,24 @@ def test_where_sbatch_is_refused_the_job_is_requeued(site):
 def test_a_job_that_slurm_requeued_is_replaced_by_one_that_need_not_wait(site):
     site.cluster.login("scontrol", "requeue", site.job)
     assert find_job(site.job).ending(restarts=0) == "preempted"
-    successor = site.after().hand_over(NONE, None)
+    successor = site.chain().hand_over(NONE, None)
     site.running(successor)
     assert site.cluster.job(site.job, "State") == "CANCELLED"
-    assert not site.after(successor).is_unwanted()
-    site.after().end_run_here()  # as a supervisor would that was only cut off, and sees the scancel
+    assert not site.chain(successor).is_unwanted()
+    site.chain().end_run_here()  # as a supervisor would that was only cut off, and sees the scancel
     assert site.jobs("running") == [successor]
 
 
 def test_a_job_that_a_person_holds_gets_no_successor(site):
     site.cluster.login("scontrol", "requeuehold", site.job)
-    assert site.after().hand_over(NONE, None) == site.job
+    assert site.chain().hand_over(NONE, None) == site.job
     assert site.jobs() == [site.job]
 
 
 def test_a_cancelled_job_gets_no_successor(site):
     site.cluster.login("scancel", site.job)
     with pytest.raises(JobCancelled):
-        site.after().hand_over(NONE, None)
+        site.chain().hand_over(NONE, None)
     assert site.jobs() == [site.job]
 
 
@@ -125,7 +125,7 @@ def test_scancel_ends_a_run_that_is_saving_for_a_preemption(empty_site, partitio
     site = empty_site.start(f"slurm.partition={partition}")
     site.saving.touch()
     site.preempt()
-    job_chain = site.after()
+    job_chain = site.chain()
     assert job_chain.ending(find_job(site.job)) == "preempted"
     successor = job_chain.queue(NONE)
     site.cluster.login("scancel", site.job)
@@ -162,23 +162,23 @@ def test_a_run_has_a_job_until_the_last_is_cancelled_and_a_busy_slurm_says_neith
 
 @pytest.mark.parametrize("handed_over", [False, True])
 def test_a_successor_that_nobody_lived_to_cancel_does_nothing(site, handed_over):
-    successor = site.after().hand_over(NONE, None) if handed_over else site.after().queue(NONE)
+    successor = site.chain().hand_over(NONE, None) if handed_over else site.chain().queue(NONE)
     site.cluster.login("scancel", site.job)
-    assert site.after(site.running(successor)).is_unwanted()
+    assert site.chain(site.running(successor)).is_unwanted()
 
 
 def test_a_cancelled_successor_is_not_replaced(site):
-    site.cluster.login("scancel", successor := site.after().queue(NONE))
+    site.cluster.login("scancel", successor := site.chain().queue(NONE))
     with pytest.raises(JobCancelled, match=f"its next job, {successor}"):
-        site.after().hand_over(NONE, None)
+        site.chain().hand_over(NONE, None)
     assert site.jobs("pending") == []
 
 
 def test_jobs_that_get_nowhere_do_not_go_on_for_ever(site):
-    second = site.after().hand_over(NONE, stalled_at=7)
+    second = site.chain().hand_over(NONE, stalled_at=7)
     site.cluster.login("scancel", site.job)
     with pytest.raises(commands.SlurmRefused, match="2 jobs in a row reached no new step"):
-        site.after(site.running(second)).hand_over(NONE, stalled_at=7)
+        site.chain(site.running(second)).hand_over(NONE, stalled_at=7)
     assert site.jobs("pending") == []
 
 
@@ -202,8 +202,8 @@ def test_the_task_whose_id_is_its_arrays_leaves_the_other_tasks_alone(empty_site
     last = cluster.sbatch("--array=0-1", "--exclusive", "--wrap=sleep infinity")
     cluster.until(lambda: cluster.job(last, "State").split() == ["RUNNING"] * 2)
     assert find_job(last)["JobID"] == last
-    successor = site.after(last).hand_over(NONE, None)
+    successor = site.chain(last).hand_over(NONE, None)
     assert f"{last}_*" not in cluster.job(successor, "Dependency")
-    site.after(last).end_job()
+    site.chain(last).end_job()
     assert cluster.job(f"{last}_0", "State") == "RUNNING"
     assert cluster.job(f"{last}_1", "State") != "RUNNING"

@@ -139,7 +139,7 @@ def test_with_time_min_a_job_fits_in_before_maintenance_and_knows_its_shorter_li
     try:
         site = empty_site.start("slurm.time=5:00:00", "slurm.time_min=10")
         assert 600 <= SlurmJob(site.settings).status().limit_seconds <= 1200
-        successor = site.after().queue(Exclusions())
+        successor = site.chain().queue(Exclusions())
         assert site.cluster.job(successor, "TimeLimit") == "5:00:00"
     finally:
         scontrol("delete", "ReservationName=firmware")

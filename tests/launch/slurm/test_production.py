@@ -51,12 +51,12 @@ def test_with_blocks_a_job_gets_all_the_nodes_that_there_are(empty_site):
         True, True, True, has_slingshot=False, fewest_nodes=1
     )
     assert site.cluster.job(site.job, "NodeList") == "n[1-3]"
-    successor = site.after().queue(Exclusions())
+    successor = site.chain().queue(Exclusions())
     assert site.cluster.job(successor, "NumNodes") == "3"
-    site.after().queue(Exclusions(unfit=frozenset(["n3"])))
+    site.chain().queue(Exclusions(unfit=frozenset(["n3"])))
     assert site.cluster.job(successor, "NumNodes") == "2"
     assert f"outlast-resize-{successor}" in resizers(site.cluster)
-    site.after().end_run_here()
+    site.chain().end_run_here()
     assert f"outlast-resize-{successor}" not in resizers(site.cluster)
 
 
@@ -104,7 +104,7 @@ def test_the_size_is_a_multiple_of_the_segment(empty_site):
 
 def test_the_next_job_waits_for_a_slow_epilog_if_it_could_start_with_fewer_nodes(empty_site):
     site = empty_site.start(*TWO_TO_FOUR)
-    dependency = site.cluster.job(site.after().hand_over(Exclusions(), None), "Dependency")
+    dependency = site.cluster.job(site.chain().hand_over(Exclusions(), None), "Dependency")
     assert int(dependency.partition("+")[2].partition("(")[0]) >= 30
 
 
