@@ -27,9 +27,9 @@ def broken_links(page):
 
 
 def test_the_settings_table_is_the_schemas():
-    doc = runpy.run_path(str(ROOT / "scripts" / "settings_doc.py"))
+    doc = runpy.run_path(str(ROOT / "scripts/checks/settings_doc.py"))
     assert doc["DOC"].read_text() == doc["current"](), (
-        "run .venv/bin/python scripts/settings_doc.py"
+        "run scripts/settings-doc"
     )
 
 

@@ -1,5 +1,6 @@
 """The package as users install it, run from a folder with names that could shadow its own."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -21,9 +22,9 @@ def call(*command, **options):
 def test_an_install_from_git_runs_the_toy_from_any_folder(tmp_path):
     source, venv, folder = tmp_path / "source", tmp_path / "venv", tmp_path / "my work"
     for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).is_file():
+        if (ROOT / name).exists():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, source / name)
+            shutil.copy(ROOT / name, source / name, follow_symlinks=False)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All of it"]):
         call("git", *command, cwd=source)
@@ -45,6 +46,12 @@ def test_an_install_from_git_runs_the_toy_from_any_folder(tmp_path):
         venv / "bin/python", "-c", "import outlast.train as t; print(t.__file__)", cwd=venv
     )
     assert where.startswith(str(packages))
+    folders = [path.name for path in (ROOT / "src/outlast").iterdir() if path.is_symlink()]
+    shipped = call("git", "ls-files", *folders, cwd=ROOT).splitlines()
+    missing = [
+        name for name in [*shipped, "py.typed"] if not (packages / "outlast" / name).exists()
+    ]
+    assert missing == ["slurm/Dockerfile.dockerignore"]  # an image is built from a clone
 
 
 def test_with_no_recent_python_the_scripts_say_how_to_get_one(tmp_path):
@@ -60,3 +67,15 @@ def test_with_no_recent_python_the_scripts_say_how_to_get_one(tmp_path):
     )
     assert result.returncode == 2
     assert "uv python install 3.12" in result.stderr
+
+
+@pytest.mark.slow
+def test_mypy_checks_a_users_script_against_the_api(tmp_path):
+    script = "from outlast.run.api import Tracker\n\nTracker().step('one', 1.0)\n"
+    (tmp_path / "train.py").write_text(script)
+    command = [sys.executable, "-m", "mypy", "--output", "json", "train.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    errors = list(map(json.loads, result.stdout.splitlines()))
+    assert [(each["file"], each["line"], each["code"]) for each in errors] == [
+        ("train.py", 3, "arg-type")
+    ]

@@ -89,3 +89,17 @@ def test_a_cycle_between_sub_packages_is_found_where_no_modules_form_one():
     graph = {("run", "a", "x"): {("run", "b", "x")}, ("run", "b", "y"): {("run", "a", "y")}}
     assert find_cycle(graph, None) is None
     assert set(find_cycle(graph, 2)) == {"run.a", "run.b"}
+
+
+def test_every_module_and_public_class_has_a_docstring():
+    missing = []
+    for package in [*MAY_IMPORT, "cli"]:
+        for path in (ROOT / package).rglob("*.py"):
+            module = ast.parse(path.read_text())
+            classes = [node for node in module.body if isinstance(node, ast.ClassDef)]
+            missing += [
+                f"{path.relative_to(ROOT)}:{getattr(node, 'lineno', 1)}"
+                for node in [module, *(each for each in classes if not each.name.startswith("_"))]
+                if not ast.get_docstring(node)
+            ]
+    assert missing == []

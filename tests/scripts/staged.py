@@ -10,14 +10,14 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
+from check_stage import command
 from emulated_gpu import calls
-from stage_check import command
 
 
 def in_turn(folder, cases):
     """Several recipes in one process, which saves their imports and shares their kernels."""
     command.set_environment(command.settings_to_check("llama3-30b", []))
-    from stage_check.rank import step_rank
+    from check_stage.rank import step_rank
 
     results = []
     for recipe, overrides, stage in json.loads(cases):
@@ -45,7 +45,7 @@ def on_a_node(stage, recipe, *overrides):
     """One stage, with the compilers that it started and the graphs that Inductor had to build."""
     settings, started = command.settings_to_check(recipe, overrides), []
     command.set_environment(settings)
-    from stage_check.rank import step_rank
+    from check_stage.rank import step_rank
     from torch._dynamo.utils import counters
 
     sys.addaudithook(lambda event, told: event == "subprocess.Popen" and started.append(told[1]))

@@ -34,7 +34,7 @@ def check_stage(*arguments, status=0):
 def staged(mode, program, folder, *arguments, **variables):
     """Gives what that program of staged.py returned, and what it printed."""
     result, script = folder / "result.json", Path(__file__).with_name("staged.py")
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts")} | variables
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts/checks")} | variables
     # torch sets it in a process that has imported its compiler, and a run would obey it.
     environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
     ended = run_emulated(mode, "python", script, program, result, *arguments, env=environment)

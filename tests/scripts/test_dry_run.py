@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts/checks"
 SMALL = (
     "model.layers=4 model.hidden=512 model.ffn=1792 model.heads=8 model.kv_heads=4 "
     "model.vocab=8192 train.seq_len=1024 train.global_batch=4 train.micro_batch=1 "
@@ -36,7 +36,7 @@ CASES = {
 EVERY_CASE = """
 import dataclasses, gc, json, os, sys
 gc.disable()
-from dry_run import DryRunner, planned, unfused_stages
+from dry_run.step import DryRunner, planned, unfused_stages
 
 runner, results = DryRunner(), {}
 for name, overrides in json.loads(sys.argv[1]).items():
@@ -61,7 +61,7 @@ def results():
     """In two processes at once, beside the script."""
     cases = [(name, f"{SMALL} {overrides}") for name, overrides in CASES.items()]
     with ThreadPoolExecutor() as pool:
-        script = pool.submit(python, "dry_run.py", "toy", "--json", "train.global_batch=4")
+        script = pool.submit(python, "-m", "dry_run", "toy", "--json", "train.global_batch=4")
         halves = [json.dumps(dict(cases[start::2])) for start in (0, 1)]
         first, second = pool.map(lambda half: python("-c", EVERY_CASE, half), halves)
     return first | second | {"script": script.result()}

@@ -14,15 +14,15 @@ import pytest
 from outlast.run.journal import events as ev
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-sys.path.append(str(SCRIPTS))
+sys.path.append(str(SCRIPTS / "checks"))
 
-from soaking import checks, leaks  # noqa: E402
-from soaking.faults import KINDS  # noqa: E402
-from soaking.plan import draw_plan  # noqa: E402
-from soaking.ports import Ports  # noqa: E402
-from soaking.sites import Local  # noqa: E402
-from soaking.trial import Hit, Notes  # noqa: E402
-from soaking.workloads import WORKLOADS  # noqa: E402
+from soak import checks, leaks  # noqa: E402
+from soak.faults import KINDS  # noqa: E402
+from soak.plan import draw_plan  # noqa: E402
+from soak.ports import Ports  # noqa: E402
+from soak.sites import Local  # noqa: E402
+from soak.trial import Hit, Notes  # noqa: E402
+from soak.workloads import WORKLOADS  # noqa: E402
 
 
 @pytest.mark.slow

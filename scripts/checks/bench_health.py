@@ -51,7 +51,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         settings = Health()
         if not gpus:
-            sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
             from support.nvml import GpuMachine
 
             machine = GpuMachine(folder, gpus=8)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from outlast.run.settings.explain import all_fields, show
 
-DOC = Path(__file__).parents[1] / "docs" / "settings.md"
+DOC = Path(__file__).parents[2] / "docs" / "settings.md"
 HEADING = "## Every setting\n"
 
 

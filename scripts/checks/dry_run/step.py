@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from dry_run_meter import Meter
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -26,6 +25,8 @@ from outlast.run.plan.traffic import bytes_sent
 from outlast.run.pretrained.resolving import resolve_settings
 from outlast.run.settings import Settings
 from outlast.train.cpu import adapt_megatron
+
+from .meter import Meter
 
 MEMORY_TOLERANCE = 0.1
 _TIMEOUT_SECONDS = 600
@@ -180,7 +181,3 @@ def main() -> int:
         return 0
     print(f"The counts differ, or memory does by over {MEMORY_TOLERANCE:.0%}.", file=sys.stderr)
     return 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

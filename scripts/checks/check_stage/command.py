@@ -24,7 +24,7 @@ from outlast.run.settings.kernels import may_use_engine
 
 from .checks import Check, Seen, judge
 
-_EMULATOR = Path(__file__).parents[1] / "emulate-gpu"
+_EMULATOR = Path(__file__).parents[2] / "emulate-gpu"
 # The recipe's model, batch and layout stay. Its data and faults would have no meaning here.
 _REPLACED = [
     "data={paths: [sample], tokenizer: bytes, cache: null, validation_fraction: 0.2}",

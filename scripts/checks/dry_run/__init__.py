@@ -1,0 +1,1 @@
+"""Checks `outlast plan` against one true step on fake tensors."""

@@ -1,0 +1,1 @@
+"""Fault-tolerant pre-training on Megatron-Core. The public Python API is `outlast.run.api`."""
