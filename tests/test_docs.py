@@ -28,9 +28,7 @@ def broken_links(page):
 
 def test_the_settings_table_is_the_schemas():
     doc = runpy.run_path(str(ROOT / "scripts/checks/settings_doc.py"))
-    assert doc["DOC"].read_text() == doc["current"](), (
-        "run scripts/settings-doc"
-    )
+    assert doc["DOC"].read_text() == doc["current"](), "run scripts/settings-doc"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

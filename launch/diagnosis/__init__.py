@@ -1,12 +1,17 @@
-"""From log lines to a verdict: `reader` finds clues with `rules`, and `judge` weighs them."""
+"""Explains why a job failed, from its logs.
+
+`reader` and `scanner` turn log files into clues, by the patterns in `rules`. `timeline`, `places`
+and `evidence` order the clues and tie them to ranks and hosts. `explanations` then picks the
+strongest cause that they support, and `diagnoser` gives the result.
+"""
 
 from .advice import advice_for, verify_command
-from .judge import Diagnosis, Reading, classify, diagnose
+from .diagnoser import Diagnosis, RankError, classify, diagnose
 from .reader import read_logs
 
 __all__ = [
     "Diagnosis",
-    "Reading",
+    "RankError",
     "advice_for",
     "classify",
     "diagnose",

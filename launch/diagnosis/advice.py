@@ -41,11 +41,12 @@ _ON_THE_NODE: dict[Cause, str] = {
 
 
 def advice_for(cause: Cause) -> str:
+    """Gives what a user should do about a failure with this cause."""
     return _ADVICE[cause]
 
 
 def verify_command(cause: Cause, hosts: Sequence[str] = (), job: str | None = None) -> str:
-    """A shell command that confirms the cause, on the suspected hosts if any are known."""
+    """Gives a shell command that confirms the cause, on the suspected hosts if any are known."""
     nodes = ",".join(hosts)
     if cause == "node_lost":
         return (

@@ -5,9 +5,21 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import PurePath
+from signal import (
+    SIGABRT,
+    SIGBUS,
+    SIGFPE,
+    SIGHUP,
+    SIGILL,
+    SIGINT,
+    SIGKILL,
+    SIGSEGV,
+    SIGTERM,
+    Signals,
+)
 
 from ...run.journal.causes import Cause
-from .prefixes import read_prefixes, short_name
+from .prefixes import Prefixes, short_name
 
 
 class Role(Enum):
@@ -34,6 +46,8 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """A pattern for a kind of log line, and what such a line means."""
+
     name: str
     role: Role
     cause: Cause | None
@@ -43,20 +57,13 @@ class Rule:
 
 
 @dataclass(slots=True, eq=False)
-class Clue:
-    """`Prefixes` describes the fields from `time` on."""
+class Clue(Prefixes):
+    """A log line that a rule recognised. Its `facts` gain those that the rule captured."""
 
     rule: Rule
     file: str
     line: int
     text: str
-    facts: dict[str, str]
-    time: float | None = None
-    zone: int | None = None
-    rank: int | None = None
-    task: int | None = None
-    host: str | None = None
-    uncaught: bool = False
     parts: list["Clue"] = field(default_factory=list)
     """The other lines of its message that gave it a fact."""
 
@@ -66,6 +73,7 @@ class Clue:
 
     @property
     def speaker(self) -> tuple[str, int | None, int | None, str | None]:
+        """Who printed the line, as far as the log shows."""
         return self.file, self.task, self.rank, self.host
 
     def number(self, fact: str) -> int | None:
@@ -87,28 +95,18 @@ _KEPT_CHARACTERS = 400
 
 
 def make_clue(rule: Rule, match: re.Match[str], text: str, file: str, line: int) -> Clue:
-    """`text` is the whole line, and `match` is the rule's, in that line or in its end."""
-    said = read_prefixes(text)
+    """Makes the clue for the whole line `text`, in which or in whose end the rule made `match`."""
     start = max(0, match.start() + len(text) - len(match.string) - _KEPT_CHARACTERS // 2)
-    clue = Clue(
-        rule,
-        file,
-        line,
-        text[start : start + _KEPT_CHARACTERS].strip(),
-        said.facts,
-        time=said.time,
-        zone=said.zone,
-        rank=_rank_in_name(file) if said.rank is None else said.rank,
-        task=said.task,
-        host=said.host,
-        uncaught=said.uncaught,
-    )
+    clue = Clue(rule, file, line, text[start : start + _KEPT_CHARACTERS].strip())
+    clue.read_prefixes(text)
+    if clue.rank is None:
+        clue.rank = _rank_in_name(file)
     clue.learn(captured(match))
     return clue
 
 
 def captured(match: re.Match[str]) -> dict[str, str]:
-    """A pattern cannot use a group's name twice, so `host_2` also gives the fact `host`."""
+    """Gives a match's named groups. A name cannot be used twice, so `host_2` also gives `host`."""
     groups = match.groupdict().items()
     return {name.partition("_")[0]: value for name, value in groups if value is not None}
 
@@ -117,3 +115,42 @@ def captured(match: re.Match[str]) -> dict[str, str]:
 def _rank_in_name(file: str) -> int | None:
     match = _RANK_FILE.search(PurePath(file).name)
     return int(match[1]) if match else None
+
+
+_FIRST_WORDS = {
+    "Aborted": SIGABRT,
+    "Bus": SIGBUS,
+    "Floating": SIGFPE,
+    "Hangup": SIGHUP,
+    "Illegal": SIGILL,
+    "Interrupt": SIGINT,
+    "Killed": SIGKILL,
+    "Segmentation": SIGSEGV,
+    "Terminated": SIGTERM,
+}
+_NAMES: dict[str, int] = {**_FIRST_WORDS, **Signals.__members__}
+# A Python launcher that passes -9 on to sys.exit ends with 247.
+_PASSED_ON = {256 - number: number for number in (SIGABRT, SIGBUS, SIGKILL, SIGSEGV, SIGTERM)}
+_UNKNOWN_SIGNAL = 0
+
+
+def signal_of(death: Clue) -> int | None:
+    """Gives the number of the signal that ended the process, or None if the line tells of none.
+
+    Launchers write one signal as -9, 137, 247, SIGKILL or Killed.
+    """
+    if name := death.facts.get("signal") or death.facts.get("status"):
+        return int(name) if name.isdigit() else _NAMES.get(name, _UNKNOWN_SIGNAL)
+    code = death.number("code") or 0
+    if code < 0:
+        return -code
+    return code - 128 if 128 < code < 160 else _PASSED_ON.get(code)
+
+
+def was_killed(death: Clue) -> bool:
+    return signal_of(death) == SIGKILL
+
+
+def was_told_to_end(death: Clue) -> bool:
+    """Tells whether the process ended on a signal by which someone else asked it to."""
+    return signal_of(death) in (SIGTERM, SIGINT, SIGHUP)

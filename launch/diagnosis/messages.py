@@ -6,8 +6,8 @@ _LONGEST_MESSAGE = 80  # lines, which a kernel's stack may need
 _SAME_REPORT_SECONDS = 5
 
 
-class Messages:
-    """The unfinished messages of one file."""
+class MultilineMessages:
+    """Keeps the unfinished messages of one file, and adds their later lines to them."""
 
     def __init__(self) -> None:
         self._heading: Clue | None = None

@@ -7,8 +7,7 @@ from pathlib import PurePath
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
 
 from ..topology.hostlist import MOST_NAMES, HostlistError, expand
-from .clues import Clue, Role
-from .endings import signal_of
+from .clues import Clue, Role, signal_of
 from .prefixes import is_address, short_name
 from .timeline import Timeline
 
@@ -25,7 +24,9 @@ _FILE_WORDS = re.compile(
 )
 
 
-class Places:
+class RankMap:
+    """Learns from a job's logs where its ranks ran, and ties each clue to a rank and a host."""
+
     def __init__(self, timeline: Timeline) -> None:
         # An earlier attempt's deaths tell of its own placement, which may have changed since.
         current = set(timeline.current)
@@ -88,7 +89,7 @@ class Places:
         return [host] if (host := self.host(clue)) else []
 
     def singled_out(self, hosts: Iterable[str], *, others_spared: bool = False) -> list[str]:
-        """Those to exclude, of hosts that failed alike.
+        """Gives the hosts to exclude, of those that failed alike.
 
         Two can break together, if the job has others that did not. More are an outage or a
         setting. An address is no name that a scheduler could exclude.
@@ -129,7 +130,7 @@ class Places:
         return len(hosts) > len(set(hosts)) or any("mpi" in clue.facts for clue in clues)
 
     def _names(self, hostlist: str) -> list[str]:
-        """A log may cut a list short, or garble it. Such a list proves no host."""
+        """Expands a host list. One that the log has cut short or garbled gives no host."""
         try:
             names = expand(hostlist, min(self._names_left, MOST_NAMES))
         except HostlistError:
@@ -138,10 +139,13 @@ class Places:
         return names
 
     def _learn(self, clue: Clue) -> None:
+        """Notes which tasks, ranks and processes a clue places on its host."""
         if not clue.host or clue.role is Role.SYSTEM:
             return
         tasks = self._names(f"[{clue.facts['tasks']}]") if "tasks" in clue.facts else []
-        for task in tasks or [str(clue.task)] * (clue.task is not None):
+        if not tasks and clue.task is not None:
+            tasks = [str(clue.task)]
+        for task in tasks:
             self._task_hosts[int(task)][clue.file] = clue.host
         rank = clue.rank
         # Only in the largest communicator is a member's number its global rank.

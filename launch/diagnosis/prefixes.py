@@ -37,8 +37,10 @@ _SYSTEM_LOG = re.compile(
 )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Prefixes:
+    """What a log line's prefixes say about who printed it, and when."""
+
     time: float | None = None
     """Seconds into the year, which most log lines omit."""
     zone: int | None = None
@@ -52,29 +54,27 @@ class Prefixes:
     facts: dict[str, str] = field(default_factory=dict)
     """Any of `uptime`, `pid`, `local` (the local rank), `mpi`, and `label`, which may be a host."""
 
-
-def read_prefixes(text: str) -> Prefixes:
-    found = Prefixes()
-    if stamp := _STAMP.search(text):
-        found.time, found.zone = _seconds_into_year(stamp), _zone(stamp["zone"])
-    if uptime := _UPTIME.match(text):
-        found.facts["uptime"] = uptime[1]
-    if label := _SRUN_LABEL.match(text):
-        found.task = int(label[1])
-    elif label := _HYDRA_LABEL.match(text) or _OPEN_MPI_LABEL.search(text):
-        found.task, found.facts["mpi"] = int(label[1]), "label"
-    elif label := _PDSH_LABEL.match(text):
-        found.facts["label"] = short_name(label[1])
-    if rank := _RANK.search(text):
-        found.rank = int(rank[1] or rank[3] or rank[4])
-        found.uncaught = bool(rank[2]) and not _STAMP.search(text, rank.end())
-    if local := _LOCAL_RANK.search(text):
-        found.facts["local"] = local[1]
-    if host := _HOST.search(text):
-        found.host = short_name(host[1] or host[3] or host[4])
-        if host[2]:
-            found.facts["pid"] = host[2]
-    return found
+    def read_prefixes(self, text: str) -> None:
+        """Fills in the fields from a log line."""
+        if stamp := _STAMP.search(text):
+            self.time, self.zone = _seconds_into_year(stamp), _zone(stamp["zone"])
+        if uptime := _UPTIME.match(text):
+            self.facts["uptime"] = uptime[1]
+        if label := _SRUN_LABEL.match(text):
+            self.task = int(label[1])
+        elif label := _HYDRA_LABEL.match(text) or _OPEN_MPI_LABEL.search(text):
+            self.task, self.facts["mpi"] = int(label[1]), "label"
+        elif label := _PDSH_LABEL.match(text):
+            self.facts["label"] = short_name(label[1])
+        if rank := _RANK.search(text):
+            self.rank = int(rank[1] or rank[3] or rank[4])
+            self.uncaught = bool(rank[2]) and not _STAMP.search(text, rank.end())
+        if local := _LOCAL_RANK.search(text):
+            self.facts["local"] = local[1]
+        if host := _HOST.search(text):
+            self.host = short_name(host[1] or host[3] or host[4])
+            if host[2]:
+                self.facts["pid"] = host[2]
 
 
 def unwrap_docker_json(line: bytes) -> bytes:

@@ -8,7 +8,7 @@ from ...run.errors import UserError
 from ...run.system.compression import UNREADABLE, decompressed
 from ...run.system.encodings import as_utf8
 from .clues import Clue
-from .scanner import Scanner
+from .scanner import LogScanner
 
 BLOCK_BYTES = 4 << 20
 _OVERLAP_BYTES = 4096
@@ -22,7 +22,7 @@ _ZIP = b"PK\x03\x04"
 
 def read_logs(paths: Iterable[Path]) -> tuple[list[Clue], list[str]]:
     """The clues in these files and folders, and a warning for each file not read to its end."""
-    scanner, warnings = Scanner(), []
+    scanner, warnings = LogScanner(), []
     files = list(dict.fromkeys(chain.from_iterable(map(_files, paths))))
     for file in files:
         try:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ...run.journal.events import AnyEvent, Ended, Incident, Started
 from .advice import verify_command
-from .judge import Diagnosis, classify
+from .diagnoser import Diagnosis, classify
 
 
 def last_incident(events: Iterable[AnyEvent], *, supervisor_died: bool = False) -> Diagnosis:
@@ -40,8 +40,10 @@ def last_incident(events: Iterable[AnyEvent], *, supervisor_died: bool = False) 
 
 
 def _failure(ended: Ended) -> Diagnosis:
-    reading = classify(ended.reason)
-    cause = "user_error" if ended.bad_input else reading.cause if reading else "crash"
-    known = ended.bad_input or reading is not None
+    error = classify(ended.reason)
+    cause = error.cause if error else "crash"
+    if ended.bad_input:
+        cause = "user_error"
+    known = ended.bad_input or error is not None
     advice = f"The run stopped: {ended.reason}"
     return Diagnosis(cause, [], None, [], [ended.reason], advice, verify_command(cause), known)

@@ -4,7 +4,7 @@ RE2 searches a block for all rules at once, so Python sees only the lines that m
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 from itertools import islice
@@ -13,11 +13,10 @@ from typing import Any
 import re2
 
 from .clues import Clue, Role, Rule, captured, make_clue
-from .floods import PATIENCE, Flood, wording
-from .messages import Messages
+from .messages import MultilineMessages
 from .prefixes import is_system_log, unwrap_docker_json
-from .rules import LAST_LINE, LAST_WORDS, LOGGED, PROGRESS, RAISED, ROUTINE, RULES
-from .tracebacks import Raised, Tracebacks, after_prefix
+from .rules import FINAL_OUTPUT, LAST_LINE, LOGGED, PROGRESS, RAISED, ROUTINE, RULES
+from .tracebacks import ExceptionLine, TracebackFinder, after_prefix
 
 MAX_CLUES = 100_000
 # After this many repeats of known clues, a line that keeps repeating is skipped unread.
@@ -33,7 +32,9 @@ _CONTROLS = bytes([*range(9), 11, 12, *range(14, 32), 127])
 _TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
 
 
-class Scanner:
+class LogScanner:
+    """Collects the clues in one job's logs, which it is given file by file."""
+
     def __init__(self) -> None:
         self._kept: dict[Rule, dict[Hashable, Clue]] = defaultdict(dict)
         self._count = 0
@@ -43,16 +44,18 @@ class Scanner:
         """The block that is being searched, with only those line ends that count."""
         self._progress_line = 0
         self._exception_line = 0
-        self._messages = Messages()
-        self._tracebacks = Tracebacks()
+        self._messages = MultilineMessages()
+        self._tracebacks = TracebackFinder()
 
     def clues(self) -> list[Clue]:
+        """Gives the clues so far, in the order of their files and lines."""
         found = (clue for kept in self._kept.values() for clue in kept.values())
         return sorted(found, key=lambda clue: (clue.file, clue.line))
 
     def scan(self, file: str, blocks: Iterable[bytes]) -> None:
+        """Reads one file, whose blocks each end at the end of a line."""
         self._file, self._progress_line, self._exception_line = file, 0, 0
-        self._messages, self._tracebacks = Messages(), Tracebacks()
+        self._messages, self._tracebacks = MultilineMessages(), TracebackFinder()
         line, has_lf = 1, False
         last_lines: list[tuple[int, bytes]] = []
         for raw in blocks:
@@ -74,7 +77,7 @@ class Scanner:
     def _search(self, block: bytes, start: int, stop: int, line: int) -> int:
         """Keeps the clues in block[start:stop], which starts at `line`. Returns its last line."""
         self._match_rules(block, start, stop, line)
-        flood = Flood()
+        flood = FloodFilter()
         for raised in self._tracebacks.exceptions(block, start, stop):
             line += self._numbered.count(b"\n", start, raised.begin)
             start, self._exception_line = raised.begin, line
@@ -97,13 +100,13 @@ class Scanner:
                 continue
             self._repeats += 1
             repeats += 1
-            if self._repeats > FLOOD_REPEATS and repeats > PATIENCE:
+            if self._repeats > FLOOD_REPEATS and repeats > _STALE_AFTER_REPEATS:
                 self._match_rules_in_flood(block, start, stop, line)
                 return
 
     def _match_rules_in_flood(self, block: bytes, start: int, stop: int, line: int) -> None:
-        """Goes line by line, because then a stale line costs only a look-up."""
-        part, flood, end = block[start:stop], Flood(), start - 1
+        """Matches line by line, so that a line which repeats an earlier one costs one look-up."""
+        part, flood, end = block[start:stop], FloodFilter(), start - 1
         for text, words in zip(part.split(b"\n"), wording(part).split(b"\n"), strict=True):
             begin, end = end + 1, end + 1 + len(text)
             if words in flood.stale_wordings or text in flood.stale_lines:
@@ -123,7 +126,7 @@ class Scanner:
             if rule := _first_rule(piece):
                 self._add(rule, piece, line)
 
-    def _add_exception(self, text: bytes, raised: Raised, line: int) -> bool:
+    def _add_exception(self, text: bytes, raised: ExceptionLine, line: int) -> bool:
         """Where no rule matched the whole line, they are tried on what follows its prefix."""
         if _first_rule(text):
             return False
@@ -140,12 +143,15 @@ class Scanner:
     def _add_last_lines(self, last_lines: list[tuple[int, bytes]]) -> None:
         for line, text in last_lines:
             if line > self._exception_line and not _first_rule(text) and not ROUTINE.search(text):
-                self._add(LAST_WORDS, text, line)
+                self._add(FINAL_OUTPUT, text, line)
         for line, text in last_lines[-1:]:
             self._add(LAST_LINE, text, line)
 
     def _add(self, rule: Rule, raw: bytes, line: int, skip: int = 0) -> bool:
-        """Whether the line told anything new, and its rule has not yet said too much."""
+        """Makes a clue of a line that matched `rule`. Gives whether it told anything new.
+
+        A rule that has already given very many clues counts as telling nothing new.
+        """
         text = raw.decode(errors="replace")
         match = _compiled(rule).search(raw[skip:].decode(errors="replace") if skip else text)
         if not match:
@@ -160,6 +166,7 @@ class Scanner:
         return not self._messages.join(clue) or self._keep(clue)
 
     def _keep(self, clue: Clue) -> bool:
+        """Stores a clue, unless it repeats one from after the last step. Gives whether it was new."""
         rule = clue.rule
         minute = clue.time and clue.time // 60
         # Lines that one rule claims without capturing what tells them apart.
@@ -183,7 +190,7 @@ class Scanner:
 
 
 def _plain(raw: bytes) -> bytes:
-    """Without Docker's JSON, colours, control characters, no-break spaces and the CR of a CRLF."""
+    """Removes Docker's JSON, colours, control characters, no-break spaces and CRLF's CR."""
     if raw.startswith(b'{"log":'):
         raw = b"\n".join(map(unwrap_docker_json, raw.split(b"\n")))
     if b"\x1b" in raw:
@@ -237,7 +244,7 @@ def _options() -> Any:
 
 
 def _for_re2(pattern: str) -> bytes:
-    """Without its groups, which would take RE2 off its fast path."""
+    """Gives the pattern without its groups, which would take RE2 off its fast path."""
     return b"(?m:%s)" % re.sub(r"\(\?P<\w+>", "(?:", pattern).encode()
 
 
@@ -263,3 +270,37 @@ def _progress() -> Any:
 @cache
 def _compiled(rule: Rule) -> re.Pattern[str]:
     return re.compile(rule.pattern, re.ASCII)
+
+
+_STALE_AFTER_REPEATS = 100  # repeats of one wording that tell nothing new
+# What such a line means can turn on a number in it: an Xid, a signal, a host, a peer.
+_NUMBERS_MATTER = (Role.SYSTEM, Role.HARDWARE, Role.DEATH, Role.UNREACHABLE, Role.LINK)
+_HEX_DIGITS = b"0123456789abcdef"
+
+
+def wording(text: bytes) -> bytes:
+    """The text without its numbers, such as times, ranks and addresses."""
+    return text.translate(None, _HEX_DIGITS)
+
+
+class FloodFilter:
+    """Tells which lines of a flood of errors can be skipped unread.
+
+    A line is stale if it differs only in its numbers from many that told nothing new.
+    """
+
+    def __init__(self) -> None:
+        self.stale_lines: set[bytes] = set()
+        self.stale_wordings: set[bytes] = set()
+        self._repeats: Counter[bytes] = Counter()
+
+    def note(self, rule: Rule, text: bytes, *, was_new: bool) -> None:
+        words = wording(text)
+        if was_new or rule.role is Role.DETAIL:  # the same detail may belong to the next message
+            self._repeats[words] = 0
+        elif rule.role in _NUMBERS_MATTER:
+            self.stale_lines.add(text)
+        else:
+            self._repeats[words] += 1
+            if self._repeats[words] > _STALE_AFTER_REPEATS:
+                self.stale_wordings.add(words)

@@ -16,7 +16,7 @@ _PROGRESS_BAR = re.compile(r"\d/\d+ \[[\d:]+<")
 
 
 class Timeline:
-    """Takes clues in the order of their files and lines."""
+    """Dates a job's clues, which it takes in the order of their files and lines."""
 
     def __init__(self, clues: Sequence[Clue]) -> None:
         self.everything = clues
@@ -103,7 +103,7 @@ class Timeline:
         return -math.inf if stamp is None else stamp, clue.line
 
     def _date(self, file: list[Clue]) -> None:
-        """A traceback has no time, but the launcher's report of it, which follows, has."""
+        """Gives each clue of a file a time. A traceback takes that of the report after it."""
         stamps = (stamp for clue in file if (stamp := self.stamp(clue)) is not None)
         following = max(stamps, default=math.inf)
         steps_between = 0
@@ -124,6 +124,7 @@ class Timeline:
                 self._when[clue] = latest
 
     def _survived(self, clue: Clue) -> bool:
+        """Tells whether the job made further steps after this clue."""
         lines = self._step_lines.get(clue.file, [])
         steps_after = len(lines) - bisect_right(lines, clue.line)
         # Another rank may still log a step after one has died.
@@ -148,5 +149,6 @@ def _ignored_exceptions(clues: list[Clue]) -> set[Clue]:
             announced[clue.speaker] = clue.line + _LINES_IN_A_TRACEBACK
         elif clue.rule.cause and clue.role not in (Role.DEATH, Role.STOP, Role.SYSTEM):
             last_line = announced.pop(clue.speaker, 0)
-            ignored |= {clue} if clue.line <= last_line else set()
+            if clue.line <= last_line:
+                ignored.add(clue)
     return ignored

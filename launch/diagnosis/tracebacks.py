@@ -16,13 +16,13 @@ _END_OF_BOX = "╰─".encode()  # Rich draws its frames in a box
 _EXCEPTION = re.compile(rb" ?((?:[\w<>]+\.)+\w+|_?[A-Z]\w*[a-z]\w*)(?:: |:?\s*$)")
 _MINOR_LEVEL = re.compile(rb"\b(?:WARN(?:ING)?|INFO|DEBUG)\b|(?:^|[ :\[])[WI] ::")
 _DIGITS = b"0123456789"
-_PATIENCE = 100  # lines without a frame, after which a traceback was cut short
+_LINES_WITHOUT_A_FRAME = 100  # lines without a frame, after which a traceback was cut short
 _LONGEST_PREFIX = 300
 _MOST_PREFIXES = 16
 _BYTES_AT_ONCE = 4096
 
 
-class Raised(NamedTuple):
+class ExceptionLine(NamedTuple):
     """A line that ends a traceback, and where it lies in its block."""
 
     begin: int
@@ -36,19 +36,19 @@ class Raised(NamedTuple):
         return bool(_MINOR_LEVEL.search(self.prefix))
 
 
-class Tracebacks:
+class TracebackFinder:
     """Follows the tracebacks of one file from block to block."""
 
     def __init__(self) -> None:
         # The end of a log may start in the middle of a traceback.
         self._open = 1
         self._header_seen = False
-        self._patience = _PATIENCE
+        self._lines_left = _LINES_WITHOUT_A_FRAME
         self._indented: dict[bytes, bool] = {}
         """For each prefix, whether its latest line was a frame or a frame's source."""
         self._names: set[bytes] = set()
 
-    def exceptions(self, block: bytes, start: int, stop: int) -> Iterator[Raised]:
+    def exceptions(self, block: bytes, start: int, stop: int) -> Iterator[ExceptionLine]:
         """Those in block[start:stop]."""
         while start < stop:
             if not self._open:
@@ -60,7 +60,7 @@ class Tracebacks:
             bare_lines = part.translate(None, _DIGITS).split(b"\n")
             for line, bare in zip(part.split(b"\n"), bare_lines, strict=True):
                 if (prefix := self._read(bare[: 4 * _LONGEST_PREFIX])) is not None:
-                    yield Raised(start, start + len(line), prefix)
+                    yield ExceptionLine(start, start + len(line), prefix)
                 start += len(line) + 1
 
     def _read(self, line: bytes) -> bytes | None:
@@ -70,15 +70,15 @@ class Tracebacks:
             if not self._open:
                 self._indented, self._names = {}, set()
             self._open = self._open + 1 if self._header_seen else 1
-            self._header_seen, self._patience = True, _PATIENCE
+            self._header_seen, self._lines_left = True, _LINES_WITHOUT_A_FRAME
         elif frame_prefix is not None:
             if frame_prefix in self._indented or len(self._indented) < _MOST_PREFIXES:
                 self._indented[frame_prefix] = True
-            self._patience = _PATIENCE
-        elif self._patience <= 0:
+            self._lines_left = _LINES_WITHOUT_A_FRAME
+        elif self._lines_left <= 0:
             self._open, self._header_seen = 0, True
         else:
-            self._patience -= 1
+            self._lines_left -= 1
             if self._open:
                 return self._close(line)
         return None
@@ -92,7 +92,7 @@ class Tracebacks:
             return None
         self._indented[prefix] = False
         self._names.add(name)
-        self._open, self._patience = self._open - 1, _PATIENCE
+        self._open, self._lines_left = self._open - 1, _LINES_WITHOUT_A_FRAME
         return prefix
 
 

@@ -6,11 +6,10 @@ about; `peer` is the other end of a connection; `culprit` is a rank that the lin
 
 from .launchers import MPI, OTHER_LAUNCHERS, RAY, SLURM, TORCHRUN, UNEXPLAINED
 from .ranks import (
-    COURSE,
     FABRIC,
+    FINAL_OUTPUT,
     GPU,
     HOST_AND_STORAGE,
-    LAST_WORDS,
     LOGGED,
     NETWORK,
     NUMERICS,
@@ -18,12 +17,13 @@ from .ranks import (
     PYTHON,
     RAISED,
     ROUTINE,
+    TRAINING,
 )
 from .system import CONTROLLER, KERNEL, LAST_LINE
 
-__all__ = ["LAST_LINE", "LAST_WORDS", "LOGGED", "PROGRESS", "RAISED", "ROUTINE", "RULES"]
+__all__ = ["FINAL_OUTPUT", "LAST_LINE", "LOGGED", "PROGRESS", "RAISED", "ROUTINE", "RULES"]
 
 _LAUNCHERS = [*SLURM, *TORCHRUN, *MPI, *RAY, *OTHER_LAUNCHERS]
 # The fabric precedes storage, because its libraries borrow the wording of file errors.
-_RANKS = [*COURSE, *NUMERICS, *GPU, *FABRIC, *HOST_AND_STORAGE, *NETWORK, *PYTHON]
+_RANKS = [*TRAINING, *NUMERICS, *GPU, *FABRIC, *HOST_AND_STORAGE, *NETWORK, *PYTHON]
 RULES = [*KERNEL, *CONTROLLER, *_LAUNCHERS, *_RANKS, *UNEXPLAINED]

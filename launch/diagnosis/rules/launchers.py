@@ -45,7 +45,7 @@ SLURM = [
 ]
 
 TORCHRUN = [
-    # `Messages` joins these three to the `exitcode` line that follows them in torchrun's summary.
+    # `MultilineMessages` joins these three to the `exitcode` line that follows them in torchrun's summary.
     Rule("summary time", Role.CONTEXT, None, r"  time      : \d"),
     Rule("summary host", Role.CONTEXT, None, rf"  host      : (?P<host>{HOST})"),
     Rule("summary rank", Role.CONTEXT, None, rf"  rank      : (?P<rank>{N}) \(local_rank: (?P<local>\d\d?\d?)"),

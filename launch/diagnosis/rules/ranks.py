@@ -20,12 +20,12 @@ RAISED = Rule("raised", Role.EXCEPTION, "user_error", r"\S")
 LOGGED = Rule("logged", Role.HINT, "user_error", r"\S")
 
 # For a file's last lines, where no other rule claims them and they are not routine.
-LAST_WORDS = Rule("last words", Role.FAILURE, "crash",
+FINAL_OUTPUT = Rule("final output", Role.FAILURE, "crash",
     r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|(?:\b[Ee]rror|\w(?:Error|Exception)|\b[Ff]atal)(?:: *[^\d\s]| in | while )|\b[Ff]ailed (?:to|with)\b|\bNCCL WARN .*[Ff]ail"
     r"|Traceback \(most recent call last\)|File \".*\", line \d|\bexit(?:ed)?(?: with)? (?:exit )?(?:code|status):? -?[1-9]")
 ROUTINE = re.compile(rb"(?i:warning)|(?<!NCCL )\bWARN\b|\b(?:INFO|DEBUG)\b|\b[WI]\d{3,4} |slurmstepd.*(?:chdir|TMPDIR|_is_a_lwp|cgroup|energy|joules)|wandb: |ld\.so: |^\[[\d-]{10}T[\d:.]+\] ")
 
-COURSE = [
+TRAINING = [
     Rule("finished", Role.CONTEXT, None,
         r"\[after training is done\]|\[exiting program (?:at iteration|after [\d.]+ minutes)|Training completed"),
     # A last save may still follow these.

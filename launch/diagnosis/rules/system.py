@@ -19,7 +19,7 @@ _FILE_CALLS = (
 KERNEL = [
     Rule("xid", Role.SYSTEM, "gpu_hardware", r"Xid \((?:PCI:)?[0-9a-fA-F:.]+\): \d"),
     Rule("off the bus", Role.SYSTEM, "gpu_hardware", r"NVRM: .*fallen off the bus"),
-    # Only the first line of that message has a time, and `Messages` lends it to the rest.
+    # Only the first line of that message has a time, and `MultilineMessages` lends it to the rest.
     Rule("heading", Role.CONTEXT, None, r"NVRM: The NVIDIA GPU [0-9a-fA-F:.]+\s*$"),
     Rule("adapter failed", Role.SYSTEM, "gpu_hardware", r"NVRM: .*(?:RmInitAdapter failed|rm_init_adapter failed)"),
     Rule("reset required", Role.SYSTEM, "gpu_hardware", r"NVRM: .*NV_ERR_RESET_REQUIRED"),

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from outlast.launch.diagnosis import diagnose, read_logs
-from outlast.launch.diagnosis.scanner import Scanner
+from outlast.launch.diagnosis.scanner import LogScanner
 
 CASES = sorted(path.parent for path in Path(__file__).parent.glob("cases/*/expected.json"))
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -33,7 +33,7 @@ def test_gives_the_expected_answer_and_quotes_real_lines(case):
 @pytest.mark.parametrize("prefix", [b"[pod/train-0/main] ", b"trainer-1  | "])
 @each_case
 def test_a_containers_prefix_changes_no_answer(case, prefix):
-    scanner = Scanner()
+    scanner = LogScanner()
     for log in sorted(case.glob("*.log")):
         start = prefix if log.name.startswith("job") else b""
         lines = (start + line for line in log.read_bytes().splitlines(True))
@@ -48,7 +48,7 @@ def test_losing_any_one_line_never_excludes_an_innocent_node(case):
     logs = {log.name: log.read_bytes().splitlines(True) for log in sorted(case.glob("*.log"))}
     guilty = set(expected(case)[1])
     for lost in [(name, at) for name, lines in logs.items() for at in range(len(lines))]:
-        scanner = Scanner()
+        scanner = LogScanner()
         for name, lines in logs.items():
             kept = (line for at, line in enumerate(lines) if (name, at) != lost)
             scanner.scan(name, [b"".join(kept)])

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ...run.journal.causes import Cause
 from .advice import advice_for, verify_command
-from .case import Case, Finding
 from .clues import Clue, Role
-from .findings import explain
-from .scanner import Scanner
+from .evidence import Explanation, JobEvidence
+from .explanations import explain
+from .scanner import LogScanner
 
 _MOST_EVIDENCE = 10
 _MOST_OF_A_KIND = 3
@@ -18,6 +18,8 @@ _WHEN_UNKNOWN = "Add the other ranks' output, the nodes' kernel logs and slurmct
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a job failed, as `outlast diagnose` shows it."""
+
     cause: Cause
     nodes: list[str]
     """Those to exclude."""
@@ -34,8 +36,8 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What one rank's last words say."""
+class RankError:
+    """What the end of one rank's output says about its failure."""
 
     cause: Cause
     collateral: bool
@@ -48,49 +50,49 @@ class Reading:
 
 def diagnose(clues: Sequence[Clue]) -> Diagnosis:
     """Judges the clues that `read_logs` found in one job's logs."""
-    case = Case(clues)
-    finding = explain(case)
-    nodes = sorted(set(finding.nodes))
+    job = JobEvidence(clues)
+    explanation = explain(job)
+    nodes = sorted(set(explanation.nodes))
     suspects = nodes or sorted(
         {
             host
-            for clue in finding.clues
-            if finding.rank is not None
-            and case.places.rank(clue) == finding.rank
-            and (host := case.places.host(clue))
+            for clue in explanation.clues
+            if explanation.rank is not None
+            and job.places.rank(clue) == explanation.rank
+            and (host := job.places.host(clue))
         }
     )
-    job = next((clue.facts["job"] for clue in case.timeline.stops if "job" in clue.facts), None)
-    victims = {rank for rank in case.victims if rank is not None and rank != finding.rank}
+    job_id = next((clue.facts["job"] for clue in job.timeline.stops if "job" in clue.facts), None)
+    victims = {rank for rank in job.victims if rank is not None and rank != explanation.rank}
     return Diagnosis(
-        cause=finding.cause,
+        cause=explanation.cause,
         nodes=nodes,
-        rank=finding.rank,
-        collateral=[] if finding.cause == "none" else sorted(victims),
-        evidence=list(_evidence(finding.clues))[:_MOST_EVIDENCE],
-        advice=_advice(finding),
-        verify=verify_command(finding.cause, suspects, job),
-        known=finding.known,
+        rank=explanation.rank,
+        collateral=[] if explanation.cause == "none" else sorted(victims),
+        evidence=list(_evidence(explanation.clues))[:_MOST_EVIDENCE],
+        advice=_advice(explanation),
+        verify=verify_command(explanation.cause, suspects, job_id),
+        known=explanation.known,
     )
 
 
-def classify(text: str) -> Reading | None:
+def classify(text: str) -> RankError | None:
     """Reads one rank's traceback or last log lines. None if they show no error."""
-    scanner = Scanner()
+    scanner = LogScanner()
     scanner.scan("", [text.encode(errors="replace")])
-    case = Case(scanner.clues())
-    ports = [clue for clue in case.links if clue.rule.name == "port down"]
-    victim = ports + case.links + case.waits + case.collateral
+    job = JobEvidence(scanner.clues())
+    ports = [clue for clue in job.links if clue.rule.name == "port down"]
+    victim = ports + job.links + job.waits + job.collateral
     # Having lost a peer, a rank may raise anything on its way out.
-    exceptions = [c for c in case.exceptions if not any(v.line < c.line for v in victim)]
-    own = case.hardware + case.faults + case.symptoms + exceptions[::-1]
-    for clue in own + victim + case.crashes:
+    exceptions = [c for c in job.exceptions if not any(v.line < c.line for v in victim)]
+    own = job.hardware + job.faults + job.symptoms + exceptions[::-1]
+    for clue in own + victim + job.crashes:
         # One rank cannot tell a GPU's fault from its own bug: a second try decides.
         cause = "crash" if clue.role is Role.GPU_SYMPTOM else clue.rule.cause or "crash"
         hardware = clue.role is Role.HARDWARE or clue in ports
         collateral = clue in victim and not hardware
         advice = f"{clue.rule.advice} {advice_for(cause)}".strip()
-        return Reading(cause, collateral, hardware, clue.text, advice)
+        return RankError(cause, collateral, hardware, clue.text, advice)
     return None
 
 
@@ -103,9 +105,9 @@ def _evidence(clues: Sequence[Clue]) -> Iterator[str]:
                 yield f"{part.file}:{part.line}: {part.text}"
 
 
-def _advice(finding: Finding) -> str:
-    particular = finding.clues[0].rule.advice if finding.clues else ""
-    general = advice_for(finding.cause) if finding.known else _WHEN_UNKNOWN
-    unnamed = finding.cause in ("gpu_hardware", "node_lost") and not finding.nodes
-    caveat = "These logs prove no node guilty, so none is excluded." if unnamed else ""
-    return " ".join(filter(None, [finding.note, particular, general, caveat]))
+def _advice(explanation: Explanation) -> str:
+    particular = explanation.clues[0].rule.advice if explanation.clues else ""
+    general = advice_for(explanation.cause) if explanation.known else _WHEN_UNKNOWN
+    unnamed = explanation.cause in ("gpu_hardware", "node_lost") and not explanation.nodes
+    caveat = "These logs single out no node, so none is excluded." if unnamed else ""
+    return " ".join(filter(None, [explanation.note, particular, general, caveat]))

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from signal import SIGABRT
 
 from ...run.journal.causes import Cause
-from .clues import Clue, Role
-from .endings import signal_of, was_killed, was_told_to_end
-from .places import Places, only
+from .clues import Clue, Role, signal_of, was_killed, was_told_to_end
+from .places import RankMap, only
 from .timeline import Timeline
 
 
 @dataclass(frozen=True)
-class Finding:
+class Explanation:
+    """A cause that the logs support, with the clues for it and the nodes that it singles out."""
+
     cause: Cause
     clues: Sequence[Clue]
     rank: int | None = None
@@ -21,10 +22,12 @@ class Finding:
     known: bool = True
 
 
-class Case:
+class JobEvidence:
+    """Sorts a job's clues into failures, and the effects of failures on other ranks."""
+
     def __init__(self, clues: Sequence[Clue]) -> None:
         self.timeline = timeline = Timeline(clues)
-        self.places = Places(timeline)
+        self.places = RankMap(timeline)
         self.waits = timeline.having(Role.WAITING)
         self.collateral = timeline.having(Role.COLLATERAL)
         self.exits = [c for c in timeline.having(Role.DEATH) if not was_told_to_end(c)]
@@ -58,12 +61,13 @@ class Case:
 
     @property
     def failures(self) -> list[Clue]:
+        """Every clue that shows something going wrong, in the order of time."""
         found = self.hardware + self.explained + self.exits + self.waits + self.collateral
         found += self.links + self.unreachable + self.unexplained
         return sorted(found, key=self.timeline.order)
 
     def initiator(self, clues: Sequence[Clue]) -> int | None:
-        """The one rank behind these clues, or the one whose own timestamp is clearly first."""
+        """Gives the one rank behind these clues, or the one whose own timestamp is clearly first."""
         ranked = [clue for clue in clues if self.places.rank(clue) is not None]
         stamps = [stamp for c in ranked if (stamp := self.timeline.stamp(c)) is not None]
         if ranked and len(stamps) == len(ranked):
@@ -101,10 +105,11 @@ class Case:
         return named[0]
 
     def _is_failure(self, clue: Clue) -> bool:
+        """Tells whether a line that gives no cause really shows that the job failed."""
         last_step = self.timeline.last_step
         if clue.rule.name == "winding up":
             return not any(stop.rule.cause for stop in self.timeline.stops)
-        if clue.rule.name != "last words" or last_step is None:
+        if clue.rule.name != "final output" or last_step is None:
             return True
         if "slurmstepd" in clue.text:  # it also complains as it cleans up after a good job
             return False
@@ -112,7 +117,10 @@ class Case:
         return clue.file == last_step.file or self.timeline.precedes(last_step, clue)
 
     def _not_after_own_timeout(self, clues: list[Clue]) -> list[Clue]:
-        """A rank whose collective was aborted goes on with garbage, and fails in any way."""
+        """Drops what a rank said after it timed out, unless that is about its hardware.
+
+        A rank whose collective was aborted goes on with garbage, and may fail in any way.
+        """
         kept, gave_up = [], set()
         for clue in clues:
             if clue.role is Role.WAITING and clue.rank is not None:
@@ -138,7 +146,7 @@ class Case:
         return True
 
     def _aborted_by_library(self, death: Clue) -> bool:
-        """NCCL's watchdog and UCX abort a process when a transfer fails."""
+        """Tells whether NCCL or UCX aborted the process, as they do when a transfer fails."""
         if (rank := self.places.rank(death)) is None:
             lost_peer = self.collateral and death.rule.name != "worker died"
             return bool(self.waits or self.links or lost_peer)
