@@ -67,7 +67,7 @@ class JobEvidence:
         return sorted(found, key=self.timeline.order)
 
     def initiator(self, clues: Sequence[Clue]) -> int | None:
-        """Gives the one rank behind these clues, or the one whose own timestamp is clearly first."""
+        """Gives the one rank behind these clues, or the one whose timestamp is clearly first."""
         ranked = [clue for clue in clues if self.places.rank(clue) is not None]
         stamps = [stamp for c in ranked if (stamp := self.timeline.stamp(c)) is not None]
         if ranked and len(stamps) == len(ranked):

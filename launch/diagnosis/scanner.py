@@ -30,6 +30,10 @@ _NOT_BLANK = re.compile(rb"\S[^\n]*")
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROLS = bytes([*range(9), 11, 12, *range(14, 32), 127])
 _TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
+_STALE_AFTER_REPEATS = 100  # repeats of one wording that tell nothing new
+# What such a line means can turn on a number in it: an Xid, a signal, a host, a peer.
+_NUMBERS_MATTER = (Role.SYSTEM, Role.HARDWARE, Role.DEATH, Role.UNREACHABLE, Role.LINK)
+_HEX_DIGITS = b"0123456789abcdef"
 
 
 class LogScanner:
@@ -166,7 +170,7 @@ class LogScanner:
         return not self._messages.join(clue) or self._keep(clue)
 
     def _keep(self, clue: Clue) -> bool:
-        """Stores a clue, unless it repeats one from after the last step. Gives whether it was new."""
+        """Stores a clue and gives True, unless it repeats one from after the last step."""
         rule = clue.rule
         minute = clue.time and clue.time // 60
         # Lines that one rule claims without capturing what tells them apart.
@@ -270,12 +274,6 @@ def _progress() -> Any:
 @cache
 def _compiled(rule: Rule) -> re.Pattern[str]:
     return re.compile(rule.pattern, re.ASCII)
-
-
-_STALE_AFTER_REPEATS = 100  # repeats of one wording that tell nothing new
-# What such a line means can turn on a number in it: an Xid, a signal, a host, a peer.
-_NUMBERS_MATTER = (Role.SYSTEM, Role.HARDWARE, Role.DEATH, Role.UNREACHABLE, Role.LINK)
-_HEX_DIGITS = b"0123456789abcdef"
 
 
 def wording(text: bytes) -> bytes:

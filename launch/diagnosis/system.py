@@ -24,6 +24,14 @@ _XID_CAUSES: dict[int, Cause] = {
     **dict.fromkeys(CONTAINED_ECC, "gpu_hardware"),
 }
 _PID = re.compile(r"\bpid=(\d+)")
+# A health event is taken as the cause from ten minutes before a failure to five minutes after.
+_BEFORE, _AFTER = 600, 300
+_LONGEST_TIMEOUT = 1800
+_NEAR = 60
+_CLOCK_SLACK = 5
+_HOUR = 3600
+# What two clocks differ by when one keeps UTC and the other local time: whole hours, or India's.
+_ZONE_SHIFTS = [hours * _HOUR for hours in (*range(-12, 0), *range(1, 13), -5.5, 5.5)]
 
 
 class SystemLogs:
@@ -256,16 +264,6 @@ def _is_recovery_action(clue: Clue) -> bool:
 
 def _cause(clue: Clue) -> Cause:
     return xid.meaning.cause if (xid := _xid(clue)) else "gpu_hardware"
-
-
-# A health event is taken as the cause from ten minutes before a failure to five minutes after.
-_BEFORE, _AFTER = 600, 300
-_LONGEST_TIMEOUT = 1800
-_NEAR = 60
-_CLOCK_SLACK = 5
-_HOUR = 3600
-# What two clocks differ by when one keeps UTC and the other local time: whole hours, or India's.
-_ZONE_SHIFTS = [hours * _HOUR for hours in (*range(-12, 0), *range(1, 13), -5.5, 5.5)]
 
 
 class FailureWindow:
