@@ -59,19 +59,19 @@ def run_dcgm(level: int, only_gpus: Sequence[int] | None) -> list[HealthFinding]
     """Runs DCGM's diagnostics at this level, on the given GPUs or on all."""
     chosen = [] if only_gpus is None else ["-i", ",".join(map(str, only_gpus))]
     command = ["dcgmi", "diag", "-r", str(level), "-j", *chosen]
-    findings = judge_outcome(run_command(command, SECONDS_BY_LEVEL[level]))
+    findings = judge_dcgmi(run_command(command, SECONDS_BY_LEVEL[level]))
     if only_gpus is None:
         return findings
     return [finding for finding in findings if finding.gpu is None or finding.gpu in only_gpus]
 
 
-def judge_outcome(outcome: CommandResult) -> list[HealthFinding]:
+def judge_dcgmi(dcgmi: CommandResult) -> list[HealthFinding]:
     """Judges a run of dcgmi by its report, or by its exit status if that shows worse."""
     try:
-        findings = judge_report(outcome.output)
+        findings = judge_report(dcgmi.output)
     except ValueError:
-        findings = [unchecked("dcgm", f"dcgmi gave no verdict: {outcome.last_output}")]
-    verdict = _VERDICTS_BY_STATUS.get(outcome.status or 0)
+        findings = [unchecked("dcgm", f"dcgmi gave no verdict: {dcgmi.last_output}")]
+    verdict = _VERDICTS_BY_STATUS.get(dcgmi.status or 0)
     if verdict and all(finding.severity != "exclude" for finding in findings):
         return [HealthFinding("dcgm", "exclude", "gpu_hardware", None, f"dcgmi {verdict}")]
     return findings

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from outlast.launch.health.dcgm import judge_outcome, judge_report
+from outlast.launch.health.dcgm import judge_dcgmi, judge_report
 from outlast.run.system.commands import CommandResult
 
 
@@ -57,5 +57,5 @@ def test_other_text_is_refused(text):
 
 @pytest.mark.parametrize(("status", "severity"), [(238, "exclude"), (235, "warning")])
 def test_without_a_report_only_some_exit_statuses_are_a_verdict(status, severity):
-    (finding,) = judge_outcome(CommandResult(status, "", "Error"))
+    (finding,) = judge_dcgmi(CommandResult(status, "", "Error"))
     assert finding.severity == severity
