@@ -1,0 +1,101 @@
+"""The order of a step, with a real trainer and callbacks, and a saver that only takes notes."""
+
+from support.one_rank import one_rank  # isort: skip
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from outlast.run.directory import RunDirectory
+from outlast.run.link.client import ControlClient
+from outlast.run.schedule import TrainingSchedule
+from outlast.train.callbacks.base import Callback, CallbackList
+from outlast.train.callbacks.numerics import FiniteCheck
+from outlast.train.callbacks.profiling import Profiler
+from outlast.train.checkpoint.saving import SaveDecision
+from outlast.train.failures import KnownFailure
+from outlast.train.loop import TrainingLoop
+from outlast.train.step import StepFlags, StepTimer
+
+STEP = [
+    *("around_step", "data", "first_step", "before_forward", "wait_for_copy", "update"),
+    *("after_update", "before_report", "JournalEvent", "save", "end of around_step"),
+]
+
+
+class Notes(ControlClient, Callback):
+    """The client, the saver and a callback in one, so that all their calls are in one list."""
+
+    def __init__(self):
+        super().__init__()
+        self.assignment = SimpleNamespace(rank=0, config=SimpleNamespace(attempt=1))
+        self.calls = []
+        for name in (
+            *("before_training", "before_forward", "after_update", "before_report", "after_step"),
+            *("wait_for_copy", "save", "finish"),
+        ):
+            setattr(self, name, lambda *_, name=name: self.calls.append(name))
+
+    def send(self, message):
+        self.calls.append(type(message).__name__)
+
+    def enter(self, phase):
+        self.calls.append(phase)
+
+    @contextmanager
+    def around_step(self, step):
+        self.calls.append("around_step")
+        yield
+        self.calls.append("end of around_step")
+
+    def local_flags(self, step):
+        return StepFlags(stop=self.stop_requested)
+
+    def decide(self, step, flags):
+        return SaveDecision(to_buddy=False, to_disk=False, buddies_hold_last=True)
+
+    def take_blocked_seconds(self):
+        return 0.0
+
+
+@pytest.fixture
+def notes(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    return Notes()
+
+
+def run(rank, notes, *callbacks):
+    update = rank.trainer.update
+    rank.trainer.update = lambda lr: notes.calls.append("update") or update(lr)
+    schedule, callbacks = TrainingSchedule(rank.settings, []), CallbackList([notes, *callbacks])
+    TrainingLoop(schedule, notes, rank.batches, rank.trainer, notes, callbacks, StepTimer()).run(0)
+
+
+def test_the_hooks_come_in_the_order_that_the_base_class_states(notes):
+    with one_rank("train.steps=1") as rank:
+        run(rank, notes)
+    assert notes.calls == ["before_training", *STEP, "after_step", "finish", "done", "Done"]
+
+
+def test_a_stop_saves_the_step_and_does_nothing_more(notes):
+    notes.request_stop()
+    with one_rank("train.steps=5") as rank:
+        run(rank, notes)
+    assert notes.calls == ["before_training", *STEP, "finish", "done", "Done"]
+
+
+def test_a_step_with_a_nan_is_neither_reported_nor_saved(notes):
+    with one_rank("train.steps=1") as rank, pytest.raises(KnownFailure) as failure:
+        rank.trainer.chunks[0].decoder.final_layernorm.weight.data[0] = torch.nan
+        run(rank, notes, FiniteCheck(rank.trainer.nans))
+    assert (failure.value.message.cause, failure.value.message.collateral) == ("numerics", False)
+    assert notes.calls[-1] == "before_report"
+
+
+def test_the_profiler_has_a_phase_of_its_own(notes, tmp_path):
+    with one_rank("train.steps=1", "profile.steps=[1]", f"run.dir={tmp_path}") as rank:
+        run(rank, notes, Profiler(rank.settings, notes))
+    assert notes.calls.count("profiling") == 2 and "saving" not in notes.calls
+    assert (RunDirectory(tmp_path).profiles / "step-1-rank-0.json.gz").exists()
