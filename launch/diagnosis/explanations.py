@@ -14,6 +14,7 @@ from .system import APPLICATION_XIDS, CONTAINED_ECC, SystemLogs
 
 _SLOW = 0.8  # of the fastest rank's throughput
 _LATELY = 600
+_OUTRIGHT = ("launcher error", "task failure", "runtime abort")
 
 
 def explain(job: JobEvidence) -> Explanation:
@@ -54,12 +55,15 @@ def _finished(job: JobEvidence) -> Explanation | None:
         clues.insert(0, last)
     if not clues or evicted or _diverged(job):
         return None
+    lost_peers = [clue for clue in job.collateral if clue.uncaught]
+    transfers = [clue for clue in job.links if clue.rule.name != "port down"]
     raised = [
         clue
-        for clue in job.exceptions + job.symptoms
+        for clue in job.exceptions + job.symptoms + lost_peers + transfers
         if clue.rule.name != "transient" and not timeline.precedes(clue, clues[-1])
     ]
-    failed = job.hardware or job.faults or job.waits or job.exits
+    aborts = [clue for clue in job.unexplained if clue.rule.name in _OUTRIGHT]
+    failed = job.hardware or job.faults or job.waits or job.exits or job.unreachable or aborts
     if failed or (raised and not timeline.named("in a thread")):
         return None
     return Explanation("none", clues, note="The job ran to its end.")

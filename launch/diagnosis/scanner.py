@@ -139,9 +139,13 @@ class LogScanner:
         return self._add(rule, text, line, skip)
 
     def _last_lines(self, block: bytes, line: int) -> list[tuple[int, bytes]]:
-        """The block's last lines that are not blank, with their numbers. It ends at `line`."""
+        """Gives the block's last lines, with their numbers. The block ends at `line`.
+
+        Blank lines and the summary that W&B prints as a process exits are passed over.
+        """
         start = max(0, len(block) - _LAST_LINES * _LINE_BYTES)
-        found = list(_NOT_BLANK.finditer(block, start))[-_LAST_LINES:]
+        lines = _NOT_BLANK.finditer(block, start)
+        found = [match for match in lines if b"wandb:" not in match[0]][-_LAST_LINES:]
         return [(line - self._numbered.count(b"\n", m.start()), m[0]) for m in found]
 
     def _add_last_lines(self, last_lines: list[tuple[int, bytes]]) -> None:

@@ -37,6 +37,8 @@ SLURM = [
         "The container did not start: check the image's name, the credentials and the mounts."),
     Rule("no program", Role.HINT, "user_error",
         r"execve\(\): .*: (?:No such file|Permission denied)|: command not found|can't open file '|error while loading shared libraries|: symbol lookup error: |: version `GLIBC\S+ not found"
+        r"|: line \d+: (?:.*: )?(?:No such file or directory|Permission denied|syntax error|unbound variable|cannot execute)|: bad interpreter: "
+        r"|python[\d.]*: No module named |Lmod has detected the following error"
         r"|\.py: error: |torchrun: error: |sbatch: error: |srun: error: Unable to (?:create step|allocate resources)"),
     Rule("bad launch", Role.HINT, "user_error",
         r"(?:srun|salloc|sbatch): (?:fatal: |unrecognized option|invalid option)|(?:srun|salloc): error: .*(?:plugin|[Dd]lopen|Invalid (?:MPI|generic|node|partition|account)"
@@ -104,6 +106,8 @@ OTHER_LAUNCHERS = [
         "The launcher could not log in to a node: check the host file, the keys and sshd."),
     Rule("pdsh exit", Role.DEATH, "crash", rf"pdsh@\S+: (?P<host>{HOST}): ssh exited with exit code (?P<code>{N})"),
     Rule("pbs node lost", Role.UNREACHABLE, "node_lost", rf"PBS: job killed: node \d+ \((?P<hosts>{HOST})\) requested job (?:die|terminate)"),
+    Rule("lsf exit", Role.DEATH, "crash", rf"^Exited with (?:exit code (?P<code>{N})|signal termination: (?P<signal>{N}))"),
+    Rule("hydra config", Role.HINT, "user_error", r"Set the environment variable HYDRA_FULL_ERROR=1"),
     Rule("lightning exit", Role.DEATH, "crash", rf"\[rank: (?P<rank>{N})\] Child process with PID (?P<pid>{N}) terminated with code (?P<code>-?{N})"),
     # Accelerate, and any script that starts the training with subprocess.run.
     Rule("command exit", Role.DEATH, "crash",

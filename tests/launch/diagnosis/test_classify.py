@@ -27,7 +27,7 @@ CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by pe
         ("step 1 loss 3.0\nKeyError: 1\nstep 2 loss 2.9\nMemoryError", "host_oom", False, False),
     ],
 )
-def test_last_words(text, cause, collateral, hardware):
+def test_a_ranks_final_output(text, cause, collateral, hardware):
     reading = classify(text)
     assert (reading.cause, reading.collateral, reading.hardware) == (cause, collateral, hardware)
     assert reading.evidence in text

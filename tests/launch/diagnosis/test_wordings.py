@@ -265,5 +265,58 @@ def test_a_rank_whose_fabric_gives_an_io_error_is_a_victim_of_the_network():
     assert (reading.cause, reading.collateral, reading.hardware) == ("interconnect", True, False)
 
 
-def test_last_words_may_start_inside_a_traceback():
+def test_a_ranks_final_output_may_start_inside_a_traceback():
     assert classify(traceback("Oops: no").partition("\n")[2]).evidence == "Oops: no"
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        (daemon_lost("n2"), "node_lost"),
+        ("srun: error: io error with slurmstepd on node 1\n", "node_lost"),
+        ("State: FAILED (exit code 1)\n", "crash"),
+        ("terminate called after throwing an instance of 'c10::Error'\n", "crash"),
+        (raised(1, "RuntimeError: Connection closed by peer [10.0.0.1]:1"), "crash"),
+    ],
+)
+def test_a_job_that_fails_in_its_last_save_has_not_run_to_its_end(ending, cause, tmp_path):
+    assert judge(tmp_path, step("10:00:00", 500) + ending).cause == cause
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "slurm_script: line 9: /env/bin/activate: No such file or directory\n",
+        "slurm_script: line 9: ./train.sh: Permission denied\n",
+        "slurm_script: line 9: syntax error near unexpected token `fi'\n",
+        "slurm_script: line 9: MASTER_ADDR: unbound variable\n",
+        "slurm_script: line 9: /env/bin/python: cannot execute binary file: Exec format error\n",
+        "bash: /env/bin/torchrun: /env/bin/python: bad interpreter: No such file or directory\n",
+        "/usr/bin/python3: No module named torch.distributed.run\n",
+        "Lmod has detected the following error: unknown module\n" + "Please check it.\n" * 4,
+    ],
+)
+def test_a_batch_script_that_cannot_start_its_program_has_failed(log, tmp_path):
+    assert judge(tmp_path, log).cause == "user_error"
+    assert judge(tmp_path, log + STEP).cause == "none"
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (STEP + "ERROR: training failed\n" + "wandb: Run summary\nwandb:\n" * 9, "crash"),
+        (STEP + "Exited with exit code 1.\n\nResource usage summary:\n" + " CPU: 1\n" * 4, "crash"),
+        (
+            "Key 'b' is not in struct\n\n"
+            "Set the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n",
+            "user_error",
+        ),
+        (
+            step("10:00:00", 500) + "n1:4:5 [0] NCCL WARN NET/IB: Got completion from peer "
+            "10.0.0.2<1> with status=12 opcode=0 len=0 vendor err 129 (Recv)\n",
+            "interconnect",
+        ),
+    ],
+)
+def test_a_failure_is_found_behind_whatever_is_printed_last(log, cause, tmp_path):
+    assert judge(tmp_path, log).cause == cause
