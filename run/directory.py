@@ -8,11 +8,13 @@ from .errors import UserError
 from .pretrained.copies import load_stored_settings
 from .settings import Settings
 from .settings.stored import SETTINGS
-from .system.files import names_in
+from .system.files import is_folder, names_in
 
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The paths of a run's files. Whoever needs one asks here, so the layout has one owner."""
+
     root: Path
 
     @classmethod
@@ -21,13 +23,14 @@ class RunDirectory:
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunDirectory":
+        """Gives the run at a path that a user named, or raises UserError if there is none."""
         run = cls(Path(path).expanduser().absolute())
-        if not run.journal.is_dir():
+        if not is_folder(run.journal):
             raise UserError(f"{path} is not a run's directory: it has no journal")
         return run
 
     def read_settings(self) -> Settings:
-        """The settings that the run last started with, for the folder in which it lies now."""
+        """Loads the settings that the run last started with, for where it lies now."""
         return load_stored_settings(self.settings)
 
     @property
@@ -66,7 +69,7 @@ class RunDirectory:
 
     @property
     def cache(self) -> Path:
-        """What can be made again, but should survive restarts: the data's indexes."""
+        """The folder for what can be made again but should survive restarts, such as indexes."""
         return self.root / "cache"
 
     @property
@@ -74,7 +77,7 @@ class RunDirectory:
         return self.root / "profiles"
 
     def evidence(self, attempt: int) -> Path:
-        """Stacks and flight-recorder dumps from the incident that ended this attempt."""
+        """Gives the folder for the stacks and dumps of the incident that ended this attempt."""
         return self.root / "incidents" / f"attempt-{attempt}"
 
     def milestone_log(self, step: int) -> Path:

@@ -6,4 +6,8 @@ class UserError(Exception):
 
 
 class CannotList(UserError, OSError):
-    """Both, since a command shows it and a run treats it like any other trouble with storage."""
+    """A folder could not be listed.
+
+    It is a UserError so that a command shows it, and an OSError so that a run treats it like any
+    other trouble with storage.
+    """

@@ -1,4 +1,4 @@
-"""What a run prints as it goes: a progress line in steady columns, and whatever else happens."""
+"""Puts the journal's events into words, for the terminal and for alerts and reports."""
 
 import math
 from collections import deque
@@ -26,10 +26,12 @@ ACTIONS: dict[ev.Action, str] = {
 
 
 def describe_incident(incident: ev.Incident) -> str:
+    """Says what happened, where and when, such as `hang of rank 3 on node1 at step 40`."""
     rank = "" if incident.rank is None else f" of rank {incident.rank}"
     node = f" on {incident.suspect}" if incident.suspect else ""
     if incident.action == "grow":
         return f"a node is back {at_step(incident.step)}"
+    # The only other incident that has no cause is a swap that a person asked for.
     cause = "a request" if incident.cause == "none" else incident.cause
     killed = " (the script was killed while it saved)" if incident.killed_saving else ""
     return f"{cause}{rank}{node} {at_step(incident.step)}{killed}"
@@ -48,6 +50,11 @@ def _cell(value: float | None, form: str) -> str:
 
 
 class ProgressPrinter:
+    """Prints a run's events as they happen, with the steps as rows of a table.
+
+    It shows a step every two seconds at most, and repeats the heading after an incident.
+    """
+
     def __init__(self, ettr: Callable[[], float | None] = lambda: None) -> None:
         self._ettr = ettr
         self._last_step: int | None = None
@@ -67,6 +74,7 @@ class ProgressPrinter:
             self._terminal.submit(log.info, line)
 
     def close(self) -> None:
+        """Waits until all that was shown has been printed."""
         self._terminal.shutdown()
 
     def _lines(self, event: ev.AnyEvent) -> list[str]:
@@ -74,7 +82,8 @@ class ProgressPrinter:
             case ev.Step():
                 return self._step(event)
             case ev.Launched():
-                self._ranks, self._last_step = event.ranks, event.last_step
+                self._ranks = event.ranks
+                self._last_step = event.last_step
                 nodes = (
                     ", ".join(event.pids) if len(event.pids) <= 8 else f"{len(event.pids)} nodes"
                 )
@@ -106,7 +115,8 @@ class ProgressPrinter:
                 return [f"rehearsing a fault: {event.fault['kind']}"]
             case ev.Notice():
                 warning = "warning: " if event.level == "warning" else ""
-                return [f"{warning}{event.node + ': ' if event.node else ''}{event.text}"]
+                node = f"{event.node}: " if event.node else ""
+                return [f"{warning}{node}{event.text}"]
         return []
 
     def _restored(self, setup: ev.Restored) -> list[str]:
@@ -116,7 +126,8 @@ class ProgressPrinter:
                 f"{setup.device}, with {setup.kernels}",
                 f"MFU is against {si(setup.peak_flops, ' ')}FLOP/s per rank: {setup.peak_source}",
             ]
-        self._setup, self._step_before = setup, setup.step
+        self._setup = setup
+        self._step_before = setup.step
         self._recent.clear()
         if setup.step:
             lines.append(f"resumed after step {setup.step}, from {setup.source}")
@@ -131,7 +142,8 @@ class ProgressPrinter:
         if recently_shown and step.step != self._last_step:
             return []
         heading = [_row(list(_COLUMNS))] if self._heading_due else []
-        self._shown_at, self._heading_due = step.t, False
+        self._shown_at = step.t
+        self._heading_due = False
         last, rate = self._last_step, speed.tokens_per_second
         usual = sum(each.step_seconds for each in self._recent) / len(self._recent)
         cells = [
@@ -146,8 +158,9 @@ class ProgressPrinter:
         return [*heading, _row(cells)]
 
     def _speed(self, step: ev.Step, setup: ev.Restored) -> Speed:
-        """Since the last step that was reported, which for a script may be several ago."""
-        steps, self._step_before = max(step.step - self._step_before, 1), step.step
+        """Gives the speed since the last reported step, which for a script may be several ago."""
+        steps = max(step.step - self._step_before, 1)
+        self._step_before = step.step
         tokens = steps * (step.tokens or setup.tokens_per_step)
         flops, peak_flops = tokens * setup.flops_per_token, setup.peak_flops * self._ranks
         return Speed(steps, tokens, flops, step_seconds(step), peak_flops)

@@ -1,4 +1,8 @@
-"""What people ask of a run, as files in its directory. They are data, and name no command."""
+"""What people ask of a run, as files in its `requests/` folder.
+
+A command leaves a file, and whoever holds the journal answers it there and removes it. Teammates
+may leave requests too, so a request is only data, and never names a command.
+"""
 
 import contextlib
 import os
@@ -19,7 +23,7 @@ from .system.files import look_again, names_in, write_atomically
 MAX_BYTES = 1_000_000
 _NAME = re.compile(r"\d{1,20}-[0-9a-f]{8}\.json")
 
-Step = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+StepNumber = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
 
 
 class _Request(msgspec.Struct, tag_field="kind", tag=str.lower, kw_only=True, frozen=True):
@@ -27,34 +31,40 @@ class _Request(msgspec.Struct, tag_field="kind", tag=str.lower, kw_only=True, fr
 
 
 class Save(_Request, frozen=True):
-    pass
+    """Asks for a checkpoint of the present step."""
 
 
 class RecordNorms(_Request, tag="norms", frozen=True):
-    pass
+    """Asks for the norm of each weight and of its gradient at the next step."""
 
 
 class Swap(_Request, frozen=True):
+    """Asks for a node to be replaced by a spare, at a step boundary."""
+
     node: str
 
 
 class StopJob(_Request, tag="stop", frozen=True):
-    """For a queued job that is someone else's, and so cannot be cancelled."""
+    """Asks a queued job to stop once it starts. It is for one that this user cannot cancel."""
 
     job: str | None
-    """Unless set, whichever starts next."""
+    """The job that is to stop. Unless set, whichever starts next."""
 
 
 class Change(_Request, frozen=True):
+    """Asks for new values of dotted settings, or for a cool-down over that many steps."""
+
     values: dict[str, Any]
-    step: Step | None = None
-    """Unless set, the first step that has not been made."""
-    cool_down: Step | None = None
+    step: StepNumber | None = None
+    """The step from which they hold. Unless set, the first that has not been made."""
+    cool_down: StepNumber | None = None
 
 
 class Rewind(_Request, frozen=True):
-    step: Step
-    skip: tuple[Step, Step] | None = None
+    """Asks to go back to a checkpoint, and perhaps to skip the batches of a range of steps."""
+
+    step: StepNumber
+    skip: tuple[StepNumber, StepNumber] | None = None
 
 
 Request = Save | RecordNorms | Swap | StopJob | Change | Rewind
@@ -62,26 +72,31 @@ Request = Save | RecordNorms | Swap | StopJob | Change | Rewind
 
 @dataclass(frozen=True)
 class PendingRequest:
+    """A request's file: its name, the user who owns it, and what it asks."""
+
     name: str
     by: str
     request: Request | str
-    """Or why the file holds none."""
+    """The request, or else the reason why the file holds none."""
 
     @property
     def is_edit(self) -> bool:
-        """Whether it can be applied only while no rank is training."""
+        """Whether it is a change or a rewind, which waits until no rank is training."""
         return isinstance(self.request, Change | Rewind)
 
 
 def open_for_requests(run: RunDirectory) -> None:
-    """Whoever may write to the run's directory may ask, whatever the owner's umask."""
+    """Makes the folder for requests, with the run directory's permissions.
+
+    Whoever may write to the run's directory may then ask, whatever the owner's umask.
+    """
     with contextlib.suppress(FileExistsError):
         run.requests.mkdir()
         run.requests.chmod(stat.S_IMODE(run.root.stat().st_mode))
 
 
 def leave(run: RunDirectory, request: Request) -> str:
-    """Gives its name."""
+    """Writes a request's file, and gives its name."""
     name = f"{time.time_ns()}-{secrets.token_hex(4)}.json"
     umask = os.umask(0o022)  # the run's owner must be able to read it
     try:
@@ -95,7 +110,7 @@ def leave(run: RunDirectory, request: Request) -> str:
 
 
 def waiting(run: RunDirectory) -> list[PendingRequest]:
-    """Oldest first. Raises OSError if the folder cannot be read."""
+    """Gives the pending requests, oldest first. Raises OSError if the folder cannot be read."""
     found = []
     for name in names_in(run.requests):
         if _NAME.fullmatch(name):
@@ -105,7 +120,10 @@ def waiting(run: RunDirectory) -> list[PendingRequest]:
 
 
 def who_asked_to_stop(run: RunDirectory) -> str | None:
-    """A stop is only an empty file, so that `touch` can ask for one, on a full disk too."""
+    """Gives the user who has asked the run to stop, if anyone has.
+
+    A stop is only an empty file, so that `touch` can ask for one, on a full disk too.
+    """
     look_again(run.requests)
     try:
         return user_name(run.stop_request.lstat().st_uid)
@@ -114,7 +132,7 @@ def who_asked_to_stop(run: RunDirectory) -> str | None:
 
 
 def remove(run: RunDirectory, name: str) -> None:
-    """One that stays is harmless, since the journal knows that it was answered."""
+    """Removes a request's file. One that stays is harmless, since the journal has its answer."""
     with contextlib.suppress(OSError):
         (run.requests / name).unlink()
 

@@ -4,13 +4,13 @@ import re
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """A key that sorts gpu2 before gpu10."""
+    """Gives a sort key that puts gpu2 before gpu10."""
     parts = re.split(r"([0-9]{1,18})", name)
     return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]
 
 
 def printable(text: str) -> str:
-    """Other programs' and users' words, unable to steer the terminal that shows them."""
+    """Escapes control characters, so that others' text cannot command the terminal that shows it."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -19,7 +19,7 @@ def printable_lines(text: str) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Near either end, the second decimal is what people compare."""
+    """Formats a share, with a second decimal near 0% and 100%, where people compare it."""
     if share is None:
         return "-"
     return f"{share:.2%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.1%}"
@@ -40,7 +40,7 @@ def size(count: float) -> str:
 
 
 def si(count: float, gap: str = "") -> str:
-    """Three significant digits and a metric prefix: 30.6G, 8.39M."""
+    """Formats a number with three significant digits and a metric prefix: 30.6G, 8.39M."""
     prefixes = ["", "k", "M", "G", "T", "P", "E"]
     while count >= 999.5 and len(prefixes) > 1:
         count /= 1000

@@ -131,7 +131,7 @@ def _budget_memory(context: Context) -> None:
     free = min(
         context.facts[name].free_memory // machines[node.agent.host] for name, node in nodes.items()
     )
-    allowance = allow(context.settings, free, own_model=not context.script)
+    allowance = allow(context.settings, free, has_snapshots=not context.script)
     for notice in allowance.notices:
         context.warn(notice)
     context.snapshots, context.standby = allowance.snapshots, allowance.standby

@@ -1,4 +1,8 @@
-"""A run's checkpoints folder: writing, committing, listing, setting aside and pruning."""
+"""A run's checkpoints folder: writing, committing, listing, setting aside and pruning.
+
+Each rank's shard is written into `pending/`. A commit adds the manifest and renames the save to
+`step-N`, so a checkpoint appears whole or not at all.
+"""
 
 import os
 import re
@@ -23,13 +27,18 @@ from .stored import (
     shard_name,
 )
 
+# The marks: files in a checkpoint's folder, each of which keeps retention from removing it.
 PIN = "pinned"
 HOLD = "held"
 KEPT = "kept"
 
 
-def _listed(shard: Path) -> ShardEntry:
-    """Read, not mapped: a page fault on each of a thousand would hold the supervisor's GIL."""
+def _manifest_entry(shard: Path) -> ShardEntry:
+    """Gives a shard's size and checksum.
+
+    It reads the file and does not map it: a page fault on each of a thousand shards would hold the
+    supervisor's GIL.
+    """
     try:
         with shard.open("rb", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
@@ -46,6 +55,12 @@ def _ranks_of(save: Path) -> int:
 
 
 class CheckpointFolder:
+    """The checkpoints on disk, and the one source of truth for which of them exist.
+
+    It remembers nothing, so each call asks the disk. When to commit and what to keep is decided by
+    `CheckpointStore`.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._pending = folder / "pending"
@@ -58,32 +73,34 @@ class CheckpointFolder:
         return self.folder / checkpoint_name(step)
 
     def steps(self) -> list[int]:
-        """Committed steps, oldest first."""
+        """Lists the committed steps, oldest first. It does not verify them."""
         names = (re.fullmatch(r"step-(\d+)", name) for name in names_in(self.folder))
         return sorted(int(name[1]) for name in names if name)
 
     def open(self, step: int) -> StoredCheckpoint:
+        """Reads a checkpoint's manifest. Raises Damaged or NewerFormat."""
         checkpoint = StoredCheckpoint(self.path(step))
         if checkpoint.manifest.step != step or not checkpoint.ranks:
             raise Damaged(f"{MANIFEST} does not describe step {step}")
         return checkpoint
 
     def pending_path(self, attempt: int, step: int) -> Path:
-        """Each attempt writes to its own folders, so stale ranks cannot spoil a newer save."""
+        """Gives a save's folder. Each attempt has its own, so stale ranks spoil no newer save."""
         return self._pending / f"attempt-{attempt}-step-{step}"
 
     def pending(self) -> list[tuple[int, int]]:
-        """Attempt and step of each save that was begun and not committed."""
+        """Lists the attempt and the step of each save that was begun and not committed."""
         names = (
             re.fullmatch(r"attempt-(\d+)-step-(\d+)", name) for name in names_in(self._pending)
         )
         return sorted((int(name[1]), int(name[2])) for name in names if name)
 
     def unreported_steps(self, node: str = "*") -> Path:
-        """Where an agent that has lost its supervisor leaves the steps that it could not report."""
+        """Gives the file for the steps that an agent could not report to a dead supervisor."""
         return self._pending / f"steps-{node}.json"
 
     def write_shard(self, attempt: int, step: int, rank: int, snapshot: Buffer) -> None:
+        """Writes one rank's snapshot into a pending save. Raises Damaged if it is not intact."""
         if not is_intact(snapshot):
             raise Damaged(f"rank {rank}'s snapshot of step {step} fails its checksum in memory")
         folder = self.pending_path(attempt, step)
@@ -106,7 +123,9 @@ class CheckpointFolder:
         `marks` are the names and texts of the files that keep it, which appear along with it.
         """
         folder, path = self.pending_path(attempt, step), self.path(step)
-        shards = tuple(_listed(folder / shard_name(rank)) for rank in range(_ranks_of(folder)))
+        shards = tuple(
+            _manifest_entry(folder / shard_name(rank)) for rank in range(_ranks_of(folder))
+        )
         for name, text in (marks or {}).items():
             (folder / name).write_text(text)
         for name in {PIN, HOLD, KEPT}.intersection(names_in(path)):  # the step was saved twice
@@ -135,7 +154,7 @@ class CheckpointFolder:
         return self.folder / "damaged"
 
     def reject(self, step: int, reason: str) -> str:
-        """Moves a damaged checkpoint to where nothing loads or removes it, and says so."""
+        """Moves a damaged checkpoint to where nothing loads or removes it. Gives a warning."""
         if not is_there(self.path(step)):
             return f"the checkpoint of step {step} has vanished from {self.folder}"
         aside = self.damaged / f"{checkpoint_name(step)}-{secrets.token_hex(3)}"
@@ -161,14 +180,14 @@ class CheckpointFolder:
         return is_there(self.path(step) / KEPT)
 
     def hold_path(self, step: int) -> Path:
-        """While this file exists, a milestone's job needs the checkpoint."""
+        """Gives the file that exists for as long as a milestone's job needs the checkpoint."""
         return self.path(step) / HOLD
 
     def is_held(self, step: int) -> bool:
         return is_there(self.hold_path(step))
 
     def holder(self, step: int) -> bytes:
-        """The hold's content, which names the job's command. Empty until that has been started."""
+        """Gives the hold's content, which names the job's command once that has started."""
         try:
             return self.hold_path(step).read_bytes()
         except FileNotFoundError:
@@ -195,7 +214,11 @@ class CheckpointFolder:
     def prune(
         self, retention: Checkpoint, just_committed: int, spared: Container[int] = ()
     ) -> list[int]:
-        """Removes what retention no longer keeps. Only a fresh commit pushes older ones out."""
+        """Removes the checkpoints that retention no longer keeps, and gives their steps.
+
+        It counts back from `just_committed`, so a later checkpoint, which may be damaged, never
+        pushes out an older one.
+        """
         older = [step for step in self.steps() if step <= just_committed][: -retention.keep]
         unwanted = [step for step in older if step not in spared and not retention.is_kept(step)]
         removed = [step for step in unwanted if not self._must_stay(step)]
@@ -214,13 +237,15 @@ class CheckpointFolder:
         return False
 
     def _hide(self, checkpoint: Path) -> Path:
-        """A kill halfway through a removal must not leave what looks like a checkpoint."""
+        """Moves a checkpoint into `pending/`, so that a removal cut short leaves no half of one."""
         self._pending.mkdir(exist_ok=True)
         return checkpoint.rename(self._pending / f"removed-{secrets.token_hex(4)}")
 
 
 @dataclass
-class Listed:
+class ListedCheckpoint:
+    """One checkpoint as `outlast checkpoints` shows it. Its fields are those of the JSON."""
+
     step: int
     path: str
     pinned: bool
@@ -231,11 +256,12 @@ class Listed:
     problem: str | None = None
 
 
-def list_checkpoints(checkpoints: CheckpointFolder) -> list[Listed]:
+def list_checkpoints(checkpoints: CheckpointFolder) -> list[ListedCheckpoint]:
+    """Verifies every checkpoint, which reads all their bytes, and describes each."""
     listing = []
     for step in checkpoints.steps():
         marks = checkpoints.is_pinned(step), checkpoints.is_held(step), checkpoints.is_kept(step)
-        listed = Listed(step, str(checkpoints.path(step)), *marks)
+        listed = ListedCheckpoint(step, str(checkpoints.path(step)), *marks)
         try:
             checkpoint = checkpoints.open(step)
             checkpoint.verify()

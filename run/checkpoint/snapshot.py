@@ -38,6 +38,8 @@ class NewerFormat(UserError):
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True):
+    """One region of a weight, and where a snapshot stores it."""
+
     region: Region
     offset: int
     """Where the region starts in each flat part, in elements. It is stored row by row."""
@@ -46,6 +48,8 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Index(msgspec.Struct, frozen=True):
+    """Says which regions of which weights a snapshot holds. It is kept in the header."""
+
     version: int
     rank: int
     ranks: int
@@ -53,6 +57,8 @@ class Index(msgspec.Struct, frozen=True):
 
 
 class Counters(msgspec.Struct, frozen=True):
+    """Where training stood when a snapshot was taken."""
+
     attempt: int
     step: int
     samples: int
@@ -66,6 +72,8 @@ class _Tensor(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Header:
+    """A snapshot's safetensors header, which says where each tensor lies."""
+
     index: Index
     spans: Mapping[str, slice]
     """Each tensor's bytes in the snapshot."""
@@ -73,12 +81,14 @@ class Header:
 
     @property
     def size(self) -> int:
+        """The bytes of the whole snapshot."""
         return int(self.spans["checksum"].stop)
 
     @classmethod
     def build(
         cls, rank: int, ranks: int, blocks: Sequence[Block], rng_bytes: Mapping[str, int]
     ) -> "Header":
+        """Lays out a snapshot for these blocks and random number generators."""
         elements = sum(block.region.size for block in blocks)
         tensors = [("counters", "I64", len(Counters.__struct_fields__), 8)]
         tensors += [(part, "F32", elements, 4) for part in PARTS]
@@ -96,6 +106,7 @@ class Header:
 
     @classmethod
     def parse(cls, snapshot: Buffer) -> "Header":
+        """Reads the header at the start of a snapshot. Raises Damaged or NewerFormat."""
         view = memoryview(snapshot)
         try:
             (length,) = struct.unpack_from("<Q", view)
@@ -150,17 +161,18 @@ class Snapshot:
 
 
 def seal(snapshot: Buffer) -> None:
+    """Writes the checksum into the snapshot's last bytes."""
     view = memoryview(snapshot)
     view[-CHECKSUM_BYTES:] = xxhash.xxh3_128_digest(view[:-CHECKSUM_BYTES])
 
 
 def checksum(snapshot: Buffer) -> str:
-    """The checksum that the snapshot was sealed with."""
+    """Gives the checksum that the snapshot was sealed with, without verifying it."""
     return memoryview(snapshot)[-CHECKSUM_BYTES:].hex()
 
 
 def is_intact(snapshot: Buffer, hashed: Callable[[int, int], None] | None = None) -> bool:
-    """`hashed` is told the start and the length of each piece that has been read."""
+    """Verifies the checksum. `hashed` is told the start and length of each piece that is read."""
     digest, body = xxhash.xxh3_128(), memoryview(snapshot)[:-CHECKSUM_BYTES]
     for start in range(0, len(body), _PIECE):
         digest.update(piece := body[start : start + _PIECE])

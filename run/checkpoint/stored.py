@@ -31,15 +31,19 @@ MANIFEST = "manifest.json"
 
 
 class ShardEntry(msgspec.Struct, frozen=True):
+    """What the manifest records of one rank's file."""
+
     bytes: int
     checksum: str
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """Lists a checkpoint's shards. It is written last."""
+
     version: Annotated[int, msgspec.Meta(ge=1)]
     step: int
     shards: tuple[ShardEntry, ...]
-    """By rank."""
+    """One for each rank, in order."""
 
 
 def shard_name(rank: int) -> str:
@@ -51,7 +55,10 @@ def checkpoint_name(step: int) -> str:
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """Other errors pass: a file system that is down says nothing about the checkpoint."""
+    """Maps a file into memory, and raises Damaged if it is missing or empty.
+
+    Other errors pass through, since a file system that is down says nothing about the checkpoint.
+    """
     try:
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -62,6 +69,8 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 class StoredCheckpoint:
+    """A committed checkpoint. Opening it reads only the manifest."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -96,6 +105,7 @@ class StoredCheckpoint:
         return snapshot.header.index
 
     def verify(self) -> list[Index]:
+        """Verifies every shard, and gives their indexes."""
         return [self.verify_shard(rank) for rank in range(self.ranks)]
 
     def snapshot(self, rank: int) -> Snapshot:

@@ -1,1 +1,1 @@
-"""Steering a run by hand: requests, changes, rewinds and forks."""
+"""Starting a run, and altering it by hand with changes, rewinds and forks."""

@@ -30,8 +30,8 @@ def plan_edit(
 def plan_edit(
     run: RunDirectory, settings: Settings, state: RunState, request: Change | Rewind
 ) -> ev.Changed | ev.Rewound:
-    """Raises UserError if it cannot be done. Writes nothing."""
-    if state.started and state.started.script:
+    """Checks a change or a rewind, and gives its event or raises UserError. It writes nothing."""
+    if not state.workload.has_snapshots:
         raise UserError(f"{run.root} supervises a script, which has its own settings and saves")
     schedule = TrainingSchedule.of(settings, state)
     if isinstance(request, Rewind):
@@ -55,7 +55,7 @@ def plan_edit(
 def after_pending_edits(
     run: RunDirectory, settings: Settings, state: RunState, new: Change | Rewind
 ) -> tuple[RunState, list[str]]:
-    """The state that a new request will meet, and what comes before it."""
+    """Gives the state that a new request will meet, and a line for each edit ahead of it."""
     state, ahead = state.copy(), []
     for asked in requests.waiting(run):
         if isinstance(asked.request, Change | Rewind) and asked.name not in state.answers:
@@ -64,7 +64,8 @@ def after_pending_edits(
                     f"{asked.by} has asked for that already: {run.requests / asked.name}"
                 )
             with contextlib.suppress(UserError):  # it will be refused
-                state.apply(edit := plan_edit(run, settings, state, asked.request))
+                edit = plan_edit(run, settings, state, asked.request)
+                state.apply(edit)
                 kind = "a rewind to" if isinstance(edit, ev.Rewound) else "a change from"
                 ahead.append(
                     f"First comes {kind} step {edit.step}, which {asked.by} has asked for."
@@ -74,22 +75,30 @@ def after_pending_edits(
 
 @dataclass
 class EditApplier:
+    """Answers requests for changes and rewinds.
+
+    Each goes through four steps: `consider` it, journal the outcome, `carry_out` an edit that was
+    granted, and `remove_request`. A supervisor takes these steps itself, in threads.
+    """
+
     run: RunDirectory
     settings: Settings
     journal: Journal
 
     def apply_pending(self) -> None:
-        """Applies or refuses each one that waits. The supervisor takes these steps in threads."""
+        """Takes all four steps for each change or rewind that is waiting."""
         for asked in requests.waiting(self.run):
             if asked.name in self.journal.state.answers:
                 self.remove_request(asked)
             elif asked.is_edit:
-                self.journal.write(outcome := self.consider(asked))
+                outcome = self.consider(asked)
+                self.journal.write(outcome)
                 if not isinstance(outcome, ev.Answered):
                     self.journal.write(self.carry_out(outcome))
                 self.remove_request(asked)
 
     def consider(self, asked: PendingRequest) -> ev.Changed | ev.Rewound | ev.Answered:
+        """Gives the event that grants the request, or the answer that refuses it."""
         assert isinstance(asked.request, Change | Rewind)
         try:
             edit = plan_edit(self.run, self.settings, self.journal.state, asked.request)
@@ -101,7 +110,7 @@ class EditApplier:
         return edit
 
     def carry_out(self, edit: ev.Changed | ev.Rewound) -> ev.Answered:
-        """Once it is journalled."""
+        """Applies an edit to the data's record or the checkpoints. Journal its event first."""
         if not self.journal.sync():
             raise UserError(f"the journal in {self.run.journal} cannot be written")
         if isinstance(edit, ev.Changed):
@@ -120,6 +129,6 @@ class EditApplier:
         return ev.Answered(edit.request, edit.by, True, text)
 
     def remove_request(self, asked: PendingRequest) -> None:
-        """Once it is answered. Whoever asked takes the file's going as the sign to look."""
+        """Removes an answered request's file, which tells the asker to look for the answer."""
         if self.journal.sync():
             requests.remove(self.run, asked.name)

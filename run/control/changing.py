@@ -17,13 +17,13 @@ from ..settings.rules import broken_rules
 
 
 class NoChange(UserError):
-    pass
+    """The requested values are those that the run has anyway."""
 
 
 def plan_change(
     schedule: TrainingSchedule, made: int, change: Change, data: Callable[[], DataRecord]
 ) -> Changed:
-    """Raises UserError with the way out.
+    """Checks a change, and gives its event or raises UserError with a way out.
 
     `made` is the last step that cannot be altered. `data` gives the files that the run reads.
     """
@@ -57,10 +57,11 @@ def plan_change(
 
 
 def _cool_down(settings: Settings, step: int, steps: int | None) -> dict[str, Any]:
-    """A straight line from the rate before `step` down to nothing, and then the end."""
+    """Gives the settings that take the rate from before `step` straight to 0, and then end."""
     if steps is None:
         return {}
-    rate, end = learning_rate(settings, step - 1) if step > 1 else 0.0, step - 1 + steps
+    rate = learning_rate(settings, step - 1) if step > 1 else 0.0
+    end = step - 1 + steps
     if not steps or not rate:
         raise UserError(
             "a cool-down needs at least one step, and a learning rate to come down from"
@@ -77,6 +78,7 @@ def _cool_down(settings: Settings, step: int, steps: int | None) -> dict[str, An
 
 
 def _check_spans(schedule: TrainingSchedule, step: int) -> None:
+    """Refuses a change that ends the run before it begins, or breaks a rule at any later step."""
     if (end := schedule.at(step).train.steps) < step:
         raise UserError(
             f"train.steps={end}: the run would end before step {step}, where the change begins. "
@@ -88,6 +90,7 @@ def _check_spans(schedule: TrainingSchedule, step: int) -> None:
 
 
 def _check_undisturbed(schedule: TrainingSchedule, step: int) -> None:
+    """Refuses a cool-down that a later change to the learning rate would interrupt."""
     wanted = dotted(schedule.at(step))
     for span in schedule.spans:
         values = dotted(span.settings)
@@ -99,7 +102,10 @@ def _check_undisturbed(schedule: TrainingSchedule, step: int) -> None:
 
 
 def _check_sources(schedule: TrainingSchedule, record: DataRecord) -> None:
-    """A source is known by its contents. One that gained or lost files would begin again."""
+    """Refuses a blend in which a source has gained or lost files.
+
+    A source is known by its contents, so it would count as a new one and repeat its samples.
+    """
     homes: dict[str, tuple[str, str]] = {}
     for span in schedule.blends:
         sources = record.including(span.settings).catalogue(span.settings).sources

@@ -1,4 +1,4 @@
-"""A new run from another's checkpoint. It appears whole or not at all."""
+"""Makes a new run from another's checkpoint. The new run appears whole or not at all."""
 
 import os
 import secrets
@@ -23,9 +23,10 @@ from ..pretrained.resolving import resolve_settings
 from ..requests import Change, open_for_requests, user_name
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
+from ..schedule.resuming import changed_settings
 from ..schedule.values import CHANGEABLE, SCHEDULE
 from ..settings import Settings, store_settings
-from ..system.files import sync_folder
+from ..system.files import is_folder, is_there, sync_folder
 from ..system.processes import ProcessId
 from .changing import NoChange, plan_change
 from .rewinding import require_checkpoint
@@ -33,10 +34,12 @@ from .rewinding import require_checkpoint
 
 @dataclass(frozen=True)
 class Fork:
+    """A fork that has been checked, and that `make_fork` can write."""
+
     source: RunDirectory
     step: int
     schedule: TrainingSchedule
-    """Before the fork's own change."""
+    """The schedule before the fork's own change."""
     changed: ev.Changed | None
     data: RunData
     notes: list[str]
@@ -46,11 +49,15 @@ class Fork:
 def plan_fork(
     source: RunDirectory, step: int, output: Path, values: Mapping[str, Any], cool_down: int | None
 ) -> Fork:
-    """Values that belong to the course change after `step`. The others are the fork's settings."""
+    """Checks a fork, and writes nothing.
+
+    Those of the `values` that may change in mid-run become a change after `step`. The others become
+    the fork's own settings.
+    """
     state = read_state(source.journal)
-    if state.started and state.started.script:
+    if not state.workload.has_snapshots:
         raise UserError(f"{source.root} supervises a script, which has its own saves")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if is_there(output) and (not is_folder(output) or any(output.iterdir())):
         raise UserError(f"{output} exists. Choose a new folder.")
     require_checkpoint(source.checkpoints, step)
     if step > state.furthest_step:
@@ -64,13 +71,14 @@ def plan_fork(
     edits = [_without(edit, own, step) for edit in state.edits]
     past = replace(state, step=step, edits=edits)
     data = check_run_data(settings, past, source)
-    notes = check_schedule(past, settings, data.fingerprint, [])
+    check_schedule(past, settings, data.fingerprint, [])
     schedule = TrainingSchedule(settings, edits)
     try:
         changed = plan_change(schedule, step, change, lambda: data.record) if own else None
     except NoChange:  # a control, which only leaves out the source's later changes
         changed = None
-    differences = [note for note in notes if note.split()[0] in values]
+    changes = changed_settings(state.started, settings) if state.started else {}
+    differences = [text for key, text in changes.items() if key in values]
     if changed:
         blend = schedule.edited(changed).at(changed.step)
         data = replace(data, record=data.record.including(blend))
@@ -80,14 +88,16 @@ def plan_fork(
 def _without(
     edit: ev.Changed | ev.Skipped, own: Container[str], step: int
 ) -> ev.Changed | ev.Skipped:
-    """What the fork sets itself, the source's later changes must not undo."""
+    """Drops the fork's `own` keys from a later edit of the source, which would undo them."""
     if isinstance(edit, ev.Skipped) or edit.step <= step:
         return edit
     values = {key: value for key, value in edit.values.items() if key not in own}
-    return msgspec.structs.replace(edit, values=values, data=edit.data * ("data.paths" in values))
+    fingerprint = edit.data if "data.paths" in values else ""
+    return msgspec.structs.replace(edit, values=values, data=fingerprint)
 
 
 def make_fork(fork: Fork) -> None:
+    """Verifies the checkpoint, builds the new run in a hidden folder, and renames that."""
     require_checkpoint(fork.source.checkpoints, fork.step, verify=True)
     output = Path(fork.schedule.base.run.dir)
     draft = RunDirectory(output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial"))
@@ -109,6 +119,7 @@ def make_fork(fork: Fork) -> None:
 
 
 def _take_checkpoint(fork: Fork, draft: RunDirectory) -> int:
+    """Links or copies the checkpoint into the new run, and gives its bytes."""
     original, folder = fork.source.checkpoints.open(fork.step), draft.checkpoints.path(fork.step)
     folder.mkdir(parents=True)
     for name in [*map(shard_name, range(original.ranks)), MANIFEST]:
@@ -127,7 +138,7 @@ def _take_copies(fork: Fork, draft: RunDirectory) -> Settings:
     """Takes the source's copies of its tokenizer and configs, which must not go when it does."""
     settings, kept = fork.schedule.base, Copy.of_tokenizer(fork.source.root).folder
     for folder in (kept, Copy.of_source(fork.source.root).folder):
-        if folder.is_dir():
+        if is_folder(folder):
             shutil.copytree(folder, draft.root / folder.name)
     if settings.data.tokenizer != str(kept):
         return settings

@@ -14,26 +14,36 @@ _WINDOW, _ENOUGH = 128, 32
 _DEVIATIONS = 9
 # In standard errors: a fall that noise cannot explain, and one that is worth more evidence.
 _CLEAR_FALL, _POSSIBLE_FALL = 3.0, 2.0
-# Of the jump. A model that has collapsed still creeps down, so a smaller change counts as noise.
+# The least standard error, as a share of the jump. A model that has collapsed still creeps down, so
+# a smaller change counts as noise.
 _LEAST_ERROR = 0.002
 
 
 @dataclass(frozen=True)
 class Spike:
+    """News of a spike: that it has begun, that the run has diverged, or that it is recovering."""
+
     text: str
     began: bool = False
     diverged: bool = False
 
 
 class LossMonitor:
+    """Compares each step's loss with the median of the recent ones."""
+
     def __init__(self, numerics: Numerics) -> None:
         self._numerics = numerics
         self._usual: deque[float] = deque(maxlen=_WINDOW)
-        self._last_step = self._spike_began = self._judged_step = 0
+        self._last_step = 0
+        self._spike_began = 0
+        self._judged_step = 0
         self._spike: list[float] = []
 
     def observe(self, step: int, loss: float, blend_starts: Container[int] = ()) -> Spike | None:
-        """Speaks as a spike begins, and again if it lasts. Replayed steps are old news."""
+        """Takes a step's loss, and gives news if a spike begins or has lasted.
+
+        Steps that are replayed after a restart are ignored.
+        """
         if step <= self._last_step:
             return None
         self._last_step = step
@@ -46,7 +56,8 @@ class LossMonitor:
             return None
         steps = self._numerics.divergence_steps
         if not self._spike:
-            self._spike, self._spike_began, self._judged_step = [loss], step, step
+            self._spike = [loss]
+            self._spike_began = self._judged_step = step
             return Spike(f"the loss jumped from about {usual:.4f} to {loss:.4f}", began=True)
         if not steps:
             return None
@@ -54,7 +65,10 @@ class LossMonitor:
         return self._judge(step, usual) if step - self._judged_step >= steps else None
 
     def _judge(self, step: int, usual: float) -> Spike | None:
-        """A loss that is falling again has found a new level, as after a change of data."""
+        """Decides whether a lasting spike is divergence.
+
+        A loss that is falling again has only found a new level, as after a change of data.
+        """
         fall = _fall(self._spike, _LEAST_ERROR * (median(self._spike) - usual))
         since = f"since step {self._spike_began}"
         text = (
@@ -75,7 +89,7 @@ class LossMonitor:
 
 
 def _fall(losses: Sequence[float], least_error: float) -> float:
-    """How clearly the losses are falling, in standard errors. A clear recent trend decides."""
+    """Gives how clearly the losses fall, in standard errors. A clear recent trend decides."""
     if len(losses) < 4:
         return 0.0
     overall = _drop_between_halves(losses, least_error)

@@ -9,12 +9,12 @@ import msgspec
 
 from ..directory import RunDirectory
 from ..errors import UserError
-from ..journal.reading import SEGMENT, epoch_folder, epochs
+from ..journal.reading import epochs, segment_path
 from ..journal.state import FOLD
 from ..settings.commands import COMMANDS, commands_in, without_arguments, without_commands
 from ..settings.stored import SETTINGS, store_tree
 from ..settings.yaml_text import parse_yaml
-from ..system.files import names_in, replacing
+from ..system.files import is_there, names_in, replacing
 from ..system.logs import log
 from ..system.small_files import MALFORMED, MAX_JSON_BYTES
 
@@ -29,7 +29,10 @@ class _FirstLine(msgspec.Struct):
 
 
 def hide_stored_commands(run: RunDirectory, last_epoch: int) -> None:
-    """No supervisor may be writing up to that epoch. With nothing to hide, this writes nothing."""
+    """Rewrites the files up to `last_epoch`, which no supervisor may still be writing.
+
+    With nothing to hide, it writes nothing.
+    """
     try:
         _hide(run, last_epoch)
     except (OSError, UserError) as error:
@@ -38,7 +41,7 @@ def hide_stored_commands(run: RunDirectory, last_epoch: int) -> None:
 
 def _hide(run: RunDirectory, last_epoch: int) -> None:
     ended = [epoch for epoch in epochs(run.journal) if epoch <= last_epoch]
-    segments = [epoch_folder(run.journal, epoch) / SEGMENT for epoch in ended]
+    segments = [segment_path(run.journal, epoch) for epoch in ended]
     exposed = [index for index, segment in enumerate(segments) if _begins_with_commands(segment)]
     for name in filter(str.isdecimal, names_in(run.jobs)):
         _hide_submission(run.jobs / name)
@@ -54,7 +57,7 @@ def _hide(run: RunDirectory, last_epoch: int) -> None:
     # finds the rest after a kill.
     for segment in reversed(segments[exposed[0] :]):
         segment.with_name(FOLD).unlink(missing_ok=True)
-        if segment.exists():
+        if is_there(segment):
             _rewrite(segment)
 
 
@@ -69,7 +72,7 @@ def _begins_with_commands(segment: Path) -> bool:
 
 def _hide_submission(folder: Path) -> None:
     script = folder / "train.sbatch"
-    if script.exists() and script.stat().st_mode & 0o077:
+    if is_there(script) and script.stat().st_mode & 0o077:
         _hide_settings(folder)
         (folder / "options.json").chmod(0o600)
         script.chmod(0o600)
@@ -80,7 +83,7 @@ def _hide_settings(folder: Path) -> None:
 
 
 def _rewrite(segment: Path) -> None:
-    """Each line keeps its length, since later segments say how many of these bytes count."""
+    """Takes the commands out of a segment. Each line keeps its length, so that cuts still hold."""
     with segment.open("rb") as old, replacing(segment) as new:
         for number, line in enumerate(old):
             if (text := line.removesuffix(b"\n")) != line:

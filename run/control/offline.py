@@ -1,4 +1,4 @@
-"""Steering a run that has no supervisor: the command writes a short segment of the journal."""
+"""Applies changes and rewinds to a run that has no supervisor."""
 
 from ..directory import RunDirectory
 from ..journal import events as ev
@@ -10,6 +10,7 @@ from .rewinding import finish_rewind
 
 
 def apply_requests_offline(run: RunDirectory, settings: Settings) -> None:
+    """Applies the pending edits, in a short segment of the journal that the command writes."""
     journal, past = open_offline(run, settings, trains=False)
     try:
         finish_rewind(run.checkpoints, journal.state)

@@ -1,10 +1,12 @@
-"""Taking charge of a run's directory, new or resumed."""
+"""Takes charge of a run's directory, new or resumed, and refuses a start that would do harm."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from .. import requests
+from ..data.record import DataRecord
 from ..directory import RunDirectory
 from ..errors import CannotList, UserError
 from ..journal import events as ev
@@ -22,16 +24,33 @@ from ..system.files import is_another, is_same, is_there
 from ..system.outages import await_room, once_storage_answers
 from ..system.processes import ProcessId
 from ..system.software import supervisor_software
+from ..workload import Workload
 from .migration import hide_stored_commands
 from .rewinding import finish_rewind
 
 
 class Allocation(Protocol):
+    """What opening a run needs to know of the scheduler's job that it runs in."""
+
     id: str
     eligible_at: float | None
 
     def outlives(self, job: str) -> bool:
         """Whether that job is over, or has handed its run on to this one."""
+
+
+@dataclass(frozen=True)
+class _CheckedRun:
+    """What a start has found in the run's directory, before it changes anything."""
+
+    newest_epoch: int
+    cuts: dict[int, int]
+    past: RunState
+    data: RunData | None
+    """None for a workload that brings its own."""
+    fingerprint: str
+    changes: list[str]
+    """The harmless differences from the last start's settings."""
 
 
 def open_run(
@@ -40,43 +59,29 @@ def open_run(
     script: Sequence[str] = (),
     job: Allocation | None = None,
 ) -> tuple[Journal, RunState] | None:
-    """Checks, claims the next epoch and writes its first event. None if the run is finished.
+    """Checks a run, claims its journal's next epoch and writes the `Started` event.
 
-    Also gives the state that the last supervisor left. A refusal changes nothing on disk.
+    Gives the journal and the state that the last supervisor left, or None if the run is finished.
+    A refusal raises UserError, and changes nothing on disk.
     """
     run = RunDirectory.of(settings)
-
-    def survey() -> tuple[RunData | None, int, dict[int, int], RunState, list[str]]:
-        newest = _refuse_rival(run, job)
-        refuse_if_foreign(run)
-        cuts, past = segment_sizes(run.journal), read_state(run.journal)
-        refuse_to_lose_work(run, past, settings, script)
-        data = None if script else check_run_data(settings, past)
-        changes = check_schedule(past, settings, data.fingerprint if data else "", script)
-        return data, newest, cuts, past, changes
-
+    # A job waits out an outage of the storage, since its exit would end the chain of jobs.
+    timeout = settings.watchdog.storage_seconds if job else 0
     try:
-        # A job waits, since its exit would end the chain of jobs.
-        patience = settings.watchdog.storage_seconds if job else 0
-        data, newest, cuts, past, changes = once_storage_answers(survey, patience)
-        hide_stored_commands(run, newest)
-        if is_finished(past, settings, script):
+        found = once_storage_answers(lambda: _check_run(run, settings, script, job), timeout)
+        hide_stored_commands(run, found.newest_epoch)
+        if is_finished(found.past, settings, script):
             return None
-        if not script:
+        record = None
+        if found.data:
             fetch_weights(settings)
-        record = data and once_storage_answers(data.record.with_checksums, patience)
-        if newest:  # an exit now would end the chain of jobs
+            record = once_storage_answers(found.data.record.with_checksums, timeout)
+        if found.newest_epoch:  # an exit now would end the chain of jobs
             await_room(run.root, settings.watchdog.storage_seconds)
-        journal = Journal(run.journal, newest + 1, past.copy(), observer)
+        journal = Journal(run.journal, found.newest_epoch + 1, found.past.copy(), observer)
         journal.closing_seconds = settings.watchdog.storage_seconds
         try:
-            finish_rewind(run.checkpoints, past)
-            requests.open_for_requests(run)
-            run.stop_request.unlink(missing_ok=True)
-            store_settings(run.root, settings)
-            if record:
-                record.with_checksums(settings).write(run)
-            reserve_room(run.journal)
+            _prepare_directory(run, settings, found.past, record)
         except Exception:
             journal.close()  # or its pulse would pass for a live supervisor's
             raise
@@ -84,26 +89,66 @@ def open_run(
         raise
     except OSError as error:
         raise UserError(f"run.dir={run.root}: {error.strerror} ({error.filename})") from None
-    # An earlier cut stands: what a superseded supervisor wrote beyond it stays void.
-    cuts |= past.started.cuts if past.started else {}
-    dumped = settings.model_dump(mode="json")
-    fingerprint = data.fingerprint if data else ""
-    started = ev.Started(ev.VERSION, cuts, ProcessId.current(), dumped, fingerprint, list(script))
+    past, dumped = found.past, settings.model_dump(mode="json")
+    started = _first_event(run, past, found.cuts, job, dumped, found.fingerprint, script)
     started.software = supervisor_software(script, in_image=bool(job and settings.slurm.image))
-    started.copied = _original_of(run, past.started) is not None
-    if job:
-        started.job, started.queued_since = job.id, job.eligible_at
     journal.write(started, at=journal.process_began)
-    for change in changes:
+    for change in found.changes:
         journal.write(ev.Notice("info", change))
-    for warning in data.warnings if data else ():
+    for warning in found.data.warnings if found.data else ():
         journal.write(ev.Notice("warning", warning))
     if started.copied:  # no supervisor has died here, and the agents on record are the original's
         past.ended = past.ended or ev.Ended("stopped", "copied")
     return journal, past
 
 
+def _check_run(
+    run: RunDirectory, settings: Settings, script: Sequence[str], job: Allocation | None
+) -> _CheckedRun:
+    """Raises UserError unless the run may start with these settings. It only reads."""
+    newest = _refuse_rival(run, job)
+    refuse_if_foreign(run)
+    cuts, past = segment_sizes(run.journal), read_state(run.journal)
+    refuse_to_lose_work(run, past, settings, script)
+    data = check_run_data(settings, past) if Workload.of(script).uses_recipe else None
+    fingerprint = data.fingerprint if data else ""
+    changes = check_schedule(past, settings, fingerprint, script)
+    return _CheckedRun(newest, cuts, past, data, fingerprint, changes)
+
+
+def _prepare_directory(
+    run: RunDirectory, settings: Settings, past: RunState, record: DataRecord | None
+) -> None:
+    """Writes the files that a start leaves beside the journal. The epoch must be claimed first."""
+    finish_rewind(run.checkpoints, past)
+    requests.open_for_requests(run)
+    run.stop_request.unlink(missing_ok=True)
+    store_settings(run.root, settings)
+    if record:
+        record.with_checksums(settings).write(run)
+    reserve_room(run.journal)
+
+
+def _first_event(
+    run: RunDirectory,
+    past: RunState,
+    cuts: dict[int, int],
+    job: Allocation | None,
+    settings: dict[str, Any],
+    fingerprint: str,
+    script: Sequence[str],
+) -> ev.Started:
+    if past.started:  # an earlier cut stands: what was written beyond it stays void
+        cuts = cuts | past.started.cuts
+    started = ev.Started(ev.VERSION, cuts, ProcessId.current(), settings, fingerprint, list(script))
+    started.copied = _original_of(run, past.started) is not None
+    if job:
+        started.job, started.queued_since = job.id, job.eligible_at
+    return started
+
+
 def refuse_if_foreign(run: RunDirectory) -> None:
+    """Refuses a folder that has settings or checkpoints but is not a run's."""
     if not epochs(run.journal) and (is_there(run.settings) or run.checkpoints.steps()):
         raise UserError(
             f"{run.root} has settings or checkpoints but no journal. Choose another run.dir."
@@ -120,7 +165,10 @@ def refuse_to_lose_work(
 
 
 def refuse_shared_checkpoints(run: RunDirectory) -> None:
-    """Looks at every start, since a job that is refused journals one in the copy's own name."""
+    """Refuses a copy of a run that shares its original's checkpoints through a link.
+
+    It looks at every past start, since a job that is refused journals one in the copy's own name.
+    """
     for started in read_starts(run.journal):
         original = _original_of(run, started)
         if original and is_same(original.checkpoints.folder, run.checkpoints.folder):
@@ -131,7 +179,7 @@ def refuse_shared_checkpoints(run: RunDirectory) -> None:
 
 
 def _original_of(run: RunDirectory, started: ev.Started | None) -> RunDirectory | None:
-    """The folder that the run was in at that start, if that is another and still holds a run."""
+    """Gives the folder that the run was in at that start, if that still holds another run."""
     if started is None or not (before := started.settings.get("run", {}).get("dir")):
         return None
     original = RunDirectory(Path(before))
@@ -139,11 +187,10 @@ def _original_of(run: RunDirectory, started: ev.Started | None) -> RunDirectory 
 
 
 def is_finished(past: RunState, settings: Settings, script: Sequence[str]) -> bool:
-    if (
-        script
-        or past.state != "finished"
-        or past.step != TrainingSchedule.of(settings, past).last_step
-    ):
+    """Whether the run has made its last step, with no change or rewind waiting to extend it."""
+    if not Workload.of(script).uses_recipe or past.state != "finished":
+        return False
+    if past.step != TrainingSchedule.of(settings, past).last_step:
         return False
     return not any(asked.is_edit for asked in requests.waiting(RunDirectory.of(settings)))
 
@@ -158,26 +205,25 @@ def stop_waiting(run: RunDirectory, settings: Settings) -> None:
 def open_offline(
     run: RunDirectory, settings: Settings, *, trains: bool, job: Allocation | None = None
 ) -> tuple[Journal, RunState]:
-    """Claims the next epoch for a command or a failed job, with all as it was left."""
+    """Claims the next epoch for a command or a failed job. It checks and prepares nothing."""
     newest, cuts = _refuse_rival(run, job), segment_sizes(run.journal)
     past = read_state(run.journal)
     dumped = settings.model_dump(mode="json")
     last = past.started or ev.Started(ev.VERSION, {}, ProcessId.current(), dumped, "", [])
     journal = Journal(run.journal, newest + 1, past.copy(), lambda event: None)
-    me, cuts = ProcessId.current(), cuts | last.cuts
-    started = ev.Started(
-        ev.VERSION, cuts, me, relocated(last.settings, run.root), last.data, last.script
-    )
-    started.trains, started.copied = trains, _original_of(run, past.started) is not None
-    if job:
-        started.job, started.queued_since = job.id, job.eligible_at
+    moved = relocated(last.settings, run.root)
+    started = _first_event(run, past, cuts, job, moved, last.data, last.script)
+    started.trains = trains
     journal.write(started)
     hide_stored_commands(run, newest)
     return journal, past
 
 
 def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
-    """A supervisor's pulse seems live for a while after its host has died. Its job tells sooner."""
+    """Raises UserError if the run has a live supervisor, and else gives the newest epoch.
+
+    A pulse seems live for a while after its host has died, so the scheduler's word overrides it.
+    """
     try:
         return refuse_if_live(run.journal)
     except CannotList:
@@ -185,7 +231,8 @@ def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
     except UserError:
         newest = max(epochs(run.journal))
         last, pulse = read_state(run.journal).started, read_pulse(run.journal, newest)
-        known = last and pulse and last.supervisor == pulse.supervisor
-        if known and job and last and last.job and job.outlives(last.job):
+        is_last_ones_pulse = last and pulse and last.supervisor == pulse.supervisor
+        last_job = last.job if last and is_last_ones_pulse else None
+        if job and last_job and job.outlives(last_job):
             return newest
         raise

@@ -17,7 +17,7 @@ from ..text import si
 def preview(
     before: TrainingSchedule, changed: Changed, data: Callable[[], DataRecord]
 ) -> list[str]:
-    """`data` gives the files that the run reads."""
+    """Gives lines that compare the run before and after a change. `data` gives its files."""
     step, after = changed.step, before.edited(changed)
     old, lines = dotted(before.at(step)), [f"From step {changed.step}:"]
     for key, value in changed.values.items():

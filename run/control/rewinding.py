@@ -21,7 +21,7 @@ from ..schedule import TrainingSchedule
 def require_checkpoint(
     checkpoints: CheckpointFolder, step: int, *, verify: bool = False
 ) -> StoredCheckpoint:
-    """Raises UserError with the steps that would do."""
+    """Opens a checkpoint, or raises UserError that names the steps that have one."""
     steps, problem = checkpoints.steps(), f"there is no checkpoint of step {step}"
     if step in steps:
         try:
@@ -40,6 +40,7 @@ def require_checkpoint(
 def plan_rewind(
     schedule: TrainingSchedule, checkpoints: CheckpointFolder, attempt: int, rewind: Rewind
 ) -> Rewound:
+    """Checks a rewind, and gives its event or raises UserError. It writes nothing."""
     if rewind.step:  # step 0 is the initial weights, which need none
         require_checkpoint(checkpoints, rewind.step)
     if rewind.skip is None:
@@ -60,7 +61,10 @@ def plan_rewind(
 
 
 def finish_rewind(checkpoints: CheckpointFolder, state: RunState) -> Path | None:
-    """Harmless to repeat, so each start does. Gives where it put checkpoints, if there were any."""
+    """Sets aside the checkpoints beyond the last rewind, and gives where, if there were any.
+
+    It is harmless to repeat, so each start does, in case the last was killed halfway.
+    """
     rewound = state.rewound
     if rewound is None or state.attempt > rewound.attempt:
         return None
@@ -68,10 +72,12 @@ def finish_rewind(checkpoints: CheckpointFolder, state: RunState) -> Path | None
 
 
 def undo_steps_after(run: RunDirectory, sound_step: int, keep: int) -> str:
-    """Asks to go back to the newest checkpoint up to `sound_step`, and says what that undoes.
+    """Asks for a rewind past the steps that a faulty device may have spoiled, and says so.
 
-    `keep` is `checkpoint.keep`. With fewer checkpoints than that, none has been pruned yet, so
-    going back to step 0 costs only the run's first steps.
+    It goes back to the newest checkpoint up to `sound_step`. `keep` is `checkpoint.keep`: with
+    fewer checkpoints than that, none has been pruned yet, so going back to step 0 costs only the
+    run's first steps. A request outlives the rank, the supervisor and the job, and is applied
+    exactly once.
     """
     first_step, steps = read_state(run.journal).forked_at, run.checkpoints.steps()
     sound_step = max(sound_step, first_step)

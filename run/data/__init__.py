@@ -19,15 +19,17 @@ __all__ = [
 
 
 class SourceTokens(NamedTuple):
+    """One source of a blend, with its share and its size."""
+
     name: str
     weight: float
     """Its share of the samples. The weights sum to 1."""
     tokens: int
-    """In one epoch: those held out do not count."""
+    """The tokens of one epoch. Those that are held out do not count."""
 
 
 def check_data(settings: Settings, record: DataRecord | None = None) -> str:
-    """Raises UserError for a blend that cannot be trained on; else fingerprints its sample order.
+    """Checks that a blend can be trained on, and gives the fingerprint of its sample order.
 
     The fingerprint covers contents, weights and the held-out split, but no path. A source that is
     in `record` has the files listed there, and any other has all that it matches now.
@@ -40,7 +42,7 @@ def check_data(settings: Settings, record: DataRecord | None = None) -> str:
 
 
 def source_tokens(settings: Settings, record: DataRecord | None = None) -> list[SourceTokens]:
-    """Raises UserError if the data is not there."""
+    """Gives each source's share and size. Raises UserError if the data is not there."""
     catalogue = (record or DataRecord()).including(settings).catalogue(settings)
     return [
         SourceTokens(source.name, float(share), source.training_tokens)

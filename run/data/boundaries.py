@@ -19,14 +19,16 @@ Begin = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Boundaries:
+    """The tokens that a run's documents begin and end with."""
+
     begin: Begin
-    """Nothing, or BOS."""
+    """What a document begins with: nothing, or BOS."""
     ends: tuple[int, ...]
     """Each token that documents end with, the most used first. Empty if the data does not show."""
 
     @classmethod
     def of(cls, shards: Sequence[Shard], tokenizer: Tokenizer | None) -> "Boundaries":
-        """Where shards differ, most of the tokens decide."""
+        """Finds them from the shards. Where those differ, the majority of the tokens decides."""
         begins: Counter[Begin] = Counter()
         ends: Counter[int] = Counter()
         special = tokenizer.special_ids if tokenizer else frozenset()
@@ -62,7 +64,7 @@ def check_boundaries(shards: Sequence[Shard], settings: Settings) -> None:
 
 
 def boundary_warnings(shards: Sequence[Shard], settings: Settings) -> list[str]:
-    """Where the data, as the user gave it, departs from itself or from `model.init_from`."""
+    """Gives warnings where documents begin unlike each other or unlike `model.init_from`'s."""
     tokenizer, warnings = _tokenizer_if_needed(shards, settings), []
     begin = Boundaries.of(shards, tokenizer).begin
     outcome = f"`sample` and the export will put {describe_begin(begin)} before a text"
@@ -105,7 +107,10 @@ def _disagreement(shards: Sequence[Shard], tokenizer: Tokenizer | None) -> str |
 
 
 def _begins(shards: Sequence[Shard], tokenizer: Tokenizer | None) -> list[Begin]:
-    """A shard from another tool has no note. It has BOS if all that it opens with is a BOS."""
+    """Gives what each shard's documents begin with.
+
+    A shard from another tool has no note. It counts as having BOS if its documents open with one.
+    """
     known = [shard.tokenizer.begin_of_text for shard in shards if shard.tokenizer]
     if tokenizer:
         known += [tokenizer.vocabulary.begin_of_text, tokenizer.named_bos]

@@ -29,13 +29,16 @@ def digest(*parts: object) -> str:
 
 
 class SourceShards(msgspec.Struct, frozen=True):
+    """One source of a blend, with the shards that its paths stand for."""
+
     name: str
     weight: float | None
     shards: list[Shard]
-    """In an order that their contents decide, so that files may be moved and renamed."""
+    """They are in an order that their contents decide, so that files may be moved and renamed."""
 
     @property
     def identity(self) -> str:
+        """A hash of what it trains on, which no path affects."""
         return digest(*((shard.identity, shard.training_documents) for shard in self.shards))
 
     @property
@@ -51,6 +54,8 @@ class SourceShards(msgspec.Struct, frozen=True):
 
 
 class Catalogue(msgspec.Struct, frozen=True):
+    """One blend: its sources, their shards and their shares."""
+
     sources: list[SourceShards]
     version: Literal[1] = 1
 
@@ -65,7 +70,7 @@ class Catalogue(msgspec.Struct, frozen=True):
 
     @property
     def shares(self) -> list[Fraction]:
-        """Exact, from the weights as they were written: 0.7 and 0.3 are the same as 7 and 3."""
+        """Each source's share of the samples, exactly: 0.7 and 0.3 are the same as 7 and 3."""
         weights = [
             Fraction(source.training_tokens if source.weight is None else str(source.weight))
             for source in self.sources
@@ -79,12 +84,13 @@ class Catalogue(msgspec.Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the sources' contents and shares, which decide the sample order."""
         identities = [source.identity for source in self.sources]
         return digest(self.version, identities, [str(share) for share in self.shares])
 
 
 def scan_source(paths: Paths, settings: Settings) -> list[Shard]:
-    """All the shards that these paths match now."""
+    """Gives all the shards that these paths match now."""
     prefixes = dict.fromkeys(prefix for path in paths for prefix in find_prefixes(path))
     return in_order(in_parallel(lambda prefix: shard_at(prefix, settings), prefixes))
 
@@ -105,7 +111,10 @@ def in_parallel[T, R](read: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def _names(sources: tuple[Source, ...]) -> list[str]:
-    """Each path's last part before any wildcard, with its folder or number where two are alike."""
+    """Names each source by its path's last part before any wildcard, unless it has a name.
+
+    Where two are alike, it adds the folder, or else the source's number.
+    """
 
     def tail(source: Source, parts: int) -> str:
         fixed = re.split(r"[*?\[]", source.path[0])[0].rstrip("/-_.")

@@ -1,5 +1,6 @@
 """What must hold between the data and the settings before a rank starts."""
 
+import math
 from pathlib import Path
 
 from ..errors import UserError
@@ -12,6 +13,7 @@ from .tokenizer import load_any
 
 
 def check_catalogue(catalogue: Catalogue, settings: Settings) -> None:
+    """Raises UserError unless the blend suits the tokenizer, vocabulary and sequence length."""
     _check_tokenizer(catalogue, settings)
     _check_sizes(catalogue, settings)
     for shard in catalogue.shards:
@@ -29,6 +31,7 @@ def outside_vocabulary(shard: Shard, token: int, vocab: int) -> UserError:
 
 
 def end_of_text(catalogue: Catalogue) -> int:
+    """Gives the one token that all documents end with, or raises UserError."""
     first = catalogue.shards[0]
     for shard in catalogue.shards:
         if shard.closing_token is None:
@@ -70,7 +73,7 @@ def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
 
 
 def check_without_data(settings: Settings) -> None:
-    """What the settings alone show, for a plan that is made before any data is prepared."""
+    """Checks what the settings alone show, for a plan made before any data is prepared."""
     if settings.data.tokenizer == BYTES:
         _check_vocab(settings, load_any(BYTES).vocabulary.size)
 
@@ -79,7 +82,7 @@ def _check_vocab(settings: Settings, tokens: int) -> None:
     if tokens > (vocab := settings.model.vocab):
         raise UserError(
             f"model.vocab={vocab}: must hold the {tokens:,} tokens of {settings.data.tokenizer}. "
-            f"Try model.vocab={-(-tokens // 128) * 128}."
+            f"Try model.vocab={math.ceil(tokens / 128) * 128}."
         )
 
 

@@ -23,6 +23,8 @@ Times = tuple[int, int]
 
 
 class DataChanged(UserError):
+    """A file no longer holds what the run began with."""
+
     def __init__(self, path: Path | str, how: str = "has changed") -> None:
         super().__init__(
             f"{path} {how} since the run began with it. Put it back as it was, or start a new run "
@@ -31,6 +33,8 @@ class DataChanged(UserError):
 
 
 class Checksum(msgspec.Struct, frozen=True):
+    """A digest of evenly spaced windows of a file, with its size and times when it was taken."""
+
     size: int
     times: Times
     windows: int
@@ -38,6 +42,7 @@ class Checksum(msgspec.Struct, frozen=True):
 
     @property
     def is_whole(self) -> bool:
+        """Whether the windows cover all of the file."""
         return self.size <= self.windows * WINDOW_BYTES
 
 
@@ -48,7 +53,8 @@ class CheckedFile:
     """
 
     def __init__(self, path: Path, checksum: Checksum) -> None:
-        self.path, self.checksum = path, checksum
+        self.path = path
+        self.checksum = checksum
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
@@ -57,10 +63,11 @@ class CheckedFile:
         self.verify()
 
     def read(self, offset: int, size: int) -> bytes:
-        """Call `verify` after the reads and before their use, since a write may come between."""
+        """Reads bytes. Call `verify` before they are used, since a write may have come between."""
         return os.pread(self._descriptor, size, offset)
 
     def verify(self) -> None:
+        """Raises DataChanged if the contents differ. It reads them only if the times do."""
         known, status = self.checksum, os.fstat(self._descriptor)
         if status.st_size != known.size:
             raise DataChanged(self.path)
@@ -81,7 +88,7 @@ def whole_digest(path: Path) -> str:
 
 
 def windows_within(budget_bytes: int, sizes: Sequence[int]) -> int:
-    """The most windows that each file can have. What small files do not need goes to the others."""
+    """Gives the most windows that each file can have. Large files get what small ones leave."""
     for number, size in enumerate(sorted(sizes)):
         share = budget_bytes // (len(sizes) - number)
         if size > share:

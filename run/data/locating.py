@@ -24,7 +24,10 @@ class OtherData(UserError):
 
 
 def verified(shard: Shard) -> Shard:
-    """Raises DataChanged. Gives it with its files' present times, which spare the next reading."""
+    """Verifies a shard's files, or raises DataChanged.
+
+    It gives the shard with its files' present times, which spare the next check from reading them.
+    """
     try:
         tokens, index = shard.open()
     except OSError as error:
@@ -38,7 +41,7 @@ def verified(shard: Shard) -> Shard:
 
 
 def find_in_place(shards: Sequence[Shard], paths: Paths, settings: Settings) -> list[Shard]:
-    """A source's shards at the paths where they were, though perhaps under other names."""
+    """Finds a source's shards at the paths where they were, though perhaps under other names."""
 
     def look(shard: Shard) -> Shard | DataChanged:
         try:
@@ -60,7 +63,7 @@ def find_in_place(shards: Sequence[Shard], paths: Paths, settings: Settings) -> 
 
 
 def find_moved(shards: Sequence[Shard], paths: Paths, settings: Settings) -> list[Shard]:
-    """A source's shards at the other paths that the user has named. Raises OtherData."""
+    """Finds a source's shards at the other paths that the user has named. Raises OtherData."""
     present = _readable(paths, settings)
     for recorded in (shard for shard in shards if shard.packaged):
         present = _with_sample(present, sample_again(recorded, settings, keep=False))
@@ -80,7 +83,7 @@ def find_moved(shards: Sequence[Shard], paths: Paths, settings: Settings) -> lis
 def find_by_fingerprint(
     fingerprint: str, settings: Settings, known: Sources, earlier: Sequence[Catalogue]
 ) -> Sources | None:
-    """The shards of a blend of which the run has only the fingerprint. None unless that fits.
+    """Finds the shards of a blend of which the run has only the fingerprint, or gives None.
 
     The packaged text may have been tokenised as version 0.1.0 did it, or as it is now.
     """
@@ -105,7 +108,7 @@ def _choose(
     earlier: Sequence[Catalogue],
     present: Sources,
 ) -> Sources | None:
-    """Those of the `present` shards that give the fingerprint.
+    """Picks those of the `present` shards that give the fingerprint.
 
     Files may have been added. So it tries an `earlier` list of the blend's shards, and then all
     that are there, leaving out the newest one by one.
@@ -141,6 +144,8 @@ def _choose(
 
 
 class _Candidates:
+    """The shards that are there now, to be matched with recorded ones by their contents."""
+
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._by_identity: dict[str, list[Shard]] = defaultdict(list)
         for shard in shards:
@@ -163,7 +168,7 @@ class _Candidates:
 
 
 def _packaged(shard: Shard, settings: Settings) -> Shard:
-    """The packaged text is tokenised anew, since its files lie in the cache."""
+    """Tokenises the packaged text anew and compares it, since its cached files may have gone."""
     if (now := sample_again(shard, settings, keep=False)).identity != shard.identity:
         raise OtherData(
             f"with data.tokenizer={settings.data.tokenizer}, the packaged text has other tokens "
@@ -173,7 +178,7 @@ def _packaged(shard: Shard, settings: Settings) -> Shard:
 
 
 def _readable(paths: Paths, settings: Settings) -> list[Shard]:
-    """What is unfinished or damaged beside the run's own files is no concern of the run."""
+    """Gives the shards at these paths, passing over any that are unfinished or damaged."""
 
     def read(prefix: str) -> Shard | None:
         try:

@@ -24,7 +24,7 @@ class Blend:
             self._sums.append(self._sums[-1] + int(weight * scale))
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source of this sample, and how many samples that source gave before it."""
+        """Gives the source of this sample, and how many samples that source gave before it."""
         low, high = 0, len(self._sums) - 1
         while high - low > 1:
             middle = (low + high) // 2
@@ -36,7 +36,7 @@ class Blend:
         return low, index
 
     def positions(self, samples: int) -> list[int]:
-        """How many of the first `samples` samples each source gives."""
+        """Gives how many of the first `samples` samples come from each source."""
         return self._share(0, len(self._sums) - 1, samples)
 
     def _share(self, low: int, high: int, samples: int) -> list[int]:
@@ -52,7 +52,7 @@ class Blend:
 
 
 def permute(index: int, size: int, seed: int) -> int:
-    """Where a shuffle of range(size) sends `index`, without storing the shuffle.
+    """Gives where a shuffle of range(size) sends `index`, without storing the shuffle.
 
     A Feistel network permutes the next power of four, and is repeated until it lands in range.
     """
@@ -60,8 +60,8 @@ def permute(index: int, size: int, seed: int) -> int:
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(6):
-            noise = xxhash.xxh3_64_intdigest(b"%d %d" % (turn, right), seed)
+        for round_number in range(6):
+            noise = xxhash.xxh3_64_intdigest(b"%d %d" % (round_number, right), seed)
             left, right = right, left ^ (noise & mask)
         index = left << half | right
         if index < size:
@@ -69,5 +69,5 @@ def permute(index: int, size: int, seed: int) -> int:
 
 
 def seed_from(*parts: int | str) -> int:
-    """A seed that NumPy's RandomState, and so Megatron, accepts."""
+    """Hashes the parts into a seed that NumPy's RandomState, and so Megatron, accepts."""
     return xxhash.xxh32_intdigest(" ".join(map(str, parts)).encode())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..settings.data import SAMPLE
+from ..system.files import is_file, is_there
 from ..system.globbing import matching
 from .shard import part_prefix
 
@@ -16,8 +17,11 @@ _ANY_PART = f"-{'[0-9]' * 5}-of-{'[0-9]' * 5}"
 
 
 def find_prefixes(path: str) -> list[str]:
-    """`path` is a prefix, the prefix that a job array's parts share, a folder, or a glob."""
-    if path == SAMPLE or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
+    """Gives the shards that `path` names. Raises UserError if any is missing or unfinished.
+
+    `path` is a prefix, the prefix that a job array's parts share, a folder, or a glob.
+    """
+    if path == SAMPLE or is_there(Path(f"{path}.idx")) or is_there(Path(f"{path}.bin")):
         return [path]
     for pattern in _patterns(path):
         # Leaving out a shard that is not there yet would train on less than was asked for.
@@ -29,7 +33,7 @@ def find_prefixes(path: str) -> list[str]:
         if prefixes := sorted({*_matches(pattern, ".idx"), *_matches(pattern, ".bin")}):
             _require_every_part(prefixes, pattern)
             return prefixes
-    if Path(path).is_file():
+    if is_file(Path(path)):
         raise UserError(f"data.paths: {path} is not prepared data. Run `outlast prepare` on it.")
     hint = "`outlast prepare` makes such files."
     if similar := _matches(f"{glob.escape(path)}*", ".idx"):
@@ -38,7 +42,7 @@ def find_prefixes(path: str) -> list[str]:
 
 
 def list_prefixes(path: str) -> list[str]:
-    """The finished shards that `path` could stand for. It refuses nothing, and may find none."""
+    """Gives the finished shards that `path` could name. It refuses nothing, and may find none."""
     if path == SAMPLE:
         return [path]
     patterns = (glob.escape(path), *_patterns(path))

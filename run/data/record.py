@@ -25,18 +25,22 @@ from .shard import Shard, read_shard
 RECORD = "data.json"
 # Tokens are read whole up to this much in all, which takes about a second.
 CHECKSUM_BYTES = 2**30
-# The same whatever other files there are, since stored indexes are named by it.
+# This does not depend on the other files, since cached sample indexes are named by the checksum.
 _INDEX_WINDOWS = 64
 
 
 class RecordedSource(msgspec.Struct, frozen=True):
+    """A source's paths, and the shards that they stood for."""
+
     paths: Paths
     shards: list[Shard]
 
 
 class DataRecord(msgspec.Struct, frozen=True):
+    """The content of a run's `data.json`. Methods that alter it give a new record."""
+
     sources: list[RecordedSource] = []
-    """Of every blend."""
+    """The sources of all the run's blends."""
     first_blend: list[Paths] = []
     """Where the sources in the run's own `data.paths` lay, for when those are moved."""
     validation_fraction: float = 0.0
@@ -46,6 +50,7 @@ class DataRecord(msgspec.Struct, frozen=True):
 
     @classmethod
     def read(cls, run: RunDirectory) -> "DataRecord | None":
+        """Reads the run's record, or gives None if it has none."""
         path = run.root / RECORD
         try:
             look_again(run.root)  # another node has just written it
@@ -62,7 +67,7 @@ class DataRecord(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, settings: Settings, shards: dict[Paths, list[Shard]]) -> "DataRecord":
-        """`settings` are the run's own, before any change."""
+        """Makes a record of these shards. `settings` are the run's own, before any change."""
         return cls(
             [RecordedSource(paths, found) for paths, found in shards.items()],
             [source.path for source in settings.data.paths],
@@ -79,12 +84,12 @@ class DataRecord(msgspec.Struct, frozen=True):
         return [shard for source in self.sources for shard in source.shards]
 
     def is_current(self, settings: Settings) -> bool:
-        """False once the run or its data has moved, until the next start records it again."""
+        """Whether the run and its data still lie where they did when this was recorded."""
         paths = [source.path for source in settings.data.paths]
         return self.first_blend == paths and self.folder == settings.run.dir
 
     def catalogue(self, settings: Settings) -> Catalogue:
-        """One blend, without a look at its files."""
+        """Gives the blend in these settings, without a look at its files."""
         known = self.by_paths
         for source in settings.data.paths:
             if source.path not in known:
@@ -95,18 +100,19 @@ class DataRecord(msgspec.Struct, frozen=True):
         return Catalogue.of(settings, known)
 
     def including(self, settings: Settings) -> "DataRecord":
-        """With the files that are there now, for each source of this blend that it lacks."""
+        """Adds the files that are there now, for each source of this blend that it lacks."""
         known = self.by_paths
         wanted = dict.fromkeys(source.path for source in settings.data.paths)
         new = [RecordedSource(p, scan_source(p, settings)) for p in wanted if p not in known]
         return replace(self, sources=[*self.sources, *new])
 
     def only(self, blends: Iterable[Settings]) -> "DataRecord":
+        """Drops the sources that none of these blends has."""
         wanted = {source.path for blend in blends for source in blend.data.paths}
         return replace(self, sources=[each for each in self.sources if each.paths in wanted])
 
     def with_checksums(self, sample: Settings | None = None) -> "DataRecord":
-        """Takes those that are missing.
+        """Takes the checksums that are missing.
 
         The packaged text gets one only with `sample`, the run in whose cache it is then written.
         """
@@ -135,7 +141,7 @@ class DataRecord(msgspec.Struct, frozen=True):
 
 
 def earlier_catalogues(run: RunDirectory) -> Iterator[Catalogue]:
-    """The lists of shards that a run from before `data.json` has left in its cache."""
+    """Gives the lists of shards that a run from before `data.json` has left in its cache."""
     for name in names_in(run.cache):
         if name.startswith("catalogue-"):
             with contextlib.suppress(*MALFORMED):
@@ -154,7 +160,7 @@ def _with_checksums(shard: Shard, windows: int) -> Shard:
 
 
 def _write_sample(shard: Shard, settings: Settings) -> None:
-    """Unless it is there: a live run may be reading it."""
+    """Writes the packaged text's shard, unless it is there, where a live run may be reading it."""
     with contextlib.suppress(UserError):
         if read_shard(shard.prefix).identity == shard.identity:
             return

@@ -25,7 +25,7 @@ def sample_shard(settings: Settings, *, keep: bool) -> Shard:
 
 
 def sample_again(recorded: Shard, settings: Settings, *, keep: bool) -> Shard:
-    """The same for a run that has begun, by the rules that it began with."""
+    """Does as `sample_shard` for a run that has begun, by the rules that it began with."""
     name = settings.data.tokenizer
     if recorded.tokenizer is None or recorded.tokenizer.digest != load_any(name).vocabulary.digest:
         return sample_shard(settings, keep=keep)  # the caller finds that it is another
@@ -33,7 +33,7 @@ def sample_again(recorded: Shard, settings: Settings, *, keep: bool) -> Shard:
 
 
 def first_sample_shard(settings: Settings) -> Shard:
-    """As version 0.1.0 made it, which put no BOS before a document."""
+    """Describes the shard as version 0.1.0 made it, which put no BOS before a document."""
     tokenizer = load_tokenizer(settings.data.tokenizer, bos=False, parse_special_tokens=True)
     return _tokenised(settings, tokenizer, keep=False)
 
@@ -55,7 +55,7 @@ def _tokenised(settings: Settings, tokenizer: Tokenizer, keep: bool) -> Shard:
 
 
 def _like_the_blend(settings: Settings) -> Tokenizer:
-    """Beside prepared data, the packaged text has BOS if that has."""
+    """Loads the tokenizer so that the packaged text has BOS if the data beside it has."""
     name = settings.data.tokenizer
     for path in (path for path in settings.data.all_paths if path != SAMPLE):
         with contextlib.suppress(UserError):  # the scan of that source explains it

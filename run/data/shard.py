@@ -33,12 +33,14 @@ class Provenance(msgspec.Struct, frozen=True):
 
     file_count: int
     files: list[str]
-    """The first ones, since every start of a run reads the note."""
+    """Only the first ones, since every start of a run reads the note."""
     options: dict[str, str | None]
     versions: dict[str, str]
 
 
 class Note(msgspec.Struct, frozen=True):
+    """The content of PREFIX.meta.json: how `prepare` made a shard. Other tools leave none."""
+
     tokenizer: Vocabulary
     documents: int
     tokens: int
@@ -48,11 +50,13 @@ class Note(msgspec.Struct, frozen=True):
     made: Provenance | None = None
     """None in a note of version 0.1.0."""
     checksum: str | None = None
-    """Of the whole of PREFIX.bin, as it was written."""
+    """The digest of the whole of PREFIX.bin, as it was written."""
     version: Literal[1] = 1
 
 
 class Shard(msgspec.Struct, frozen=True):
+    """What a run knows of one shard, from its header, its note and a sample of its tokens."""
+
     prefix: str
     identity: str
     dtype: str
@@ -70,11 +74,11 @@ class Shard(msgspec.Struct, frozen=True):
     packaged: bool = False
     """It is the packaged text, whose files are made again when they are missing."""
     checksums: tuple[Checksum, Checksum] | None = None
-    """Of `files`, once a run has taken it up."""
+    """The checksums of `files`, which are taken when a run begins to use the shard."""
     noted_checksum: str | None = None
 
     def sequences(self, seq_len: int) -> int:
-        """Per epoch. A sequence's last token is the next one's first."""
+        """Counts the sequences in an epoch. A sequence's last token is the next one's first."""
         return max(self.training_tokens - 1, 0) // seq_len
 
     @property
@@ -83,11 +87,11 @@ class Shard(msgspec.Struct, frozen=True):
 
     @property
     def size(self) -> int:
-        """Of its tokens, in bytes."""
+        """The bytes that its tokens take."""
         return self.tokens * np.dtype(self.dtype).itemsize
 
     def open(self) -> tuple[CheckedFile, CheckedFile]:
-        """Raises DataChanged unless they are the files that the run began with."""
+        """Opens its two files. Raises DataChanged unless they are those that the run began with."""
         assert self.checksums is not None
         tokens, index = map(CheckedFile, self.files, self.checksums)
         return tokens, index
@@ -108,7 +112,7 @@ def read_note(prefix: str) -> Note | None:
 
 
 def read_shard(prefix: str, validation_fraction: float = 0) -> Shard:
-    """Checks that the files are whole and belong together, reading only a little of each."""
+    """Describes a shard, and checks that its files belong together, reading a little of each."""
     try:
         with Path(f"{prefix}.idx").open("rb") as index, Path(f"{prefix}.bin").open("rb") as data:
             return _inspect(prefix, index, data, validation_fraction)

@@ -49,7 +49,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
     name: str
     digest: str
-    """Of which token has which id, so copies of a tokenizer match under any name."""
+    """A hash of which token has which id, so that copies of a tokenizer match under any name."""
     size: int
     end_of_text: int
     begin_of_text: tuple[int, ...] = ()
@@ -70,26 +70,28 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
 
 class Tokenizer(ABC):
+    """Turns texts into documents of tokens, and tokens into text."""
+
     vocabulary: Vocabulary
     ids: Mapping[str, int]
-    """By each token's text in tokenizer.json."""
+    """Each token's id, by its text in tokenizer.json."""
     special_ids: frozenset[int]
     named_bos: tuple[int, ...] = ()
     """The `bos_token` of its configs, whether or not it puts that before a text."""
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[NDArray[np.int64]]:
-        """Each text's tokens, with no special ones added."""
+        """Gives each text's tokens, with no special ones added."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """Leaves out special tokens, and ids that only pad the model's vocabulary."""
+        """Gives the text, without special tokens and ids that only pad the vocabulary."""
 
     def encode(self, text: str) -> list[int]:
         return [int(token) for token in self.encode_batch([text])[0]]
 
     def encode_documents(self, texts: list[str]) -> tuple[Tokens, NDArray[np.int32]]:
-        """The documents in a row, each between its BOS and end-of-text, and the length of each."""
+        """Gives the documents in a row, each between BOS and end-of-text, and their lengths."""
         encoded, opening = self.encode_batch(texts), self.vocabulary.begin_of_text
         begin = np.array(opening, np.int64).tobytes()
         end = np.int64(self.vocabulary.end_of_text).tobytes()
@@ -99,7 +101,7 @@ class Tokenizer(ABC):
         return tokens, np.fromiter(map(len, encoded), np.int32) + len(opening) + 1
 
     def leave_threads_to_caller(self) -> None:  # noqa: B027 (`bytes` starts none)
-        """From now on, each call in this process encodes on its own thread only."""
+        """Makes each later call in this process encode on its own thread only."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -138,11 +140,14 @@ class _HuggingFace(Tokenizer):
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(ids, order="sorted"))
         configs = [read_object(files[file]) for file in _CONFIGS if file in files]
         end = _end_of_text(name, configs, ids, end_of_text)
-        self.ids, self.named_bos = ids, _named_bos(configs, ids)
+        self.ids = ids
+        self.named_bos = _named_bos(configs, ids)
         begin = () if bos is False else _added_bos(outline, configs, self.named_bos)
         if isinstance(bos, tuple):
             begin = bos
-        elif bos and not (begin := begin or self.named_bos):
+        elif bos and not begin:
+            begin = self.named_bos
+        if bos and not begin:
             raise UserError(
                 f"the tokenizer {name} names no BOS token. Set bos_token in its {TOKENIZER_CONFIG}."
             )
@@ -257,7 +262,7 @@ def _end_of_text(name: str, configs: list[Json], ids: dict[str, int], asked: str
 
 
 def _added_bos(outline: Outline, configs: list[Json], named: tuple[int, ...]) -> tuple[int, ...]:
-    """What the tokenizer puts before a text.
+    """Gives what the tokenizer puts before a text.
 
     The post-processor says so, except with Llama's classes. Up to transformers 4 those followed
     `add_bos_token`, and so did the training of models such as DeepSeek's.
@@ -282,7 +287,7 @@ def _named_bos(configs: list[Json], ids: dict[str, int]) -> tuple[int, ...]:
 def _special_tokens(
     outline: Outline, configs: list[Json], ids: dict[str, int], boundaries: list[int]
 ) -> dict[str, int]:
-    """The tokens that any of the tokenizer's files calls special, and those around a document."""
+    """Gives the tokens that any of its files calls special, and those around a document."""
     entries: list[object] = [
         token for token in outline.added_tokens if token.get("special") or token["id"] in boundaries
     ]

@@ -14,7 +14,7 @@ _BYTES_END = "<|end_of_text|>"
 
 
 class Outline(msgspec.Struct):
-    """What is quick to read, since it leaves out the vocabulary and the merges."""
+    """The part of a tokenizer.json that is quick to read: no vocabulary, and no merges."""
 
     added_tokens: list[Json] = []
     post_processor: Json | None = None
@@ -25,7 +25,7 @@ def read_outline(path: Path) -> Outline:
 
 
 def token_text(entry: object) -> str | None:
-    """A tokenizer's configs give a token as a string, or as an object with its options."""
+    """Gives the text of a token that a config has as a string, or as an object with options."""
     text = entry.get("content") if isinstance(entry, dict) else entry
     return text if isinstance(text, str) else None
 
@@ -47,7 +47,7 @@ def shares_ids(path: Path, ids: Mapping[str, int]) -> bool:
 
 
 def added_around(post_processor: Json | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The tokens that the post-processor puts before a text, and those that it puts after."""
+    """Gives the tokens that the post-processor puts before a text, and those that it puts after."""
     before: list[int] = []
     after: list[int] = []
     for processor in _processors(post_processor):
@@ -62,7 +62,7 @@ def added_around(post_processor: Json | None) -> tuple[tuple[int, ...], tuple[in
 
 
 def adding(tokenizer: Json, before: Sequence[int], after: Sequence[int]) -> Json:
-    """The same tokenizer, with a post-processor that puts just these tokens around a text."""
+    """Gives the tokenizer with a post-processor that puts just these tokens around a text."""
     texts = {number: token for token, number in token_ids(tokenizer).items()}
 
     def pieces(name: str, type_id: int) -> list[Json]:
@@ -86,7 +86,7 @@ def adding(tokenizer: Json, before: Sequence[int], after: Sequence[int]) -> Json
 
 
 def hiding(tokenizer: Json, hidden: Collection[str]) -> Json:
-    """The same tokenizer with the same ids, except that no text can become one of these tokens.
+    """Gives the tokenizer with the same ids, except that no text can become one of these tokens.
 
     Each gets a new name, which begins with a character that Unicode reserves for internal use.
     """
@@ -114,7 +114,10 @@ def hiding(tokenizer: Json, hidden: Collection[str]) -> Json:
 
 
 def bytes_tokenizer() -> Json:
-    """Byte-level BPE with no merges. It spells unprintable bytes as characters from U+0100 on."""
+    """Gives `bytes` as a tokenizer.json: byte-level BPE with no merges.
+
+    It spells unprintable bytes as characters from U+0100 on.
+    """
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     stand_ins = iter(range(0x100, 0x200))
     vocab = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}

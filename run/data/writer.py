@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..system.files import sync_folder, write_atomically
+from ..system.files import is_there, sync_folder, write_atomically
 from .checksums import whole_digest
 from .shard import DTYPES, HEADER, MAGIC, NOTE, Note
 from .tokenizer import Tokens
@@ -25,7 +25,8 @@ class ShardWriter:
         self, work: Path, dtype: np.dtype[Any], documents: int = 0, tokens: int = 0
     ) -> None:
         self.documents, self.tokens = documents, tokens
-        self._work, self._dtype = work, dtype
+        self._work = work
+        self._dtype = dtype
         self._tokens = (work / "tokens").open("ab")
         self._lengths = (work / "lengths").open("ab")
         self._tokens.truncate(tokens * dtype.itemsize)
@@ -87,17 +88,22 @@ class ShardWriter:
 def holds(work: Path, dtype: np.dtype[Any], documents: int, tokens: int) -> bool:
     """Whether at least this much was written there."""
     sizes = {work / "tokens": tokens * dtype.itemsize, work / "lengths": documents * 4}
-    return all(path.exists() and path.stat().st_size >= size for path, size in sizes.items())
+    return all(is_there(path) and path.stat().st_size >= size for path, size in sizes.items())
 
 
 def is_half_published(work: Path) -> bool:
-    return (work / "index").exists() and not (work / "tokens").exists()
+    """Whether `publish` was killed after it had moved the tokens, and before the index."""
+    return is_there(work / "index") and not is_there(work / "tokens")
 
 
 def publish(work: Path, prefix: str) -> None:
-    """The index goes first and comes back last, so old and new files never pass for one shard."""
+    """Moves a sealed shard from `work` to its prefix.
+
+    The old index goes first and the new one comes last, so old and new files never pass for one
+    shard.
+    """
     Path(f"{prefix}.idx").unlink(missing_ok=True)
     for name, suffix in (("tokens", ".bin"), ("note", NOTE), ("index", ".idx")):
-        if (work / name).exists():
+        if is_there(work / name):
             (work / name).replace(prefix + suffix)
     sync_folder(Path(prefix).parent)

@@ -1,4 +1,4 @@
-"""Everything that the journal can say. docs/formats.md gives the rules for changing it."""
+"""The events that a journal can hold. They are stored: see docs/formats.md before changing one."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,7 @@ LARGEST = 10**18
 Whole = Annotated[int, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
 Real = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
 
-# queued: the run has let go of its nodes, and waits for a job that will carry it on.
+# A queued run has given up its nodes, and waits for a job that will carry it on.
 Ending = Literal["finished", "stopped", "failed", "queued"]
 Action = Literal["restart", "swap", "shrink", "grow", "replay", "skip_batch", "requeue", "stop"]
 # What the ranks do before their first step, in order.
@@ -23,19 +23,21 @@ StartPhase = Literal["data", "context", "communicators", "building", "compiling"
 
 
 class Event(msgspec.Struct, tag_field="event", kw_only=True):
+    """One line of the journal. Its tag is stored in the field `event`."""
+
     t: Real = 0.0
     """Unix time by the supervisor's clock, which is steady within a segment."""
 
 
 class Started(Event, tag="started"):
-    """The first line of each segment."""
+    """A supervisor or a command has taken charge of the run. It is each segment's first line."""
 
     version: int
     cuts: dict[int, int]
     """Bytes that count in each earlier segment. Whatever follows them is void."""
     supervisor: ProcessId
     settings: dict[str, Any]
-    """Less those that hold commands."""
+    """The run's settings, without those that hold commands."""
     data: str
     """The data's fingerprint."""
     script: list[str]
@@ -45,7 +47,7 @@ class Started(Event, tag="started"):
     queued_since: float | None = None
     """When that job became eligible to run, in Unix time."""
     trains: bool = True
-    """False for the short segment of a command that rewinds, changes or forks a run at rest."""
+    """False for the short segment of a command that rewinds, changes or forks a stopped run."""
     copied: bool = False
     """Whether the earlier segments were written in another folder, which still has its own."""
     software: dict[str, str] = {}
@@ -57,6 +59,8 @@ class Started(Event, tag="started"):
 
 
 class NodeJoined(Event, tag="node_joined"):
+    """A node's agent has connected to the supervisor."""
+
     node: str
     agent: ProcessId
     address: tuple[str, int] | None = None
@@ -64,22 +68,28 @@ class NodeJoined(Event, tag="node_joined"):
 
 
 class NodeExcluded(Event, tag="node_excluded"):
+    """A node has been taken out of use."""
+
     node: str
     reason: str
 
 
 class NodeReadmitted(Event, tag="node_readmitted"):
+    """A node that was excluded may be used again."""
+
     node: str
     reason: str
 
 
 class NodeHealth(Event, tag="node_health"):
-    """The GPUs' readings, by node. Written seldom, since it is large."""
+    """The GPUs' readings were sampled, by node. It is written seldom, since it is large."""
 
     readings: dict[str, dict[str, float | None]]
 
 
 class Launched(Event, tag="launched"):
+    """An attempt's ranks have been started."""
+
     attempt: int
     ranks: Whole
     pids: dict[str, list[int]]
@@ -90,7 +100,7 @@ class Launched(Event, tag="launched"):
 
 
 class Starting(Event, tag="starting"):
-    """Written as the ranks begin to set up, and after each phase. The last one counts."""
+    """The ranks have begun to set up, or have ended a phase of it. The last one counts."""
 
     attempt: int
     seconds: dict[StartPhase, Real]
@@ -106,7 +116,7 @@ class Restored(Event, tag="restored"):
     device: str
     kernels: str
     peak_flops: float
-    """Of one rank."""
+    """The peak FLOP/s of one rank."""
     peak_source: str
     flops_per_token: Real
     tokens_per_step: Whole
@@ -117,6 +127,8 @@ class Restored(Event, tag="restored"):
 
 
 class Step(Event, tag="step"):
+    """An optimizer step is complete. After a restart, the same step may be written again."""
+
     attempt: int
     step: Whole
     loss: float | None
@@ -143,13 +155,15 @@ class Suspended(Event, tag="suspended"):
 
 
 class Evaluated(Event, tag="evaluated"):
+    """The validation loss of each source was measured after `step`."""
+
     step: Whole
     losses: dict[str, float]
     seconds: float
 
 
 class Norms(Event, tag="norms"):
-    """Euclidean norms by weight, under Hugging Face's names. Gradients are before clipping."""
+    """Each weight's and gradient's Euclidean norm was measured. Gradients are before clipping."""
 
     step: Whole
     weights: dict[str, float]
@@ -157,6 +171,8 @@ class Norms(Event, tag="norms"):
 
 
 class Saved(Event, tag="saved"):
+    """A checkpoint has been committed to disk."""
+
     step: Whole
     bytes: int
     seconds: float
@@ -164,10 +180,13 @@ class Saved(Event, tag="saved"):
 
 
 class Incident(Event, tag="incident"):
+    """An attempt was interrupted. It says why, who was blamed, and what was done about it."""
+
     attempt: int
     step: Whole | None
     """The step that was under way. None for a script that has reported no step."""
     noticed: float
+    """When the supervisor first saw it, by the same clock as `t`."""
     cause: Cause
     rank: int | None
     suspect: str | None
@@ -182,6 +201,7 @@ class Incident(Event, tag="incident"):
     planned: bool = False
     """A swap, growth or change of job at a step boundary, which is no failure."""
     rehearsed: bool = False
+    """The `faults` setting injected it."""
     killed_saving: bool = False
     """A script that was asked to save and stop ran out of time, and was killed."""
 
@@ -193,12 +213,16 @@ class Leaving(Event, tag="leaving"):
 
 
 class FaultFired(Event, tag="fault_fired"):
+    """A fault from the `faults` setting was injected. It will not be injected again."""
+
     index: int
-    """Into the `faults` setting."""
+    """Its position in the `faults` setting."""
     fault: dict[str, Any]
 
 
 class Notice(Event, tag="notice"):
+    """Something happened that people should know of. Its text is not meant for code."""
+
     level: Literal["info", "warning"]
     text: str
     node: str | None = None
@@ -241,7 +265,7 @@ class Forked(Event, tag="forked"):
 
 
 class Answered(Event, tag="answered"):
-    """What became of a request."""
+    """A request was granted or refused."""
 
     request: str
     by: str
@@ -250,7 +274,7 @@ class Answered(Event, tag="answered"):
 
 
 class Ended(Event, tag="ended"):
-    """The last line of a segment whose writer did not die."""
+    """The run has finished, stopped, failed or been queued. A writer that dies leaves none."""
 
     state: Ending
     reason: str

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..system.files import is_another, write_atomically
+from ..system.files import is_another, is_there, write_atomically
 from ..system.outages import is_full
 from ..system.processes import ProcessId
 from ..system.small_files import read_json
@@ -21,6 +21,8 @@ Ranks = dict[int, tuple[int, str]]
 
 
 class Pulse(msgspec.Struct):
+    """Who the supervisor is, when it last wrote, and where each of its ranks stands."""
+
     supervisor: ProcessId
     time: float
     ended: bool
@@ -29,6 +31,7 @@ class Pulse(msgspec.Struct):
     """Where it was written. A copy of it says nothing of the folder that it was copied to."""
 
     def is_live(self) -> bool:
+        """Whether its supervisor still runs: by its process if that is here, or else by its age."""
         if self.ended:
             return False
         alive = self.supervisor.is_alive()
@@ -36,11 +39,12 @@ class Pulse(msgspec.Struct):
 
 
 def read_pulse(journal: Path, epoch: int | None = None) -> Pulse | None:
-    """Of this epoch, or of the newest."""
+    """Gives the pulse of this epoch, or else of the newest. None if it is missing or damaged."""
     return read_pulse_at(epoch_folder(journal, epoch or max(epochs(journal), default=0)) / PULSE)
 
 
 def read_pulse_at(path: Path) -> Pulse | None:
+    """Reads a pulse's file. A copy of one that was written elsewhere counts as ended."""
     try:
         pulse = read_json(path, Pulse)
     except (FileNotFoundError, ValueError):
@@ -51,12 +55,12 @@ def read_pulse_at(path: Path) -> Pulse | None:
 
 
 def write_pulse(path: Path, writer: ProcessId, ended: bool, ranks: Ranks) -> None:
-    """A full disk has no room for a new file, so there it overwrites the last, less the ranks."""
+    """Replaces the pulse. On a full disk it overwrites the last in place, without the ranks."""
     pulse = Pulse(writer, time.time(), ended, ranks, str(path.absolute()))
     try:
         write_atomically(path, msgspec.json.encode(pulse), durable=False)
     except OSError as error:
-        if not (is_full(error) and path.exists()):
+        if not (is_full(error) and is_there(path)):
             raise
         pulse.ranks = {}
         with path.open("r+b") as file:

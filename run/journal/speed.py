@@ -6,15 +6,16 @@ from .events import Step
 
 
 def step_seconds(step: Step) -> float:
-    """The time since the step before, with the waits for data and saves and without evaluation.
+    """Gives the time since the step before, with the waits for data and saves.
 
-    A throughput that left those waits out would be one that the run never reaches.
+    Evaluation is left out. A throughput that left the waits out too would be one that the run never
+    reaches.
     """
     return step.seconds + step.save_seconds
 
 
 def mfu(flops: float, seconds: float, peak_flops: float) -> float | None:
-    """Model FLOPs utilisation, or None if it is not known. The peak is of all ranks together."""
+    """Gives model FLOPs utilisation, or None if it is not known. The peak is of all ranks."""
     return flops / (seconds * peak_flops) if min(flops, seconds * peak_flops) > 0 else None
 
 
@@ -26,7 +27,7 @@ class Speed(NamedTuple):
     flops: float
     seconds: float
     peak_flops: float
-    """Of all the ranks together, and the mean over the time if the ranks changed."""
+    """The peak of all the ranks together, averaged over the time if their number changed."""
 
     @property
     def step_seconds(self) -> float:

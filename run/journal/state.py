@@ -1,4 +1,4 @@
-"""Where a run stands: the fold over the journal that a supervisor and `status` share."""
+"""Where a run stands, as worked out from its journal. A supervisor and `status` share it."""
 
 from collections.abc import Iterable
 from copy import deepcopy
@@ -17,10 +17,16 @@ _KEPT_ANSWERS = 100
 
 @dataclass
 class RunState:
+    """The result of applying each of a journal's events in order.
+
+    Unlike the ledger's accounts, it does not grow with the number of steps. Only `apply` changes
+    it, so the journal's writer and every reader arrive at the same state.
+    """
+
     state: Literal["starting", "training", "recovering", ev.Ending] = "starting"
     step: int = 0
     furthest_step: int = 0
-    """Since the last rewind."""
+    """The highest step that has been made since the last rewind."""
     attempt: int = 0
     started: ev.Started | None = None
     restored: ev.Restored | None = None
@@ -28,24 +34,30 @@ class RunState:
     leaving: Cause | None = None
     """Why the present job is ending, until an incident has recorded that."""
     pids: dict[str, list[int]] = field(default_factory=dict)
-    """Of the ranks that are running now, by node."""
+    """The process ids of the ranks that are running now, by node."""
     active: list[str] = field(default_factory=list)
     agents: dict[str, ProcessId] = field(default_factory=dict)
     addresses: dict[str, tuple[str, int] | None] = field(default_factory=dict)
-    """Of the agents."""
+    """Where each agent listens for its buddies."""
     excluded: set[str] = field(default_factory=set)
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
     edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
-    """What has altered the run's course, in the order in which it was decided."""
+    """The changes and skips that make up the `TrainingSchedule`, in the order they were decided."""
     rewound: ev.Rewound | None = None
     answers: dict[str, ev.Answered] = field(default_factory=dict)
-    """To the latest requests, by name."""
+    """The answers to the latest requests, by the request's name."""
     saved_step: int = 0
+    """The newest step that the journal knows to have been committed, and not since undone.
+
+    It says how much work a resumed run is owed. Only the disk says which checkpoints exist, through
+    `CheckpointFolder.steps`. The two differ after a kill between a commit and its event, and from
+    the loss of the newest checkpoint until the ranks restore an older one.
+    """
     evaluated_step: int = 0
     norms: ev.Norms | None = None
     failures: int = 0
     step_seconds: float = 0.0
-    """Spent on steps, kept or not."""
+    """The time spent on steps, whether or not they were kept."""
     forked_at: int = 0
     """The step of another run after which this one began."""
     software: dict[str, str] = field(default_factory=dict)
@@ -78,6 +90,7 @@ class RunState:
 
     @property
     def step_under_way(self) -> int | None:
+        """The step after `step`, or None if the run does not report steps."""
         return None if self.known_step is None else self.step + 1
 
     def is_void(self, attempt: int) -> bool:
@@ -85,71 +98,101 @@ class RunState:
         return self.rewound is not None and attempt <= self.rewound.attempt
 
     def apply(self, event: ev.AnyEvent) -> None:
+        """Brings the state up to date with the journal's next event."""
         match event:
             case ev.Step():
                 self.step = event.step
                 self.furthest_step = max(self.furthest_step, event.step)
                 self.step_seconds += event.seconds
             case ev.Started():
-                self.state, self.started, self.ended = "starting", event, None
-                self.pids, self.active, self.agents, self.excluded = {}, [], {}, set()
-                self.addresses, self.leaving = {}, None
-                self.software |= event.software
+                self._apply_start(event)
             case ev.NodeJoined():
-                self.agents[event.node], self.addresses[event.node] = event.agent, event.address
+                self.agents[event.node] = event.agent
+                self.addresses[event.node] = event.address
             case ev.NodeExcluded():
                 self.excluded.add(event.node)
             case ev.NodeReadmitted():
                 self.excluded.discard(event.node)
             case ev.Launched():
-                self.attempt, self.pids, self.active = event.attempt, event.pids, list(event.pids)
+                self.attempt = event.attempt
+                self.pids = event.pids
+                self.active = list(event.pids)
                 if self.known_step is None:  # it may never report a step
                     self.state = "training"
             case ev.Restored():
-                self.state, self.step, self.restored = "training", event.step, event
+                self.state = "training"
+                self.step = event.step
+                self.restored = event
                 self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
                 self.software |= event.software
             case ev.Incident():
-                self.state, self.pids = "recovering", {}
-                self.failures += not event.planned
-                if event.action in ("requeue", "stop"):
-                    self.leaving = None
-                if event.cause == "numerics" and event.step is not None:
-                    # A script's rank whose own loss was finite may have reported that step.
-                    self.step = min(self.step, event.step - 1)
-                    if event.action == "skip_batch":
-                        self.edits.append(ev.Skipped(event.step, event.step))
+                self._apply_incident(event)
             case ev.Leaving():
                 self.leaving = event.cause
             case ev.FaultFired():
                 self.fired_faults.append(event.fault)
             case ev.Ended():
-                self.state, self.ended, self.pids = event.state, event, {}
+                self.state = event.state
+                self.ended = event
+                self.pids = {}
             case ev.Saved():
                 self.saved_step = max(self.saved_step, event.step)
             case ev.Evaluated():
                 self.evaluated_step = event.step
             case ev.Norms():
                 self.norms = event
-            case ev.Changed() | ev.Rewound() | ev.Forked():
-                self._steer(event)
+            case ev.Changed():
+                self.edits.append(event)
+                self._note_granted(event)
+            case ev.Rewound():
+                self._go_to(event.step)
+                self.rewound = event
+                if event.skip:
+                    self.edits.append(event.skip)
+                self._note_granted(event)
+            case ev.Forked():
+                self._go_to(event.step)
+                self.edits = list(event.edits)
+                self.forked_at = event.step
             case ev.Answered():
                 self.answers[event.request] = event
                 self.answers = dict(list(self.answers.items())[-_KEPT_ANSWERS:])
 
-    def _steer(self, event: ev.Changed | ev.Rewound | ev.Forked) -> None:
-        if isinstance(event, ev.Changed):
-            self.edits.append(event)
-        else:
-            self.step = self.furthest_step = self.saved_step = self.evaluated_step = event.step
-            self.norms = None
-        if isinstance(event, ev.Forked):
-            self.edits, self.forked_at = list(event.edits), event.step
-        elif event.request:  # a kill before the answer must not have it applied twice
+    def _apply_start(self, event: ev.Started) -> None:
+        """Forgets the last supervisor's nodes and ranks. The run's progress stays."""
+        self.state = "starting"
+        self.started = event
+        self.ended = None
+        self.leaving = None
+        self.pids = {}
+        self.active = []
+        self.agents = {}
+        self.addresses = {}
+        self.excluded = set()
+        self.software |= event.software
+
+    def _apply_incident(self, event: ev.Incident) -> None:
+        self.state = "recovering"
+        self.pids = {}
+        if not event.planned:
+            self.failures += 1
+        if event.action in ("requeue", "stop"):
+            self.leaving = None
+        if event.cause == "numerics" and event.step is not None:
+            # A script's rank whose own loss was finite may have reported that step.
+            self.step = min(self.step, event.step - 1)
+            if event.action == "skip_batch":
+                self.edits.append(ev.Skipped(event.step, event.step))
+
+    def _go_to(self, step: int) -> None:
+        """Puts the run at a checkpoint, as if no later step had been made."""
+        self.step = self.furthest_step = self.saved_step = self.evaluated_step = step
+        self.norms = None
+
+    def _note_granted(self, event: ev.Changed | ev.Rewound) -> None:
+        """Counts the request as answered, so that a kill before `Answered` cannot repeat it."""
+        if event.request:
             self.answers[event.request] = ev.Answered(event.request, event.by, True, "done")
-        if isinstance(event, ev.Rewound):
-            self.rewound = event
-            self.edits += [event.skip] if event.skip else []
 
 
 def _fold_format() -> list[str]:
@@ -158,12 +201,12 @@ def _fold_format() -> list[str]:
 
 @dataclass
 class Fold:
-    """The state after a segment's first `offset` bytes. It only saves time, and may be deleted."""
+    """A cache of the state after a segment's first `offset` bytes. It may be deleted."""
 
     offset: int
     state: RunState
     format: list[str] = field(default_factory=_fold_format)
 
     def is_current(self) -> bool:
-        """A release with other fields must fold again, or it would take their defaults."""
+        """Whether it was written with this release's fields. Otherwise it would take defaults."""
         return self.format == _fold_format()

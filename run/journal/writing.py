@@ -28,10 +28,13 @@ _SYNC_SECONDS = 30.0
 _PROMPT_SECONDS = 5.0
 # About 4,000 steps, which a reader folds in some 10 ms.
 _FOLD_BYTES = 1_000_000
+_RESERVE = "reserve"
+# Room for some 5,000 steps.
+_RESERVE_BYTES = 1_000_000
 
 
 def refuse_if_live(journal: Path) -> int:
-    """Gives the newest epoch, 0 for a new run."""
+    """Raises UserError if the run has a live supervisor. Else gives the newest epoch, or 0."""
     newest = max(epochs(journal), default=0)
     if newest and (owner := live_owner(journal, newest)):
         raise UserError(
@@ -42,7 +45,7 @@ def refuse_if_live(journal: Path) -> int:
 
 
 def guarded(observer: Observer) -> Observer:
-    """Gives an observer whose first exception costs a warning, and whose later ones nothing."""
+    """Wraps an observer so that it never raises. Its first exception is logged as a warning."""
     warned = False
 
     def observe(event: AnyEvent) -> None:
@@ -58,13 +61,21 @@ def guarded(observer: Observer) -> Observer:
 
 
 class Journal:
+    """Appends events to one epoch's segment, and keeps `state` up to date with them.
+
+    `write` returns at once. A thread writes the lines, retries them after a storage error, and
+    keeps the pulse and the fold fresh. Call `sync` before acting on an event in a way that cannot
+    be undone.
+    """
+
     def __init__(self, folder: Path, epoch: int, state: RunState, observer: Observer) -> None:
-        """Claims `epoch`. mkdir is atomic on every file system, so one claimant wins."""
+        """Claims `epoch`, or raises UserError. mkdir is atomic everywhere, so one claimant wins."""
         self.state = state
         self.ranks: Ranks = {}
         self.closing_seconds = _SYNC_SECONDS
         """How long `close` waits for a disk that does not take the last events."""
-        self._folder, self._next_folder = (epoch_folder(folder, epoch + n) for n in (0, 1))
+        self._folder = epoch_folder(folder, epoch)
+        self._next_folder = epoch_folder(folder, epoch + 1)
         try:
             self._folder.mkdir(parents=True)
         except FileExistsError:
@@ -77,17 +88,21 @@ class Journal:
         self._offset = time.time() - time.monotonic()
         self.process_began = self.now() - seconds_alive()
         self._queue: deque[bytes | threading.Event] = deque()
-        self._queued_bytes, self._fold_at = 0, 0
+        self._queued_bytes = 0
+        self._fold_at = 0
         self._folds: deque[tuple[int, bytes]] = deque(maxlen=1)
-        self._wake, self._closing, self._closed = threading.Event(), False, False
+        self._wake = threading.Event()
+        self._closing = False
+        self._closed = False
         self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
         self._thread.start()
 
     def now(self) -> float:
+        """Gives Unix time by a clock that never jumps while this writer lives."""
         return time.monotonic() + self._offset
 
     def is_superseded(self) -> bool:
-        """Whether another supervisor has taken this one for dead."""
+        """Whether another supervisor has taken this one for dead, and claimed the next epoch."""
         look_again(self._folder.parent)
         return is_there(self._next_folder)
 
@@ -102,26 +117,31 @@ class Journal:
     def _append(self, event: AnyEvent, at: float | None) -> None:
         event.t = self.now() if at is None else at
         self.state.apply(event)
-        self._queue.append(line := msgspec.json.encode(event) + b"\n")
+        line = msgspec.json.encode(event) + b"\n"
+        self._queue.append(line)
         self._queued_bytes += len(line)
         if self._queued_bytes >= self._fold_at:
             self._fold_at = self._queued_bytes + _FOLD_BYTES
             fold = Fold(self._queued_bytes, self.state)
             self._folds.append((fold.offset, msgspec.json.encode(fold)))
-        if not isinstance(event, Step):
+        if not isinstance(event, Step):  # steps are too many to fsync each one
             self._queue.append(threading.Event())
         self._wake.set()
         self._observer(event)
 
     def sync(self, seconds: float | None = None) -> bool:
-        """Waits, within reason, until all that was written is durable."""
+        """Waits until all that was written is durable. Gives False if that takes too long."""
         done = threading.Event()
         self._queue.append(done)
         self._wake.set()
         return done.wait(seconds or _SYNC_SECONDS)
 
     def close(self) -> None:
-        """Gives back the reserved room first. Without its end, the run would show as lost."""
+        """Writes what is left, and marks the pulse as ended.
+
+        It first gives back the reserved room, since without its last event the run would show as
+        lost.
+        """
         self._closing = True
         if not self.sync(_PROMPT_SECONDS):
             path, seconds = self._segment.path, self.closing_seconds
@@ -158,7 +178,7 @@ class Journal:
                 return
 
     def _drain(self) -> None:
-        """A request to sync leaves the queue only once it is met."""
+        """Writes the queued lines. A request to sync leaves the queue only once it is met."""
         while self._queue:
             item = self._queue[0]
             if isinstance(item, threading.Event):
@@ -170,7 +190,7 @@ class Journal:
         self._segment.flush()
 
     def _leave_fold(self) -> None:
-        """Never one that is ahead of the segment: readers could use neither it nor the last."""
+        """Writes the newest fold, unless it is ahead of the segment, where it is of no use."""
         if self._folds and self._folds[0][0] <= self._segment.size:
             with contextlib.suppress(OSError):  # readers then only take longer
                 write_atomically(self._folder / FOLD, self._folds.pop()[1], durable=False)
@@ -179,15 +199,11 @@ class Journal:
         write_pulse(self._folder / PULSE, self._me, ended, self.ranks.copy())
 
 
-_RESERVE = "reserve"
-# Some 5,000 steps.
-_RESERVE_BYTES = 1_000_000
-
-
 class _SegmentFile:
-    """Keeps every line until it is durable, and writes it again after an error.
+    """The file that a journal appends to, on a disk that may fill up or fail.
 
-    NFS takes a write into its cache, and only says at the next fsync that it had no room for it.
+    It keeps every line until that is durable, and writes it again after an error. NFS takes a write
+    into its cache, and only says at the next fsync that it had no room for it.
     """
 
     def __init__(self, path: Path) -> None:
@@ -222,7 +238,7 @@ class _SegmentFile:
 
 
 def reserve_room(journal: Path) -> None:
-    """Takes up room, to be given back at the end, so that a full disk cannot cost a run its end."""
+    """Takes up some disk space until `close`, so that a full disk leaves room for `Ended`."""
     with contextlib.suppress(OSError):  # the journal then waits for room instead
         write_atomically(journal / _RESERVE, os.urandom(_RESERVE_BYTES), durable=False)
 

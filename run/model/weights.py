@@ -64,7 +64,7 @@ class Weight(NamedTuple):
         return self
 
 
-def _layer_table(model: Model) -> dict[str, Weight]:
+def layer_table(model: Model) -> dict[str, Weight]:
     """Gives the weights that each layer has, by their names within the layer."""
     hidden, ffn = model.hidden, model.ffn
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
@@ -81,7 +81,7 @@ def _layer_table(model: Model) -> dict[str, Weight]:
     }
 
 
-def _outer_table(model: Model) -> dict[str, Weight]:
+def outer_table(model: Model) -> dict[str, Weight]:
     """Gives the weights outside the layers. A tied output layer is listed too."""
     return {
         EMBEDDING: Weight(model.vocab, model.hidden, split="rows"),
@@ -92,7 +92,7 @@ def _outer_table(model: Model) -> dict[str, Weight]:
 
 def weight_shapes(model: Model) -> dict[str, tuple[int, int]]:
     """Gives the rows and columns of every weight that is stored, in the model's order."""
-    outer, parts = _outer_table(model), _layer_table(model)
+    outer, parts = outer_table(model), layer_table(model)
     weights = {EMBEDDING: outer[EMBEDDING]}
     for layer in range(model.layers):
         weights |= {layer_weight(layer, part): weight for part, weight in parts.items()}
@@ -124,8 +124,8 @@ class WeightCounts:
 @lru_cache(maxsize=256)  # the planner asks again for each stage of each layout that it ranks
 def weight_counts(model: Model, tensor_ranks: int = 1) -> WeightCounts:
     """Sums up the table for one of `tensor_ranks` ranks, or by default for the whole model."""
-    layer = {part: each.on_one_of(tensor_ranks) for part, each in _layer_table(model).items()}
-    outer = {name: each.on_one_of(tensor_ranks) for name, each in _outer_table(model).items()}
+    layer = {part: each.on_one_of(tensor_ranks) for part, each in layer_table(model).items()}
+    outer = {name: each.on_one_of(tensor_ranks) for name, each in outer_table(model).items()}
     norms = sum(each.size for part, each in layer.items() if is_norm(layer_weight(0, part)))
     return WeightCounts(
         layer_matrices=sum(each.size for each in layer.values()) - norms,

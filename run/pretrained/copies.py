@@ -14,7 +14,7 @@ from ..settings import Settings
 from ..settings.data import BYTES
 from ..settings.loading import checked, read_layers, run_dir_of, section_of
 from ..settings.stored import Tree
-from ..system.files import is_there, sync_folder, write_atomically
+from ..system.files import is_folder, is_there, sync_folder, write_atomically
 from ..system.paths import absolute
 
 _ORIGIN = "copy-of.txt"
@@ -22,6 +22,8 @@ _ORIGIN = "copy-of.txt"
 
 @dataclass(frozen=True)
 class Copy:
+    """A folder in a run's directory that holds copied files, and says where they came from."""
+
     folder: Path
 
     @classmethod
@@ -43,7 +45,7 @@ class Copy:
 
     def replace(self, origin: str, files: Mapping[str, Path]) -> None:
         """Writes the copy, whole or not at all. A folder that is the user's own is left alone."""
-        is_foreign = self.folder.exists() and self.origin is None
+        is_foreign = is_there(self.folder) and self.origin is None
         if is_foreign or Path(origin).resolve().is_relative_to(self.folder.resolve()):
             return
         if Path(origin).is_relative_to(self.folder.parent):  # it moves with the run
@@ -83,7 +85,7 @@ def with_copied_tokenizer(tree: Tree, layers: Sequence[Tree]) -> Tree:
         path = absolute(str(data.get("tokenizer", BYTES)))
         for copy in map(Copy.of_tokenizer, run_dirs if is_gone(path) else []):
             # Version 0.1.0 copied only the source's tokenizer, and did not record its origin.
-            if (copy.origin or source) == path and copy.folder.is_dir():
+            if (copy.origin or source) == path and is_folder(copy.folder):
                 return tree | {"data": data | {"tokenizer": str(copy.folder)}}
     return tree
 

@@ -15,7 +15,7 @@ from .tokenizer_files import find_tokenizer, needs_no_network
 
 
 def fetch_weights(settings: Settings) -> None:
-    """Downloads and checks the source, and copies what an export will need into the run's folder.
+    """Downloads and checks the source, and copies what an export will need into the run.
 
     A run that has a checkpoint goes on from that, and needs neither the source nor room for copies.
     """

@@ -1,9 +1,13 @@
-"""Finds and downloads the files that `model.init_from` names."""
+"""Finds and downloads the files that `model.init_from` names.
+
+A source's description is its small files: its configs and its tokenizer.
+"""
 
 import contextlib
 from pathlib import Path
 
 from ..errors import UserError
+from ..system.files import is_file, is_folder, is_there
 from .hub import download
 from .llama_config import CONFIG, GENERATION_CONFIG, read_object
 from .tokenizer_files import TOKENIZER, TOKENIZER_FILES, files_in
@@ -16,9 +20,9 @@ _DESCRIPTION = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]
 
 
 def find_source(source: str) -> Path:
-    """Its folder, or for a name the cached one. Never uses the network."""
+    """Gives the source's folder, or for a name the cached one. It never uses the network."""
     if Path(source).is_absolute():
-        if not Path(source).is_dir():
+        if not is_folder(Path(source)):
             raise UserError(f"model.init_from={source}: there is no such folder")
         return _newest_iteration(Path(source))
     if (folder := _cached(source)) is None:
@@ -30,12 +34,12 @@ def find_source(source: str) -> Path:
 
 
 def is_torch_dist(folder: Path) -> bool:
-    return (folder / TORCH_DIST).is_file() and (folder / ".metadata").is_file()
+    return is_file(folder / TORCH_DIST) and is_file(folder / ".metadata")
 
 
 def _newest_iteration(folder: Path) -> Path:
-    """Megatron-LM's save folder names its newest complete checkpoint in a file."""
-    if not (folder / _TRACKER).is_file():
+    """Gives the newest checkpoint in Megatron-LM's save folder, or any other folder as it is."""
+    if not is_file(folder / _TRACKER):
         return folder
     latest = (folder / _TRACKER).read_text(errors="replace").strip()
     inner = folder / (f"iter_{int(latest):07d}" if latest.isdecimal() else "release")
@@ -55,11 +59,11 @@ def _cached(name: str) -> Path | None:
 
 
 def fetch_description(source: str) -> Path:
-    """As `find_source`, but first downloads a name's small files unless they are cached."""
+    """Gives the source's folder, after downloading a name's description if it is not cached."""
     if Path(source).is_absolute():
         return find_source(source)
     folder = _cached(source)
-    if folder is None or not (folder / TOKENIZER).exists():
+    if folder is None or not is_there(folder / TOKENIZER):
         try:
             folder = _download(source, _DESCRIPTION, folder.name if folder else None)
         except UserError:
@@ -69,9 +73,9 @@ def fetch_description(source: str) -> Path:
 
 
 def description_files(source: str) -> dict[str, Path]:
-    """The source's configs and tokenizer, by their names in its folder."""
+    """Gives the source's configs and tokenizer, by their names in its folder."""
     folder = fetch_description(source)
-    if not Path(source).is_absolute() and not (folder / GENERATION_CONFIG).exists():
+    if not Path(source).is_absolute() and not is_there(folder / GENERATION_CONFIG):
         # Whoever filled the cache may have asked for fewer files. Offline, it is all there is.
         with contextlib.suppress(UserError):
             _download(source, _DESCRIPTION, folder.name)
@@ -83,11 +87,11 @@ def description_in(folder: Path) -> dict[str, Path]:
 
 
 def fetch_tensors(name: str) -> None:
-    """From the revision whose config.json is cached, so that the two agree."""
+    """Downloads the weights of the revision whose config.json is cached, so that the two agree."""
     folder = fetch_description(name)
-    if not (folder / WEIGHTS).exists() and not (folder / WEIGHTS_INDEX).exists():
+    if not is_there(folder / WEIGHTS) and not is_there(folder / WEIGHTS_INDEX):
         _download(name, [WEIGHTS, WEIGHTS_INDEX], folder.name, progress=True)
-    if missing := [file.name for file in weight_files(folder) if not file.exists()]:
+    if missing := [file.name for file in weight_files(folder) if not is_there(file)]:
         _download(name, missing, folder.name, progress=True)
 
 
@@ -96,9 +100,10 @@ def _download(name: str, files: list[str], revision: str | None, progress: bool 
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
+    """Gives the safetensors files that hold a model's weights, or raises UserError."""
+    if is_there(folder / WEIGHTS):
         return [folder / WEIGHTS]
-    if not (folder / WEIGHTS_INDEX).exists():
+    if not is_there(folder / WEIGHTS_INDEX):
         raise UserError(
             f"{folder} has neither {WEIGHTS} nor {WEIGHTS_INDEX}, and is no torch_dist checkpoint. "
             "Pickled weights, such as pytorch_model.bin, are not read."

@@ -10,7 +10,7 @@ from ..errors import UserError
 def download(
     name: str, files: list[str], what: str, revision: str | None = None, *, progress: bool = False
 ) -> Path:
-    """Gives their folder in the cache. `what` is how an error speaks of `name`."""
+    """Downloads the files, and gives their folder in the cache. An error calls `name` `what`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -40,7 +40,7 @@ _NEVER_WRITTEN = {"rope_interleaved": False, "partial_rotary_factor": 1.0}
 # What transformers assumes where a file is silent.
 _DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
 _DEFAULT_CONTEXT = 2048
-# Where the source lay, and its Python files, which an export does not have.
+# These keys name the source's folder and its Python files, which an export does not have.
 _OF_THE_SOURCES_FOLDER = ("_name_or_path", "auto_map", "transformers_weights")
 
 SHAPE = (*_NAMES, "rope_scaling")
@@ -48,6 +48,7 @@ SHAPE = (*_NAMES, "rope_scaling")
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object, or raises UserError."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -60,14 +61,14 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def stop_tokens(config: dict[str, Any]) -> list[int]:
-    """A config's `eos_token_id`, which may be one token, several or none."""
+    """Gives a config's `eos_token_id` as a list. It may be one token, several or none."""
     given = config.get("eos_token_id")
     listed = given if isinstance(given, list) else [given]
     return [token for token in listed if isinstance(token, int)]
 
 
 def read_shape(path: Path) -> Model:
-    """Raises UserError for any model that Outlast's Llama would compute differently."""
+    """Reads a config.json. Raises UserError for a model that Outlast would compute differently."""
     given = {key: value for key, value in read_object(path).items() if value is not None}
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
     if not isinstance(rope, dict):
@@ -105,7 +106,7 @@ def _unsupported(path: Path, key: str, value: object, supported: str) -> UserErr
 
 
 def llama_config(model: Model, seq_len: int, source: dict[str, Any]) -> dict[str, Any]:
-    """The model's config, with all else that the config of its `source` states.
+    """Gives the model's config.json, with all else that the config of its `source` states.
 
     RoPE is always given in the older form, which transformers 4 and 5 both read.
     """

@@ -15,6 +15,7 @@ from ..settings.loading import checked, read_layers, run_dir_of, section_of
 from ..settings.schema import Model, Settings
 from ..settings.stored import SETTINGS, SHARED_SETTINGS, Tree, relocated
 from ..settings.yaml_text import parse_yaml
+from ..system.files import is_folder, is_there
 from ..system.paths import absolute
 from .copies import Copy, is_gone, with_copied_tokenizer
 from .files import fetch_description, is_torch_dist
@@ -41,15 +42,16 @@ def resolve_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
     # Otherwise there is no source, or there is a mistake that `checked` explains.
     if run_dir and isinstance(source, str | int | float) and isinstance(tree.get("data", {}), dict):
         try:
-            tree = _follow(tree, layers, _resolve(str(source), run_dir), run_dir)
+            tree = _with_source(tree, layers, _path_or_name(str(source), run_dir), run_dir)
         except OSError as error:
             raise UserError(f"model.init_from={show(source)}: {error.strerror}") from None
     return checked(with_copied_tokenizer(tree, layers))
 
 
-def _follow(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path) -> Tree:
+def _with_source(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path) -> Tree:
+    """Gives the tree with the source's shape and tokenizer, where the user has stated none."""
     model, data = section_of(tree, "model"), section_of(tree, "data")
-    # What came before the source was named is a recipe's, and gives way to it.
+    # Layers before the one that names the source are a recipe's, and give way to the source.
     named = max(i for i, layer in enumerate(layers) if "init_from" in section_of(layer, "model"))
     stated = {
         key: model.get(key)
@@ -64,22 +66,22 @@ def _follow(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path) -> T
         shape = _agreed(found, stated, source) if found else {}
     model = model | shape | {"init_from": source}
     if not any(section_of(layer, "data").get("tokenizer") for layer in layers[named:]):
-        recipes = data.get("tokenizer", BYTES)
-        tokenizer = _recalled_tokenizer(source, run_dir, recipes)
-        data = data | {"tokenizer": tokenizer or _tokenizer_of(source, model, recipes)}
+        from_recipe = data.get("tokenizer", BYTES)
+        tokenizer = _recalled_tokenizer(source, run_dir, from_recipe)
+        data = data | {"tokenizer": tokenizer or _tokenizer_of(source, model, from_recipe)}
     return tree | {"model": model, "data": data}
 
 
-def _tokenizer_of(source: str, model: Tree, recipes: Any) -> Any:
-    """The source's own tokenizer. Without one that can be read, `bytes` is never a guess."""
+def _tokenizer_of(source: str, model: Tree, from_recipe: Any) -> Any:
+    """Gives the source's own tokenizer, or else the recipe's. It never guesses `bytes`."""
     folder = fetch_description(source)
-    config = read_object(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    config = read_object(folder / CONFIG) if is_there(folder / CONFIG) else {}
     if section_of(config, "outlast").get("tokenizer") == BYTES:
         return BYTES
-    if (folder / TOKENIZER).exists():
+    if is_there(folder / TOKENIZER):
         return str(folder) if Path(source).is_absolute() else source
-    if recipes != BYTES:
-        return recipes
+    if from_recipe != BYTES:
+        return from_recipe
     way_out = "Set data.tokenizer to the one that it was trained with."
     if files := files_in(folder, TOKENIZER_FILES):
         raise UserError(
@@ -95,13 +97,14 @@ def _tokenizer_of(source: str, model: Tree, recipes: Any) -> Any:
 
 
 def check_shape(folder: Path, model: Model) -> None:
+    """Raises UserError if the config.json in the folder describes another model."""
     if found := _shape_in(folder):
         _refuse_differences(model, found, str(model.init_from))
 
 
 def _shape_in(folder: Path) -> Model | None:
-    """Megatron-LM's checkpoints have no config.json, so there the settings give the shape."""
-    if (folder / CONFIG).exists():
+    """Gives the shape in the folder's config.json. Megatron-LM's checkpoints state none."""
+    if is_there(folder / CONFIG):
         return read_shape(folder / CONFIG)
     if is_torch_dist(folder):
         return None
@@ -112,25 +115,26 @@ def _shape_in(folder: Path) -> Model | None:
 
 
 def _recalled_shape(source: str, run_dir: Path) -> Model | None:
-    """From the run itself, so that its first command resumes it without the source."""
+    """Gives the shape that the run has stored, so that it resumes without its source."""
     recorded = _recorded(run_dir)
-    if recorded and recorded.model.init_from == source and not Path(source).is_dir():
+    if recorded and recorded.model.init_from == source and not is_folder(Path(source)):
         return recorded.model
     return None
 
 
-def _recalled_tokenizer(source: str, run_dir: Path, recipes: Any) -> Any:
-    """A run that has trained keeps its tokenizer, whatever the source holds by now."""
+def _recalled_tokenizer(source: str, run_dir: Path, from_recipe: Any) -> Any:
+    """Gives the tokenizer of a run that has trained, whatever its source holds by now."""
     recorded = _recorded(run_dir)
     has_trained = bool(CheckpointFolder.of_run(run_dir).steps())
     if not (recorded and recorded.model.init_from == source and (has_trained or is_gone(source))):
         return None
     used = recorded.data.tokenizer
     was_the_sources = used in (BYTES, source, str(Copy.of_tokenizer(run_dir).folder))
-    return used if was_the_sources or recipes == BYTES else recipes
+    return used if was_the_sources or from_recipe == BYTES else from_recipe
 
 
 def _recorded(run_dir: Path) -> Settings | None:
+    """Gives the settings that the run has stored, if they can be read."""
     for path in (run_dir / SETTINGS, run_dir / SHARED_SETTINGS):
         with contextlib.suppress(OSError, UserError, ValidationError):
             if isinstance(tree := parse_yaml(path.read_bytes(), str(path)), dict):
@@ -138,8 +142,8 @@ def _recorded(run_dir: Path) -> Settings | None:
     return None
 
 
-def _resolve(source: str, run_dir: Path) -> str:
-    """A folder becomes an absolute path, even one that was deleted since the run began."""
+def _path_or_name(source: str, run_dir: Path) -> str:
+    """Makes a folder's path absolute, even one deleted since the run began. A name stays."""
     try:
         path = absolute(source)
     except ValueError as error:
@@ -151,6 +155,7 @@ def _resolve(source: str, run_dir: Path) -> str:
 
 
 def _agreed(found: Model, stated: Tree, source: str) -> Tree:
+    """Gives the source's shape, and raises UserError if a stated value differs from it."""
     shape = found.model_dump(include=set(SHAPE))
     if shape["rope_scaling"] and isinstance(stated.get("rope_scaling"), dict):
         stated = stated | {"rope_scaling": shape["rope_scaling"] | stated["rope_scaling"]}

@@ -12,7 +12,7 @@ from .files import weight_files
 
 
 def locate_tensors(folder: Path, model: Model) -> dict[str, Path]:
-    """Each tensor's safetensors file. Raises UserError unless they are exactly this model's."""
+    """Gives each tensor's file. Raises UserError unless the tensors are exactly this model's."""
     files, shapes = {}, {}
     for file in weight_files(folder):
         try:
@@ -31,7 +31,7 @@ def locate_tensors(folder: Path, model: Model) -> dict[str, Path]:
 
 
 def stored_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """As Hugging Face's files have them: a norm is a vector."""
+    """Gives the weights' shapes as Hugging Face's files have them, where a norm is a vector."""
     shapes = weight_shapes(model).items()
     return {name: shape[1:] if is_norm(name) else shape for name, shape in shapes}
 
@@ -39,6 +39,7 @@ def stored_shapes(model: Model) -> dict[str, tuple[int, ...]]:
 def check_tensors(
     folder: Path, found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, tuple[int, ...]]
 ) -> None:
+    """Raises UserError that names the tensors that are missing, unexpected or misshapen."""
     groups = {
         "missing": [name for name in wanted if name not in found],
         "unexpected": [name for name in found if name not in wanted],

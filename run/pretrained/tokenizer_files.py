@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..settings.data import BYTES, tokenizer_name
+from ..system.files import is_file, is_folder, is_there
 from ..system.globbing import matching_in
 from .hub import download
 from .llama_config import CONFIG
@@ -31,23 +32,26 @@ HOW_TO_CONVERT = (
 
 
 def tokenizer_files(name: str) -> dict[str, Path]:
-    """The tokenizer's local files, by their names in a model's folder. `bytes` has none."""
+    """Gives the tokenizer's files, by their names in a model's folder. `bytes` has none."""
     files = {} if name == BYTES else find_tokenizer(name)
     return {file: path for file, path in files.items() if file != CONFIG}
 
 
 def find_tokenizer(name: str) -> dict[str, Path]:
-    """The tokenizer's files, with the config.json beside them, which may name its end of text."""
+    """Gives the tokenizer's files, after downloading them if a name's are not cached.
+
+    They include the config.json beside them, which may name the end-of-text token.
+    """
     name = tokenizer_name(name)
     main = Path(name)
     if not main.is_absolute():
         main = _cached(name) or _download(name)
-    elif main.is_dir():
+    elif is_folder(main):
         main /= TOKENIZER
     elif main.name in OTHER_FORMS:
         raise UserError(f"{main} is not in the form of a {TOKENIZER}. {HOW_TO_CONVERT}")
     beside = files_in(main.parent, [CONFIG, *TOKENIZER_FILES])
-    if not main.is_file():
+    if not is_file(main):
         hint = f". {HOW_TO_CONVERT}" if beside.keys() & set(OTHER_FORMS) else ""
         raise UserError(f"there is no tokenizer at {name}: {main} does not exist{hint}")
     return beside | {TOKENIZER: main}
@@ -58,13 +62,13 @@ def needs_no_network(name: str) -> bool:
 
 
 def files_in(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
-    """The files that match, by their paths from the folder."""
+    """Gives the files that match, by their paths from the folder."""
     found = (path for pattern in patterns for path in matching_in(folder, pattern))
-    return {str(path.relative_to(folder)): path for path in found if path.is_file()}
+    return {str(path.relative_to(folder)): path for path in found if is_file(path)}
 
 
 def _cached(name: str) -> Path | None:
-    """Needs no network. Follows the hub's documented layout, as its client is slow to import."""
+    """Finds a cached tokenizer by the hub's documented layout, as its client is slow to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     home = Path(HF_HUB_CACHE) / "--".join(["models", *name.split("/")])
@@ -72,7 +76,7 @@ def _cached(name: str) -> Path | None:
         folder = home / "snapshots" / (home / "refs" / "main").read_text().strip()
     except (OSError, ValueError):
         return None
-    is_whole = (folder / TOKENIZER).exists() and (folder / TOKENIZER_CONFIG).exists()
+    is_whole = is_there(folder / TOKENIZER) and is_there(folder / TOKENIZER_CONFIG)
     return folder / TOKENIZER if is_whole else None
 
 

@@ -7,10 +7,12 @@ from ..model.arithmetic import parameters
 from ..settings import Settings
 from ..text import size
 
-# A rank's own slots: the step that is safe, the next one, and the one on its way to disk.
 OWN_SLOTS = 3
+"""A rank's own: for the step that is safe, the next one, and the one on its way to disk."""
 BUDDY_SLOTS = 2
+"""At its buddy: for the step that is safe, and the one that is arriving."""
 BYTES_PER_PARAMETER = 12
+"""The master weight and Adam's two moments, in fp32."""
 
 # Resident sizes measured on a CPU with torch 2.14, rounded up.
 RANK_BYTES = 800_000_000
@@ -19,7 +21,7 @@ TORCHRUN_BYTES = 550_000_000
 
 @dataclass(frozen=True)
 class HostMemory:
-    """Estimated bytes per node."""
+    """The estimated bytes that each node needs, by what they are for."""
 
     base: int
     """The ranks' processes, and one slot each for saving to disk."""
@@ -29,17 +31,20 @@ class HostMemory:
 
 @dataclass(frozen=True)
 class Allowance:
+    """Whether a run keeps memory snapshots and a warm standby, and why it goes without one."""
+
     snapshots: bool
     standby: bool
     notices: tuple[str, ...]
 
 
 def snapshot_bytes(settings: Settings, ranks: int) -> int:
-    """One rank's snapshot, on average."""
+    """Gives the average size of one rank's snapshot."""
     return BYTES_PER_PARAMETER * parameters(settings.model) // ranks
 
 
 def host_memory(settings: Settings) -> HostMemory:
+    """Estimates a node's needs at the smallest size that the run may shrink to."""
     cluster = settings.cluster
     # Snapshots are largest once the run has shrunk as far as it may.
     ranks = cluster.fewest_nodes * cluster.ranks_per_node
@@ -49,15 +54,20 @@ def host_memory(settings: Settings) -> HostMemory:
     return HostMemory(processes + slot, (OWN_SLOTS - 1 + buddy_slots) * slot, processes)
 
 
-def allow(settings: Settings, available: int, own_model: bool = True) -> Allowance:
-    """Settles each `auto` for nodes with this much free memory. Explicit settings must fit."""
+def allow(settings: Settings, available: int, has_snapshots: bool = True) -> Allowance:
+    """Settles each `auto` for nodes with `available` bytes free.
+
+    Raises UserError if what the settings explicitly ask for does not fit.
+    """
     need = host_memory(settings)
     every, standby = settings.checkpoint.memory_every_steps, settings.recovery.standby
-    if not own_model:  # a user's script keeps its own state
-        need, every = HostMemory(need.standby, 0, need.standby), 0
-    required = (
-        need.base + need.snapshots * (every not in (0, "auto")) + need.standby * (standby is True)
-    )
+    if not has_snapshots:  # then the ranks' processes are all that takes memory
+        need, every = HostMemory(base=need.standby, snapshots=0, standby=need.standby), 0
+    required = need.base
+    if every not in (0, "auto"):
+        required += need.snapshots
+    if standby is True:
+        required += need.standby
     if required > available:
         way_out = (
             "Try checkpoint.memory_every_steps=0 and recovery.standby=false."

@@ -19,14 +19,14 @@ FIRST_DISK_SECONDS = 300
 
 
 class Intervals(msgspec.Struct, frozen=True):
-    """In steps; 0 for never."""
+    """The steps between snapshots in memory, and between checkpoints on disk. 0 is never."""
 
     memory: int
     disk: int
 
 
 def daly_seconds(cost: float, mttf: float) -> float:
-    """The interval that loses least, by Daly's refinement of Young's √(2 · cost · MTTF)."""
+    """Gives the interval that loses least, by Daly's refinement of Young's √(2 · cost · MTTF)."""
     if cost >= 2 * mttf:
         return mttf
     ratio = cost / (2 * mttf)
@@ -34,7 +34,10 @@ def daly_seconds(cost: float, mttf: float) -> float:
 
 
 def expected_mttf(settings: Settings, failures: int, seconds: float) -> float:
-    """The prior counts as one failure's worth of experience, but never hides a worse record."""
+    """Estimates the mean time to failure from a prior and from the run's own record.
+
+    The prior counts as one failure's worth of experience, but never hides a worse record.
+    """
     hours = settings.recovery.mttf_hours
     prior = hours * 3600 if hours else NODE_MTTF_SECONDS / settings.cluster.nodes
     blended = (prior + seconds) / (failures + 1)
@@ -42,6 +45,7 @@ def expected_mttf(settings: Settings, failures: int, seconds: float) -> float:
 
 
 def memory_interval(cost: float, step_seconds: float, mttf: float) -> int:
+    """Gives the steps between snapshots: Daly's, or more if they would cost over 1%."""
     seconds = max(daly_seconds(cost, mttf), cost / MAX_SNAPSHOT_OVERHEAD)
     return _tidy(seconds / step_seconds)
 
@@ -49,6 +53,11 @@ def memory_interval(cost: float, step_seconds: float, mttf: float) -> int:
 def disk_interval(
     cost: float, write_seconds: float, step_seconds: float, mttf: float, with_buddies: bool
 ) -> int:
+    """Gives the steps between checkpoints.
+
+    That is Daly's interval for the failures that only the disk survives, up to half an hour. It is
+    longer if the disk would otherwise be busy for over a tenth of the time.
+    """
     best = daly_seconds(cost, mttf / DISK_SHARE_OF_FAILURES if with_buddies else mttf)
     return _tidy(max(min(best, MAX_DISK_SECONDS), write_seconds / MAX_DISK_BUSY) / step_seconds)
 
@@ -60,10 +69,12 @@ def _tidy(steps: float) -> int:
 
 
 class IntervalTuner:
-    """Collects the measurements, and settles each `auto`."""
+    """Collects recent timings of steps, snapshots and writes, and chooses `auto` intervals."""
 
     def __init__(self, settings: Settings, snapshots: bool, with_buddies: bool) -> None:
-        self._settings, self._snapshots, self._with_buddies = settings, snapshots, with_buddies
+        self._settings = settings
+        self._snapshots = snapshots
+        self._with_buddies = with_buddies
         self.step_seconds: deque[float] = deque(maxlen=31)
         self.snapshot_seconds: deque[float] = deque(maxlen=9)
         self.write_seconds: deque[float] = deque(maxlen=5)
@@ -72,7 +83,7 @@ class IntervalTuner:
     def assuming(
         cls, settings: Settings, step: float, snapshot: float, write: float
     ) -> "IntervalTuner":
-        """A supervised run's, as it would be once it had measured these seconds."""
+        """Gives the tuner that a supervised run would have once it had measured these seconds."""
         cluster = settings.cluster
         tuner = cls(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
         tuner.step_seconds.extend([step] * 3)
@@ -81,6 +92,7 @@ class IntervalTuner:
         return tuner
 
     def intervals(self, failures: int, trained_seconds: float) -> Intervals:
+        """Gives the intervals to use now. One that the settings fix is given as it is."""
         wanted = self._settings.checkpoint
         memory = wanted.memory_every_steps if self._snapshots else 0
         mttf = expected_mttf(self._settings, failures, trained_seconds)
@@ -93,10 +105,8 @@ class IntervalTuner:
         if disk == "auto" and cost and step and self.write_seconds:
             buddies = self._with_buddies and memory > 0
             disk = disk_interval(cost, median(self.write_seconds), step, mttf, buddies)
+        elif disk == "auto" and step and len(self.step_seconds) >= 3:  # no save is measured yet
+            disk = _tidy(min(FIRST_DISK_SECONDS, mttf / 10) / step)
         elif disk == "auto":
-            disk = (
-                _tidy(min(FIRST_DISK_SECONDS, mttf / 10) / step)
-                if len(self.step_seconds) > 2 and step
-                else 0
-            )
+            disk = 0
         return Intervals(memory, disk)

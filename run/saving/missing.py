@@ -1,4 +1,4 @@
-"""A run that has saved and has no checkpoint left must not start again from step 0 unasked."""
+"""Keeps a run that has lost all its checkpoints from starting again at step 0 unasked."""
 
 import shlex
 

@@ -19,11 +19,14 @@ def await_orphans(
     agents: Collection[ProcessId],
     give_up: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Returns once those on this machine have ended, for as long as their saves keep growing.
+    """Waits for those of the agents that are on this machine, while their saves keep growing.
 
-    Those that write nothing for two minutes are killed, since they would keep their GPUs for good.
+    If they write nothing for two minutes they are killed, since they would keep their GPUs for
+    good.
     """
-    most, grew_at, measure_at = 0, time.monotonic(), 0.0
+    most = 0
+    grew_at = time.monotonic()
+    measure_at = 0.0
     while not give_up() and any(agent.is_alive() for agent in agents):
         if time.monotonic() >= measure_at:
             measure_at = time.monotonic() + _MEASURE_SECONDS

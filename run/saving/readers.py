@@ -26,6 +26,8 @@ _NAME = re.compile(r"reading-(\d{1,12})-[0-9a-f]{8}")
 
 @dataclass(frozen=True)
 class Reader:
+    """Someone who is reading a checkpoint, and the file that says so."""
+
     step: int
     who: str
     file: Path
@@ -39,7 +41,7 @@ class Reader:
 
 @contextlib.contextmanager
 def reading(run: RunDirectory, step: int) -> Iterator[None]:
-    """Keeps the checkpoint in place meanwhile, if this user may write to `requests/`.
+    """Keeps a checkpoint in place while the block runs, if this user may write to `requests/`.
 
     Anyone else can still read it, and `CheckpointReader` raises Damaged if it goes or is replaced.
     """
@@ -62,6 +64,7 @@ def reading(run: RunDirectory, step: int) -> Iterator[None]:
 
 
 def commands_reading(run: RunDirectory) -> list[Reader]:
+    """Gives the commands that are reading a checkpoint now."""
     found = []
     for name in filter(None, map(_NAME.fullmatch, names_in(run.requests))):
         file = run.requests / name[0]
@@ -72,7 +75,7 @@ def commands_reading(run: RunDirectory) -> list[Reader]:
 
 
 def readers_after(run: RunDirectory, step: int) -> list[Reader]:
-    """Those whom a rewind to `step` must wait for. A job that has not begun is not one of them."""
+    """Gives those whom a rewind to `step` must wait for. A job that has not begun is not one."""
     checkpoints = run.checkpoints
     jobs = [
         Reader(later, "its milestone's job", checkpoints.hold_path(later))

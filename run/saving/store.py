@@ -1,4 +1,10 @@
-"""Commits, prunes and recovers a run's checkpoints, under a supervisor or plain torchrun alike."""
+"""Commits, prunes and recovers a run's checkpoints, under a supervisor or plain torchrun alike.
+
+Each fact about checkpoints has one owner. The disk, read through `CheckpointFolder`, says which
+exist. `CheckpointStore` decides which to commit and prune, and keeps no list of them.
+`RunState.saved_step` is the journal's record of the newest commit, which tells a run that has lost
+its checkpoints from one that never had any.
+"""
 
 import contextlib
 import errno
@@ -25,41 +31,43 @@ from .readers import commands_reading
 
 
 class CheckpointStore:
-    """For whoever holds the run's journal, one call at a time.
+    """Turns complete saves into checkpoints, and applies retention.
 
-    The methods block on storage, so a supervisor calls them in threads. That is why they give
-    their events back, for the caller to journal. A storage error is raised, and removes nothing.
+    Only the holder of the run's journal uses it, one call at a time. The methods block on storage,
+    so a supervisor calls them in threads. That is why they give their events back, for the caller
+    to journal. A storage error is raised, and removes nothing.
     """
 
     def __init__(self, settings: Settings, journal: Journal, *, starts_jobs: bool) -> None:
         """`starts_jobs` says whether anyone will start the milestones' jobs and end their holds."""
-        self._run, self._journal, self._starts_jobs = (
-            RunDirectory.of(settings),
-            journal,
-            starts_jobs,
-        )
-        self._checkpoints, self._policy = self._run.checkpoints, settings.checkpoint
-        self._patience = settings.watchdog.storage_seconds
+        self._run = RunDirectory.of(settings)
+        self._journal = journal
+        self._starts_jobs = starts_jobs
+        self._checkpoints = self._run.checkpoints
+        self._policy = settings.checkpoint
+        self._storage_seconds = settings.watchdog.storage_seconds
         self._kept: set[int] = set()
         self._pinned: set[int] = set()
         """Both are also marked on disk, but a full disk must not cost a checkpoint its place."""
-        self._rewound, self._device = journal.state.rewound, self._run.root.stat().st_dev
+        self._rewound = journal.state.rewound
+        self._device = self._run.root.stat().st_dev
 
     def recover(self, past: RunState) -> list[ev.AnyEvent]:
         """Commits what the last start left pending. Comes before all else, and can be repeated.
 
         `past` is the state that it left. Follow this with `clear_pending`.
         """
-        checkpoints, events = self._checkpoints, list[ev.AnyEvent]()
+        checkpoints = self._checkpoints
+        events: list[ev.AnyEvent] = []
         self._mark_kept(past)
         newest = max(checkpoints.steps(), default=0)
         if left := self._complete_saves():
-            await_room(checkpoints.folder, self._patience)
+            await_room(checkpoints.folder, self._storage_seconds)
             attempt, step = left[-1]
             events += self._commit_milestones_before(step)
             if step > newest or self._is_missing_milestone(step):
                 events += self._commit(attempt, step, 0.0)
-        # Not only those: the last start may have died between a commit and its event.
+        # Each newer checkpoint gets an event: the last start may have died just after a commit.
         steps = checkpoints.steps()
         saves = [self._saved(step) for step in steps if step > past.saved_step]
         return [
@@ -69,7 +77,7 @@ class CheckpointStore:
         ]
 
     def clear_pending(self) -> None:
-        """Once the events from `recover` are journalled, since some of them lie there."""
+        """Empties `pending/`. Journal the events from `recover` first, since some lie there."""
         if self._journal.sync():
             self._checkpoints.discard_all_pending()
 
@@ -93,9 +101,9 @@ class CheckpointStore:
         # The journal first: a checkpoint ahead of it would leave a gap in the run's steps.
         self._journal.sync()
         events = self._commit_milestones_before(step)
-        for other in checkpoints.pending():
-            if other[::-1] < (step, attempt):
-                checkpoints.discard(*other)
+        for other_attempt, other_step in checkpoints.pending():
+            if (other_step, other_attempt) < (step, attempt):
+                checkpoints.discard(other_attempt, other_step)
         return events + self._commit(attempt, step, write_seconds + time.monotonic() - began)
 
     def prune(self, just_committed: int) -> list[int]:
@@ -120,20 +128,26 @@ class CheckpointStore:
         return [ev.Notice("info", f"the checkpoint of step {step} is pinned")]
 
     def _require_mounted(self) -> None:
-        """Where a mount is lost, writers make the run's folder anew on the disk beneath it."""
+        """Raises OSError if the run's file system is no longer mounted.
+
+        Writers then make the run's folder anew on the disk beneath the mount, where a commit is
+        lost.
+        """
         root = self._run.root
         if not is_there(self._run.journal) and root.stat().st_dev != self._device:
             raise OSError(errno.ENOTCONN, "the run's file system is not mounted", str(root))
 
     def _forget_rewound(self) -> None:
-        """After a rewind, a later checkpoint is another one under the same name."""
+        """Forgets the marks beyond a rewind, since those steps will name other checkpoints."""
         if (rewound := self._journal.state.rewound) and rewound is not self._rewound:
             self._rewound = rewound
             self._kept = {step for step in self._kept if step <= rewound.step}
             self._pinned = {step for step in self._pinned if step <= rewound.step}
 
     def _commit(self, attempt: int, step: int, seconds: float) -> list[ev.AnyEvent]:
-        began, marks, notices = time.monotonic(), dict[str, str](), list[ev.AnyEvent]()
+        began = time.monotonic()
+        marks: dict[str, str] = {}
+        notices: list[ev.AnyEvent] = []
         if self._policy.is_kept(step) or step in self._kept:
             marks[KEPT] = ""
         if self._starts_jobs and self._policy.has_job(step):
@@ -146,6 +160,7 @@ class CheckpointStore:
         return [ev.Saved(step, size, seconds + time.monotonic() - began), *notices]
 
     def _milestone_lost_before(self, step: int) -> int | None:
+        """Gives a milestone that lies between the newest checkpoint and `step`, if any does."""
         saved = [*self._checkpoints.steps(), self._journal.state.saved_step]
         if max(saved) >= step:
             return None
@@ -163,7 +178,7 @@ class CheckpointStore:
         return is_milestone and step not in self._checkpoints.steps()
 
     def _complete_saves(self, before: float = math.inf) -> list[tuple[int, int]]:
-        """Attempt and step of each pending save that could be committed, oldest first."""
+        """Gives the attempt and step of each pending save that could be committed, oldest first."""
         saves = [
             (attempt, step)
             for attempt, step in self._checkpoints.pending()
@@ -171,7 +186,7 @@ class CheckpointStore:
             and not self._journal.state.is_void(attempt)
             and self._checkpoints.is_complete(attempt, step)
         ]
-        return sorted(saves, key=lambda save: save[::-1])
+        return sorted(saves, key=lambda save: (save[1], save[0]))
 
     def _mark_kept(self, past: RunState) -> None:
         """Marks what any of the run's settings have kept for good, and has no mark yet."""
@@ -179,11 +194,11 @@ class CheckpointStore:
         committed = [step for step in checkpoints.steps() if not checkpoints.is_kept(step)]
         if not (steps := {*committed, *(step for _, step in checkpoints.pending())}):
             return
-        self._kept = kept_by_history(read_events(self._run.journal), steps)
+        self._kept = _kept_by_history(read_events(self._run.journal), steps)
         self._kept |= set(filter(self._policy.is_kept, committed))
         if past.started:  # its agents may have saved steps that it never heard of
             unheard = (step for step in steps if step > past.furthest_step)
-            self._kept |= set(filter(policy_of(past.started).is_kept, unheard))
+            self._kept |= set(filter(_policy_of(past.started).is_kept, unheard))
         for step in self._kept.intersection(committed):
             with contextlib.suppress(OSError):  # each start finds it in the journal again
                 checkpoints.keep(step)
@@ -196,8 +211,9 @@ class CheckpointStore:
         return ev.Saved(step, sum(shard.bytes for shard in shards), 0.0)
 
     def _unreported_steps(self, past: RunState, saved: int) -> list[ev.Step]:
-        """The steps up to `saved` that agents could no longer tell their supervisor of."""
-        pattern, steps = self._checkpoints.unreported_steps(), list[ev.Step]()
+        """Gives the steps up to `saved` that agents could no longer tell their supervisor of."""
+        pattern = self._checkpoints.unreported_steps()
+        steps: list[ev.Step] = []
         for name in fnmatch.filter(names_in(pattern.parent), pattern.name):
             with contextlib.suppress(msgspec.MsgspecError):
                 told = pattern.with_name(name).read_bytes()
@@ -211,13 +227,16 @@ class CheckpointStore:
         ]
 
 
-def kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> set[int]:
+def _kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> set[int]:
     """Gives those of `steps` that were kept for good by the settings of their time, or a later one.
 
     Checkpoints of format 1 may have no mark, so only the journal knows this. Settings that had
     been replaced before a step was made do not count for it.
     """
-    policy, furthest, kept, wanted = Checkpoint(), 0, set[int](), set(steps)
+    wanted = set(steps)
+    kept: set[int] = set()
+    policy = Checkpoint()
+    furthest = 0
     for event in events:
         match event:
             case ev.Step() | ev.Saved() | ev.Forked():
@@ -225,15 +244,15 @@ def kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> se
                 if event.step in wanted and policy.is_kept(event.step):
                     kept.add(event.step)
             case ev.Started():
-                policy = policy_of(event)
+                policy = _policy_of(event)
                 kept |= {step for step in wanted if step <= furthest and policy.is_kept(step)}
             case ev.Rewound():
                 furthest, kept = event.step, {step for step in kept if step <= event.step}
     return kept
 
 
-def policy_of(started: ev.Started) -> Checkpoint:
-    """Only the two settings that keep a checkpoint for good, which every release has had."""
+def _policy_of(started: ev.Started) -> Checkpoint:
+    """Gives that start's two settings that keep a checkpoint for good. Every release has them."""
     section = started.settings.get("checkpoint", {})
     keys = section.keys() & {"keep_every_steps", "keep_steps"}
     return Checkpoint.model_validate({key: section[key] for key in keys})

@@ -1,4 +1,4 @@
-"""The data of every blend in a run's course: found, checked against its record, and recorded."""
+"""Finds the data of every blend in a run's schedule, checks it against its record, and records it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,16 +29,19 @@ _SHOWN_FILES = 3
 
 @dataclass(frozen=True)
 class RunData:
+    """A run's data, once it has been found and checked."""
+
     record: DataRecord
     fingerprint: str
-    """Of the first blend's sample order."""
+    """Identifies the first blend's sample order."""
     warnings: list[str]
 
 
 def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> RunData:
-    """Raises UserError for data that has changed, or cannot be trained on. Writes nothing.
+    """Finds and checks the data of every blend. It writes nothing.
 
-    `run` holds the record, if that is not `run.dir`, as for a fork.
+    Raises UserError for data that has changed, or cannot be trained on. `run` holds the record, if
+    that is not `run.dir`, as for a fork.
     """
     record = find_data(settings, past, run)
     fingerprints = [check_data(blend, record) for blend in _blends(settings, past)]
@@ -49,15 +52,15 @@ def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None 
 
 
 def find_data(settings: Settings, past: RunState, run: RunDirectory | None = None) -> DataRecord:
-    """The files that the run began with, as they lie now. Before its first step, all there are."""
-    if past.started is None or past.started.script or past.furthest_step == 0:
-        return _as_it_is(settings, past, DataRecord.of(settings, {}))
+    """Finds the files that the run began with, or before its first step all that there are."""
+    if past.started is None or not past.workload.uses_recipe or past.furthest_step == 0:
+        return _with_present_files(settings, past, DataRecord.of(settings, {}))
     run = run or RunDirectory.of(settings)
     record = DataRecord.read(run)
     found = _find_first_blend(settings, record) if record else {}
     recorded = record.by_paths if record else {}
     if not record:
-        found = _prove(run, settings, past.started.data, {}, "data.paths")
+        found = _match_fingerprint(run, settings, past.started.data, {}, "data.paths")
     for span in TrainingSchedule.of(settings, past).blends:
         for paths in (source.path for source in span.settings.data.paths):
             if record and paths in recorded and paths not in found:
@@ -70,8 +73,8 @@ def find_data(settings: Settings, past: RunState, run: RunDirectory | None = Non
 
 
 def data_problem(settings: Settings, state: RunState) -> str | None:
-    """Why the next start would refuse the data, as things are now."""
-    if state.started and state.started.script:
+    """Says why the next start would refuse the data, if it would."""
+    if not state.workload.uses_recipe:
         return None
     try:
         find_data(settings, state)
@@ -81,7 +84,7 @@ def data_problem(settings: Settings, state: RunState) -> str | None:
 
 
 def data_ahead(settings: Settings, past: RunState) -> DataRecord:
-    """As `find_data`, but for `index` and `plan`, which may be given a future blend."""
+    """Finds the data as `find_data` does, for `index` and `plan`, which may name a future blend."""
     try:
         return find_data(settings, past)
     except OtherData:
@@ -92,11 +95,11 @@ def data_ahead(settings: Settings, past: RunState) -> DataRecord:
             if SAMPLE not in source.paths
             and record.validation_fraction == settings.data.validation_fraction
         }
-        return _as_it_is(settings, past, DataRecord.of(settings, found))
+        return _with_present_files(settings, past, DataRecord.of(settings, found))
 
 
 def recorded_data(settings: Settings, state: RunState) -> DataRecord:
-    """The files that the run reads, with no look at them if its record is current."""
+    """Gives the files that the run reads, with no look at them if its record is current."""
     record = DataRecord.read(RunDirectory.of(settings))
     if record and record.is_current(settings):
         return record.only(_blends(settings, state))
@@ -104,7 +107,7 @@ def recorded_data(settings: Settings, state: RunState) -> DataRecord:
 
 
 def record_change(settings: Settings, state: RunState) -> None:
-    """Records the sources as the last turn leaves them. The journal's holder calls it."""
+    """Records the sources as the last edit leaves them. The journal's holder calls it."""
     run, before = RunDirectory.of(settings), replace(state, edits=state.edits[:-1])
     if _paths(settings, state) == _paths(settings, before):
         return
@@ -120,7 +123,7 @@ def record_change(settings: Settings, state: RunState) -> None:
 
 
 def unused_files(record: DataRecord) -> list[str]:
-    """A warning, if the run's paths now match files that it does not read."""
+    """Gives a warning if the run's paths now match files that it does not read."""
     used = {SAMPLE, *(shard.prefix for shard in record.shards)}
     matched: set[str] = set()
     for source in record.sources:
@@ -137,6 +140,8 @@ def unused_files(record: DataRecord) -> list[str]:
 
 
 def _partly_compared(before: DataRecord, now: DataRecord) -> list[str]:
+    """Gives a warning for shards that were touched, and were too large to compare whole."""
+
     def mtimes(record: DataRecord) -> set[tuple[str, int]]:
         sums = ((shard.prefix, shard.checksums[0]) for shard in record.shards if shard.checksums)
         return {(prefix, each.times[0]) for prefix, each in sums if not each.is_whole}
@@ -150,11 +155,11 @@ def _partly_compared(before: DataRecord, now: DataRecord) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN_FILES]) + ", …" * (len(names) > _SHOWN_FILES)
+    return ", ".join(names if len(names) <= _SHOWN_FILES else [*names[:_SHOWN_FILES], "…"])
 
 
 def _find_first_blend(settings: Settings, record: DataRecord) -> Sources:
-    """A source at other paths than before takes the place of the one with its number."""
+    """Finds the sources in `data.paths`. One at new paths stands for the one in its position."""
     wanted, recorded = [source.path for source in settings.data.paths], record.by_paths
     if len(wanted) != len(record.first_blend):
         raise OtherData(
@@ -177,9 +182,10 @@ def _find_first_blend(settings: Settings, record: DataRecord) -> Sources:
 def _find_later_source(
     paths: Paths, settings: Settings, record: DataRecord, first: Sources, run: RunDirectory
 ) -> list[Shard]:
-    """A change's paths are fixed in the journal, so its shards follow the run's moves by record.
+    """Finds a source that a change added, whose paths are fixed in the journal.
 
-    They follow a source of the `first` blend that has the same files, or else the run's folder.
+    Its shards follow a source of the `first` blend that has the same files, or else the run's
+    folder.
     """
     recorded = record.by_paths
     prefixes = [shard.prefix for shard in recorded[paths]]
@@ -197,17 +203,20 @@ def _find_later_source(
 def _later_blend(
     run: RunDirectory, blend: Settings, step: int, state: RunState, known: Sources
 ) -> Sources:
-    """The shards of those sources that are not `known`."""
+    """Finds the shards of those of a blend's sources that are not `known`."""
     lacking = [source.path for source in blend.data.paths if source.path not in known]
-    given = {t.step: t.data for t in state.edits if isinstance(t, Changed) and t.data}
+    given = {
+        edit.step: edit.data for edit in state.edits if isinstance(edit, Changed) and edit.data
+    }
     if lacking and step in given:
-        return _prove(run, blend, given[step], known, f"the blend from step {step}")
+        return _match_fingerprint(run, blend, given[step], known, f"the blend from step {step}")
     return {paths: scan_source(paths, blend) for paths in lacking}
 
 
-def _prove(
+def _match_fingerprint(
     run: RunDirectory, blend: Settings, fingerprint: str, known: Sources, name: str
 ) -> Sources:
+    """Finds the shards that give the journal's fingerprint, or raises OtherData."""
     earlier = list(earlier_catalogues(run))
     if (found := find_by_fingerprint(fingerprint, blend, known, earlier)) is not None:
         return found
@@ -221,14 +230,14 @@ def _prove(
     )
 
 
-def _as_it_is(settings: Settings, state: RunState, record: DataRecord) -> DataRecord:
+def _with_present_files(settings: Settings, state: RunState, record: DataRecord) -> DataRecord:
     for blend in _blends(settings, state):
         record = record.including(blend)
     return record
 
 
 def _blends(settings: Settings, state: RunState) -> list[Settings]:
-    """The run's own comes first, even if a change has replaced it from step 1."""
+    """Gives each blend's settings. The run's own come first, even if replaced from step 1."""
     spans = TrainingSchedule.of(settings, state).blends
     return [settings, *(span.settings for span in spans if span.settings.data != settings.data)]
 

@@ -6,7 +6,7 @@ from ..settings import Settings
 
 
 def learning_rate(settings: Settings, step: int) -> float:
-    """Steps count from 1."""
+    """Gives the rate for a step, counted from 1: a linear warm-up, then the chosen decay."""
     optimizer, end = settings.optimizer, settings.schedule_steps
     if step <= optimizer.warmup_steps:
         return optimizer.lr * step / optimizer.warmup_steps

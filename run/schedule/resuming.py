@@ -1,4 +1,4 @@
-"""A resumed run keeps its course. What would change it is refused; other changes are announced."""
+"""Checks the settings that a run is resumed with against those that it has trained with."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +14,12 @@ from ..settings.commands import COMMANDS
 from ..settings.explain import explain_invalid, show
 from ..settings.rules import broken_rules
 from ..settings.stored import relocated
+from ..workload import Workload
 from .schedule import TrainingSchedule
 from .values import CHANGEABLE, dotted
 
-_COURSE = (
+# The keys, or their first parts, that decide the run's losses. Only an edit may alter one.
+_FIXED = (
     "run.seed",
     "model.",
     "optimizer.",
@@ -31,25 +33,45 @@ _COURSE = (
 def check_schedule(
     past: RunState, settings: Settings, data: str, script: Sequence[str]
 ) -> list[str]:
-    """Raises UserError if the course differs from the journal's. Gives the harmless changes."""
+    """Raises UserError if resuming with these settings would alter what the run trains.
+
+    Otherwise it gives a sentence for each setting that has changed. `data` is the fingerprint of
+    the data as it is now.
+    """
     if past.started is None or past.furthest_step == 0:
         return []
-    if bool(script) != bool(past.started.script):
+    if Workload.of(script).uses_recipe != past.workload.uses_recipe:
+        owner = "a recipe" if past.workload.uses_recipe else "a script"
+        raise UserError(f"{settings.run.dir} belongs to {owner}. Choose another run.dir.")
+    changes = changed_settings(past.started, settings)
+    if past.workload.uses_recipe and (refused := _refusals(past, settings, data, changes)):
+        is_changeable = any(key in CHANGEABLE for key in changes)
+        hint = " `outlast change` alters settings from a step on." if is_changeable else ""
         raise UserError(
-            f"{settings.run.dir} belongs to {'a script' if past.started.script else 'a recipe'}. "
-            "Choose another run.dir."
+            f"{settings.run.dir} is at step {past.step}, and resuming would change its training:"
+            + "".join(f"\n  {line}" for line in refused)
+            + f"\nRestore these settings, or start a new run with another run.dir.{hint}"
         )
-    before = journalled_settings(past.started, Path(settings.run.dir))
+    return list(changes.values())
+
+
+def changed_settings(started: Started, settings: Settings) -> dict[str, str]:
+    """Gives a sentence, by dotted key, for each setting that differs from that start's."""
+    before = journalled_settings(started, Path(settings.run.dir))
     old, new = _spelled_out(before), _spelled_out(settings)
-    changes = {
+    return {
         key: f"{key} was {show(old.get(key))} and is now {show(new.get(key))}"
         for key in old | new
         if old.get(key) != new.get(key)
     }
-    if script:
-        return list(changes.values())
-    refused = [change for key, change in changes.items() if key.startswith(_COURSE)]
+
+
+def _refusals(past: RunState, settings: Settings, data: str, changes: dict[str, str]) -> list[str]:
+    """Gives each reason why the run cannot go on with these settings and this data."""
+    assert past.started is not None
+    refused = [change for key, change in changes.items() if key.startswith(_FIXED)]
     if "optimizer.schedule_steps" in changes and settings.optimizer.schedule_steps is None:
+        before = journalled_settings(past.started, Path(settings.run.dir))
         refused.append(
             "the schedule follows train.steps: to change only where the run ends, add "
             f"optimizer.schedule_steps={before.schedule_steps}"
@@ -63,7 +85,7 @@ def check_schedule(
         for edit in past.edits
         if isinstance(edit, Changed)
         for key in edit.values.keys() & changes.keys()
-        if not key.startswith((*_COURSE, "data."))
+        if not key.startswith((*_FIXED, "data."))
     ]
     refused += [
         f"from step {span.first_step}, {problem}"
@@ -73,19 +95,11 @@ def check_schedule(
     ]
     if schedule.last_step < past.step:
         refused.append(f"train.steps is {schedule.last_step}, and the run is already beyond it")
-    if refused:
-        steerable = changes.keys() & set(CHANGEABLE)
-        hint = " `outlast change` alters a course from a step on." if steerable else ""
-        raise UserError(
-            f"{settings.run.dir} is at step {past.step}, and resuming would change its course:\n  "
-            + "\n  ".join(refused)
-            + f"\nRestore these settings, or start a new run with another run.dir.{hint}"
-        )
-    return list(changes.values())
+    return refused
 
 
 def journalled_settings(started: Started, root: Path) -> Settings:
-    """Without the commands, and for `root`, where the run lies now."""
+    """Gives that start's settings, without the commands, for the run as it lies in `root`."""
     try:
         return Settings.model_validate(relocated(started.settings, root))
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Each step's settings and samples, as a function of the first settings and the journal's turns.
+"""Each step's settings and samples, as a function of the first settings and the journal's edits.
 
 Nothing here depends on what has been run, so a recovery meets each change at the same step.
 """
@@ -16,17 +16,24 @@ from .values import dotted, with_values
 
 @dataclass(frozen=True)
 class Span:
-    """Steps that share their settings."""
+    """A range of steps that share their settings. It lasts until the next span begins."""
 
     first_step: int
     settings: Settings
     trained_before: int
-    """Samples, not counting skipped ones."""
+    """The samples that were trained on before it, not counting skipped ones."""
 
 
 class TrainingSchedule:
+    """Gives the settings and the samples of any step.
+
+    A run reads one endless stream of samples, in order. A `Changed` edit begins a span with other
+    settings, and a `Skipped` edit leaves a gap in the stream.
+    """
+
     def __init__(self, base: Settings, edits: Sequence[Changed | Skipped] = ()) -> None:
-        self.base, self.edits = base, list(edits)
+        self.base = base
+        self.edits = list(edits)
         self.spans = [Span(1, base, 0)]
         self._skipped: list[range] = []
         values: dict[int, dict[str, Any]] = {}
@@ -35,10 +42,14 @@ class TrainingSchedule:
             if isinstance(edit, Skipped):
                 self._skip(edit)
             else:
-                # A value that holds anyway withdraws the step's own, and must not outlast it.
+                # Setting a key back to the value that it had before this step cancels the change.
                 held = dotted(self.at(edit.step - 1) if edit.step > 1 else base)
                 merged = values.get(edit.step, {}) | edit.values
-                values[edit.step] = {k: v for k, v in merged.items() if held.get(k, ...) != v}
+                values[edit.step] = {
+                    key: value
+                    for key, value in merged.items()
+                    if key not in held or held[key] != value
+                }
                 self._lay_out(values)
 
     @classmethod
@@ -46,6 +57,7 @@ class TrainingSchedule:
         return cls(settings, state.edits)
 
     def edited(self, edit: Changed | Skipped) -> "TrainingSchedule":
+        """Gives the schedule with one more edit. This one stays as it is."""
         return TrainingSchedule(self.base, [*self.edits, edit])
 
     @property
@@ -53,39 +65,40 @@ class TrainingSchedule:
         return self.spans[-1].settings.train.steps
 
     def at(self, step: int) -> Settings:
+        """Gives the settings that hold at this step."""
         return self._span(step).settings
 
     def changes_at(self, step: int) -> bool:
         return step > 1 and self._span(step).first_step == step
 
     def trained(self, steps: int) -> int:
-        """The samples in the first `steps` steps."""
+        """Counts the samples in the first `steps` steps."""
         span = self._span(steps + 1)
         return (
             span.trained_before + (steps + 1 - span.first_step) * span.settings.train.global_batch
         )
 
     def samples(self, step: int) -> list[int]:
-        """Where the step's batch lies in the run's stream of samples."""
+        """Gives the positions of the step's batch in the run's stream of samples."""
         return list(map(self._in_stream, range(self.trained(step - 1), self.trained(step))))
 
     def position(self, steps: int) -> int:
-        """How far the first `steps` steps read the stream, skipped samples included."""
+        """Gives how far the first `steps` steps read the stream, skipped samples included."""
         return self._in_stream(self.trained(steps) - 1) + 1
 
     @property
     def blends(self) -> list[Span]:
-        """The legs with which another blend of sources begins."""
+        """The spans with which another blend of sources begins."""
         before = [None, *(span.settings.data.paths for span in self.spans)]
         pairs = zip(self.spans, before, strict=False)
         return [span for span, paths in pairs if span.settings.data.paths != paths]
 
     def _span(self, step: int) -> Span:
-        return self.spans[
-            bisect_right(self.spans, max(step, 1), key=lambda span: span.first_step) - 1
-        ]
+        following = bisect_right(self.spans, max(step, 1), key=lambda span: span.first_step)
+        return self.spans[following - 1]
 
     def _lay_out(self, values: dict[int, dict[str, Any]]) -> None:
+        """Rebuilds the spans from the values that change at each step."""
         self.spans = [Span(1, self.base, 0)]
         for step in sorted(values):
             if step > self.last_step + 1:  # the run has been cut short before it
@@ -97,11 +110,12 @@ class TrainingSchedule:
     def _skip(self, skipped: Skipped) -> None:
         start = self._in_stream(self.trained(skipped.first_step - 1))
         stop = self.position(skipped.last_step)
-        others = [span for span in self._skipped if not start <= span.start < stop]
-        self._skipped = sorted([*others, range(start, stop)], key=lambda span: span.start)
+        others = [gap for gap in self._skipped if not start <= gap.start < stop]
+        self._skipped = sorted([*others, range(start, stop)], key=lambda gap: gap.start)
 
     def _in_stream(self, number: int) -> int:
-        for span in self._skipped:
-            if span.start <= number:
-                number += len(span)
+        """Gives the stream position of the sample that is trained on after `number` others."""
+        for gap in self._skipped:
+            if gap.start <= number:
+                number += len(gap)
         return number

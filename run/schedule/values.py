@@ -10,6 +10,7 @@ from ..settings import Settings
 from ..settings.explain import explain_invalid, show
 from ..settings.rules import exceeded_ceilings
 
+# The keys that decide the learning rate at each step.
 SCHEDULE = (
     "optimizer.lr",
     "optimizer.final_lr_fraction",
@@ -31,6 +32,7 @@ CHANGEABLE = (
 
 
 def dotted(settings: Settings) -> dict[str, Any]:
+    """Gives every setting by its dotted key, with the values as JSON has them."""
     return dict(flatten(settings.model_dump(mode="json")))
 
 
@@ -44,6 +46,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """Gives the settings with these dotted values, or raises UserError for one that is refused."""
     tree = settings.model_dump(mode="json")
     for key, value in values.items():
         if key not in CHANGEABLE:

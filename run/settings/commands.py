@@ -27,17 +27,18 @@ def may_hold_commands(key: str) -> bool:
 
 
 def without_commands(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A tree of settings, less those that hold commands."""
-    return {
-        section: {name: v for name, v in values.items() if f"{section}.{name}" not in COMMANDS}
-        if isinstance(values, dict)
-        else values
-        for section, values in settings.items()
-    }
+    """Gives a tree of settings without those that hold commands."""
+    public = dict(settings)
+    for section, values in settings.items():
+        if isinstance(values, dict):
+            public[section] = {
+                name: value for name, value in values.items() if f"{section}.{name}" not in COMMANDS
+            }
+    return public
 
 
 def commands_in(settings: Mapping[str, Any]) -> list[str]:
-    """The keys in a tree of settings that are set to a command."""
+    """Gives the keys in a tree of settings that are set to a command."""
     return [
         f"{section}.{name}"
         for section, values in settings.items()
@@ -48,12 +49,13 @@ def commands_in(settings: Mapping[str, Any]) -> list[str]:
 
 
 def without_arguments(script: Sequence[str]) -> list[str]:
-    """The file, or the `-m` and the module, that a supervised command line begins with."""
-    return list(script[: 2 if "-m" in script[:1] else 1])
+    """Gives the file, or the `-m` and the module, that a script's command line begins with."""
+    is_module = list(script[:1]) == ["-m"]
+    return list(script[:2] if is_module else script[:1])
 
 
 def hide_arguments(output: str, command: Sequence[str]) -> str:
-    """A command's output with its arguments starred out, since errors often repeat them."""
+    """Stars out a command's arguments in its output, since errors often repeat them."""
     words = {word for argument in command[1:] for word in _LONG_WORD.findall(argument)}
     for word in sorted(words, key=len, reverse=True):
         output = output.replace(word, "***")

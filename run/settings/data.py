@@ -24,6 +24,8 @@ def _listed(value: Any) -> Any:
 
 
 class Source(Section):
+    """One source in the blend of `data.paths`."""
+
     path: Annotated[
         tuple[Annotated[str, AfterValidator(_prefix)], ...], BeforeValidator(_listed)
     ] = Field(min_length=1)
@@ -91,12 +93,14 @@ def _check_blend(sources: tuple[Source, ...]) -> tuple[Source, ...]:
 
 
 def tokenizer_name(name: str) -> str:
-    """A path is made absolute, so that it means the same from any folder. A name stays."""
+    """Makes a tokenizer's path absolute, so that it holds from any folder. A name stays."""
     is_path = name.startswith(("~", ".", "/")) or (name != BYTES and os.access(name, os.F_OK))
     return absolute(name) if is_path else name
 
 
 class Data(Section):
+    """What a run trains and validates on."""
+
     paths: Annotated[
         tuple[Source, ...], BeforeValidator(_as_sources), AfterValidator(_check_blend)
     ] = (Source(path=(SAMPLE,)),)

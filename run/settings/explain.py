@@ -21,7 +21,7 @@ _UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
 def all_fields(
     section: type[BaseModel] = Settings, prefix: str = ""
 ) -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, sections included. Items of a list of sections have no index."""
+    """Gives every dotted key, sections included. Items of a list of sections have no index."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for inner in _sections_in(field.annotation):
@@ -35,9 +35,9 @@ def _sections_in(annotation: Any) -> list[type[BaseModel]]:
 
 
 def show(value: Any) -> str:
-    """A value as it would be written in an override."""
+    """Gives a value as it would be written in an override."""
     text = value if isinstance(value, str) and value else json.dumps(value, default=str)
-    return printable(text[:200]) + "…" * (len(text) > 200)
+    return printable(text if len(text) <= 200 else f"{text[:200]}…")
 
 
 def explain_invalid(error: ValidationError) -> str:
@@ -56,7 +56,7 @@ def explain_invalid(error: ValidationError) -> str:
 
 
 def _setting_of(detail: ErrorDetails, fields: dict[str, FieldInfo]) -> tuple[str, str]:
-    """The schema's key, and the same with list indexes. pydantic's path also names union arms."""
+    """Gives an error's key, without and with list indexes. It drops pydantic's union arms."""
     key = shown = ""
     for position, part in enumerate(detail["loc"], 1):
         unknown = detail["type"] in _UNKNOWN_KEY and position == len(detail["loc"])

@@ -11,6 +11,8 @@ SMALLEST_POSITIVE = 1e-30
 
 
 class Section(BaseModel):
+    """A group of settings. It cannot be changed, and refuses keys that it does not know."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

@@ -8,6 +8,8 @@ from .fields import AbsolutePath, Count, PositiveAmount, Section
 
 
 class Health(Section):
+    """How nodes are checked before a launch, and watched while they train."""
+
     poll_seconds: PositiveAmount = 10.0
     """How often each node's GPUs, InfiniBand ports and kernel log are read."""
     max_temperature: PositiveAmount = 88.0

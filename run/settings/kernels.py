@@ -16,6 +16,13 @@ from .schema import Settings
 
 Kernels = Literal["transformer_engine", "torch"]
 
+# Set by the agent, because its ranks import before they are given their settings.
+WITHOUT_ENGINE = "OUTLAST_WITHOUT_ENGINE"
+
+HOW_TO_INSTALL = (
+    "In a clone of Outlast, run: pip install '.[transformer-engine]' && scripts/install-engine"
+)
+
 _LARGEST_HEAD = 256
 # Transformer Engine's library has user-buffer kernels for groups of these sizes only.
 _USER_BUFFER_GROUPS = (2, 4, 8, 16, 32)
@@ -33,12 +40,23 @@ def _is_installed(package: str) -> bool:
     return find_spec(package) is not None
 
 
+def may_use_engine(settings: Settings) -> bool:
+    """Whether the settings allow Transformer Engine. Ranks ask before they import Megatron.
+
+    `auto` leaves it out in fp32, for which it has no fused attention.
+    """
+    train = settings.train
+    return train.kernels == "transformer_engine" or (
+        train.kernels == "auto" and train.precision != "fp32"
+    )
+
+
 def needs_engine(settings: Settings) -> bool:
     return settings.train.kernels == "transformer_engine" or settings.train.precision == "fp8"
 
 
 def expected_kernels(settings: Settings) -> Kernels:
-    """Those that the ranks will choose, if `auto` finds GPUs. It imports none of them."""
+    """Gives the kernels that the ranks will choose if they find GPUs. It imports none."""
     if settings.train.device == "cpu" or not may_use_engine(settings):
         return "torch"
     present = needs_engine(settings) or ranks_have(settings, "transformer_engine")
@@ -52,6 +70,7 @@ def check_kernels(settings: Settings, kernels: Kernels | None = None) -> None:
 
 
 def broken_kernel_rules(settings: Settings, kernels: Kernels) -> list[str]:
+    """Gives a complaint for each setting that these kernels cannot train with on a GPU."""
     if settings.train.device == "cpu":
         return []
     if kernels == "torch":
@@ -71,7 +90,7 @@ def _head_size(settings: Settings, works: Callable[[int], bool], rule: str) -> I
 
 
 def _torch_attention(settings: Settings) -> Iterator[str]:
-    """Flash attention pads small heads, but takes no mask and no fp32."""
+    """Checks the head size. Flash attention pads small heads, but takes no mask and no fp32."""
     train = settings.train
     multiple = 4 if train.precision == "fp32" else 8
     masked = train.mask_documents or settings.parallel.context > 1
@@ -105,7 +124,8 @@ def _packing(settings: Settings) -> Iterator[str]:
     if not train.mask_documents:
         return
     rule = "must be 1 for train.mask_documents with Transformer Engine"
-    rule += ", though not with train.kernels=torch" * (train.precision != "fp8")
+    if train.precision != "fp8":
+        rule += ", though not with train.kernels=torch"
     yield from require("train.micro_batch", train.micro_batch, lambda size: size == 1, rule)
     yield from require("parallel.context", parallel.context, lambda size: size == 1, rule)
     two_documents = 2 * settings.model.heads // parallel.tensor * train.seq_len**2
@@ -139,7 +159,7 @@ def _user_buffers(settings: Settings) -> Iterator[str]:
 
 
 def _fp8(settings: Settings) -> Iterator[str]:
-    """Each dimension of a rank's matmuls is summed over in one of the three passes."""
+    """Checks every dimension of a rank's matmuls, since one of the three passes sums over each."""
     model, train, parallel = settings.model, settings.train, settings.parallel
     if train.precision != "fp8":
         return
@@ -162,20 +182,4 @@ def _fp8(settings: Settings) -> Iterator[str]:
             length * train.micro_batch % tokens == length % sequence_pieces(settings) == 0
         ),
         f"times train.micro_batch ({train.micro_batch}), must be a multiple of {tokens} for fp8",
-    )
-
-
-# Set by the agent, because its ranks import before they are given their settings.
-WITHOUT_ENGINE = "OUTLAST_WITHOUT_ENGINE"
-
-HOW_TO_INSTALL = (
-    "In a clone of Outlast, run: pip install '.[transformer-engine]' && scripts/install-engine"
-)
-
-
-def may_use_engine(settings: Settings) -> bool:
-    """`auto` leaves it out in fp32, for which it has no fused attention."""
-    train = settings.train
-    return train.kernels == "transformer_engine" or (
-        train.kernels == "auto" and train.precision != "fp32"
     )

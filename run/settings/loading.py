@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import UserError
+from ..system.files import is_file, is_there
 from ..system.logs import log
 from ..system.paths import absolute
 from ..system.small_files import read_text
@@ -45,14 +46,15 @@ def checked(tree: Tree) -> Settings:
 
 
 def read_tree(config: str, overrides: Sequence[str] = ()) -> Tree:
-    """The settings as they were written, unchecked."""
+    """Gives the settings as they were written, merged but unchecked."""
     return read_layers(config, overrides)[0]
 
 
 def read_layers(config: str, overrides: Sequence[str] = ()) -> tuple[Tree, list[Tree]]:
-    """Gives all of them merged, and then each file's and the overrides' by themselves."""
+    """Gives the merged tree, and the layers that made it: each file, then all the overrides."""
     path = _locate(config, Path.cwd())
-    files, changes = _read_with_parents(path, ()), list(map(_parse_override, overrides))
+    files = _read_with_parents(path, ())
+    changes = [_parse_override(override) for override in overrides]
     tree = reduce(_merge, [*files, *changes])
     tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
     return tree, [*files, reduce(_merge, changes, {})]
@@ -73,6 +75,7 @@ def run_dir_of(tree: Tree) -> Path | None:
 
 
 def recipes() -> dict[str, Path]:
+    """Gives the packaged recipes' files, by name."""
     folder = Path(str(resources.files("outlast.configs")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
@@ -80,7 +83,7 @@ def recipes() -> dict[str, Path]:
 def _locate(config: str, folder: Path) -> Path:
     known = recipes()
     try:
-        if (path := folder / Path(config).expanduser()).is_file():
+        if is_file(path := folder / Path(config).expanduser()):
             return path.absolute()
     except OSError as error:
         raise UserError(f"cannot read {show(config)}: {error.strerror}") from None
@@ -94,7 +97,7 @@ def _locate(config: str, folder: Path) -> Path:
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[Tree]:
-    """The file's settings, after those of each file that it extends."""
+    """Gives the file's settings, after those of each file that it extends."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
     if len(children) == MAX_FILES:
@@ -114,11 +117,15 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> list[Tree]:
 
 
 def _read(path: Path) -> Any:
-    """A run's own file means the folder that holds it. Teammates get it without its commands."""
+    """Parses one file.
+
+    A run's own file is adjusted to the folder that holds it now, and teammates get it without its
+    commands.
+    """
     if (root := run_holding(path)) is None:
         return parse_yaml(read_text(path), str(path))
     shared = path.with_name(SHARED_SETTINGS)
-    if not os.access(path, os.R_OK) and shared.exists():
+    if not os.access(path, os.R_OK) and is_there(shared):
         log.warning(f"the commands in {path} are private to its owner, and are left out")
         path = shared
     tree = parse_yaml(read_text(path), str(path))
@@ -150,7 +157,7 @@ def _merge(base: Tree, changes: Tree, top: bool = True) -> Tree:
 
 
 def _without_nulls(tree: Tree) -> Tree:
-    """A null stands for the setting's default."""
+    """Drops each null, so that the setting takes its default."""
     return {
         key: _without_nulls(value) if isinstance(value, dict) else value
         for key, value in tree.items()

@@ -22,6 +22,8 @@ WandbName = Annotated[str, AfterValidator(_part_of_a_path)]
 
 
 class Wandb(Section):
+    """Where and whether the run is published to Weights & Biases."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows WANDB_MODE if set; else online if you are logged in, and offline if not."""
     project: WandbName | None = None
@@ -37,6 +39,8 @@ class Wandb(Section):
 
 
 class Prometheus(Section):
+    """Where and whether the run serves metrics to Prometheus."""
+
     port: Annotated[Positive, Field(le=65535)] | None = None
     """Serves metrics on this port of the supervisor's host. Unless set, nothing is served."""
     address: Annotated[str, Field(min_length=1)] = "127.0.0.1"

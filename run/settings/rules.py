@@ -8,8 +8,44 @@ from typing import get_args
 
 from .schema import NodeFault, Settings
 
+# These are far above any real run's values. Past them, arithmetic overflows or planning never ends.
+# Every other number is limited by its type, in fields.py.
+CEILINGS = {
+    "model.layers": 1024,
+    "model.hidden": 1_000_000,
+    "model.ffn": 10_000_000,
+    "model.heads": 4096,
+    "model.vocab": 10_000_000,
+    "train.steps": 1_000_000_000,
+    "train.seq_len": 100_000_000,
+    "train.global_batch": 1_000_000,
+    "cluster.nodes": 50_000,
+    "cluster.spares": 4096,
+    "cluster.ranks_per_node": 128,
+}
+# poll(2) takes its timeout as 32 bits of milliseconds, which is 24 days.
+MAX_SECONDS = 1_000_000
+
+
+def exceeded_ceilings(settings: Settings) -> list[str]:
+    """Gives a complaint for each number that is above its ceiling."""
+    problems = []
+    for key, value in _numbers(settings):
+        ceiling = MAX_SECONDS if key.endswith("_seconds") else CEILINGS.get(key)
+        if ceiling is not None and value > ceiling:
+            problems.append(f"{key}={value}: should be at most {ceiling:,}.")
+    return problems
+
+
+def _numbers(settings: Settings) -> Iterator[tuple[str, float]]:
+    for name, section in settings.model_dump().items():
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if isinstance(value, int | float):
+                yield f"{name}.{key}", value
+
 
 def broken_rules(settings: Settings) -> list[str]:
+    """Gives the complaints of the first group of rules that the settings break."""
     # Later groups divide by what earlier ones have checked.
     for group in (_shape, _layout, _batch, _kernels, _faults):
         if problems := list(group(settings)):
@@ -27,6 +63,7 @@ def require(key: str, value: int, works: Callable[[int], bool], rule: str) -> It
 
 
 def sequence_pieces(settings: Settings) -> int:
+    """Gives the number of pieces that context and sequence parallelism cut a sequence into."""
     parallel = settings.parallel
     pieces = 2 * parallel.context if parallel.context > 1 else 1
     return pieces * (parallel.tensor if parallel.sequence else 1)
@@ -136,36 +173,3 @@ def _faults(settings: Settings) -> Iterator[str]:
     for rank in settings.profile.ranks:
         if rank >= settings.ranks:
             yield f"profile.ranks: the last rank is {settings.ranks - 1}. Try profile.ranks=[0]."
-
-
-CEILINGS = {
-    "model.layers": 1024,
-    "model.hidden": 1_000_000,
-    "model.ffn": 10_000_000,
-    "model.heads": 4096,
-    "model.vocab": 10_000_000,
-    "train.steps": 1_000_000_000,
-    "train.seq_len": 100_000_000,
-    "train.global_batch": 1_000_000,
-    "cluster.nodes": 50_000,
-    "cluster.spares": 4096,
-    "cluster.ranks_per_node": 128,
-}
-# poll(2) takes its timeout as 32 bits of milliseconds, which is 24 days.
-MAX_SECONDS = 1_000_000
-
-
-def exceeded_ceilings(settings: Settings) -> list[str]:
-    return [
-        f"{key}={value}: should be at most {ceiling:,}."
-        for key, value in _numbers(settings)
-        if value
-        > (ceiling := MAX_SECONDS if key.endswith("_seconds") else CEILINGS.get(key, value))
-    ]
-
-
-def _numbers(settings: Settings) -> Iterator[tuple[str, float]]:
-    for name, section in settings.model_dump().items():
-        for key, value in section.items() if isinstance(section, dict) else ():
-            if isinstance(value, int | float):
-                yield f"{name}.{key}", value

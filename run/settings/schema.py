@@ -12,6 +12,8 @@ from .slurm import Slurm
 
 
 class Run(Section):
+    """Where a run lives, and its seed."""
+
     dir: AbsolutePath = Field("runs/run", validate_default=True)
     """The run's folder. Unless set, `runs/` and the name of the recipe or file."""
     seed: Count = Field(1, lt=2**31)
@@ -19,6 +21,8 @@ class Run(Section):
 
 
 class RopeScaling(Section):
+    """Llama 3.1's scaling of RoPE's frequencies, for long contexts."""
+
     factor: PositiveAmount = 8.0
     """How far Llama 3.1's scaling stretches the low frequencies."""
     low_freq_factor: PositiveAmount = 1.0
@@ -30,6 +34,8 @@ class RopeScaling(Section):
 
 
 class Model(Section):
+    """The Llama's shape, and where its initial weights come from."""
+
     layers: Positive = 4
     """Transformer layers."""
     hidden: Positive = 64
@@ -61,6 +67,8 @@ class Model(Section):
 
 
 class Train(Section):
+    """The length of the run, its batches, and how each step is computed."""
+
     steps: Positive = 100
     """The step at which the run is finished."""
     seq_len: Positive = 64
@@ -90,6 +98,8 @@ class Train(Section):
 
 
 class Optimizer(Section):
+    """AdamW, and its learning rate's schedule."""
+
     lr: PositiveAmount = 3e-4
     """Peak learning rate."""
     final_lr_fraction: Amount = Field(0.1, le=1)
@@ -115,6 +125,8 @@ class Optimizer(Section):
 
 
 class Parallel(Section):
+    """How ranks share the model. Data parallelism takes the ranks that are left."""
+
     tensor: Positive = 1
     """Ranks that share each layer's matrices."""
     pipeline: Positive = 1
@@ -141,6 +153,8 @@ class Parallel(Section):
 
 
 class Cluster(Section):
+    """The nodes that a run trains on, and its spares."""
+
     nodes: Positive = 1
     """Nodes that train."""
     spares: Count = 0
@@ -160,6 +174,8 @@ class Cluster(Section):
 
 
 class Checkpoint(Section):
+    """How often state is saved to memory and to disk, and which checkpoints are kept."""
+
     every_steps: Positive | Auto = "auto"
     """Steps between checkpoints on disk."""
     keep: Positive = 3
@@ -178,18 +194,23 @@ class Checkpoint(Section):
     """The network interface that carries snapshots to buddies. Unless set, the control one."""
 
     def is_milestone(self, step: int) -> bool:
+        """Whether this step is always saved."""
         every = self.milestone_every_steps
         return self.is_kept(step) or (every > 0 and step % every == 0)
 
     def has_job(self, step: int) -> bool:
+        """Whether `milestone_command` is run on this step's checkpoint."""
         return bool(self.milestone_command) and self.is_milestone(step)
 
     def is_kept(self, step: int) -> bool:
+        """Whether this step's checkpoint is never removed."""
         every = self.keep_every_steps
         return step in self.keep_steps or (every > 0 and step % every == 0)
 
 
 class Watchdog(Section):
+    """When a silence counts as a hang or a lost node, and a slow rank as a straggler."""
+
     hang_seconds: PositiveAmount | Auto = "auto"
     """How long a step may make no progress. `auto` learns it from the run's step times."""
     startup_seconds: PositiveAmount = 1200.0
@@ -205,6 +226,8 @@ class Watchdog(Section):
 
 
 class Numerics(Section):
+    """What is done about NaNs, loss spikes and silent corruption."""
+
     on_nan: Literal["stop", "skip"] = "stop"
     """Whether to `stop`, or `skip` the batch, if a NaN recurs when its step is replayed."""
     spike_ratio: PositiveAmount = Field(1.25, gt=1)
@@ -218,6 +241,8 @@ class Numerics(Section):
 
 
 class Recovery(Section):
+    """How a run restarts after a failure, when it gives up, and whom it tells."""
+
     standby: bool | Auto = "auto"
     """Keeps the next attempt's ranks waiting, imports done. `auto`: where memory allows."""
     fork_ranks: bool = True
@@ -239,6 +264,8 @@ class Recovery(Section):
 
 
 class Profile(Section):
+    """Which steps and ranks torch's profiler traces."""
+
     steps: tuple[Positive, ...] = ()
     """Steps to trace with torch's profiler."""
     ranks: tuple[Count, ...] = (0,)
@@ -262,6 +289,8 @@ NodeFault = Literal["kill_node", "freeze_node", "slow_buddy", "slow_disk"]
 
 
 class Fault(Section):
+    """A fault to inject, for testing recovery."""
+
     kind: Literal[RankFault, NodeFault]
     """What goes wrong."""
     step: Positive
@@ -277,6 +306,8 @@ class Fault(Section):
 
 
 class Settings(Section):
+    """All the settings of a run."""
+
     version: Literal[1] = 1
     """The version of the settings format."""
     run: Run = Field(default_factory=Run)

@@ -36,6 +36,8 @@ Time = Annotated[str, BeforeValidator(_time)]
 
 
 class Slurm(Section):
+    """What a run asks Slurm for, and how it behaves inside a job."""
+
     enabled: bool = True
     """Inside an allocation, `outlast run` uses its nodes. If false, it simulates nodes on one."""
     account: Line | None = None
@@ -78,7 +80,7 @@ class Slurm(Section):
     """How often Slurm is asked about the time limit, preemption and drained nodes."""
 
     def option(self, name: str) -> str | None:
-        """The value that `options` gives one of sbatch's, such as `--segment`."""
+        """Gives the value that `options` has for one of sbatch's, such as `--segment`."""
         given = dict(each.partition("=")[::2] for each in self.options)
         return given.get(name)
 

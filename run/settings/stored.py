@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ..system.files import is_same, write_atomically
+from ..system.files import is_same, is_there, write_atomically
 from ..system.globbing import matching_in
 from .commands import commands_in, without_commands
 from .schema import Settings
@@ -16,11 +16,13 @@ Tree = dict[str, Any]
 SETTINGS = "settings.yaml"
 SHARED_SETTINGS = "settings-shared.yaml"
 
-# A copy may read what only the original has, but it never writes there.
+# The settings that name a place to write. A copied run may read what only its original has, but it
+# never writes there.
 _WRITTEN_TO = ("cache", "history")
 
 
 def store_settings(folder: Path, settings: Settings) -> None:
+    """Writes settings.yaml into the folder, with every setting spelled out."""
     store_tree(folder, settings.model_dump(mode="json"))
 
 
@@ -50,21 +52,21 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def run_holding(path: Path) -> Path | None:
-    """The folder of the run that stored this settings file. None if it is a user's own file."""
+    """Gives the folder of the run that stored this settings file, or None for a user's own."""
     path = path.resolve() if path.is_symlink() else path
     if path.name not in (SETTINGS, SHARED_SETTINGS):
         return None
     folder = path.parent
-    if folder.parent.name == "jobs" and (folder / "train.sbatch").exists():
+    if folder.parent.name == "jobs" and is_there(folder / "train.sbatch"):
         return folder.parent.parent
     signs = ("journal/0001", "checkpoints/step-*/manifest.json")
     return folder if any(matching_in(folder, sign) for sign in signs) else None
 
 
 def relocated(tree: Tree, root: Path) -> Tree:
-    """A run's stored settings, for the folder in which the run lies now.
+    """Adjusts a run's stored settings to `root`, the folder in which the run lies now.
 
-    Paths into the folder that it was stored in, such as its tokenizer's, move with it.
+    Paths into the folder that they were stored in, such as its tokenizer's, move with it.
     """
     run = tree.get("run", {})
     if not isinstance(run, dict):
@@ -87,7 +89,7 @@ def relocated(tree: Tree, root: Path) -> Tree:
 
 
 def relocated_path(path: str, before: Path, root: Path, *, is_written_to: bool = False) -> str:
-    """Where a path leads once the run in `before` has been moved or copied to `root`."""
+    """Gives where a path leads once the run in `before` has been moved or copied to `root`."""
     if not Path(path).is_relative_to(before):
         return path
     inside = Path(path).relative_to(before)

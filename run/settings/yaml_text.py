@@ -39,7 +39,8 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Stops at a limit, where PyYAML would first read everything, and slowly."""
         _check_limits(self._depth, self._values)
-        self._depth, self._values = self._depth + 1, self._values + 1
+        self._depth += 1
+        self._values += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
@@ -82,6 +83,7 @@ _Loader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
 def parse_yaml(content: str | bytes, origin: str) -> Any:
+    """Parses one document, or raises UserError that names `origin` and the line."""
     text = content if isinstance(content, str) else as_text(content)
     try:
         loader = _Loader(text)
@@ -106,7 +108,7 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
 
 
 def _likely_slip(text: str) -> str:
-    """Those that cannot be seen in an editor."""
+    """Gives a hint about a mistake that an editor does not show: a tab or a no-break space."""
     for number, line in enumerate(text.splitlines(), 1):
         if line.lstrip(" ").startswith("\t"):
             return f". Line {number} is indented with a tab: use spaces."
@@ -116,8 +118,9 @@ def _likely_slip(text: str) -> str:
 
 
 def _check_expanded(root: yaml.Node) -> None:
-    """A few lines of aliases can stand for billions of values."""
-    pending, values, characters = [(root, 0)], 1, 0
+    """Applies the limits with aliases expanded, since a few can stand for billions of values."""
+    pending = [(root, 0)]
+    values, characters = 1, 0
     while pending:
         node, depth = pending.pop()
         if isinstance(node, yaml.ScalarNode):

@@ -18,6 +18,8 @@ _KEPT_BYTES = 4_000_000
 
 @dataclass(frozen=True)
 class CommandResult:
+    """How a program ended, and the end of what it wrote."""
+
     status: int | None
     """None if it could not start or ran out of time, and then `errors` ends with which."""
     output: str
@@ -32,7 +34,7 @@ class CommandResult:
 def run_command(
     command: Sequence[str], seconds: float, variables: Mapping[str, str] | None = None
 ) -> CommandResult:
-    """However this ends, the program and its children do too."""
+    """Runs a program for up to `seconds`. However this ends, it and its children end too."""
     # Not pipes, which a stray child would hold open, and not /tmp, which may be what is wrong.
     with _memory_file() as output, _memory_file() as errors:
 

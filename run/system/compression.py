@@ -31,7 +31,7 @@ _ZSTD_PIECE_BYTES = 1024
 
 
 def decompressed(file: BufferedReader) -> Iterator[bytes]:
-    """Chunks of any size. Those before a damaged place are given before the error."""
+    """Gives the content in chunks of any size. Those before any damage come before the error."""
     total = 0
     for chunk in filter(None, _chunks(file)):
         total += len(chunk)
@@ -51,7 +51,7 @@ def _chunks(file: BufferedReader) -> Iterator[bytes]:
 
 
 def _unzstd(file: BufferedReader) -> Iterator[bytes]:
-    """zstandard's own stream reader takes a truncated file for a whole one."""
+    """Decompresses frame by frame. zstandard's stream reader takes a truncated file for whole."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
     frame = decompressor.decompressobj()
     while data := (frame.unused_data if frame.eof else b"") or file.read(_ZSTD_PIECE_BYTES):

@@ -1,4 +1,4 @@
-"""Text as editors and shells save it, Windows' included."""
+"""Decodes text as editors and shells save it, Windows' included."""
 
 import codecs
 import json
@@ -20,6 +20,6 @@ def as_utf8(chunks: Iterator[bytes], errors: Literal["strict", "replace"]) -> It
 
 
 def as_text(content: bytes) -> str:
-    """Bytes that cannot be decoded become U+FFFD, which does no harm in a comment."""
+    """Decodes a whole file. Bad bytes become U+FFFD, which does no harm in a comment."""
     text = b"".join(as_utf8(iter([content]), "replace")).decode(errors="replace")
     return text.removesuffix("\x1a")  # DOS's end-of-file mark

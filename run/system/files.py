@@ -1,8 +1,10 @@
-"""Writes that a reader sees whole or not at all, on NFS and Lustre too."""
+"""File operations that hold on NFS and Lustre: atomic writes, and lookups that hide no error."""
 
 import contextlib
+import errno
 import os
 import secrets
+import stat
 from collections.abc import Buffer, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +15,7 @@ from ..errors import CannotList
 def write_atomically(
     path: Path, content: Buffer, *, durable: bool = True, private: bool = False
 ) -> None:
+    """Writes a file so that readers see all of it or none. A `durable` one is fsynced."""
     with replacing(path, durable=durable, private=private) as file:
         file.write(content)
 
@@ -38,7 +41,7 @@ def replacing(path: Path, *, durable: bool = True, private: bool = False) -> Ite
 
 
 def names_in(folder: Path) -> list[str]:
-    """Sorted, and none if there is no such folder. A glob would take any error for no names."""
+    """Lists a folder in order, or gives [] if there is none. Unlike a glob, it hides no error."""
     try:
         return sorted(path.name for path in folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -48,12 +51,31 @@ def names_in(folder: Path) -> list[str]:
 
 
 def is_there(path: Path) -> bool:
-    """Like `Path.exists`, which from Python 3.14 takes a storage error for a missing file."""
+    """Whether the path exists. It raises on a storage error, as `is_file` and `is_folder` do.
+
+    From Python 3.14, pathlib's own methods take any error for a missing file.
+    """
+    return _mode(path) is not None
+
+
+def is_file(path: Path) -> bool:
+    return stat.S_ISREG(_mode(path) or 0)
+
+
+def is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(_mode(path) or 0)
+
+
+def _mode(path: Path) -> int | None:
+    """Gives the file's type and permissions, or None if the path leads to nothing."""
     try:
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
+        return path.stat().st_mode
+    except ValueError:  # it holds a character that no name can
+        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
 
 
 def is_same(path: Path, other: Path) -> bool:
@@ -76,7 +98,7 @@ def is_another(path: Path, other: Path) -> bool:
 
 
 def look_again(folder: Path) -> None:
-    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    """Opens the folder, which makes NFS forget that a name in it was missing a moment ago."""
     with contextlib.suppress(FileNotFoundError):
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 

@@ -1,4 +1,4 @@
-"""A full disk or a file server's outage usually passes, so what a run cannot do without waits."""
+"""Waits out a full disk or a file server's outage, since either usually passes."""
 
 import errno
 import os
@@ -26,6 +26,7 @@ def once_there_is_room[T](work: Callable[[], T], seconds: float) -> T:
 
 
 def once_storage_answers[T](work: Callable[[], T], seconds: float) -> T:
+    """Repeats `work` while the storage is out of reach, and raises its error after `seconds`."""
     return _outwait(_OUT_OF_REACH, "the storage", work, seconds)
 
 
@@ -52,14 +53,20 @@ def _outwait[T](numbers: Container[int], awaited: str, work: Callable[[], T], se
 
 
 def _cause_among(numbers: Container[int], error: BaseException | None) -> OSError | None:
-    """Readers turn an OSError into a UserError that names the file."""
+    """Gives the OSError behind an error, if it has one of these numbers.
+
+    Readers turn an OSError into a UserError that names the file, so it looks behind those.
+    """
     while isinstance(error, UserError):
         error = error.__context__
     return error if isinstance(error, OSError) and error.errno in numbers else None
 
 
 def await_room(folder: Path, seconds: float) -> None:
-    """For work that cannot be repeated. It writes, since free space says nothing of quotas."""
+    """Waits until the folder has room, before work that cannot be repeated.
+
+    It writes a file to find out, since free space says nothing of quotas.
+    """
     probe, content = folder / f".room-{secrets.token_hex(4)}", os.urandom(_ENOUGH_BYTES)
     once_there_is_room(lambda: write_atomically(probe, content), seconds)
     probe.unlink()

@@ -8,7 +8,10 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*:/")
 
 
 def absolute(path: str) -> str:
-    """Raises ValueError, with a rule that begins with "should", for what cannot be a path."""
+    """Expands `~` and makes the path absolute.
+
+    For what cannot be a path, it raises ValueError with a rule that begins with "should".
+    """
     if not path or "\0" in path:
         raise ValueError("should be a path")
     if _URL.match(path):  # as a path, s3://bucket/x would be a new folder named `s3:`

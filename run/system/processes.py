@@ -32,18 +32,18 @@ class ProcessId(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
-        """Of a process here that has not been reaped."""
+        """Identifies a process on this host that has not been reaped."""
         return cls(socket.gethostname(), pid, _pid_space(), int(_stat(pid)[_START_TICKS]))
 
     def is_alive(self) -> bool | None:
-        """None when that cannot be seen from here."""
+        """Whether the process is running, or None if that cannot be seen from here."""
         if self.pid_space != _pid_space():
             return None
         stat = _stat(self.pid)
         return bool(stat) and stat[_STATE] != "Z" and int(stat[_START_TICKS]) == self.start_ticks
 
     def kill(self, seconds: float) -> None:
-        """If it can be seen from here. Waits that long for it to go."""
+        """Kills the process if it can be seen from here, and waits up to `seconds` for it to go."""
         deadline = time.monotonic() + seconds
         with contextlib.suppress(ProcessLookupError):
             while self.is_alive() and time.monotonic() < deadline:
@@ -64,7 +64,7 @@ def _stat(pid: int) -> list[str]:
 
 
 def seconds_alive() -> float:
-    """Since Outlast began to run in this process.
+    """Gives the time since Outlast began to run in this process.
 
     The kernel's start time would include whatever the process did before an `exec`, such as a
     wrapper that installs Outlast or waits for something.
@@ -73,7 +73,10 @@ def seconds_alive() -> float:
 
 
 def exit_code(pid: int) -> int | None:
-    """Of another parent's dead child, negative for a signal. None once it has been reaped."""
+    """Gives the exit code of another parent's dead child, or None once it has been reaped.
+
+    The code is negative for a signal.
+    """
     stat = _stat(pid)
     if not stat or stat[_STATE] != "Z":
         return None
@@ -81,7 +84,10 @@ def exit_code(pid: int) -> int | None:
 
 
 def nice_session(pid: int, nice: int) -> None:
-    """Outside a cgroup, Linux shares the CPU between sessions first, and each rank has its own."""
+    """Sets the CPU priority of a process's session.
+
+    Outside a cgroup, Linux shares the CPU between sessions first, and each rank has its own.
+    """
     with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
         while True:
             try:
@@ -92,20 +98,20 @@ def nice_session(pid: int, nice: int) -> None:
 
 
 def name_process(name: str) -> None:
-    """For `top` and `ps -e`, since a fork keeps its parent's command line. At most 15 bytes."""
+    """Sets the name, of up to 15 bytes, that `top` shows. A fork keeps its parent's otherwise."""
     Path("/proc/self/comm").write_text(name)
 
 
 def die_with_parent() -> None:
-    """The kernel does the killing, so it works on a process that is stopped or stuck."""
+    """Has the kernel kill this process when its parent dies, even if it is stopped or stuck."""
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def wake_when_orphaned() -> None:
-    """A process that is stopped then gets to notice that its parent has died."""
+    """Has the kernel continue this process, if it is stopped, when its parent dies."""
     prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def adopt_orphans() -> None:
-    """Descendants that lose their parent become this process's children, for it to reap."""
+    """Makes descendants that lose their parent this process's children, for it to reap."""
     prctl(_PR_SET_CHILD_SUBREAPER, 1)

@@ -16,7 +16,7 @@ MALFORMED = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """A file that the user gave."""
+    """Reads a text file that the user gave, in any usual encoding, or raises UserError."""
     try:
         return as_text(_read(path, most_bytes))
     except OSError as error:
@@ -24,7 +24,7 @@ def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_json[T](path: Path, kind: type[T]) -> T:
-    """A file that Outlast wrote. Raises OSError, or ValueError if it is not a `kind`."""
+    """Reads a file that Outlast wrote. Raises OSError, or ValueError if it is not a `kind`."""
     try:
         return msgspec.json.decode(_read(path, MAX_JSON_BYTES), type=kind)
     except MALFORMED as error:

@@ -17,12 +17,12 @@ _LIBRARIES = ("torch", "megatron-core", "transformer-engine", "triton", "numpy",
 
 @functools.cache
 def rank_software() -> dict[str, str]:
-    """The hash of Outlast's source, and the libraries' versions. Cached, as imports are."""
+    """Gives the hash of Outlast's source and the libraries' versions, as first seen here."""
     return {"code": _own_code()} | _installed()
 
 
 def supervisor_software(script: Sequence[str], *, in_image: bool) -> dict[str, str]:
-    """What the supervisor can tell. The libraries in a container image are the ranks' to report."""
+    """Gives the versions that a supervisor can see. An image's are the ranks' to report."""
     found = {"code": _own_code()} | ({} if in_image else _installed())
     if script and Path(script[0]).is_file():
         found["script"] = _digest([Path(script[0])])
@@ -30,6 +30,7 @@ def supervisor_software(script: Sequence[str], *, in_image: bool) -> dict[str, s
 
 
 def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """Gives a sentence that names each version that has changed, or None if none has."""
     changes = [
         f"{name} was {before[name]} and is now {version}"
         for name, version in now.items()

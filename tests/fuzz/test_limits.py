@@ -3,23 +3,24 @@
 import bz2
 import gzip
 import lzma
-import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 import zstandard
 
-from outlast.launch.diagnosis import diagnose, places, read_logs
+from outlast.launch.diagnosis import diagnose, places, read_logs, scanner
 from outlast.launch.history import NodeRecord, read_records, write_record
+from outlast.launch.topology import hostlist
 from outlast.launch.topology.formats import read_topology
 from outlast.run.errors import UserError
-from outlast.run.journal import reading
+from outlast.run.journal import events, reading
 from outlast.run.journal.state import RunState
+from outlast.run.link import framing
 from outlast.run.schedule.resuming import check_schedule
 from outlast.run.schedule.values import with_values
-from outlast.run.settings import load_settings, yaml_text
-from outlast.run.settings.rules import CEILINGS
+from outlast.run.settings import data, fields, load_settings, loading, yaml_text
+from outlast.run.settings.rules import CEILINGS, MAX_SECONDS
 from outlast.run.system import compression, small_files
 from outlast.train.prepare import streams
 from outlast.train.prepare.readers import ReadOptions, read_blocks
@@ -37,10 +38,32 @@ def write(tmp_path):
     return write
 
 
-def test_the_page_gives_the_constants():
-    rows = re.findall(r"\| ([\d,]+) \| `([\w.]+)` \|$", PAGE, re.MULTILINE)
-    assert len(rows) > 10
-    assert rows == [(f"{pkgutil.resolve_name(f'outlast.{name}'):,}", name) for _, name in rows]
+LIMITS = {
+    "Bytes of a settings file": small_files.MAX_TEXT_BYTES,
+    "Values in a YAML file": yaml_text.MAX_VALUES,
+    "Levels of nesting": yaml_text.MAX_DEPTH,
+    "Files in a chain": loading.MAX_FILES,
+    "Paths in `data.paths`": data.MAX_PATHS,
+    "Any number": fields.LARGEST,
+    "Any setting that ends in `_seconds`": MAX_SECONDS,
+    "Names in a host list": hostlist.MOST_NAMES,
+    "Characters in a host's name": hostlist.LONGEST_NAME,
+    "Bytes in a line of a corpus": streams.MAX_LINE_BYTES,
+    "Times that a compressed corpus": compression.MAX_EXPANSION,
+    "Bytes that may come out": compression.ANY_EXPANSION_BYTES,
+    "Clues kept from logs": scanner.MAX_CLUES,
+    "Names taken from all the host and task lists": places.MAX_LISTED_NAMES,
+    "Bytes in a message": framing.MAX_MESSAGE_BYTES,
+    "Bytes in a journal's line": small_files.MAX_JSON_BYTES,
+    "A step, a time, or a count": events.LARGEST,
+}
+"""The code's value for each row of the page, in order, by the words that the row begins with."""
+
+
+def test_the_page_gives_the_codes_values():
+    rows = re.findall(r"^\| ([^`|][^|]*) \| ([\d,]+) \|$", PAGE, re.MULTILINE)
+    for (text, value), (words, limit) in zip(rows, LIMITS.items(), strict=True):
+        assert (text[: len(words)], value) == (words, f"{limit:,}")
     ceilings = re.findall(r"^\| `([\w.]+)` \| ([\d,]+) \|$", PAGE, re.MULTILINE)
     assert ceilings == [(key, f"{most:,}") for key, most in CEILINGS.items()]
 

@@ -5,7 +5,8 @@ import pytest
 
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
-from outlast.run.journal.reading import Follower, Overtaken, read_events
+from outlast.run.journal import reading
+from outlast.run.journal.reading import Follower, Overtaken, read_events, read_tail
 from support.scripted_run import ScriptedRun, settings_for
 
 STALE = msgspec.json.encode(ev.Step(1, 99, 9.0, 1.0)) + b"\n"
@@ -65,3 +66,27 @@ def test_a_newer_format_is_refused(tmp_path, segments):
     segments[1].write_text('{"event":"started","version":99}\n')
     with pytest.raises(UserError, match="upgrade Outlast"):
         list(Follower(tmp_path / "run/journal").news())
+
+
+def test_every_way_of_reading_skips_an_overlong_line(tmp_path, segments, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_JSON_BYTES", 10_000)
+    journal, padded = tmp_path / "run/journal", b'"step":15,' + b" " * 25_000
+    segments[1].write_bytes(segments[1].read_bytes().replace(b'"step":15,', padded))
+    for events in (read_events(journal), Follower(journal).news(), read_tail(journal, 10**6)):
+        steps = [event.step for event in events if isinstance(event, ev.Step) and event.step > 9]
+        assert steps == [step for step in range(10, 21) if step != 15]
+
+
+def test_a_follower_reads_on_beyond_one_batch(tmp_path, segments, monkeypatch):
+    monkeypatch.setattr(reading, "_BATCH_LINES", 3)
+    journal = tmp_path / "run/journal"
+    assert list(Follower(journal).news()) == list(read_events(journal))
+
+
+def test_the_tail_has_only_whole_lines_and_costs_no_warning(tmp_path, segments, capsys):
+    journal = tmp_path / "run/journal"
+    last_three = sum(map(len, segments[1].read_bytes().splitlines(keepends=True)[-3:]))
+    grow(journal, segments[1], unfinished := STALE[:-1])
+    assert read_tail(journal, last_three + len(unfinished) + 5) == list(read_events(journal))[-3:]
+    assert read_tail(tmp_path / "no journal", 1000) == []
+    assert capsys.readouterr().err == ""

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from outlast.run import requests
-from outlast.run.checkpoint.snapshot import Damaged
+from outlast.run.checkpoint.folder import list_checkpoints
+from outlast.run.checkpoint.snapshot import Damaged, NewerFormat
 from outlast.run.checkpoint.stored import CheckpointReader
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
@@ -163,3 +164,26 @@ def test_nothing_counts_as_saved_beneath_a_lost_mount(tmp_path):
         mount.unlink()
     mount.symlink_to(tmp_path)
     assert start.end().checkpoints.steps() == [1]
+
+
+def test_a_start_passes_over_a_damaged_manifest_and_leaves_the_older_checkpoint(tmp_path):
+    first = Start(tmp_path).commit(3).train(4).leave(4)
+    checkpoints = first.checkpoints
+    checkpoints.commit(first.attempt, 4)  # it dies before the event
+    first.journal.close()
+    (checkpoints.path(4) / "manifest.json").write_text('{"version":0,"step":4,"shards":[]}')
+    assert Start(tmp_path).end("stopped").recovered == []
+    listed = [(each.step, each.valid) for each in list_checkpoints(checkpoints)]
+    assert listed == [(3, True), (4, False)]
+
+
+def test_a_start_refuses_a_newer_releases_checkpoint_and_leaves_it_in_place(tmp_path):
+    first = Start(tmp_path, "{keep: 1}").commit(3).train(4).leave(4)
+    checkpoints, past = first.checkpoints, first.journal.state.copy()
+    checkpoints.commit(first.attempt, 4)
+    (checkpoints.path(4) / "manifest.json").write_text('{"version": 2}')
+    with pytest.raises(NewerFormat):
+        first.store.recover(past)
+    first.end("failed")
+    assert checkpoints.steps() == [3, 4]
+    assert not checkpoints.damaged.exists()

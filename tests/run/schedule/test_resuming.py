@@ -15,7 +15,7 @@ def resume(before, after, data="same", step=50):
     return check_schedule(past, load_settings("toy", [*before, *after]), data, [])
 
 
-def test_changes_that_keep_the_course_are_announced():
+def test_changes_that_leave_the_training_as_it_is_are_announced():
     assert resume([], []) == []
     assert resume([], ["train.steps=300", "cluster.nodes=2"]) == [
         "train.steps was 200 and is now 300",
@@ -35,7 +35,7 @@ def test_precisions_may_change_as_the_stored_state_is_fp32_under_all_of_them():
 @pytest.mark.parametrize(
     "change", ["model.layers=2", "run.seed=9", "optimizer.schedule=wsd", "train.seq_len=32"]
 )
-def test_a_changed_course_is_refused_by_name(change):
+def test_a_change_to_the_training_is_refused_by_name(change):
     with pytest.raises(UserError, match=f"{change.partition('=')[0]} was"):
         resume([], [change])
 

@@ -17,7 +17,9 @@ from outlast.train.failures import describe_failure
 ON_A_FULL_DISK = """
 import contextlib, sys
 from pathlib import Path
-from outlast.run import opening
+from types import SimpleNamespace
+from outlast.run.control import opening
+from outlast.run.system import outages
 from outlast.run.errors import UserError
 from outlast.run.journal.reading import epochs
 from outlast.run.settings import load_settings
@@ -35,7 +37,7 @@ try:
     open_and_close("watchdog.storage_seconds=0.01")
 except UserError as error:
     print(error)
-opening.say = lambda text: (print(text), (disk / "filler").unlink())
+outages.log = SimpleNamespace(warning=lambda text: (print(text), (disk / "filler").unlink()))
 open_and_close()
 print(epochs(disk / "run/journal"))
 """
