@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..run.errors import UserError
-from ..run.system.logs import log
 from ..run.text import plural
 from .arguments import CoolDown, DryRun, Overrides, Run, Wait, local_path
 from .output import echo
@@ -135,7 +134,6 @@ def fork(
     from ..run.control.forking import make_fork, plan_fork
     from ..run.control.preview import preview
     from ..run.directory import RunDirectory
-    from ..run.saving.readers import reading
 
     source = RunDirectory.existing(run)
     folder = local_path(output)
@@ -146,21 +144,7 @@ def fork(
         echo(line)
     if dry_run:
         return
-    # First, since a live run could prune it while it is being verified.
-    pinned_here = False
-    try:
-        if not source.checkpoints.is_pinned(at):
-            source.checkpoints.pin(at, f"forked to {folder}")
-            pinned_here = True
-    except OSError as error:
-        log.warning(f"step {at} cannot be pinned ({error.strerror}). The fork has its own copy.")
-    try:
-        with reading(source, at):
-            make_fork(planned)
-    except BaseException:
-        if pinned_here:
-            source.checkpoints.unpin(at)
-        raise
+    make_fork(planned)
     settings = shlex.quote(str(RunDirectory(folder).settings))
     echo(
         f"Forked after step {at}. To train it: outlast run {settings}, or outlast submit {settings}"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ..run.control.opening import Allocation
+from ..run.control.opening import ScheduledJob
 from .channel import Address
 from .history import Exclusions as Exclusions
 
@@ -39,7 +39,7 @@ class StartReport:
     """The first error that it gave."""
 
 
-class Job(Allocation, Protocol):
+class Job(ScheduledJob, Protocol):
     """An allocation of nodes for a limited time, and the way to the next one.
 
     Every call may block, and raises UserError if it fails.

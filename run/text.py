@@ -10,7 +10,7 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that others' text cannot command the terminal that shows it."""
+    """Escapes control characters, so that text from elsewhere cannot command the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -14,7 +14,7 @@ import pytest
 from outlast.run import requests
 from outlast.run.checkpoint.folder import list_checkpoints
 from outlast.run.checkpoint.stored import CheckpointReader, checkpoint_name, shard_name
-from outlast.run.control.forking import make_fork, plan_fork
+from outlast.run.control.forking import plan_fork, write_fork
 from outlast.run.directory import RunDirectory
 from support.fuzzing import SCALE
 from support.rankless import NODES, RanklessRun
@@ -131,7 +131,7 @@ class Story:
         if steps := self.sound_steps():
             self.step, self.kept = self.dice.choice(steps), set()
             source = RunDirectory(self.move_on())
-            make_fork(plan_fork(source, self.step, self.folder, {}, None))
+            write_fork(plan_fork(source, self.step, self.folder, {}, None))
         await self.start()
 
     async def copy(self):

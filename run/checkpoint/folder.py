@@ -260,8 +260,13 @@ def list_checkpoints(checkpoints: CheckpointFolder) -> list[ListedCheckpoint]:
     """Verifies every checkpoint, which reads all their bytes, and describes each."""
     listing = []
     for step in checkpoints.steps():
-        marks = checkpoints.is_pinned(step), checkpoints.is_held(step), checkpoints.is_kept(step)
-        listed = ListedCheckpoint(step, str(checkpoints.path(step)), *marks)
+        listed = ListedCheckpoint(
+            step,
+            str(checkpoints.path(step)),
+            pinned=checkpoints.is_pinned(step),
+            held=checkpoints.is_held(step),
+            kept=checkpoints.is_kept(step),
+        )
         try:
             checkpoint = checkpoints.open(step)
             checkpoint.verify()

@@ -21,12 +21,14 @@ from ..journal.writing import Journal
 from ..pretrained.copies import Copy
 from ..pretrained.resolving import resolve_settings
 from ..requests import Change, open_for_requests, user_name
+from ..saving.readers import reading
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.resuming import changed_settings
 from ..schedule.values import CHANGEABLE, SCHEDULE
 from ..settings import Settings, store_settings
 from ..system.files import is_folder, is_there, sync_folder
+from ..system.logs import log
 from ..system.processes import ProcessId
 from .changing import NoChange, plan_change
 from .rewinding import require_checkpoint
@@ -97,6 +99,26 @@ def _without(
 
 
 def make_fork(fork: Fork) -> None:
+    """Writes the new run, and pins the source's checkpoint. A fork that fails leaves no pin."""
+    checkpoints, step = fork.source.checkpoints, fork.step
+    # The pin comes first, since a live run could prune the checkpoint while it is being verified.
+    pinned_here = False
+    try:
+        if not checkpoints.is_pinned(step):
+            checkpoints.pin(step, f"forked to {fork.schedule.base.run.dir}")
+            pinned_here = True
+    except OSError as error:
+        log.warning(f"step {step} cannot be pinned ({error.strerror}). The fork has its own copy.")
+    try:
+        with reading(fork.source, step):
+            write_fork(fork)
+    except BaseException:
+        if pinned_here:
+            checkpoints.unpin(step)
+        raise
+
+
+def write_fork(fork: Fork) -> None:
     """Verifies the checkpoint, builds the new run in a hidden folder, and renames that."""
     require_checkpoint(fork.source.checkpoints, fork.step, verify=True)
     output = Path(fork.schedule.base.run.dir)

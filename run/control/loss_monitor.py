@@ -79,7 +79,8 @@ class LossMonitor:
         self._judged_step = step
         if fall < _CLEAR_FALL:
             return None
-        self._usual, self._spike = deque(self._spike, maxlen=_WINDOW), []
+        self._usual = deque(self._spike, maxlen=_WINDOW)
+        self._spike = []
         return Spike(f"{text}. It is falling again, so the run goes on")
 
     def _stands_out(self, loss: float, usual: float) -> bool:

@@ -29,7 +29,7 @@ from .migration import hide_stored_commands
 from .rewinding import finish_rewind
 
 
-class Allocation(Protocol):
+class ScheduledJob(Protocol):
     """What opening a run needs to know of the scheduler's job that it runs in."""
 
     id: str
@@ -57,7 +57,7 @@ def open_run(
     settings: Settings,
     observer: Observer,
     script: Sequence[str] = (),
-    job: Allocation | None = None,
+    job: ScheduledJob | None = None,
 ) -> tuple[Journal, RunState] | None:
     """Checks a run, claims its journal's next epoch and writes the `Started` event.
 
@@ -103,7 +103,7 @@ def open_run(
 
 
 def _check_run(
-    run: RunDirectory, settings: Settings, script: Sequence[str], job: Allocation | None
+    run: RunDirectory, settings: Settings, script: Sequence[str], job: ScheduledJob | None
 ) -> _CheckedRun:
     """Raises UserError unless the run may start with these settings. It only reads."""
     newest = _refuse_rival(run, job)
@@ -133,7 +133,7 @@ def _first_event(
     run: RunDirectory,
     past: RunState,
     cuts: dict[int, int],
-    job: Allocation | None,
+    job: ScheduledJob | None,
     settings: dict[str, Any],
     fingerprint: str,
     script: Sequence[str],
@@ -143,7 +143,8 @@ def _first_event(
     started = ev.Started(ev.VERSION, cuts, ProcessId.current(), settings, fingerprint, list(script))
     started.copied = _original_of(run, past.started) is not None
     if job:
-        started.job, started.queued_since = job.id, job.eligible_at
+        started.job = job.id
+        started.queued_since = job.eligible_at
     return started
 
 
@@ -203,7 +204,7 @@ def stop_waiting(run: RunDirectory, settings: Settings) -> None:
 
 
 def open_offline(
-    run: RunDirectory, settings: Settings, *, trains: bool, job: Allocation | None = None
+    run: RunDirectory, settings: Settings, *, trains: bool, job: ScheduledJob | None = None
 ) -> tuple[Journal, RunState]:
     """Claims the next epoch for a command or a failed job. It checks and prepares nothing."""
     newest, cuts = _refuse_rival(run, job), segment_sizes(run.journal)
@@ -219,7 +220,7 @@ def open_offline(
     return journal, past
 
 
-def _refuse_rival(run: RunDirectory, job: Allocation | None) -> int:
+def _refuse_rival(run: RunDirectory, job: ScheduledJob | None) -> int:
     """Raises UserError if the run has a live supervisor, and else gives the newest epoch.
 
     A pulse seems live for a while after its host has died, so the scheduler's word overrides it.

@@ -55,7 +55,8 @@ class Started(Event, tag="started"):
 
     def __post_init__(self) -> None:
         """Drops what may hold a secret. It also runs on lines that are read, which may be old."""
-        self.settings, self.script = without_commands(self.settings), without_arguments(self.script)
+        self.settings = without_commands(self.settings)
+        self.script = without_arguments(self.script)
 
 
 class NodeJoined(Event, tag="node_joined"):

@@ -1,4 +1,4 @@
-"""Finds the data of every blend in a run's schedule, checks it against its record, and records it."""
+"""Finds the data of every blend in a run's schedule, checks it, and keeps its record."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

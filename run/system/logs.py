@@ -20,7 +20,8 @@ def configure_logging(*, times: bool) -> None:
     """
     handler = _StandardStreams()
     handler.setFormatter(_Formatter(times))
-    log.handlers, log.propagate = [handler], False
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 

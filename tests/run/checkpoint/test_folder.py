@@ -64,7 +64,8 @@ def test_every_flipped_bit_is_caught(checkpoints):
             path.write_bytes(
                 sound[:position] + bytes([sound[position] ^ 4]) + sound[position + 1 :]
             )
-            with pytest.raises(Damaged):
+            is_version = sound[:position] == b'{"version":'  # the flip turns its 1 into a 5
+            with pytest.raises(NewerFormat if is_version else Damaged):
                 checkpoints.open(3).verify()
         path.write_bytes(sound)
     assert [each.valid for each in list_checkpoints(checkpoints)] == [True]

@@ -1,4 +1,4 @@
-"""The steering commands on a run with no supervisor. Real training is in tests/test_steering.py."""
+"""Changes, rewinds and forks with no supervisor. Real training is in tests/test_steering.py."""
 
 import json
 import os
