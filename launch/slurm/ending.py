@@ -41,7 +41,7 @@ _ERROR_LINE = re.compile(
 
 @dataclass
 class EndingJob:
-    """The job that this process runs in, as an `Allocation` that needs no answer from Slurm."""
+    """The job that this process runs in, as a `ScheduledJob` that needs no answer from Slurm."""
 
     id: str
     record: JobRecord | None
