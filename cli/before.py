@@ -100,6 +100,7 @@ def simulate(
     from ..report.ledger import Ledger
     from ..report.summary.figures import build_report
     from ..report.summary.policies import policy_result, recommendations, simulation_text
+    from ..report.summary.schema import SimulationReport
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_events
     from ..run.plan.cards import find_card
@@ -120,10 +121,10 @@ def simulate(
         outcomes.append(policy_result(policy, ledger, intervals, scenario.costs.step))
         if policy == study.AS_CONFIGURED:
             configured = ledger
-    found = {
+    found: SimulationReport = {
         **build_report(configured, price),
         "assumptions": planned.assumptions,
-        "policies": list(map(asdict, outcomes)),
+        "policies": outcomes,
         "recommendations": recommendations(outcomes, study.PACED),
     }
     if html:

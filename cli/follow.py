@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
-from ..run.system.logs import log
+from ..run.system.logs import configure_logging, log
 from ..run.text import printable_lines
 from .arguments import AsJson, Html, Price, Run, check_price, local_path
 from .output import echo
@@ -117,6 +117,7 @@ def watch(
     from ..report.watch.rules import AlertLimits
     from ..report.watch.watcher import Watcher
 
+    configure_logging(times=not sys.stdout.isatty())
     for flag, value, floor in [
         ("every-seconds", every_seconds, 0),
         ("stalled-minutes", stalled_minutes, 0),
@@ -207,7 +208,8 @@ def publish(
     ] = False,
 ) -> None:
     """Send Weights & Biases what it lacks of a run, and follow a live one to its end."""
-    from ..report.publish.commands import exiting_on_error, wandb_settings
+    from ..report.publish.destination import wandb_settings
+    from ..report.publish.errors import exiting_on_error
     from ..run.directory import RunDirectory
 
     directory = RunDirectory.existing(run)
@@ -233,7 +235,8 @@ def dashboard(
     entity: Entity = None,
 ) -> None:
     """Create a Weights & Biases dashboard for a project's runs."""
-    from ..report.publish.commands import exiting_on_error, wandb_settings
+    from ..report.publish.destination import wandb_settings
+    from ..report.publish.errors import exiting_on_error
     from ..run.directory import RunDirectory
 
     chosen = wandb_settings(None if run is None else RunDirectory.existing(run), project, entity)

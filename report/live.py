@@ -1,19 +1,23 @@
 """What `outlast run` prints while it trains and when it ends. No fault here stops a run."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 
 from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent, Notice
 from ..run.progress import ProgressPrinter
 from ..run.system.logs import log
 from .ledger import Ledger, read_ledger
+from .summary.figures import recovery_fields
 from .summary.text import drill_failure, summary_text
 from .summary.wording import describe_recovery
 
 
 class LiveReport:
-    """A ledger that has raised may be wrong from then on, so its figures are no longer shown."""
+    """Prints a progress line for each event, and a summary at the end.
+
+    An exception in the ledger costs one warning. Its figures may be wrong from then on, so they are
+    no longer shown.
+    """
 
     def __init__(self, run: RunDirectory) -> None:
         self._ledger: Ledger | None = Ledger()
@@ -31,7 +35,7 @@ class LiveReport:
         self._printer.close()
 
     def conclude(self) -> str | None:
-        """Prints the summary. Gives why the run's rehearsal has failed, if it has."""
+        """Prints the summary. Gives why the run has failed as a drill, if it has."""
         failure = self._with_ledger(drill_failure)
         if text := self._with_ledger(summary_text):
             log.info(text)
@@ -49,10 +53,11 @@ class LiveReport:
 
 
 def _apply(ledger: Ledger, event: AnyEvent) -> str | None:
-    """Gives a warning if the event is a step whose loss differs from the first time."""
+    """Applies the event, and gives a warning if it repeats a step with another loss."""
     losses = ledger.recovered_losses
     mismatches = losses.mismatches
     ledger.apply(event)
     if losses.mismatches == mismatches:
         return None
-    return f"the recovered losses differ in {describe_recovery(asdict(losses.recoveries[-1]))}"
+    recovery = recovery_fields(losses.recoveries[-1])
+    return f"the recovered losses differ in {describe_recovery(recovery)}"

@@ -7,11 +7,13 @@ from ...run.journal.events import Incident
 
 @dataclass
 class Interruption:
+    """An incident, with what it cost."""
+
     incident: Incident
     at: float = 0.0
     """The run's wall time when it was noticed."""
     downtime_seconds: float = 0.0
-    """From the last step before it until the ranks could train again."""
+    """The time from the last step before it until the ranks could train again."""
     undetected_seconds: float = 0.0
     steps_lost: int | None = None
     """None until it is known where the run goes on from."""
@@ -19,7 +21,7 @@ class Interruption:
 
     @property
     def blamed_nodes(self) -> list[str]:
-        """Those that were excluded for it, or else the one that it points to."""
+        """The nodes that were excluded for it, or else the one that it points to."""
         incident = self.incident
         return incident.nodes or ([incident.suspect] if incident.suspect else [])
 
@@ -29,39 +31,49 @@ class Interruption:
 
 
 class Downtime:
-    """The interruptions since the ranks last trained. Until there is one, nothing is charged."""
+    """Charges lost time and steps to the interruptions since the ranks last trained.
+
+    There are several if a recovery is itself interrupted. While there is none, nothing is charged.
+    """
 
     def __init__(self) -> None:
-        self.orphaned_at: float | None = None
-        """The wall time when a supervisor fell silent, until its successor says so."""
+        self.supervisor_died_at: float | None = None
+        """The wall time when a supervisor died. The next incident or launch clears it."""
         self._unresolved: list[Interruption] = []
         self._steps_undone = 0
 
     def add(self, incident: Incident, wall_seconds: float) -> Interruption:
+        """Opens an interruption. If a supervisor has died, the time since then is part of it."""
         interruption = Interruption(incident)
-        if self.orphaned_at is not None and not self._unresolved:
-            interruption.downtime_seconds = wall_seconds - self.orphaned_at
-        self.orphaned_at = None
+        if self.supervisor_died_at is not None and not self._unresolved:
+            interruption.downtime_seconds = wall_seconds - self.supervisor_died_at
+        self.supervisor_died_at = None
         self._unresolved.append(interruption)
         return interruption
 
-    def charge_downtime(self, seconds: float) -> None:
+    def charge(self, seconds: float) -> None:
+        """Adds downtime to the latest interruption."""
         if self._unresolved:
             self._unresolved[-1].downtime_seconds += seconds
 
     def charge_rollback(self, steps: int, seconds: float) -> None:
-        """To the first: the later ones found those steps lost already."""
+        """Charges undone steps to the first interruption. Later ones found them lost already."""
         if self._unresolved:
             self._steps_undone += steps
             self._unresolved[0].recomputed_seconds += seconds
 
     def count_steps_lost(self, unsaved: int = 0) -> None:
-        """For when it is known where the run goes on from. `unsaved` are yet to be undone."""
+        """Fills in each interruption's `steps_lost`, once it is known where the run goes on from.
+
+        `unsaved` counts steps that are certain to be undone, but have not been yet.
+        """
         for index, interruption in enumerate(self._unresolved):
             if interruption.incident.step is not None:
                 interruption.steps_lost = 0 if index else self._steps_undone + unsaved
 
     def end(self) -> Interruption | None:
-        """Gives the last one."""
-        unresolved, self._unresolved, self._steps_undone = self._unresolved, [], 0
-        return unresolved[-1] if unresolved else None
+        """Closes the interruptions, and gives the last one."""
+        last = self._unresolved[-1] if self._unresolved else None
+        self._unresolved = []
+        self._steps_undone = 0
+        return last

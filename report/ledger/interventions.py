@@ -1,4 +1,4 @@
-"""What people did to a run's course: where it was forked from, its rewinds and its changes."""
+"""What people did to a run: where they forked it from, their rewinds and their changes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from ...run.text import duration, plural
 
 @dataclass(frozen=True)
 class Intervention:
+    """A fork, a rewind or a change of settings, with what it cost."""
+
     event: ev.Forked | ev.Rewound | ev.Changed
     at: float
     """The run's wall time when it was made."""
@@ -35,6 +37,7 @@ class Intervention:
 
 
 def describe_values(values: Mapping[str, object]) -> str:
+    """Gives changed settings as they would be typed on the command line."""
     return " ".join(f"{key}={_brief(value)}" for key, value in values.items())
 
 

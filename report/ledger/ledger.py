@@ -1,5 +1,6 @@
-"""The fold over the journal: what each event means for a run's time, steps and nodes."""
+"""Interprets each event of the journal as time spent, steps kept or lost, and nodes held."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from ...run.directory import RunDirectory
 from ...run.journal import events as ev
 from ...run.journal.reading import read_events
+from ...run.journal.state import RunState
 from .interruptions import Downtime, Interruption
 from .interventions import Intervention
 from .nodes import NodeUsage
@@ -15,38 +17,42 @@ from .recovered_losses import RecoveredLosses
 from .starts import AttemptStart, WarmUp
 from .steps import AttemptConstants, StepHistory, StepRecord
 from .suspensions import InferredSuspensions
-from .time_account import Category, TimeAccount
-
-
-def share(part: float, whole: float) -> float | None:
-    return min(part / whole, 1.0) if whole > 0 else None
+from .time_account import Category, TimeAccount, share
 
 
 class Ledger:
+    """A run's accounts. Give it each event of the journal in order, and read it at any point.
+
+    The time between two events goes to the category of what the run was doing then. Later events
+    can move it: a rollback makes productive time recomputed, and a rewind makes it discarded.
+
+    Where the run stands is decided by `RunState`, as it is for the supervisor. The ledger adds the
+    history, and so grows with the run.
+    """
+
     def __init__(self) -> None:
+        self.run = RunState()
         self.time = TimeAccount()
+        self.steps = StepHistory()
+        self.nodes = NodeUsage()
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
-        self.steps = StepHistory()
         self.starts: list[AttemptStart] = []
         self.recovered_losses = RecoveredLosses()
-        self.has_injected_faults = False
-        self.nodes = NodeUsage()
         self.state: ev.Ending | Literal["unfinished"] = "unfinished"
-        self.started: ev.Started | None = None
-        """Of the last job. So is `ended`: a command's segment on a run at rest is no job."""
-        self.setup: ev.Restored | None = None
-        self.ended: ev.Ended | None = None
         self.ranks = 0
-        self._mode: Category | None = "startup"
-        """Where time goes now; None while steps account for it."""
-        self._opening_mode: Category = "startup"
-        """Where the time went before the present attempt could train."""
-        self._at_rest = False
+        self.job_started: ev.Started | None = None
+        """The last job's first event. A command that edits a stopped run is not a job."""
+        self._job_ended: ev.Ended | None = None
+        self._offline = False
+        """Whether the present segment is such a command's."""
+        self._activity: Category | None = "startup"
+        """Where time goes now. None while the ranks train, since each step divides its own time."""
+        self._start_category: Category = "startup"
+        """Whether the present attempt's start counts as `startup` or as `restart`."""
         self._downtime = Downtime()
         self._warm_up: WarmUp | None = None
-        self._inferred: InferredSuspensions | None = None
-        self._saved_step = 0
+        self._inferred_suspensions: InferredSuspensions | None = None
 
     @classmethod
     def of(cls, events: Iterable[ev.AnyEvent]) -> "Ledger":
@@ -65,105 +71,120 @@ class Ledger:
 
     @property
     def ettr(self) -> float | None:
+        """The effective training time ratio: time on steps that were kept, over the wall time."""
         return share(self.seconds["productive"], self.wall_seconds)
 
     @property
-    def step(self) -> int | None:
-        """The last that is kept, or None for a script that reports no steps."""
-        return None if self.is_stepless else self.steps.head
+    def is_stepless(self) -> bool:
+        """Whether the run reports no steps. All its running time then counts as productive."""
+        return not self.run.reports_steps
 
     @property
-    def failures(self) -> list[Interruption]:
-        return [each for each in self.interruptions if not each.incident.planned]
+    def step(self) -> int | None:
+        """The last step that is kept, or None if the run reports no steps."""
+        return None if self.is_stepless else self.steps.head
 
     @property
     def kept_steps(self) -> list[StepRecord]:
         return self.steps.kept
 
     @property
-    def origin(self) -> ev.Forked | None:
+    def failures(self) -> list[Interruption]:
+        """The interruptions that were not planned."""
+        return [each for each in self.interruptions if not each.incident.planned]
+
+    @property
+    def fork(self) -> ev.Forked | None:
+        """Where the run was forked from, if it was."""
         first = self.interventions[0].event if self.interventions else None
         return first if isinstance(first, ev.Forked) else None
 
-    @property
-    def is_stepless(self) -> bool:
-        """A script that reports no steps is taken to be productive whenever it runs."""
-        return bool(self.started and self.started.script and self.setup is None)
+    def failures_by_cause(self) -> Counter[str]:
+        return Counter(each.incident.cause for each in self.failures)
+
+    def failures_by_node(self) -> Counter[str]:
+        return Counter(node for each in self.failures for node in each.blamed_nodes)
 
     def apply(self, event: ev.AnyEvent) -> None:
-        if isinstance(event, ev.Step):
-            if self.started and not self._at_rest:
-                self._step(event)
-            return
+        """Accounts for the next event. While it does, `run` is still the state before the event."""
+        if not isinstance(event, ev.Step):
+            self._apply_other(event)
+        elif self.job_started and not self._offline:
+            self._step(event)
+        self.run.apply(event)
+        if self.run.step < self.steps.head:  # an incident has voided a step that was reported
+            self._go_to(self.run.step)
+
+    def _apply_other(self, event: ev.AnyEvent) -> None:
         if isinstance(event, ev.Started):
-            self._at_rest = not event.trains
-        if self._at_rest:
-            self._pass_at_rest(event)
-        elif self.started or isinstance(event, ev.Started):
-            self._pass_in_job(event)
+            self._offline = not event.trains
+        if self._offline:
+            self._spend_offline(event)
+        elif self.job_started or isinstance(event, ev.Started):
+            self._spend_in_job(event)
         self.recovered_losses.apply(event)
         match event:
-            case ev.FaultFired():
-                self.has_injected_faults = True
             case ev.Started(trains=True):
                 self.state = "unfinished"
             case ev.Ended():
                 self.state = event.state
-            case ev.Saved():
-                self._saved_step = max(self._saved_step, event.step)
             case ev.Rewound():
                 self._rewind(event)
             case ev.Forked():
-                self.steps.head = self._saved_step = event.step
+                self.steps.head = event.step
                 self.interventions.append(Intervention(event, self.wall_seconds))
             case ev.Changed():
                 self.interventions.append(Intervention(event, self.wall_seconds))
 
-    def _pass_at_rest(self, event: ev.AnyEvent) -> None:
-        """The next job accounts for the time, as if no command had come between."""
-        waiting = self.ended and self.ended.state == "queued"
-        if waiting and isinstance(event, ev.Ended) and event.state == "stopped":
-            self._spend(event.t, "queued")
-            self.ended = event
+    def _spend_offline(self, event: ev.AnyEvent) -> None:
+        """Ends the wait of a queued run that a command stops.
 
-    def _pass_in_job(self, event: ev.AnyEvent) -> None:
+        Any other command takes no time here. The next job accounts for the whole gap before it.
+        """
+        was_queued = self._job_ended and self._job_ended.state == "queued"
+        if was_queued and isinstance(event, ev.Ended) and event.state == "stopped":
+            self._spend(event.t, "queued")
+            self._job_ended = event
+
+    def _spend_in_job(self, event: ev.AnyEvent) -> None:
+        """Accounts for the time up to the event, and decides where the time after it goes."""
         match event:
             case ev.Started():
-                self._start(event)
+                self._start_job(event)
             case ev.Launched():
                 self._launch(event)
-            case ev.Starting() if self._mode in ("startup", "restart"):
-                self._spend(event.t, self._mode)
-                self.starts[-1].note(event)
+            case ev.Starting() if self._activity in ("startup", "restart"):
+                self._spend(event.t, self._activity)
+                self.starts[-1].record_phases(event)
             case ev.Restored():
                 self._restore(event)
             case ev.Incident():
                 self._interrupt(event)
-            case ev.Evaluated() if self._mode is None:
+            case ev.Evaluated() if self._activity is None:
                 self._spend(min(event.t, self.time.clock + event.seconds), "evaluation")
-            case ev.Suspended() if not self.ended:
+            case ev.Suspended() if not self._job_ended:
                 self._suspend(event)
             case ev.Ended():
-                self._discount_warm_up()
-                if self.started and not self.started.script:  # the nodes' memory is gone now
-                    self._downtime.count_steps_lost(max(self.steps.head - self._saved_step, 0))
-                self._spend(event.t, self._mode or "saving")
-                self.ended, self._mode = event, "down"
-            case _ if self._mode and not self.ended:
-                self._spend(event.t, self._mode)
+                self._end_job(event)
+            case _ if self._activity and not self._job_ended:
+                self._spend(event.t, self._activity)
         self.nodes.apply(event, self.wall_seconds)
 
-    def _start(self, event: ev.Started) -> None:
+    def _start_job(self, event: ev.Started) -> None:
+        """Divides the gap since the last job into time stopped, down and queued."""
         self._discount_warm_up()
-        last, ending = self.started, self.ended.state if self.ended else None
-        self._downtime.orphaned_at = self.wall_seconds if last and not ending else None
+        last = self.job_started
+        ending = self._job_ended.state if self._job_ended else None
+        self._downtime.supervisor_died_at = self.wall_seconds if last and not ending else None
         self.nodes.release(self.wall_seconds)
         # A second command in one allocation has not queued again.
         same_job = last and (last.job, last.queued_since) == (event.job, event.queued_since)
         if event.queued_since is not None and not same_job:
             eligible = min(event.queued_since, event.t)
+        elif ending == "queued":
+            eligible = min(self.time.clock, event.t)
         else:
-            eligible = min(self.time.clock, event.t) if ending == "queued" else event.t
+            eligible = event.t
         if last is None:
             self.time.clock = eligible
         elif ending in ("stopped", "finished"):
@@ -171,10 +192,20 @@ class Ledger:
             self._downtime.end()
         self._spend(eligible, "down")
         self._spend(event.t, "queued")
-        # Another host's clock may be behind, so the gap is never below zero, and time starts anew.
+        # This job's host may have a clock that is behind the last one's. From here on, it counts.
         self.time.clock = event.t
-        self._mode, self.started, self.ended = "startup", event, None
+        self._activity = "startup"
+        self.job_started = event
+        self._job_ended = None
         self.starts.append(AttemptStart())
+
+    def _end_job(self, event: ev.Ended) -> None:
+        self._discount_warm_up()
+        if self.run.workload.has_snapshots:  # they go with the job, and only checkpoints remain
+            self._downtime.count_steps_lost(max(self.steps.head - self.run.saved_step, 0))
+        self._spend(event.t, self._activity or "saving")
+        self._job_ended = event
+        self._activity = "down"
 
     def _unlaunched_start(self) -> AttemptStart:
         """Gives the start whose ranks are yet to be launched, and begins one if there is none."""
@@ -183,62 +214,64 @@ class Ledger:
         return self.starts[-1]
 
     def _launch(self, event: ev.Launched) -> None:
-        mode: Category = "startup" if self._mode == "startup" else "restart"
+        self._start_category = "startup" if self._activity == "startup" else "restart"
         self._unlaunched_start().attempt = event.attempt
-        self._spend(event.t, mode)
-        self.ranks, self._downtime.orphaned_at = event.ranks, None
-        self._opening_mode, self._mode = mode, "productive" if self.is_stepless else mode
+        self._spend(event.t, self._start_category)
+        self.ranks = event.ranks
+        self._downtime.supervisor_died_at = None
+        self._activity = "productive" if self.is_stepless else self._start_category
 
     def _restore(self, event: ev.Restored) -> None:
-        self._spend(event.t, self._opening_mode)
+        """Ends the start, and rolls the steps back to the state that the ranks have loaded."""
+        self._spend(event.t, self._start_category)
         if self.is_stepless:  # it reports steps after all, so until now it was starting
             self.starts[-1].charge(self.seconds["productive"])
-            self.time.move_all("productive", self._opening_mode)
-        self.setup, self._mode = event, None
+            self.time.move_all("productive", self._start_category)
+        self._activity = None
+        self.starts[-1].source = event.source
         clock_offset = self.wall_seconds - self.time.clock
         self.steps.begin_attempt(AttemptConstants.of(event, self.ranks, clock_offset))
-        self._inferred = None if event.reports_suspensions else InferredSuspensions(self.time)
-        self._saved_step = min(self._saved_step, event.step)  # a newer one was damaged
+        self._inferred_suspensions = (
+            None if event.reports_suspensions else InferredSuspensions(self.time)
+        )
         undone = self._go_to(event.step)
+        self.steps.head = event.step
         self._downtime.count_steps_lost()
-        after = self._downtime.end()
-        self.steps.head, self.starts[-1].source = event.step, event.source
-        self.recovered_losses.restore(event, undone, bool(after and not after.incident.planned))
-        self._warm_up = WarmUp(after, self.starts[-1])
+        interruption = self._downtime.end()
+        after_failure = interruption is not None and not interruption.incident.planned
+        self.recovered_losses.restore(event, undone, after_failure)
+        self._warm_up = WarmUp(interruption, self.starts[-1])
 
     def _interrupt(self, event: ev.Incident) -> None:
         self._discount_warm_up()
-        if self._mode == "productive":
+        if self._activity == "productive":  # a run with no steps has no `Restored` to end it
             self._downtime.end()
         if self.is_stepless:  # earlier releases wrote step 1
             event = replace(event, step=None)
-        is_of_last_job = self._downtime.orphaned_at is not None
+        is_of_last_job = self._downtime.supervisor_died_at is not None
         interruption = self._downtime.add(event, self.wall_seconds)
         self.interruptions.append(interruption)
-        if event.cause == "numerics" and event.step is not None:
-            # A script's rank whose own loss was finite may have reported that step.
-            self._go_to(event.step - 1)
-        noticing = self._mode or ("saving" if event.planned else "undetected")
-        seconds = self._spend(min(event.noticed, event.t), noticing)
-        interruption.undetected_seconds = seconds if noticing == "undetected" else 0.0
+        until_noticed = self._activity or ("saving" if event.planned else "undetected")
+        seconds = self._spend(min(event.noticed, event.t), until_noticed)
+        interruption.undetected_seconds = seconds if until_noticed == "undetected" else 0.0
         interruption.at = self.wall_seconds
         # A job that is about to end restarts nothing: it writes its checkpoint.
         leaving = event.planned and event.cause in ("time_limit", "preempted")
-        self._mode = "saving" if leaving and not is_of_last_job else "restart"
+        self._activity = "saving" if leaving and not is_of_last_job else "restart"
         self._unlaunched_start().after = event.cause
-        self._spend(event.t, self._mode)
+        self._spend(event.t, self._activity)
 
     def _suspend(self, event: ev.Suspended) -> None:
-        if self._mode is None:  # the step that it fell in gets the rest
+        if self._activity is None:  # the step that it fell in gets the rest of the time
             until = min(event.t, self.time.clock + event.seconds)
         else:
-            self._spend(event.t - event.seconds, self._mode)
+            self._spend(event.t - event.seconds, self._activity)
             until = event.t
         # The supervisor may have been suspended too, and then have written other events first.
         missed = max(event.seconds - self._spend(until, "suspended"), 0.0)
-        if self._mode is None:
+        if self._activity is None:
             missed = self.steps.take_surplus(missed, since=event.t - event.seconds)
-        if self._mode in (None, "productive"):
+        if self._activity in (None, "productive"):
             self.time.move(missed, "productive", "suspended")
 
     def _rewind(self, event: ev.Rewound) -> None:
@@ -247,36 +280,37 @@ class Ledger:
         seconds = sum(step.productive for step in discarded)
         self.time.move(seconds, "productive", "discarded")
         self._go_to(event.step)
-        self.steps.head = self._saved_step = event.step
+        self.steps.head = event.step
         count = sum(step.count_after(event.step) for step in discarded)
         self.interventions.append(Intervention(event, self.wall_seconds, count, seconds))
 
     def _step(self, event: ev.Step) -> None:
-        steps, warm_up = self.steps, self._warm_up
+        steps, warm_up, restored = self.steps, self._warm_up, self.run.restored
         # A step journalled for a dead supervisor ran in time that is already counted.
-        productive = self.time.spend_on_step(event) if self._mode is None else 0.0
-        # A script's first report shows where it really resumed, whatever it has claimed.
-        resumed = warm_up and not warm_up.steps and self.setup and self.setup.source == "script"
+        productive = self.time.spend_on_step(event) if self._activity is None else 0.0
+        # Where a script restored its own state, its first step shows where it really resumed.
+        resumed = warm_up and not warm_up.steps and restored and restored.source == "script"
         if event.step <= steps.head or resumed:
             self._go_to(event.step - 1)
         step = steps.add(event, productive)
-        if self._inferred:
-            self._inferred.discount(event, steps.kept)
+        if self._inferred_suspensions:
+            self._inferred_suspensions.discount(event, steps.kept)
         if self.recovered_losses.awaited:
             self.recovered_losses.compare(event)
         if warm_up:
             warm_up.steps.append(step)
-            if warm_up.has_shown:
+            if warm_up.has_enough_steps:
                 self._discount_warm_up()
 
     def _discount_warm_up(self) -> None:
         if self._warm_up:
-            self._warm_up.discount(self.time, self._opening_mode)
+            self._warm_up.discount(self.time, self._start_category)
         self._warm_up = None
 
     def _go_to(self, number: int) -> list[StepRecord]:
-        """Gives the steps that it undoes."""
-        for step in (undone := self.steps.undo_after(number)):
+        """Makes the steps up to `number` the kept ones, and gives those that this undoes."""
+        undone = self.steps.undo_after(number)
+        for step in undone:
             self.time.move(step.productive, "productive", "recomputed")
             self._downtime.charge_rollback(step.count_after(number), step.productive)
         for step in self.steps.regain_up_to(number):
@@ -284,13 +318,15 @@ class Ledger:
         return undone
 
     def _spend(self, until: float, category: Category) -> float:
+        """Spends the time up to `until`, charges the open interruption and start, and gives it."""
         seconds = self.time.spend(until, category)
         if category != "productive":
-            self._downtime.charge_downtime(seconds)
+            self._downtime.charge(seconds)
         if category in ("startup", "restart"):
             self.starts[-1].charge(seconds)
         return seconds
 
 
 def read_ledger(run: RunDirectory) -> Ledger:
+    """Gives the ledger of the run's whole journal."""
     return Ledger.of(read_events(run.journal))

@@ -13,6 +13,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 
 def present_roles(state: RunState) -> dict[str, Role]:
+    """Gives the role that each node of the run's last job has now."""
     roles: dict[str, Role] = dict.fromkeys(state.agents, "spare")
     roles |= dict.fromkeys(state.active, "active")
     roles |= dict.fromkeys(sorted(state.excluded), "excluded")
@@ -21,7 +22,10 @@ def present_roles(state: RunState) -> dict[str, Role]:
 
 @dataclass
 class JobNodes:
-    """One supervisor's time, in the run's wall time. Only changes are kept: nodes are many."""
+    """The nodes of one job, and their roles over time. Times are the run's wall time.
+
+    Only changes of role are kept, since nodes are many and most never change.
+    """
 
     waiting_since: float
     start: float
@@ -32,21 +36,23 @@ class JobNodes:
     peak_flops: float = 0.0
     first_active: Collection[str] = ()
     changes: dict[str, list[tuple[float, Role]]] = field(default_factory=dict)
-    """Has every node that was not active at first."""
+    """When each node took which role. It lists every node that was not active at first."""
     unnamed_nodes: int = 0
-    """With no supervisor, the journal names only rank 0's node."""
+    """Under plain torchrun the journal names only rank 0's node. This counts the others."""
 
     @property
     def gpus(self) -> int:
-        """Excluded nodes count: they stay in the allocation."""
+        """How many GPUs are paid for. Excluded nodes count, since they stay in the allocation."""
         nodes = len(self.first_active) + sum(node not in self.first_active for node in self.changes)
         nodes += self.unnamed_nodes
         return (nodes or self.wanted_nodes + self.spares) * self.ranks_per_node
 
     def until(self, now: float) -> float:
+        """Gives the job's end, or `now` if it is still running."""
         return now if self.end is None else self.end
 
-    def spells(self, node: str, now: float) -> Iterator[tuple[Role, float, float]]:
+    def role_periods(self, node: str, now: float) -> Iterator[tuple[Role, float, float]]:
+        """Gives each role that the node had in this job, with its start and its end."""
         if node in self.first_active or node in self.changes:
             first: Role = "active" if node in self.first_active else "spare"
             changes = [(self.start, first), *self.changes.get(node, [])]
@@ -56,12 +62,15 @@ class JobNodes:
 
 
 class NodeUsage:
+    """The nodes of all the run's jobs. Costs and failure rates are worked out from it."""
+
     def __init__(self) -> None:
         self.jobs: list[JobNodes] = []
         self._active: dict[str, list[int]] = {}
         self._released_at = 0.0
 
     def apply(self, event: ev.AnyEvent, at: float) -> None:
+        """Takes in an event that came at the wall time `at`."""
         match event:
             case ev.Started():
                 cluster = event.settings.get("cluster", {})
@@ -85,8 +94,10 @@ class NodeUsage:
                 self.release(at)
 
     def release(self, at: float) -> None:
+        """Ends the last job, unless it has ended already."""
         if self.jobs and self.jobs[-1].end is None:
-            self.jobs[-1].end = self._released_at = at
+            self.jobs[-1].end = at
+            self._released_at = at
 
     def _launch(self, active: dict[str, list[int]], at: float) -> None:
         job = self.jobs[-1]
@@ -106,7 +117,7 @@ class NodeUsage:
         return sum(job.gpus * (job.until(now) - job.start) for job in self.jobs)
 
     def possible_flops(self, now: float, usual_peak: float) -> float:
-        """Had the nodes that were asked for run at their peak for all the wall time."""
+        """Gives the FLOPs that the wanted nodes could do at their peak in all the wall time."""
         return sum(
             job.wanted_nodes
             * job.ranks_per_node
@@ -119,7 +130,7 @@ class NodeUsage:
         return sum(job.unnamed_nodes * (job.until(now) - job.start) for job in self.jobs)
 
     def active_seconds(self, now: float) -> dict[str, float]:
-        """For every node that the run has held."""
+        """Gives how long each node that the run has held was active."""
         seconds: dict[str, float] = defaultdict(float)
         for job in self.jobs:
             whole = job.until(now) - job.start
@@ -127,6 +138,8 @@ class NodeUsage:
                 if node not in job.changes:
                     seconds[node] += whole
             for node in job.changes:
-                spells = job.spells(node, now)
-                seconds[node] += sum(end - start for role, start, end in spells if role == "active")
+                role_periods = job.role_periods(node, now)
+                seconds[node] += sum(
+                    end - start for role, start, end in role_periods if role == "active"
+                )
         return seconds

@@ -1,4 +1,4 @@
-"""Each start of the ranks, split into its phases. Together they are `startup` and `restart`."""
+"""Splits each start of the ranks into phases. The starts add up to `startup` and `restart`."""
 
 from dataclasses import dataclass, field
 from statistics import median
@@ -14,10 +14,13 @@ type Phase = Literal["launch", "first_step"] | ev.StartPhase
 _IN_THE_RANKS: tuple[ev.StartPhase, ...] = get_args(ev.StartPhase)
 PHASES: tuple[Phase, ...] = ("launch", *_IN_THE_RANKS, "first_step")
 
+# The first step, and five to compare it with.
+_WARM_UP_STEPS = 6
+
 
 @dataclass
 class AttemptStart:
-    """From a job's start or an incident, until the ranks could train or the next incident came."""
+    """The time from a job's start or an incident until training, or the next incident."""
 
     after: Cause | None = None
     """The cause of the incident that made it necessary."""
@@ -44,7 +47,10 @@ class AttemptStart:
 
     @property
     def phases(self) -> dict[Phase, float | None] | None:
-        """They sum to `seconds`. One that was not reached is None, as is all if none was timed."""
+        """The seconds of each phase, which sum to `seconds`.
+
+        A phase that was not reached is None. So is the whole, if the ranks timed no phase.
+        """
         if self._timed is None:
             return None
         timed: dict[Phase, float] = dict(self._timed.items())
@@ -59,27 +65,32 @@ class AttemptStart:
         return {name: timed.get(name) for name in PHASES} | {"first_step": self.first_step}
 
     def charge(self, seconds: float) -> None:
+        """Adds time by the supervisor's clock."""
         self._setting_up += seconds
         self._since_timed += seconds
 
-    def note(self, event: ev.Starting) -> None:
+    def record_phases(self, event: ev.Starting) -> None:
+        """Takes the ranks' own timings of the phases that they have ended so far."""
         self._timed = {name: max(seconds, 0.0) for name, seconds in event.seconds.items()}
         self._since_timed = 0.0
 
 
-_STEPS_THAT_SHOW_IT = 6
-
-
 @dataclass
 class WarmUp:
-    after: Interruption | None
+    """Finds how much slower an attempt's first step was than the next few.
+
+    That excess goes on allocating memory and compiling, so it counts as part of starting.
+    """
+
+    interruption: Interruption | None
+    """The one that this attempt recovers from."""
     start: AttemptStart
     steps: list[StepRecord] = field(default_factory=list)
-    """The attempt's first few."""
+    """The attempt's first steps."""
 
     @property
-    def has_shown(self) -> bool:
-        return len(self.steps) == _STEPS_THAT_SHOW_IT
+    def has_enough_steps(self) -> bool:
+        return len(self.steps) == _WARM_UP_STEPS
 
     def discount(self, time: TimeAccount, category: Category) -> None:
         """Moves what the first step took beyond the usual to `category`."""
@@ -93,5 +104,5 @@ class WarmUp:
         first.warm_up = max(first.seconds - max(usual, 0.0), 0.0)
         time.move(excess, "productive", category)
         self.start.first_step = (self.start.first_step or 0.0) + excess
-        if self.after:
-            self.after.downtime_seconds += excess
+        if self.interruption:
+            self.interruption.downtime_seconds += excess

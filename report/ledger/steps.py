@@ -11,19 +11,20 @@ from ...run.journal.events import Restored, Step
 from ...run.journal.speed import Speed, step_seconds
 
 StepStatus = Literal["kept", "recomputed", "discarded"]
+"""A step is recomputed if a rollback has undone it, and discarded if a rewind has."""
 
 
 @dataclass(frozen=True)
 class AttemptConstants:
-    """What an attempt's steps have in common."""
+    """What an attempt's steps have in common. They share one of these, to save memory."""
 
     tokens: int = 0
     flops: float = 0.0
     ranks: int = 0
     peak_flops: float = 0.0
-    """Of all the ranks together."""
+    """The peak of all the ranks together."""
     clock_offset: float = 0.0
-    """From Unix time to the run's wall time."""
+    """What to add to a Unix time to get the run's wall time."""
     device: str | None = None
 
     @classmethod
@@ -33,12 +34,13 @@ class AttemptConstants:
         return cls(tokens, flops, ranks, peak_flops, clock_offset, setup.device)
 
     def with_tokens(self, tokens: int) -> "AttemptConstants":
+        """Gives the same for steps of another batch size."""
         flops = self.flops / self.tokens * tokens if self.tokens else 0.0
         return replace(self, tokens=tokens, flops=flops)
 
 
 class StepRecord(msgspec.Struct, gc=False):
-    """There may be millions, so it is small."""
+    """One reported step. It is kept small, since there may be millions."""
 
     step: int
     loss: float | None
@@ -47,8 +49,9 @@ class StepRecord(msgspec.Struct, gc=False):
     ended_at: float
     attempt: int
     productive: float
+    """The wall time that the ledger gave it, less its waits for data and saves."""
     span: int
-    """The steps that it stands for: a script may report every tenth, the simulator thousands."""
+    """How many steps it stands for: a script may report every tenth, the simulator thousands."""
     constants: AttemptConstants
     status: StepStatus = "kept"
     warm_up: float = 0.0
@@ -60,7 +63,7 @@ class StepRecord(msgspec.Struct, gc=False):
 
     @property
     def work(self) -> int:
-        """What its time should be in proportion to. A script may report no tokens."""
+        """What its time should be in proportion to: its tokens, or steps if none are reported."""
         return self.tokens or self.span
 
     @property
@@ -85,12 +88,12 @@ class StepRecord(msgspec.Struct, gc=False):
         return self.ended_at + self.constants.clock_offset
 
     def count_after(self, number: int) -> int:
-        """Of the steps that it stands for."""
+        """Counts the steps that it stands for and that come after step `number`."""
         return min(self.span, self.step - number)
 
 
 def speed_of(steps: Iterable[StepRecord]) -> Speed | None:
-    """Of these steps together, less their warm-up. None if none of them took any time."""
+    """Gives the speed of these steps together, less warm-up. None if they took no time."""
     count = tokens = 0
     flops = seconds = possible_flops = 0.0
     for step in steps:
@@ -105,6 +108,8 @@ def speed_of(steps: Iterable[StepRecord]) -> Speed | None:
 
 
 class StepHistory:
+    """Every step that was `made`, in order, and those of them that are `kept`."""
+
     def __init__(self) -> None:
         self.made: list[StepRecord] = []
         self.kept: list[StepRecord] = []
@@ -112,14 +117,17 @@ class StepHistory:
         """The step after which the ranks' state stands."""
         self._constants = self._changed_constants = AttemptConstants()
         self._undone: dict[int, StepRecord] = {}
+        """Steps that a rollback undid and that have not been made again, by number."""
 
     def begin_attempt(self, constants: AttemptConstants) -> None:
         self._constants = self._changed_constants = constants
 
     def add(self, event: Step, productive: float) -> StepRecord:
+        """Records a step, which stands for all the steps since `head`."""
         number = event.step
         constants = self._constants if event.tokens is None else self._constants_for(event.tokens)
-        span, seconds = number - self.head, step_seconds(event)
+        span = number - self.head
+        seconds = step_seconds(event)
         step = StepRecord(
             number, event.loss, seconds, event.t, event.attempt, productive, span, constants
         )
@@ -131,12 +139,16 @@ class StepHistory:
         return step
 
     def _constants_for(self, tokens: int) -> AttemptConstants:
+        """Gives the constants for a changed batch size, and reuses them for the steps after."""
         if self._changed_constants.tokens != tokens:
             self._changed_constants = self._constants.with_tokens(tokens)
         return self._changed_constants
 
     def take_surplus(self, most: float, since: float) -> float:
-        """Takes from the latest steps what they were given beyond their own time, and gives it."""
+        """Takes up to `most` seconds from the steps that ended after `since`, and gives the total.
+
+        Only what a step was given beyond the time that its ranks measured is taken.
+        """
         taken = 0.0
         for step in takewhile(lambda step: step.ended_at >= since, reversed(self.kept)):
             surplus = min(max(step.productive - step.seconds, 0.0), most - taken)
@@ -145,15 +157,21 @@ class StepHistory:
         return taken
 
     def undo_after(self, number: int) -> list[StepRecord]:
+        """Marks the kept steps after `number` as recomputed, and gives them."""
         undone = []
         while self.kept and self.kept[-1].step > number:
-            undone.append(step := self.kept.pop())
-            step.status, self._undone[step.step] = "recomputed", step
+            step = self.kept.pop()
+            step.status = "recomputed"
+            self._undone[step.step] = step
+            undone.append(step)
         self.head = min(self.head, number)
         return undone
 
     def discard_after(self, number: int) -> list[StepRecord]:
-        """For good. Steps that a failure had already undone stay that failure's cost."""
+        """Marks the kept steps after `number` as discarded for good, and gives them.
+
+        Steps that a failure had already undone stay that failure's cost.
+        """
         discarded = self.undo_after(number)
         for step in discarded:
             step.status = "discarded"
@@ -161,11 +179,16 @@ class StepHistory:
         return discarded
 
     def regain_up_to(self, number: int) -> list[StepRecord]:
-        """Undone steps count again when their checkpoint was committed late, or put back."""
+        """Counts undone steps up to `number` as kept again, and gives them.
+
+        That happens when their checkpoint was committed late, or was put back.
+        """
         regained = []
         for end in sorted(end for end in self._undone if self.head < end <= number):
             if end - self._undone[end].span >= self.head:
-                regained.append(step := self._undone.pop(end))
-                step.status, self.head = "kept", end
+                step = self._undone.pop(end)
+                step.status = "kept"
+                self.head = end
                 self.kept.append(step)
+                regained.append(step)
         return regained

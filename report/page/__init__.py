@@ -1,4 +1,7 @@
-"""One self-contained HTML page: no script, no network, and whatever a log said stays text."""
+"""Writes the report as one HTML page, from `page.html` and `style.css`.
+
+The page has no script and fetches nothing. Whatever a log said is escaped, and stays text.
+"""
 
 from collections.abc import Mapping
 from importlib import resources
@@ -12,7 +15,7 @@ from ...run.progress import ACTIONS, describe_incident
 from ...run.text import duration, percent, plural, si
 from ..ledger import Ledger
 from ..summary import wording
-from ..summary.figures import Report
+from ..summary.schema import Report
 from .charts import compare_losses, run_charts
 from .marks import named
 from .timeline import timeline
@@ -22,15 +25,16 @@ _SHOWN_INCIDENTS = 500
 _EVIDENCE_CHARACTERS = 500_000
 
 
-def write_page(path: Path, ledgers: Mapping[str, Ledger], found: Mapping[str, Report]) -> None:
-    page = render_page(ledgers, found).encode(errors="backslashreplace")
+def write_page(path: Path, ledgers: Mapping[str, Ledger], reports: Mapping[str, Report]) -> None:
+    page = render_page(ledgers, reports).encode(errors="backslashreplace")
     try:
         path.write_bytes(page)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def render_page(ledgers: Mapping[str, Ledger], found: Mapping[str, Report]) -> str:
+def render_page(ledgers: Mapping[str, Ledger], reports: Mapping[str, Report]) -> str:
+    """Gives the page for these runs, by name. Several are also compared with each other."""
     jinja = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -41,19 +45,20 @@ def render_page(ledgers: Mapping[str, Ledger], found: Mapping[str, Report]) -> s
     several = len(ledgers) > 1
     return jinja.from_string((files / "page.html").read_text("utf-8")).render(
         style=(files / "style.css").read_text("utf-8"),
-        runs=[_run(name, ledger, found[name]) for name, ledger in ledgers.items()],
-        table=wording.comparison(dict(found)) if several else None,
+        runs=[_run_variables(name, ledger, reports[name]) for name, ledger in ledgers.items()],
+        table=wording.comparison(reports) if several else None,
         losses=compare_losses(ledgers) if several else None,
     )
 
 
-def _run(name: str, ledger: Ledger, found: Report) -> dict[str, Any]:
+def _run_variables(name: str, ledger: Ledger, report: Report) -> dict[str, Any]:
+    """Gives what the template shows of one run. Incidents keep their numbers if some are cut."""
     numbered = enumerate(ledger.interruptions, 1)
     costliest = sorted(numbered, key=lambda each: -each[1].lost_seconds)[:_SHOWN_INCIDENTS]
     shown = dict(sorted(costliest, key=lambda each: each[0]))
     return {
         "name": name,
-        "found": found,
+        "report": report,
         "incidents": shown,
         "interventions": named(ledger.interventions),
         "evidence_limit": _EVIDENCE_CHARACTERS // max(len(shown), 1),

@@ -10,6 +10,8 @@ _TIME_UNITS = [(86_400, "d"), (3600, "h"), (60, "min"), (1, "s")]
 
 @dataclass(frozen=True)
 class Axis:
+    """A range of values. Its ticks are labelled in multiples of `unit`, followed by `suffix`."""
+
     low: float
     high: float
     unit: float = 1
@@ -17,19 +19,23 @@ class Axis:
 
     @classmethod
     def of_time(cls, seconds: float) -> "Axis":
+        """Gives an axis from 0 to `seconds`, in the largest unit that fits three times."""
         unit, name = next((each for each in _TIME_UNITS if seconds >= 3 * each[0]), (1, "s"))
         return cls(0, seconds or 1, unit, f" {name}")
 
     @classmethod
     def around(cls, low: float, high: float) -> "Axis":
+        """Gives an axis over these values, with a margin at each end."""
         margin = (high - low) * 0.04 or abs(high) * 0.04 or 1
         return cls(low - margin, high + margin)
 
     def place(self, value: float) -> float:
+        """Gives how far along the axis a value lies, in percent."""
         return round(100 * (value - self.low) / (self.high - self.low), 4)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
+        """The place and the label of each tick: at most eight, at round values."""
         low, high = self.low / self.unit, self.high / self.unit
         scale = 10.0 ** math.floor(math.log10((high - low) / 6))
         gap = next(digit * scale for digit in (1, 2, 5, 10) if (high - low) / (digit * scale) <= 7)

@@ -1,9 +1,10 @@
-"""Loss and MFU as SVG paths of a bounded size, however many steps there were."""
+"""Draws the loss and the MFU as SVG paths of a bounded size, however many steps there were."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
+from typing import get_args
 
 from ..ledger import Ledger
 from ..ledger.interruptions import Interruption
@@ -14,6 +15,9 @@ from .marks import Marks
 
 _BUCKETS = 600
 _MOST_PIECES = 3000
+# The percent of a chart that a label needs. The chart by step is twice as wide as the others.
+_FULL_WIDTH_LABEL = 4
+_HALF_WIDTH_LABEL = 8
 _LEGEND = {"kept": "kept", "undone": "rolled back", "discarded": "discarded"}
 
 Points = list[tuple[float, float]]
@@ -26,58 +30,64 @@ _time: Measure = attrgetter("at")
 
 @dataclass(frozen=True)
 class Chart:
+    """One plot, ready for the template."""
+
     title: str
     x: Axis
     y: Axis
     paths: dict[str, str]
-    """By CSS class, as is the legend."""
+    """SVG paths by CSS class. The legend has the same keys."""
     marks: Marks
     legend: dict[str, str]
 
 
 def run_charts(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Chart]:
+    """Gives the charts of one run that it has data for, with these incidents marked by number."""
     wall = Axis.of_time(ledger.wall_seconds)
-    # The gaps leave room for a label. The chart by step is twice as wide as the others.
-    times = marks.place(marks.by_time(ledger, incidents), wall, gap=8)
-    charts = []
-    if made := [step for step in ledger.steps.made if step.loss is not None]:
-        pieces: dict[StepStatus, list[list[StepRecord]]] = {
-            "kept": [],
-            "recomputed": [],
-            "discarded": [],
-        }
-        for (_, status), steps in groupby(made, attrgetter("attempt", "status")):
-            pieces[status].append(_extremes(list(steps), _stride(made)))
-        kept = pieces["kept"]
-        joined = [[step for steps in kept for step in steps]]
-        lost = {
-            "discarded": pieces["discarded"][-_MOST_PIECES:],
-            "undone": pieces["recomputed"][-_MOST_PIECES:],
-        }
-        lost = {style: lines for style, lines in lost.items() if lines}
-        legend = {style: _LEGEND[style] for style in ["kept", *lost] if lost}
-        first = ledger.origin.step if ledger.origin else 0
-        last = max(steps[-1].step for lines in pieces.values() for steps in lines)
-        axis = Axis(first, max(last, first + 1))
-        numbers = marks.place(marks.by_step(ledger, incidents), axis, gap=4)
-        for title, x, measure, lines, placed in [
-            ("Loss by step", axis, _number, joined, numbers),
-            ("Loss by wall time", wall, _time, kept if len(kept) < _MOST_PIECES else joined, times),
-        ]:
-            # What was lost is drawn first, since a replay runs along the same line.
-            series = {
-                name: _points(each, measure) for name, each in (lost | {"kept": lines}).items()
-            }
-            charts.append(_chart(title, x, None, series, placed, legend))
+    time_marks = marks.place(marks.by_time(ledger, incidents), wall, _HALF_WIDTH_LABEL)
+    charts = _loss_charts(ledger, incidents, wall, time_marks)
     attempts = groupby(ledger.kept_steps, attrgetter("attempt"))
     rates = [_mfu(list(steps), _stride(ledger.kept_steps)) for _, steps in attempts]
     if top := max((mfu for line in rates for _, mfu in line), default=0):
         share = Axis(0, 1.1 * top, 0.01, "%")
-        charts.append(_chart("MFU by wall time", wall, share, {"kept": rates}, times, {}))
+        charts.append(_chart("MFU by wall time", wall, share, {"kept": rates}, time_marks, {}))
     return charts
 
 
+def _loss_charts(
+    ledger: Ledger, incidents: Mapping[int, Interruption], wall: Axis, time_marks: Marks
+) -> list[Chart]:
+    """Gives the loss by step and by wall time, with the steps that were lost in other colours."""
+    made = [step for step in ledger.steps.made if step.loss is not None]
+    if not made:
+        return []
+    pieces: dict[StepStatus, list[list[StepRecord]]] = {
+        status: [] for status in get_args(StepStatus)
+    }
+    for (_, status), steps in groupby(made, attrgetter("attempt", "status")):
+        pieces[status].append(_extremes(list(steps), _stride(made)))
+    lost = {"discarded": pieces["discarded"], "undone": pieces["recomputed"]}
+    lost = {style: lines[-_MOST_PIECES:] for style, lines in lost.items() if lines}
+    legend = {style: _LEGEND[style] for style in ["kept", *lost]} if lost else {}
+
+    def series(kept: list[list[StepRecord]], x: Measure) -> dict[str, list[Points]]:
+        # What was lost is drawn first, since a replay runs along the same line.
+        return {style: _points(lines, x) for style, lines in (lost | {"kept": kept}).items()}
+
+    first = ledger.fork.step if ledger.fork else 0
+    last = max(steps[-1].step for lines in pieces.values() for steps in lines)
+    numbers = Axis(first, max(last, first + 1))
+    step_marks = marks.place(marks.by_step(ledger, incidents), numbers, _FULL_WIDTH_LABEL)
+    one_line = [[step for steps in pieces["kept"] for step in steps]]
+    by_attempt = pieces["kept"] if len(pieces["kept"]) < _MOST_PIECES else one_line
+    return [
+        _chart("Loss by step", numbers, None, series(one_line, _number), step_marks, legend),
+        _chart("Loss by wall time", wall, None, series(by_attempt, _time), time_marks, legend),
+    ]
+
+
 def compare_losses(ledgers: Mapping[str, Ledger]) -> Chart | None:
+    """Gives one chart with each run's loss by step, or None if none has a loss."""
     series, legend = {}, {}
     for index, (name, ledger) in enumerate(ledgers.items()):
         if steps := [step for step in ledger.kept_steps if step.loss is not None]:
@@ -91,17 +101,21 @@ def compare_losses(ledgers: Mapping[str, Ledger]) -> Chart | None:
 
 
 def _stride(steps: Sequence[StepRecord]) -> int:
+    """Gives how many steps go into each bucket."""
     return len(steps) // _BUCKETS + 1
 
 
 def _extremes(steps: Sequence[StepRecord], stride: int) -> list[StepRecord]:
-    """Each bucket's lowest and highest loss, so that a spike of one step still shows."""
+    """Picks each bucket's lowest and highest loss, so that a spike of one step still shows."""
     chosen = [steps[0]]
     for start in range(0, len(steps), stride):
         bucket = steps[start : start + stride]
         for step in sorted([min(bucket, key=_loss), max(bucket, key=_loss)], key=_number):
-            chosen += [step] * (step is not chosen[-1])
-    return chosen + [steps[-1]] * (steps[-1] is not chosen[-1])
+            if step is not chosen[-1]:
+                chosen.append(step)
+    if steps[-1] is not chosen[-1]:
+        chosen.append(steps[-1])
+    return chosen
 
 
 def _points(lines: Iterable[Sequence[StepRecord]], x: Measure) -> list[Points]:
@@ -109,7 +123,7 @@ def _points(lines: Iterable[Sequence[StepRecord]], x: Measure) -> list[Points]:
 
 
 def _mfu(steps: Sequence[StepRecord], stride: int) -> Points:
-    """Each bucket's, as a whole."""
+    """Gives a point for each bucket, with the MFU of its steps together."""
     points = []
     for start in range(0, len(steps), stride):
         bucket = steps[start : start + stride]
@@ -128,6 +142,7 @@ def _chart(
     placed: Marks,
     legend: dict[str, str],
 ) -> Chart:
+    """Scales the series to the axes. With no `y`, that axis is fitted to the values."""
     values = [value for lines in series.values() for line in lines for _, value in line]
     y = y or Axis.around(min(values), max(values))
     paths = {

@@ -18,6 +18,8 @@ _MOST_LINES = 60
 
 @dataclass(frozen=True)
 class Mark:
+    """An incident or an intervention, at a value on some axis."""
+
     style: str
     name: str
     at: float
@@ -25,13 +27,15 @@ class Mark:
 
 @dataclass(frozen=True)
 class Marks:
+    """A chart's vertical lines, and the labels above them."""
+
     lines: dict[str, list[float]]
-    """Places, by CSS class."""
+    """Their places in percent, by CSS class."""
     labels: dict[float, str]
 
 
 def named(interventions: Iterable[Intervention]) -> dict[str, Intervention]:
-    """R1 is the first rewind, C1 the first change."""
+    """Names the interventions: R1 is the first rewind, C1 the first change, F1 the fork."""
     counts: Counter[str] = Counter()
     names = {}
     for each in interventions:
@@ -42,6 +46,7 @@ def named(interventions: Iterable[Intervention]) -> dict[str, Intervention]:
 
 
 def by_step(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Mark]:
+    """Marks each intervention, and each incident that lost steps, at its step."""
     marks = [
         Mark("incident", str(number), each.incident.step - 1)
         for number, each in incidents.items()
@@ -53,6 +58,7 @@ def by_step(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Mark]
 
 
 def by_time(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Mark]:
+    """Marks each intervention and incident at its wall time."""
     marks = [Mark("incident", str(number), each.at) for number, each in incidents.items()]
     kept = ledger.kept_steps
     for name, each in named(ledger.interventions).items():
@@ -65,7 +71,11 @@ def by_time(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Mark]
 
 
 def place(marks: Iterable[Mark], axis: Axis, gap: float) -> Marks:
-    """Marks within `gap` percent share a label. A kind that would hide the curve is left out."""
+    """Places the marks on an axis.
+
+    Marks within `gap` percent share a label. A kind with so many that it would hide the curve is
+    left out.
+    """
     inside = sorted((m for m in marks if axis.low <= m.at <= axis.high), key=attrgetter("at"))
     counts = Counter(mark.style for mark in inside)
     lines: dict[str, list[float]] = {}

@@ -1,4 +1,4 @@
-"""What the run, and each node, was doing at each moment."""
+"""Draws what the run, and each node, was doing at each moment."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,23 +18,28 @@ _MOST_PERIODS = 6000
 
 @dataclass(frozen=True)
 class Lane:
+    """One line of the timeline: the whole run's, or a node's."""
+
     name: str
     covers: dict[str, str]
     """Paths that hide the run's own strip wherever this node was not active, by CSS class."""
     marks: dict[int, float]
-    """Incidents' numbers and places."""
+    """The place of each of its incidents, by number."""
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The run's time by category, and a lane for each node that is shown."""
+
     axis: Axis
     strip: dict[str, str]
-    """Paths by category, over a productive ground."""
-    rows: list[Lane]
+    """Paths by category. They are drawn over a background that means productive time."""
+    lanes: list[Lane]
     other_nodes: int
 
 
 def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
+    """Gives the timeline, with lanes for the nodes that had the most incidents."""
     axis, now = Axis.of_time(ledger.wall_seconds), ledger.wall_seconds
     spans = defaultdict(list)
     for period in sorted(_periods(ledger), key=lambda p: p.start - p.end)[:_MOST_PERIODS]:
@@ -45,29 +50,35 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
             marks[node][number] = axis.place(each.at)
 
     nodes = list(ledger.nodes.active_seconds(now))
-    excluded = Counter(
+    exclusions = Counter(
         node
         for job in ledger.nodes.jobs
         for node, changes in job.changes.items()
         if changes and changes[-1][1] == "excluded"
     )
-    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -excluded[node], natural_order(node)))
-    rows = [Lane("the run", {}, marks[None])]
+    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -exclusions[node], natural_order(node)))
+    lanes = [Lane("the run", {}, marks[None])]
     for node in sorted(nodes[:_SHOWN_NODES], key=natural_order):
-        covers, held_until = defaultdict(list), 0.0
-        for job in ledger.nodes.jobs:
-            for role, start, end in job.spells(node, now):
-                covers["absent"].append((held_until, start))
-                covers[role].append((start, end))
-                held_until = end
-        covers["absent"].append((held_until, now))
-        covers.pop("active", None)
-        rows.append(Lane(node, {role: _path(axis, covers[role]) for role in covers}, marks[node]))
+        lanes.append(Lane(node, _covers(ledger, node, axis), marks[node]))
     strip: dict[str, str] = {category: _path(axis, spans[category]) for category in spans}
-    return Timeline(axis, strip, rows, max(len(nodes) - _SHOWN_NODES, 0))
+    return Timeline(axis, strip, lanes, max(len(nodes) - _SHOWN_NODES, 0))
+
+
+def _covers(ledger: Ledger, node: str, axis: Axis) -> dict[str, str]:
+    """Gives the paths for when a node was a spare, was excluded, or was not in the job."""
+    spans = defaultdict(list)
+    held_until = 0.0
+    for job in ledger.nodes.jobs:
+        for role, start, end in job.role_periods(node, ledger.wall_seconds):
+            spans["absent"].append((held_until, start))
+            spans[role].append((start, end))
+            held_until = end
+    spans["absent"].append((held_until, ledger.wall_seconds))
+    return {role: _path(axis, spans[role]) for role in spans if role != "active"}
 
 
 def _periods(ledger: Ledger) -> list[Period]:
+    """Gives the periods that were not productive, those of undone steps included."""
     undone = (step for step in ledger.steps.made if step.status != "kept")
     periods = list(ledger.time.periods)
     for (_, status), group in groupby(undone, attrgetter("attempt", "status")):

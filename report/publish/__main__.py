@@ -1,70 +1,117 @@
-"""A supervisor's publisher. Standard input holds the settings, and ends when the run does."""
+"""The child process that `launcher` starts, with a task, a run's folder and a time to drain."""
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, cast
 
 import msgspec
 
 from ...run.directory import RunDirectory
-from ...run.settings import Settings
-from ...run.system.logs import configure_logging
-from .redaction import without_secrets
-from .supervised import Remark, Target, drain_seconds, kill_descendants
+from ...run.settings.publishing import Prometheus, Wandb
+from ...run.system.logs import configure_logging, log
+from ...run.system.timeouts import in_background
+from .destination import wandb_settings
+from .errors import exit_now, exiting_on_error, without_secrets
+from .launcher import PublisherMessage, Task
 
 _NICENESS = 5
 
 
-def main(target: Target, run: RunDirectory) -> NoReturn:
-    os.nice(_NICENESS)
-    # Whatever libraries and their children print goes to the log.
-    remarks = os.dup(1)
-    os.dup2(2, 1)
-    settings = Settings.model_validate_json(sys.stdin.buffer.readline())
-    ending = threading.Event()
+class _Parent:
+    """This process's two pipes to the one that launched it."""
 
-    def remark(message: Remark) -> None:
+    def __init__(self, drain_seconds: float) -> None:
+        self._drain_seconds = drain_seconds
+        # Standard output is kept for messages. Whatever libraries print goes to the log.
+        self._messages = os.dup(1)
+        os.dup2(2, 1)
+        self.settings = sys.stdin.buffer.readline()
+
+    def send(self, message: PublisherMessage) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(remarks, msgspec.json.encode(message) + b"\n")
+            os.write(self._messages, msgspec.json.encode(message) + b"\n")
 
-    def announce(where: str) -> None:
-        remark(Remark("where", where))
+    def announce(self, where: str) -> None:
+        self.send(PublisherMessage("where", where))
 
-    def end_with_the_supervisor() -> None:
-        sys.stdin.buffer.read()
-        ending.set()
-        # A supervisor that is still alive keeps the same deadline, and is first.
-        time.sleep(drain_seconds(target, settings) + 1)
-        _leave(1)
+    def report_problem(self, text: str) -> None:
+        self.send(PublisherMessage("problem", text.splitlines()[0]))
 
-    threading.Thread(target=end_with_the_supervisor, daemon=True).start()
-    try:
-        if target == "wandb":
-            from .to_wandb import publish_for_supervisor
+    def on_finish(self, finish: Callable[[], None]) -> None:
+        """Calls `finish` when the parent asks or dies, and exits when the time to drain is up."""
 
-            publish_for_supervisor(run, settings.wandb, ending, announce)
+        def wait() -> None:
+            sys.stdin.buffer.read()
+            finish()
+            # A parent that is still alive has the same deadline, and gets the first second.
+            time.sleep(self._drain_seconds + 1)
+            exit_now(1)
+
+        in_background(wait, "parent")
+
+
+def main(task: Task, run: RunDirectory, drain_seconds: float) -> NoReturn:
+    parent = _Parent(drain_seconds)
+    with exiting_on_error(parent.report_problem):
+        if task in ("wandb", "prometheus"):
+            _publish_for_supervisor(task, run, parent)
         else:
-            from .to_prometheus import serve
-
-            serve(run, settings.prometheus, ending, announce)
-    except Exception as error:
-        print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
-        remark(Remark("problem", without_secrets(str(error) or repr(error)).splitlines()[0]))
-        _leave(1)
-    _leave(0)
+            _upload_for_watcher(run, parent, follow=task == "upload-and-follow")
+    exit_now(0)
 
 
-def _leave(status: int) -> NoReturn:
-    """Skips wandb's exit hooks, which wait for a server without limit."""
-    kill_descendants(os.getpid())
-    os._exit(status)
+def _publish_for_supervisor(task: Task, run: RunDirectory, parent: _Parent) -> None:
+    os.nice(_NICENESS)  # it shares a node with ranks
+    ending = threading.Event()
+    parent.on_finish(ending.set)
+    try:
+        if task == "wandb":
+            from .to_wandb import publish_until
+
+            publish_until(ending, run, Wandb.model_validate_json(parent.settings), parent.announce)
+        else:
+            from .to_prometheus import serve_until
+
+            settings = Prometheus.model_validate_json(parent.settings)
+            serve_until(ending, run, settings, parent.announce)
+    except Exception:
+        log.error(without_secrets(traceback.format_exc().rstrip()))
+        raise
+
+
+def _upload_for_watcher(run: RunDirectory, parent: _Parent, *, follow: bool) -> None:
+    """Uploads what W&B lacks, unless the run or this user has no use for that."""
+
+    def decline(reason: str) -> None:
+        parent.send(PublisherMessage("declined", reason))
+
+    # An interrupted upload releases its lock, and does not mark the run as finished in W&B.
+    parent.on_finish(lambda: os.kill(os.getpid(), signal.SIGINT))
+    settings = wandb_settings(run)
+    if settings.mode == "disabled":
+        decline("")
+        return
+    locks = run.root / "wandb"
+    if not os.access(locks if locks.exists() else run.root, os.W_OK):
+        decline(f"you cannot write {locks}, where publishers keep their locks")
+        return
+
+    from .client import choose_mode
+    from .to_wandb import publish_run
+
+    if choose_mode(settings.model_copy(update={"mode": "auto"})) != "online":
+        decline("you are not logged in, or WANDB_MODE says not to")
+        return
+    publish_run(run, settings, "online", "job" if follow else "nothing", parent.announce)
 
 
 if __name__ == "__main__":
     configure_logging(times=True)
-    main(cast(Target, sys.argv[1]), RunDirectory(Path(sys.argv[2])))
+    main(cast(Task, sys.argv[1]), RunDirectory(Path(sys.argv[2])), float(sys.argv[3]))

@@ -6,7 +6,7 @@ from typing import Literal
 from ...run.errors import UserError
 from ...run.settings.publishing import Wandb
 
-# Read at import, and by wandb-core.
+# wandb reads these as it is imported, and so does wandb-core.
 os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 # A wandb-core that belongs to some other program would outlive this one.
 os.environ.pop("WANDB_SERVICE", None)
@@ -19,7 +19,7 @@ Mode = Literal["online", "offline"]
 
 
 def choose_mode(chosen: Wandb) -> Mode | None:
-    """None for not at all. Asks no server."""
+    """Decides whether to publish online, offline or not at all (None). It asks no server."""
     if chosen.mode != "auto":
         return None if chosen.mode == "disabled" else chosen.mode
     # wandb's own mode comes from WANDB_MODE, or from `wandb offline` and `wandb disabled`.
@@ -30,6 +30,7 @@ def choose_mode(chosen: Wandb) -> Mode | None:
 
 
 def require_login() -> None:
+    """Raises UserError unless the user has W&B credentials."""
     if not _is_logged_in():
         raise UserError("you are not logged in to W&B: run `wandb login`, or set WANDB_API_KEY")
 

@@ -44,7 +44,7 @@ TABLES = {"Training": ["steering"], "Incidents": ["incidents"], "Node health": [
 
 
 def build_workspace(entity: str, project: str) -> workspaces.Workspace:
-    """Asks no server."""
+    """Lays out `PLOTS` and `TABLES` as a workspace, without asking a server."""
     sections = [
         workspaces.Section(
             name=name,
@@ -60,7 +60,7 @@ def build_workspace(entity: str, project: str) -> workspaces.Workspace:
 
 
 def create_dashboard(entity: str | None, project: str) -> str:
-    """Gives its address."""
+    """Saves the workspace in the W&B project, and gives its URL."""
     entity = entity or wandb.setup().settings.entity or wandb.Api().default_entity
     if not entity:
         raise wandb.Error("your account has no default team: name one with --entity")

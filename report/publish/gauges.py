@@ -1,7 +1,6 @@
-"""The run's present figures: the fold over the journal that both publishers share."""
+"""The run's present figures, which the W&B and the Prometheus publisher both send."""
 
 from ...run.journal import events as ev
-from ...run.journal.state import RunState
 from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
 from ..ledger import Ledger
@@ -9,23 +8,25 @@ from ..ledger.nodes import Role, present_roles
 
 
 class Gauges:
+    """A ledger, and the latest value of whatever else the journal reports."""
+
     def __init__(self) -> None:
-        self.ledger, self.run = Ledger(), RunState()
+        self.ledger = Ledger()
+        self.run = self.ledger.run
         self.time = 0.0
-        """Of the last event."""
+        """When the last event was written."""
         self.step: dict[str, float] = {}
         """The last step's figures, less those that it did not report."""
         self.saved: ev.Saved | None = None
         self.validation: dict[str, float] = {}
         self.readings: dict[str, dict[str, float]] = {}
         self.warnings: dict[str, str] = {}
-        """Each node's last one, or why it was excluded."""
+        """Each node's last warning, or why it was excluded."""
         self._schedule: TrainingSchedule | None = None
-        """Only if it has turns. Those of the batch decide how many tokens the model has had."""
+        """Set once the run has been edited, since a change of batch alters the token count."""
 
     def apply(self, event: ev.AnyEvent) -> None:
         self.ledger.apply(event)
-        self.run.apply(event)
         self.time = event.t
         match event:
             case ev.Step():
@@ -38,7 +39,8 @@ class Gauges:
                 settings = Settings.model_validate(self.run.started.settings)
                 self._schedule = TrainingSchedule.of(settings, self.run)
             case ev.Rewound():
-                self.step, self.validation = {}, {}
+                self.step = {}
+                self.validation = {}
             case ev.Evaluated():
                 self.validation = event.losses
             case ev.NodeHealth():
@@ -53,24 +55,24 @@ class Gauges:
         return dict(sorted(present_roles(self.run).items()))
 
     def _step_figures(self, step: ev.Step) -> dict[str, float]:
-        """Call it once the ledger has the step."""
-        made, setup = self.ledger.steps.made, self.run.restored
+        """Gives the figures of a step that the ledger has just taken in."""
+        made, restored = self.ledger.steps.made, self.run.restored
         figures = {"loss": step.loss, "grad_norm": step.grad_norm, "lr": step.lr}
-        if not (made and setup):
+        if not (made and restored):
             return _known(figures)
         speed = made[-1].speed
         figures |= {
             "step_seconds": speed.step_seconds,
             "tokens_per_second": speed.tokens_per_second,
             "mfu": speed.mfu,
-            "data_seconds": None if setup.source == "script" else step.data_seconds,
+            "data_seconds": None if restored.source == "script" else step.data_seconds,
             "save_seconds": step.save_seconds / speed.steps,
             "memory_bytes": step.memory_bytes or None,
-            "tokens": step.step * setup.tokens_per_step or None,
+            "tokens": step.step * restored.tokens_per_step or None,
         }
         if schedule := self._schedule:
             samples, batch = schedule.trained(step.step), schedule.base.train.global_batch
-            figures["tokens"] = samples * setup.tokens_per_step // batch
+            figures["tokens"] = samples * restored.tokens_per_step // batch
         return _known(figures)
 
 

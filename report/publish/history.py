@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from ...run.journal import events as ev
+from ...run.journal.state import RunState
 from ...run.model.weights import by_layer
 from ...run.progress import incident_and_action
 from ...run.text import at_step
+from ..alert import Alert
+from ..ledger.interruptions import Interruption
 from ..ledger.nodes import ROLES
-from ..summary.figures import failures_by_node, steering
+from ..summary.figures import steering_fields
 from .curves import Curves, Values
 from .gauges import Gauges
 
@@ -23,8 +26,9 @@ AXES = {
 LIVE = ("loss", "grad_norm", "tokens_per_second", "mfu")
 MOST_NODES_WITH_CURVES = 128
 
+# The ledger's totals are sent this often, and at each of these events.
 _LEDGER_SECONDS = 10.0
-_MILESTONES = (
+_LEDGER_EVENTS = (
     ev.Started,
     ev.Restored,
     ev.Incident,
@@ -36,14 +40,9 @@ _MILESTONES = (
 
 
 @dataclass(frozen=True)
-class Alert:
-    title: str
-    text: str
-    level: Literal["INFO", "WARN", "ERROR"]
-
-
-@dataclass(frozen=True)
 class HistoryRow:
+    """The values of one call to `wandb.log`, and the alert that goes with them."""
+
     number: int
     """W&B's own step: milliseconds into the run, made to rise strictly. Unlike a count of rows, it
     stays right when a dying host takes with it the end of a journal that was already published."""
@@ -53,11 +52,15 @@ class HistoryRow:
 
 @dataclass(frozen=True)
 class SummaryTable:
+    """A table for the W&B run's summary."""
+
     columns: tuple[str, ...]
     rows: list[list[Any]]
 
 
 class WandbHistory:
+    """Turns the journal's events into the rows, config and tables of one W&B run."""
+
     def __init__(self) -> None:
         self.gauges = Gauges()
         self._curves = Curves()
@@ -67,48 +70,34 @@ class WandbHistory:
         self._nodes_with_curves: set[str] = set()
 
     def rows(self, event: ev.AnyEvent) -> Iterator[HistoryRow]:
+        """Takes in the next event, and gives the rows that it adds."""
         self.gauges.apply(event)
         if self._began is None:
             self._began = event.t
         elapsed = max(event.t - self._began, 0.0)
         clock = {"_timestamp": event.t}
-        for values in self._curves.rows(event, self.gauges.step):
+        for values in self._curves.rows(event, self.gauges.run, self.gauges.step):
             yield HistoryRow(self._next_number(elapsed), values | clock, None)
-        if values := self._news(event) | self._ledger(event):
+        if values := self._event_values(event) | self._ledger_values(event):
             values |= {TIME_AXIS: elapsed / 3600, **clock}
-            # A command on a run at rest only repeats how the run had ended.
-            ending_repeated = (started := self.gauges.run.started) and not started.trains
-            yield HistoryRow(
-                self._next_number(elapsed), values, None if ending_repeated else _alert(event)
-            )
+            alert = _alert(event, self.gauges.run)
+            yield HistoryRow(self._next_number(elapsed), values, alert)
 
     def config(self) -> dict[str, Any]:
-        """What the settings alone do not say of the run's course, and of what its speed is of."""
+        """Gives what the settings do not say: the run's edits, software and hardware."""
         ledger = self.gauges.ledger
-        known = steering(ledger) | {"software": self.gauges.run.software.copy()}
-        if setup := ledger.setup:
-            known |= {name: getattr(setup, name) for name in ("device", "kernels", "peak_source")}
+        known = {**steering_fields(ledger), "software": ledger.run.software.copy()}
+        if restored := ledger.run.restored:
+            known |= {
+                name: getattr(restored, name) for name in ("device", "kernels", "peak_source")
+            }
         return {name: value for name, value in known.items() if value}
 
     def tables(self) -> dict[str, SummaryTable]:
+        """Gives the tables of incidents, nodes and steering as they stand now, by name."""
         gauges = self.gauges
-        incidents = [
-            [
-                (incident := each.incident).step,
-                self._hours(incident.noticed),
-                incident.cause,
-                incident.rank,
-                incident.suspect,
-                ", ".join(incident.nodes),
-                incident.action,
-                round(each.downtime_seconds, 1),
-                each.steps_lost,
-                "\n".join(incident.evidence),
-                incident.advice,
-            ]
-            for each in gauges.ledger.interruptions
-        ]
-        failures = failures_by_node(gauges.ledger)
+        incidents = [self._incident_row(each) for each in gauges.ledger.interruptions]
+        failures = gauges.ledger.failures_by_node()
         nodes = [
             [node, role, failures[node], gauges.warnings.get(node, "")]
             for node, role in gauges.roles().items()
@@ -127,6 +116,22 @@ class WandbHistory:
             "steering": SummaryTable(("step", "hours", "what", "by"), interventions),
         }
 
+    def _incident_row(self, interruption: Interruption) -> list[Any]:
+        incident = interruption.incident
+        return [
+            incident.step,
+            self._hours(incident.noticed),
+            incident.cause,
+            incident.rank,
+            incident.suspect,
+            ", ".join(incident.nodes),
+            incident.action,
+            round(interruption.downtime_seconds, 1),
+            interruption.steps_lost,
+            "\n".join(incident.evidence),
+            incident.advice,
+        ]
+
     def _hours(self, time: float) -> float:
         return round((time - (self._began or 0.0)) / 3600, 4)
 
@@ -134,7 +139,7 @@ class WandbHistory:
         self._number = max(self._number + 1, int(elapsed * 1000))
         return self._number
 
-    def _news(self, event: ev.AnyEvent) -> Values:
+    def _event_values(self, event: ev.AnyEvent) -> Values:
         match event:
             case ev.Step():
                 step = self.gauges.step
@@ -156,12 +161,12 @@ class WandbHistory:
                     "checkpoint/bytes": event.bytes,
                 }
             case ev.NodeHealth():
-                return self._health(event)
+                return self._health_values(event)
         return {}
 
-    def _ledger(self, event: ev.AnyEvent) -> Values:
+    def _ledger_values(self, event: ev.AnyEvent) -> Values:
         due = isinstance(event, ev.Step) and event.t - self._ledger_shown >= _LEDGER_SECONDS
-        if not due and not isinstance(event, _MILESTONES):
+        if not due and not isinstance(event, _LEDGER_EVENTS):
             return {}
         self._ledger_shown = event.t
         ledger, run = self.gauges.ledger, self.gauges.run
@@ -170,12 +175,13 @@ class WandbHistory:
         if ledger.ettr is not None:
             values["run/ettr"] = ledger.ettr
             values["run/ettr_is_upper_bound"] = int(ledger.is_stepless)
-        if not due:  # roles change only at milestones
+        if not due:  # a step changes no role
             roles = Counter(self.gauges.roles().values())
             values |= {f"cluster/{role}_nodes": roles[role] for role in ROLES}
         return values
 
-    def _health(self, event: ev.NodeHealth) -> Values:
+    def _health_values(self, event: ev.NodeHealth) -> Values:
+        """Gives the worst of each reading over all nodes, and the first nodes' own readings."""
         values: Values = {}
         for node, readings in self.gauges.readings.items():
             for name, value in readings.items():
@@ -188,15 +194,21 @@ class WandbHistory:
         return values
 
 
-def _alert(event: ev.AnyEvent) -> Alert | None:
+def _alert(event: ev.AnyEvent, run: RunState) -> Alert | None:
+    """Gives the alert that the event calls for, if any. `run` is the state after it."""
+    if run.started and not run.started.trains:  # an offline edit only repeats how the run ended
+        return None
     match event:
         case ev.Incident() if event.killed_saving or not event.planned:
-            text = [incident_and_action(event), *event.evidence]
-            return Alert(f"{event.cause} {at_step(event.step)}", "\n".join(text), "WARN")
+            text = "\n".join([incident_and_action(event), *event.evidence])
+            title = f"{event.cause} {at_step(event.step)}"
+            return Alert("incident", text, event.step, event.t, title)
         case ev.NodeExcluded():
-            return Alert(f"Excluded {event.node}", event.reason, "WARN")
+            return Alert(
+                "excluded", event.reason, run.known_step, event.t, f"Excluded {event.node}"
+            )
         case ev.Ended(state="failed"):
-            return Alert("The run has failed", event.reason, "ERROR")
+            return Alert("failed", event.reason, run.known_step, event.t, "The run has failed")
         case ev.Ended(state="finished"):
-            return Alert("The run has finished", event.reason, "INFO")
+            return Alert("finished", event.reason, run.known_step, event.t, "The run has finished")
     return None

@@ -1,4 +1,4 @@
-"""One publisher for each destination at a time, across hosts and without file locks."""
+"""Lets only one publisher at a time send a run to W&B, across hosts and without file locks."""
 
 import contextlib
 import threading
@@ -12,20 +12,24 @@ _RENEW_SECONDS = 10.0
 
 
 class PublisherLock:
-    """A pulse, as a supervisor has. Of two that take it at once, one soon sees that it lost."""
+    """A pulse file, like a supervisor's, which its holder renews while inside a `with` block.
+
+    Entering does not wait: ask `rival` first, and again from time to time. If two take the lock at
+    once, one of them soon sees the other as its rival.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._me = path, ProcessId.current()
+        self._path = path
+        self._me = ProcessId.current()
         self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, name="claim", daemon=True)
+        self._renewer = threading.Thread(target=self._renew, name="publisher-lock", daemon=True)
 
     def rival(self) -> str | None:
-        if (pulse := read_pulse_at(self._path)) is None:
+        """Names another live process that holds the lock, if there is one."""
+        pulse = read_pulse_at(self._path)
+        if pulse is None or pulse.supervisor == self._me or not pulse.is_live():
             return None
-        holder = pulse.supervisor
-        return (
-            f"pid {holder.pid} on {holder.host}" if holder != self._me and pulse.is_live() else None
-        )
+        return f"pid {pulse.supervisor.pid} on {pulse.supervisor.host}"
 
     def __enter__(self) -> None:
         self._path.parent.mkdir(exist_ok=True)
@@ -49,4 +53,5 @@ class PublisherLock:
 
 
 def publisher_lock(run: RunDirectory, mode: str) -> PublisherLock:
+    """Gives the run's lock for publishing online, or its lock for publishing offline."""
     return PublisherLock(run.root / "wandb" / f"publisher-{mode}.json")

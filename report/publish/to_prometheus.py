@@ -15,7 +15,7 @@ from ...run.journal.events import Ending
 from ...run.journal.reading import Follower
 from ...run.settings.publishing import Prometheus
 from ..ledger.nodes import ROLES
-from ..summary.figures import failures_by_cause, failures_by_node, steering
+from ..summary.figures import steering_fields
 from .gauges import Gauges
 
 _POLL_SECONDS = 1.0
@@ -34,28 +34,35 @@ _STEP_FIGURES = {
 }
 
 
-def serve(
-    run: RunDirectory, chosen: Prometheus, ending: threading.Event, announce: Callable[[str], None]
+def serve_until(
+    ending: threading.Event,
+    run: RunDirectory,
+    settings: Prometheus,
+    announce: Callable[[str], None],
 ) -> None:
-    assert chosen.port
+    """Serves the metrics until `ending` is set, and gives `announce` their URL."""
+    assert settings.port
     collector, registry = RunCollector(run), CollectorRegistry()
     registry.register(collector)
-    # Half a journal would look like counters that had been reset.
+    # It catches up before it listens, since half a journal would look like counters being reset.
     collector.catch_up()
-    host = f"[{chosen.address}]" if ":" in chosen.address else chosen.address
+    host = f"[{settings.address}]" if ":" in settings.address else settings.address
     try:
-        start_http_server(chosen.port, chosen.address, registry)
+        start_http_server(settings.port, settings.address, registry)
     except OSError as error:
-        raise UserError(f"cannot listen on {host}:{chosen.port}: {error.strerror}") from None
-    announce(f"http://{host}:{chosen.port}/metrics")
+        raise UserError(f"cannot listen on {host}:{settings.port}: {error.strerror}") from None
+    announce(f"http://{host}:{settings.port}/metrics")
     while not ending.wait(_POLL_SECONDS):
         collector.catch_up()
 
 
 class RunCollector(Collector):
+    """Gives Prometheus the figures as of the last call to `catch_up`."""
+
     def __init__(self, run: RunDirectory) -> None:
         self._name = run.root.name
-        self._follower, self._gauges = Follower(run.journal), Gauges()
+        self._follower = Follower(run.journal)
+        self._gauges = Gauges()
         self._lock = threading.Lock()
 
     def catch_up(self) -> None:
@@ -65,16 +72,16 @@ class RunCollector(Collector):
 
     def collect(self) -> list[Metric]:
         with self._lock:
-            return [*self._of_run(), *self._of_nodes()]
+            return [*self._run_metrics(), *self._node_metrics()]
 
-    def _of_run(self) -> Iterator[Metric]:
+    def _run_metrics(self) -> Iterator[Metric]:
         gauges = self._gauges
         run, ledger, saved = gauges.run, gauges.ledger, gauges.saved
         saved_step = run.saved_step if saved else None
         single = {
             "step": ("The last completed step; it falls in a rollback", ledger.step),
             "attempt": ("How often ranks have been launched", run.attempt),
-            "rewinds_total": ("How often it was rewound", len(steering(ledger)["rewinds"])),
+            "rewinds_total": ("How often it was rewound", len(steering_fields(ledger)["rewinds"])),
             "ettr": ("Productive time as a fraction of wall time", ledger.ettr),
             "ettr_is_upper_bound": ("1 for a script that reports no steps", ledger.is_stepless),
             "last_event_timestamp_seconds": ("When the journal last grew", gauges.time or None),
@@ -85,9 +92,11 @@ class RunCollector(Collector):
         for name, (text, value) in single.items():
             if value is not None:
                 yield self._family(name, text, [], {(): value})
-        if setup := ledger.setup:
+        if restored := run.restored:
             text, labels = "What the speed and the MFU are of", ["device", "kernels"]
-            yield self._family("device_info", text, labels, {(setup.device, setup.kernels): 1})
+            yield self._family(
+                "device_info", text, labels, {(restored.device, restored.kernels): 1}
+            )
         states = {(state,): state == run.state for state in _STATES}
         yield self._family("state", "1 for the run's present state", ["state"], states)
         # Not a counter: a rollback moves seconds from productive to recomputed.
@@ -95,15 +104,15 @@ class RunCollector(Collector):
         yield self._family("time_seconds", "Where the wall time went", ["category"], spent)
         losses = {(name,): loss for name, loss in gauges.validation.items()}
         yield self._family("validation_loss", "Loss in the last evaluation", ["set"], losses)
-        failures = failures_by_cause(ledger)
+        failures = ledger.failures_by_cause()
         causes = {(cause,): failures[cause] for cause in get_args(Cause)}
         yield self._family("failures_total", "Unplanned interruptions", ["cause"], causes)
 
-    def _of_nodes(self) -> Iterator[Metric]:
+    def _node_metrics(self) -> Iterator[Metric]:
         gauges, roles = self._gauges, self._gauges.roles()
         held = {(node, role): role == roles[node] for node in roles for role in ROLES}
         yield self._family("node_role", "1 for the node's present role", ["node", "role"], held)
-        counts = failures_by_node(gauges.ledger)
+        counts = gauges.ledger.failures_by_node()
         failures = {(node,): counts[node] for node in roles}
         yield self._family("node_failures_total", "Failures that point to it", ["node"], failures)
         readings: dict[str, dict[tuple[str, ...], float]] = {}
@@ -116,6 +125,7 @@ class RunCollector(Collector):
     def _family[K: tuple[str, ...]](
         self, name: str, text: str, labels: list[str], samples: Mapping[K, float]
     ) -> Metric:
+        """Builds one metric from its samples, whose keys are the values of `labels`."""
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"outlast_{name}", text, labels=["run", *labels])
         for key, value in samples.items():

@@ -21,33 +21,38 @@ from ...run.journal.pulse import read_pulse
 from ...run.journal.reading import Follower
 from ...run.settings.publishing import Wandb
 from ...run.system.logs import log
+from ..alert import AlertKind
 from .client import Mode, choose_mode, project_of, require_login, wandb
+from .errors import without_secrets
 from .history import AXES, HistoryRow, SummaryTable, WandbHistory
 from .lock import PublisherLock, publisher_lock
-from .redaction import without_secrets
 
 _POLL_SECONDS = 1.0
 _TABLE_SECONDS = 30.0
 # Catching up on an old run should wake nobody.
 _ALERT_AGE_SECONDS = 3600.0
-_LONGEST_TITLE, _LONGEST_TEXT = 63, 4000
+_LONGEST_TITLE = 63
+_LONGEST_TEXT = 4000
+_ALERT_LEVELS: dict[AlertKind, str] = {"failed": "ERROR", "finished": "INFO"}
 _ROWS_BETWEEN_WAITS = 1000
 
 Announce = Callable[[str], None]
 Follow = Literal["nothing", "job", "run"]
+"""How long to go on: not at all, until the present job ends, or through requeues too."""
 
 
-def publish_for_supervisor(
-    run: RunDirectory, chosen: Wandb, ending: threading.Event, announce: Announce
+def publish_until(
+    ending: threading.Event, run: RunDirectory, settings: Wandb, announce: Announce
 ) -> None:
-    if (mode := choose_mode(chosen)) is None:
+    """Publishes for a supervisor until `ending` is set, and gives `announce` the address."""
+    if (mode := choose_mode(settings)) is None:
         return
     # The last supervisor's publisher may still be draining, or `outlast publish` be at work.
     lock = publisher_lock(run, mode)
     while lock.rival() or not Follower(run.journal).starts():
         time.sleep(_POLL_SECONDS)
     with lock:
-        upload = _Upload(run, chosen, mode, lock)
+        upload = _Upload(run, settings, mode, lock)
         announce(upload.where)
         while not ending.is_set():
             upload.catch_up()
@@ -56,14 +61,17 @@ def publish_for_supervisor(
 
 
 def publish_run(
-    run: RunDirectory, chosen: Wandb, mode: Mode, follow: Follow, announce: Announce
+    run: RunDirectory, settings: Wandb, mode: Mode, follow: Follow, announce: Announce
 ) -> int | None:
-    """Gives the step that the run had reached, if that is known."""
+    """Sends W&B what it lacks of a run, and gives the step that the run had reached, if known.
+
+    Unlike `publish_until`, it raises UserError if another publisher is at work.
+    """
     lock = publisher_lock(run, mode)
     if rival := lock.rival():
         raise UserError(f"{run.root} is already being published {mode}, by {rival}")
     with lock:
-        upload = _Upload(run, chosen, mode, lock)
+        upload = _Upload(run, settings, mode, lock)
         announce(upload.where)
         while True:
             alive = _is_supervised(run)
@@ -78,7 +86,10 @@ def publish_run(
 
 
 def run_id(starts: list[ev.Started]) -> str:
-    """The same for every publisher, on any host. A copy gets its own once it goes its own way."""
+    """Gives the run's id in W&B, which is the same for every publisher on any host.
+
+    A copy of a run's folder gets an id of its own once it has been started there.
+    """
     first = next((start for start in reversed(starts) if start.copied), starts[0])
     return hashlib.sha256(msgspec.json.encode([first.supervisor, first.t])).hexdigest()[:16]
 
@@ -89,16 +100,22 @@ def _is_supervised(run: RunDirectory) -> bool:
 
 
 class _Upload:
-    def __init__(self, run: RunDirectory, chosen: Wandb, mode: Mode, lock: PublisherLock) -> None:
+    """One connection to a W&B run, and how much of the journal it has been sent."""
+
+    def __init__(self, run: RunDirectory, settings: Wandb, mode: Mode, lock: PublisherLock) -> None:
         self.history = WandbHistory()
-        self._follower, self._lock = Follower(run.journal), lock
+        self._follower = Follower(run.journal)
+        self._lock = lock
         self._tables: dict[str, SummaryTable] = {}
         self._config: dict[str, object] = {}
         self._tables_due = 0.0
-        self._wanted = self._unconfirmed = 0
+        self._wanted = 0
+        """The number of the first row that W&B lacks."""
+        self._unconfirmed = 0
+        """How many rows have been sent since W&B last said that."""
         self._given_up = threading.Event()
         starts = self._follower.starts()
-        self._run = self._open(run, chosen, mode, starts)
+        self._run = self._open(run, settings, mode, starts)
         for section, axis in AXES.items():
             self._run.define_metric(f"{section}/*", step_metric=axis, step_sync=False)
         self.where = (
@@ -108,9 +125,9 @@ class _Upload:
         )
 
     def _open(
-        self, run: RunDirectory, chosen: Wandb, mode: Mode, starts: list[ev.Started]
+        self, run: RunDirectory, settings: Wandb, mode: Mode, starts: list[ev.Started]
     ) -> wandb.Run:
-        identity = "-".join(filter(None, [run_id(starts), chosen.id_suffix]))
+        identity = "-".join(filter(None, [run_id(starts), settings.id_suffix]))
         folder = run.root / "wandb"
         if mode == "online":
             require_login()
@@ -126,9 +143,9 @@ class _Upload:
             resume="allow" if mode == "online" else None,
             mode=mode,
             dir=run.root,
-            project=project_of(chosen),
-            entity=chosen.entity,
-            name=chosen.name or os.environ.get("WANDB_NAME") or run.root.name,
+            project=project_of(settings),
+            entity=settings.entity,
+            name=settings.name or os.environ.get("WANDB_NAME") or run.root.name,
             config=starts[-1].settings,
             allow_val_change=True,
             settings=wandb.Settings(
@@ -147,6 +164,7 @@ class _Upload:
         )
 
     def catch_up(self) -> None:
+        """Sends whatever the journal has gained."""
         for event in self._follower.news():
             for row in self.history.rows(event):
                 if row.number >= self._wanted:
@@ -156,13 +174,15 @@ class _Upload:
                 if event == self._follower.starts()[-1]:
                     self._run.config.update(event.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         if (config := self.history.config()) != self._config:
-            self._config, self._tables_due = config, 0.0
+            self._config = config
+            self._tables_due = 0.0
             self._run.config.update(config, allow_val_change=True)  # type: ignore[no-untyped-call]
         if time.monotonic() >= self._tables_due:
             self._send_tables()
         self._check()
 
     def finish(self, alive: bool) -> None:
+        """Sends the rest and closes the W&B run. `alive` says whether a supervisor still runs."""
         self.catch_up()
         self._send_tables()
         run = self.history.gauges.run
@@ -177,15 +197,16 @@ class _Upload:
 
     def _send(self, row: HistoryRow) -> None:
         self._run.log(row.values, step=row.number, commit=True)
-        if (alert := row.alert) and time.time() - row.values["_timestamp"] < _ALERT_AGE_SECONDS:
-            self._run.alert(alert.title[:_LONGEST_TITLE], alert.text[:_LONGEST_TEXT], alert.level)
+        if (alert := row.alert) and time.time() - alert.time < _ALERT_AGE_SECONDS:
+            level = _ALERT_LEVELS.get(alert.kind, "WARN")
+            self._run.alert(alert.title[:_LONGEST_TITLE], alert.text[:_LONGEST_TEXT], level)
         self._unconfirmed += 1
         # Where a resumed run stands shows only after a first row, which wandb drops if it is old.
         if not self._wanted or self._unconfirmed >= _ROWS_BETWEEN_WAITS:
             self._check()
 
     def _send_tables(self) -> None:
-        """In the summary, which holds only the newest of each."""
+        """Puts the tables that have changed in the summary, which keeps only the newest."""
         for name, table in self.history.tables().items():
             if table.rows and table != self._tables.get(name):
                 try:
@@ -200,12 +221,14 @@ class _Upload:
         self._tables_due = time.monotonic() + _TABLE_SECONDS
 
     def _check(self) -> None:
+        """Asks how far W&B has got, and raises if it or the lock has been lost."""
         if self._unconfirmed:
             # A round trip, which also keeps a backlog out of this process's memory.
             try:
-                self._wanted, self._unconfirmed = self._run.step, 0
+                self._wanted = self._run.step
             except Exception as error:
                 raise ConnectionError("wandb-core has died or is stuck") from error
+            self._unconfirmed = 0
         if self._given_up.is_set():
             raise ConnectionError("W&B stopped accepting the run's data")
         if rival := self._lock.rival():

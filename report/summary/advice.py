@@ -1,26 +1,19 @@
-"""The one change that would gain most: the remedy for the largest loss."""
+"""Advises the one change that would gain most: the remedy for the largest loss of time."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from typing import Literal
 
 from ...run.settings import Settings
 from ...run.text import duration, plural
 from ..ledger import Ledger
 from ..ledger.time_account import CATEGORIES, Category
+from .schema import Advice
 
+# The least share of the wall time that a loss must reach to get advice.
 _WORTH_MENTIONING = 0.001
 
 
-@dataclass(frozen=True)
-class Advice:
-    loss: Category | Literal["shrinking"]
-    share: float
-    """Of the wall time, which is the most that it could gain."""
-    text: str
-
-
 def best_advice(ledger: Ledger, settings: Settings | None) -> Advice | None:
+    """Gives the advice, or None if no step was kept or next to no time was lost."""
     seconds, wall = ledger.seconds, ledger.wall_seconds
     if not seconds["productive"]:
         return None
@@ -30,12 +23,16 @@ def best_advice(ledger: Ledger, settings: Settings | None) -> Advice | None:
         return None
     if slowed > seconds[worst]:
         text = "Raise cluster.spares or cluster.min_nodes: steps on fewer nodes were slower."
-        return Advice("shrinking", slowed / wall, text)
-    return Advice(worst, seconds[worst] / wall, _remedy(worst, ledger, settings or Settings()))
+        return Advice(loss="shrinking", share=slowed / wall, text=text)
+    text = _remedy(worst, ledger, settings or Settings())
+    return Advice(loss=worst, share=seconds[worst] / wall, text=text)
 
 
 def _lost_to_shrinking(ledger: Ledger) -> float:
-    """ETTR does not see it: a slower step is productive all the same."""
+    """Gives the seconds that steps on fewer nodes took beyond the pace at full size.
+
+    ETTR does not show them, since a slower step is productive all the same.
+    """
     if not any(each.incident.action == "shrink" for each in ledger.interruptions):
         return 0.0
     seconds: dict[int, float] = defaultdict(float)
@@ -48,7 +45,7 @@ def _lost_to_shrinking(ledger: Ledger) -> float:
 
 
 def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
-    script = bool(ledger.started and ledger.started.script)
+    saves_itself = not ledger.run.workload.has_snapshots
     match category:
         case "queued" | "startup":
             return _fewer_jobs(category, ledger)
@@ -56,13 +53,13 @@ def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
             return _notice_sooner(ledger, settings)
         case "restart":
             return _restart_sooner(ledger, settings)
-        case "recomputed" if script:
+        case "recomputed" if saves_itself:
             return "Have the script save more often."
         case "recomputed":
             return _lose_fewer_steps(ledger, settings)
         case "discarded":
             return "Try changes on a fork, and keep checkpoints close enough for short rewinds."
-        case "saving" if script:
+        case "saving" if saves_itself:
             return "Shorten the script's pauses, and what it does after its last step."
         case "saving":
             return _save_less(settings)
@@ -92,7 +89,8 @@ def _notice_sooner(ledger: Ledger, settings: Settings) -> str:
     waited: Counter[str] = Counter()
     for each in ledger.interruptions:
         waited[each.incident.cause] += round(each.undetected_seconds * 1000)
-    cause, watchdog = waited.most_common(1)[0][0], settings.watchdog
+    cause, _ = waited.most_common(1)[0]
+    watchdog = settings.watchdog
     if cause in ("hang", "interconnect"):
         return f"Lower watchdog.hang_seconds (now {watchdog.hang_seconds}), to notice hangs sooner."
     if cause == "node_lost":
@@ -131,7 +129,7 @@ def _lose_fewer_steps(ledger: Ledger, settings: Settings) -> str:
         return "Keep checkpoints in place: a job resumed from an older one, with no failure."
     if memory == 0:
         return "Set checkpoint.memory_every_steps=auto: each failure goes back to the disk now."
-    if ledger.setup and ledger.setup.source == "disk":
+    if ledger.run.restored and ledger.run.restored.source == "disk":
         return f"Lower checkpoint.every_steps (now {settings.checkpoint.every_steps})."
     if memory == "auto":
         return "Set recovery.mttf_hours to the MTTF shown here, so that snapshots are paced for it."

@@ -1,8 +1,4 @@
-"""A run's figures, as the JSON that `outlast report` prints."""
-
-from collections import Counter
-from dataclasses import asdict
-from typing import Any
+"""Works out a run's figures from its ledger."""
 
 import msgspec
 from pydantic import ValidationError
@@ -13,36 +9,30 @@ from ...run.model.arithmetic import attention_flops_per_token
 from ...run.model.layout import Layout
 from ...run.plan.stage import Stage
 from ...run.settings import Settings
+from ..ledger import Ledger
 from ..ledger.interruptions import Interruption
-from ..ledger.interventions import Intervention
-from ..ledger.ledger import Ledger, share
+from ..ledger.recovered_losses import RecoveryCheck
 from ..ledger.starts import AttemptStart
 from ..ledger.steps import StepRecord, speed_of
+from ..ledger.time_account import share
+from . import schema
 from .advice import best_advice
-from .mttf import CONFIDENCE, estimate_mttf
+from .mttf import CONFIDENCE, Mttf, estimate_mttf
 
-VERSION = 1
 PROJECTED_GPUS = (1024, 4096, 16_384)
 
-Report = dict[str, Any]
-
-_THOUSAND_DAYS = 1000 * 86_400
-_INCIDENT_FIELDS = (
-    "cause nodes rank step action evidence suspect collateral advice attempt planned rehearsed "
-    "killed_saving"
-)
+_DAY = 86_400
 
 
-def build_report(ledger: Ledger, price: float | None = None) -> Report:
-    """`price` is in dollars per GPU-hour."""
-    steps, setup, seconds = ledger.kept_steps, ledger.setup, ledger.seconds
+def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
+    """Gives all the run's figures. `price` is in dollars per GPU-hour."""
+    steps, restored, seconds = ledger.kept_steps, ledger.run.restored, ledger.seconds
     settings = _settings(ledger)
-    change, speed = best_advice(ledger, settings), speed_of(steps)
-    counts_tokens = not (ledger.started and ledger.started.script) or (
-        setup and setup.tokens_per_step
-    )
+    speed = speed_of(steps)
+    counts_tokens = ledger.run.workload.uses_recipe or (restored and restored.tokens_per_step)
+    software = ledger.job_started.software if ledger.job_started else {}
     return {
-        "version": VERSION,
+        "version": schema.VERSION,
         "state": ledger.state,
         "steps": ledger.step,
         "tokens": sum(step.tokens for step in steps) if counts_tokens else None,
@@ -58,32 +48,153 @@ def build_report(ledger: Ledger, price: float | None = None) -> Report:
         "ettr_is_upper_bound": ledger.is_stepless,
         "step_seconds": speed.step_seconds if speed else None,
         "tokens_per_second": speed.tokens_per_second if speed else None,
-        **_mfu(ledger, settings, speed),
-        "flops_per_token": (setup.flops_per_token or None) if setup else None,
-        "peak_flops": setup.peak_flops if setup else None,
-        "peak_source": setup.peak_source if setup else None,
+        **_mfu_fields(ledger, settings, speed),
+        "flops_per_token": (restored.flops_per_token or None) if restored else None,
+        "peak_flops": restored.peak_flops if restored else None,
+        "peak_source": restored.peak_source if restored else None,
         "ranks": ledger.ranks,
-        "device": setup.device if setup else None,
-        "devices": list(
-            dict.fromkeys(step.constants.device for step in steps if step.constants.device)
-        ),
-        "kernels": setup.kernels if setup else None,
-        "software": (ledger.started.software if ledger.started else {})
-        | (setup.software if setup else {}),
-        **costs(ledger, price),
-        **_reliability(ledger),
+        "device": restored.device if restored else None,
+        "devices": list(dict.fromkeys(step.device for step in steps if step.device)),
+        "kernels": restored.kernels if restored else None,
+        "software": software | (restored.software if restored else {}),
+        **cost_fields(ledger, price),
+        **_reliability_fields(ledger),
         "incidents": [_incident_fields(each) for each in ledger.interruptions],
         "starts": [_start_fields(each) for each in ledger.starts if each.attempt or each.seconds],
         "recovered_losses": {
             "verdict": ledger.recovered_losses.verdict,
-            "recoveries": list(map(asdict, ledger.recovered_losses.recoveries)),
+            "recoveries": [recovery_fields(each) for each in ledger.recovered_losses.recoveries],
         },
-        **steering(ledger),
-        "advice": asdict(change) if change else None,
+        **steering_fields(ledger),
+        "advice": best_advice(ledger, settings),
     }
 
 
-def step_fields(step: StepRecord) -> Report:
+def _settings(ledger: Ledger) -> Settings | None:
+    """Gives the last job's settings, or None if they are another release's and do not load."""
+    try:
+        return Settings.model_validate(ledger.job_started.settings) if ledger.job_started else None
+    except ValidationError:
+        return None
+
+
+def _mfu_fields(ledger: Ledger, settings: Settings | None, speed: Speed | None) -> schema.MfuFields:
+    fields: schema.MfuFields = {
+        "mfu": None,
+        "mfu_end_to_end": None,
+        "mfu_full_attention": None,
+        "hfu": None,
+        "mfu_convention": None,
+    }
+    restored, uses_recipe = ledger.run.restored, ledger.run.workload.uses_recipe
+    if not (speed and speed.mfu and restored):
+        return fields
+    possible = ledger.nodes.possible_flops(ledger.wall_seconds, restored.peak_flops)
+    fields["mfu"] = speed.mfu
+    fields["mfu_end_to_end"] = speed.flops / possible if possible else None
+    fields["mfu_convention"] = "causal" if uses_recipe else "the script's own"
+    if settings and uses_recipe and (causal := restored.flops_per_token):
+        model, whole = settings.model, Stage(settings, Layout(1, 1, 1, 1, 1, 1), 0)
+        other_half = attention_flops_per_token(model, settings.train.seq_len)
+        executed = (whole.matmul_flops_per_step + whole.attention_flops) / whole.tokens
+        fields["mfu_full_attention"] = speed.mfu * (causal + other_half) / causal
+        fields["hfu"] = speed.mfu * executed / causal
+    return fields
+
+
+def cost_fields(ledger: Ledger, price: float | None) -> schema.CostFields:
+    """Gives the GPU-hours that were paid for, spares included, and how many were productive."""
+    paid = ledger.nodes.paid_gpu_seconds(ledger.wall_seconds) / 3600
+    if ledger.is_stepless:
+        used = ledger.seconds["productive"] * ledger.ranks / 3600
+    else:
+        used = sum(step.productive * step.constants.ranks for step in ledger.kept_steps) / 3600
+
+    def amounts(per_hour: float) -> schema.Amounts:
+        return {
+            "paid": paid * per_hour,
+            "productive": min(used, paid) * per_hour,
+            "lost": max(paid - used, 0.0) * per_hour,
+        }
+
+    return {
+        "paid_share": share(used, paid),
+        "gpu_hours": amounts(1.0),
+        "price": price,
+        "dollars": None if price is None else amounts(price),
+    }
+
+
+def _reliability_fields(ledger: Ledger) -> schema.ReliabilityFields:
+    wall, failures = ledger.wall_seconds, len(ledger.failures)
+    exposure = max(wall - ledger.seconds["queued"] - ledger.seconds["down"], 0.0)
+    mttf = estimate_mttf(failures, exposure)
+    active_seconds = ledger.nodes.active_seconds(wall)
+    node_seconds = sum(active_seconds.values()) + ledger.nodes.unnamed_node_seconds(wall)
+    projected: list[schema.ProjectedMttf] = []
+    if node_seconds and exposure:
+        mean_gpus = node_seconds / exposure * ledger.nodes.jobs[-1].ranks_per_node
+        projected = [
+            {"gpus": gpus, **_mttf_fields(mttf.times(mean_gpus / gpus))} for gpus in PROJECTED_GPUS
+        ]
+    return {
+        "mttf_seconds": {**_mttf_fields(mttf), "confidence": CONFIDENCE},
+        "failure_rates": {
+            **_failure_rate(failures, node_seconds),
+            "node_days": node_seconds / _DAY,
+            "by_cause": {
+                cause: _failure_rate(count, node_seconds)
+                for cause, count in ledger.failures_by_cause().most_common()
+            },
+            "by_node": {
+                node: _failure_rate(count, active_seconds.get(node, 0.0))
+                for node, count in ledger.failures_by_node().most_common()
+            },
+        },
+        "projected_mttf_seconds": projected,
+    }
+
+
+def _mttf_fields(mttf: Mttf) -> schema.MttfFields:
+    return {"estimate": mttf.estimate, "low": mttf.low, "high": mttf.high}
+
+
+def _failure_rate(count: int, node_seconds: float) -> schema.FailureRate:
+    rate = count * 1000 * _DAY / node_seconds if node_seconds else None
+    return {"failures": count, "per_1000_node_days": rate}
+
+
+def steering_fields(ledger: Ledger) -> schema.SteeringFields:
+    """Gives the run's fork, its rewinds and its changes of settings."""
+    fields: schema.SteeringFields = {"forked_from": None, "rewinds": [], "changes": []}
+    for intervention in ledger.interventions:
+        match event := intervention.event:
+            case ev.Forked():
+                fields["forked_from"] = {
+                    "step": event.step,
+                    "made_at": event.t,
+                    "source": event.source,
+                    "turns": msgspec.to_builtins(event.edits),
+                }
+            case ev.Changed():
+                fields["changes"].append(
+                    {"step": event.step, "made_at": event.t, "values": event.values, "by": event.by}
+                )
+            case ev.Rewound(skip=skip):
+                fields["rewinds"].append(
+                    {
+                        "step": event.step,
+                        "made_at": event.t,
+                        "skipped": [skip.first_step, skip.last_step] if skip else None,
+                        "steps_discarded": intervention.steps_discarded,
+                        "discarded_seconds": intervention.discarded_seconds,
+                        "by": event.by,
+                    }
+                )
+    return fields
+
+
+def step_fields(step: StepRecord) -> schema.StepFields:
     speed = step.speed
     return {
         "step": step.step,
@@ -97,123 +208,52 @@ def step_fields(step: StepRecord) -> Report:
     }
 
 
-def steering(ledger: Ledger) -> Report:
-    def listed(kind: type[ev.Event]) -> list[Report]:
-        made = (each for each in ledger.interventions if isinstance(each.event, kind))
-        return list(map(_intervention_fields, made))
-
+def recovery_fields(check: RecoveryCheck) -> schema.RecoveryFields:
+    mismatch: schema.MismatchFields | None = None
+    if wrong := check.mismatch:
+        mismatch = {"step": wrong.step, "loss": wrong.loss, "loss_again": wrong.loss_again}
     return {
-        "forked_from": next(iter(listed(ev.Forked)), None),
-        "rewinds": listed(ev.Rewound),
-        "changes": listed(ev.Changed),
+        "attempt": check.attempt,
+        "step": check.step,
+        "source": check.source,
+        "steps_compared": check.steps_compared,
+        "tolerance": check.tolerance,
+        "largest_difference": check.largest_difference,
+        "mismatch": mismatch,
     }
 
 
-def costs(ledger: Ledger, price: float | None) -> Report:
-    paid = ledger.nodes.paid_gpu_seconds(ledger.wall_seconds) / 3600
-    used = sum(step.productive * step.constants.ranks for step in ledger.kept_steps) / 3600
-    if ledger.is_stepless:
-        used = ledger.seconds["productive"] * ledger.ranks / 3600
-    hours = {"paid": paid, "productive": min(used, paid), "lost": max(paid - used, 0.0)}
+def _start_fields(start: AttemptStart) -> schema.StartFields:
     return {
-        "paid_share": share(used, paid),
-        "gpu_hours": hours,
-        "price": price,
-        "dollars": None if price is None else {name: hours[name] * price for name in hours},
+        "attempt": start.attempt,
+        "after": start.after,
+        "source": start.source,
+        "seconds": start.seconds,
+        "phases": start.phases,
+        "stopped_in": start.stopped_in,
     }
 
 
-def _settings(ledger: Ledger) -> Settings | None:
-    """None for a journal from a release with other settings, which is still worth a report."""
-    try:
-        return Settings.model_validate(ledger.started.settings) if ledger.started else None
-    except ValidationError:
-        return None
-
-
-def _mfu(ledger: Ledger, settings: Settings | None, speed: Speed | None) -> Report:
-    names = ("mfu", "mfu_end_to_end", "mfu_full_attention", "hfu", "mfu_convention")
-    found: Report = dict.fromkeys(names)
-    if not (speed and speed.mfu and ledger.setup and ledger.started):
-        return found
-    overall = ledger.nodes.possible_flops(ledger.wall_seconds, ledger.setup.peak_flops)
-    found["mfu"], found["mfu_end_to_end"] = speed.mfu, speed.flops / overall if overall else None
-    found["mfu_convention"] = "the script's own" if ledger.started.script else "causal"
-    if settings and not ledger.started.script and (causal := ledger.setup.flops_per_token):
-        model, whole = settings.model, Stage(settings, Layout(1, 1, 1, 1, 1, 1), 0)
-        other_half = attention_flops_per_token(model, settings.train.seq_len)
-        executed = (whole.matmul_flops_per_step + whole.attention_flops) / whole.tokens
-        found["mfu_full_attention"] = found["mfu"] * (causal + other_half) / causal
-        found["hfu"] = found["mfu"] * executed / causal
-    return found
-
-
-def failures_by_cause(ledger: Ledger) -> Counter[str]:
-    return Counter(each.incident.cause for each in ledger.failures)
-
-
-def failures_by_node(ledger: Ledger) -> Counter[str]:
-    return Counter(node for each in ledger.failures for node in each.blamed_nodes)
-
-
-def _reliability(ledger: Ledger) -> Report:
-    failures = ledger.failures
-    exposure = max(ledger.wall_seconds - ledger.seconds["queued"] - ledger.seconds["down"], 0.0)
-    mttf = estimate_mttf(len(failures), exposure)
-    by_node = ledger.nodes.active_seconds(ledger.wall_seconds)
-    node_seconds = sum(by_node.values()) + ledger.nodes.unnamed_node_seconds(ledger.wall_seconds)
-
-    def rate(count: int, seconds: float) -> Report:
-        per_thousand = count * _THOUSAND_DAYS / seconds if seconds else None
-        return {"failures": count, "per_1000_node_days": per_thousand}
-
-    causes, nodes = failures_by_cause(ledger), failures_by_node(ledger)
-    gpus = 0.0
-    if node_seconds and exposure:
-        gpus = node_seconds / exposure * ledger.nodes.jobs[-1].ranks_per_node
+def _incident_fields(interruption: Interruption) -> schema.IncidentFields:
+    incident = interruption.incident
+    is_resolved = interruption.steps_lost is not None
     return {
-        "mttf_seconds": {**asdict(mttf), "confidence": CONFIDENCE},
-        "failure_rates": {
-            **rate(len(failures), node_seconds),
-            "node_days": node_seconds / 86_400,
-            "by_cause": {cause: rate(n, node_seconds) for cause, n in causes.most_common()},
-            "by_node": {node: rate(n, by_node.get(node, 0.0)) for node, n in nodes.most_common()},
-        },
-        "projected_mttf_seconds": [
-            {"gpus": size, **asdict(mttf.times(gpus / size))} for size in PROJECTED_GPUS if gpus
-        ],
-    }
-
-
-def _intervention_fields(made: Intervention) -> Report:
-    event = made.event
-    found: Report = {"step": event.step, "made_at": event.t}
-    match event:
-        case ev.Forked():
-            return found | {"source": event.source, "turns": msgspec.to_builtins(event.edits)}
-        case ev.Changed():
-            return found | {"values": event.values, "by": event.by}
-        case ev.Rewound():
-            return found | {
-                "skipped": [event.skip.first_step, event.skip.last_step] if event.skip else None,
-                "steps_discarded": made.steps_discarded,
-                "discarded_seconds": made.discarded_seconds,
-                "by": event.by,
-            }
-
-
-def _start_fields(start: AttemptStart) -> Report:
-    names = ("attempt", "after", "source", "seconds", "phases", "stopped_in")
-    return {name: getattr(start, name) for name in names}
-
-
-def _incident_fields(interruption: Interruption) -> Report:
-    is_known = interruption.steps_lost is not None
-    return {
-        **{name: getattr(interruption.incident, name) for name in _INCIDENT_FIELDS.split()},
-        "noticed_at": interruption.incident.noticed,
+        "cause": incident.cause,
+        "nodes": incident.nodes,
+        "rank": incident.rank,
+        "step": incident.step,
+        "action": incident.action,
+        "evidence": incident.evidence,
+        "suspect": incident.suspect,
+        "collateral": incident.collateral,
+        "advice": incident.advice,
+        "attempt": incident.attempt,
+        "planned": incident.planned,
+        "rehearsed": incident.rehearsed,
+        "killed_saving": incident.killed_saving,
+        "noticed_at": incident.noticed,
         "steps_lost": interruption.steps_lost,
         "downtime_seconds": interruption.downtime_seconds,
         "undetected_seconds": interruption.undetected_seconds,
-        "recomputed_seconds": interruption.recomputed_seconds if is_known else None,
+        "recomputed_seconds": interruption.recomputed_seconds if is_resolved else None,
     }

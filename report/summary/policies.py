@@ -1,81 +1,72 @@
 """Compares the ledgers of one simulated run under several policies, and advises."""
 
-from dataclasses import dataclass
-
 from ...run.saving.intervals import Intervals
 from ...run.text import duration, percent, plural
 from ..ledger import Ledger
-from .figures import Report, costs
+from .figures import cost_fields
+from .schema import PolicyResult, SimulationReport
 from .text import figure_rows, rows_text, table_text
-
-
-@dataclass(frozen=True)
-class PolicyResult:
-    policy: str
-    spares: int
-    memory_every_steps: int
-    disk_every_steps: int
-    ettr: float
-    paid_share: float
-    speed: float
-    """Steps kept, as a share of those that a run with no loss at all would make."""
-    value: float
-    """The same for the GPU-hours that were paid for. Both see shrinking, as ETTR does not."""
-    jobs: int
 
 
 def policy_result(
     policy: str, ledger: Ledger, intervals: Intervals, step_seconds: float
 ) -> PolicyResult:
-    job, spent = ledger.nodes.jobs[0], costs(ledger, None)
-    ideal = ledger.steps.head * step_seconds
-    paid = spent["gpu_hours"]["paid"] * 3600 / (job.wanted_nodes * job.ranks_per_node)
-    return PolicyResult(
-        policy,
-        job.spares,
-        intervals.memory,
-        intervals.disk,
-        ledger.ettr or 0.0,
-        spent["paid_share"] or 0.0,
-        ideal / ledger.wall_seconds if ideal else 0.0,
-        ideal / paid if ideal else 0.0,
-        len(ledger.nodes.jobs),
-    )
+    """Sums up one simulated run. `step_seconds` is a step's time at full size, with no waits."""
+    job, costs = ledger.nodes.jobs[0], cost_fields(ledger, None)
+    ideal_seconds = ledger.steps.head * step_seconds
+    paid_seconds = costs["gpu_hours"]["paid"] * 3600 / (job.wanted_nodes * job.ranks_per_node)
+    return {
+        "policy": policy,
+        "spares": job.spares,
+        "memory_every_steps": intervals.memory,
+        "disk_every_steps": intervals.disk,
+        "ettr": ledger.ettr or 0.0,
+        "paid_share": costs["paid_share"] or 0.0,
+        "speed": ideal_seconds / ledger.wall_seconds if ideal_seconds else 0.0,
+        "value": ideal_seconds / paid_seconds if ideal_seconds else 0.0,
+        "jobs": len(ledger.nodes.jobs),
+    }
 
 
-def recommendations(outcomes: list[PolicyResult], paced: str) -> list[str]:
-    """The first outcome is of the settings as they are, and wins a tie."""
-    now = outcomes[0]
-    if not any(each.speed for each in outcomes):
+def recommendations(results: list[PolicyResult], paced: str) -> list[str]:
+    """Names the fastest policy and the cheapest, and gives the intervals of the one named `paced`.
+
+    The first result must be that of the settings as they are. It wins a tie.
+    """
+    now = results[0]
+    if not any(each["speed"] for each in results):
         return ["No policy keeps a single step."]
-    fastest = max(outcomes, key=lambda each: each.speed)
-    cheapest = max(outcomes, key=lambda each: each.value)
+    fastest = max(results, key=lambda each: each["speed"])
+    cheapest = max(results, key=lambda each: each["value"])
+    faster, cheaper = _gain(fastest["speed"], now["speed"]), _gain(cheapest["value"], now["value"])
     lines = [
-        f"Fastest: {_named(fastest)}, {_gain(fastest.speed, now.speed)} steps per day.",
-        f"Cheapest: {_named(cheapest)}, {_gain(cheapest.value, now.value)} steps per GPU-hour.",
+        f"Fastest: {_named(fastest)}, {faster} steps per day.",
+        f"Cheapest: {_named(cheapest)}, {cheaper} steps per GPU-hour.",
     ]
-    for each in outcomes:
-        if each.policy == paced:
+    for each in results:
+        if each["policy"] == paced:
             lines.append(
                 f"Intervals for this failure rate: a snapshot every "
-                f"{plural(each.memory_every_steps, 'step')} and a checkpoint every "
-                f"{each.disk_every_steps:,}, which recovery.mttf_hours sets from the start."
+                f"{plural(each['memory_every_steps'], 'step')} and a checkpoint every "
+                f"{each['disk_every_steps']:,}, which recovery.mttf_hours sets from the start."
             )
     return lines
 
 
-def _named(outcome: PolicyResult) -> str:
-    if "spare" in outcome.policy:
-        return outcome.policy
-    return f"{outcome.policy}, with {plural(outcome.spares, 'spare')}"
+def _named(result: PolicyResult) -> str:
+    """Gives the policy's name, with its spares unless the name has them already."""
+    if "spare" in result["policy"]:
+        return result["policy"]
+    return f"{result['policy']}, with {plural(result['spares'], 'spare')}"
 
 
 def _gain(new: float, old: float) -> str:
     return f"{new / old - 1:+.2%}" if old else "the only"
 
 
-def simulation_text(found: Report) -> str:
-    assumed, incidents = found["assumptions"], found["incidents"]
+def simulation_text(report: SimulationReport) -> str:
+    """Gives what `outlast simulate` prints: assumptions, figures, policies and advice."""
+    assumed, incidents = report["assumptions"], report["incidents"]
     failures = [each for each in incidents if not each["planned"]]
     down = sum(each["downtime_seconds"] for each in failures) / max(len(failures), 1)
     rows = {
@@ -89,7 +80,7 @@ def simulation_text(found: Report) -> str:
             f"{name:<15}{cost['seconds']:>9.4g} s  {cost['source']}"
             for name, cost in assumed["costs"].items()
         ],
-        **figure_rows(found),
+        **figure_rows(report),
         "incidents": [f"{plural(len(failures), 'failure')}, {duration(down)} down for each"],
     }
     table = [["policy", "snapshot", "checkpoint", "jobs", "ETTR", "speed", "per GPU-hour"]] + [
@@ -98,7 +89,7 @@ def simulation_text(found: Report) -> str:
             *(f"{each[name]:,}" for name in ("memory_every_steps", "disk_every_steps", "jobs")),
             *(percent(each[name]) for name in ("ettr", "speed", "value")),
         ]
-        for each in found["policies"]
+        for each in report["policies"]
     ]
-    advice = rows_text({"advice": found["recommendations"]})
+    advice = rows_text({"advice": report["recommendations"]})
     return "\n\n".join([rows_text(rows), table_text(table), advice])

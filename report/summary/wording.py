@@ -1,9 +1,11 @@
-"""How the text and the page both put a run's figures."""
+"""The words for a run's figures, which the text summary and the HTML page share."""
+
+from collections.abc import Mapping
 
 from ...run.text import duration, percent, plural, si
 from ..ledger.starts import PHASES
 from ..ledger.time_account import Category
-from .figures import Report
+from .schema import MttfFields, RecoveryFields, Report, StartFields
 
 LABELS: dict[Category, str] = {
     "productive": "productive",
@@ -51,44 +53,47 @@ def dollars(value: float) -> str:
     return f"${value:,.0f}" if value >= 100 else f"${value:.2f}"
 
 
-def hours_unit(found: Report) -> str:
-    return "rank-hours" if found["device"] == "CPU" else "GPU-hours"
+def hours_unit(report: Report) -> str:
+    return "rank-hours" if report["device"] == "CPU" else "GPU-hours"
 
 
-def mttf_value(mttf: Report) -> str:
+def mttf_value(mttf: MttfFields) -> str:
     if mttf["estimate"] is None:
         return f"over {duration(mttf['low'])}"
     return duration(mttf["estimate"])
 
 
-def mttf_range(mttf: Report) -> str:
-    if mttf["estimate"] is None:
+def mttf_range(mttf: MttfFields) -> str:
+    if mttf["high"] is None:
         return "no failure yet"
     return f"{duration(mttf['low'])} to {duration(mttf['high'])}"
 
 
-def mfu_basis(found: Report) -> str:
-    peak = f"{si(found['peak_flops'], ' ')}FLOP/s per rank"
-    return f"{found['mfu_convention']} FLOP count, against {peak}: {found['peak_source']}"
+def mfu_basis(report: Report) -> str:
+    """Says how the MFU was obtained: by which FLOP count, and against which peak."""
+    peak = f"{si(report['peak_flops'] or 0.0, ' ')}FLOP/s per rank"
+    return f"{report['mfu_convention']} FLOP count, against {peak}: {report['peak_source']}"
 
 
-def devices(found: Report) -> str:
-    """What the kept steps ran on, and so what the run's speed is of."""
-    return " and ".join(found["devices"]) or found["device"] or "-"
+def devices(report: Report) -> str:
+    """Names the devices that the kept steps ran on."""
+    return " and ".join(report["devices"]) or report["device"] or "-"
 
 
-def starts(found: Report, most: int) -> tuple[list[list[str]], list[str]]:
-    """A table of the first start and the latest, headings first, and the notes that go under it.
+def starts(report: Report, most: int) -> tuple[list[list[str]], list[str]]:
+    """Gives a table of the first start and the latest, headings first, and the notes under it.
 
     There is no table if no start was timed.
     """
-    every = found["starts"]
+    every = report["starts"]
+    if not any(each["attempt"] or each["phases"] for each in every):
+        return [], []
     if not any(each["phases"] for each in every):
         why = "a script's phases are not timed, and an older journal has none"
-        return [], [f"no phases were recorded: {why}"] * any(each["attempt"] for each in every)
+        return [], [f"no phases were recorded: {why}"]
     shown = every if len(every) <= most else [every[0], *every[1 - most :]]
 
-    def cells(start: Report) -> list[str]:
+    def cells(start: StartFields) -> list[str]:
         phases = start["phases"] or {}
         seconds = ["-" if phases.get(name) is None else f"{phases[name]:.1f}" for name in PHASES]
         if stopped_in := start["stopped_in"]:
@@ -96,79 +101,87 @@ def starts(found: Report, most: int) -> tuple[list[list[str]], list[str]]:
         name = f"attempt {start['attempt']}" if start["attempt"] else "no ranks"
         return [name, *seconds, f"{start['seconds']:.1f}"]
 
-    notes = {
-        "* the start got no further than this phase": any(each["stopped_in"] for each in shown),
-        "a start with only a total has no recorded phases": not all(s["phases"] for s in shown),
-        f"{len(every) - most:,} more are between the first two; --json has all": shown is not every,
-    }
+    notes = []
+    if any(each["stopped_in"] for each in shown):
+        notes.append("* the start got no further than this phase")
+    if not all(each["phases"] for each in shown):
+        notes.append("a start with only a total has no recorded phases")
+    if len(every) > most:
+        notes.append(f"{len(every) - most:,} more are between the first two; --json has all")
     heading = ["start (s)", *(name.replace("_", " ") for name in PHASES), "total"]
-    return [heading, *map(cells, shown)], [note for note, applies in notes.items() if applies]
+    return [heading, *map(cells, shown)], notes
 
 
-def verdict(found: Report, most: int) -> list[str]:
-    """The verdict on the recovered losses, then a line for each recovery, failed ones first."""
-    recoveries = found["recovered_losses"]["recoveries"]
+def verdict(report: Report, most: int) -> list[str]:
+    """Gives the verdict on the recovered losses, then a line per recovery, failed ones first."""
+    recoveries = report["recovered_losses"]["recoveries"]
     failed = [each for each in recoveries if each["mismatch"]]
-    judged = [each for each in recoveries if each["steps_compared"]]
-    if not judged:
-        return ["none: no step was done again under the same settings"] * bool(recoveries)
+    checked = [each for each in recoveries if each["steps_compared"]]
+    if not recoveries:
+        return []
+    if not checked:
+        return ["none: no step was done again under the same settings"]
     of_all = f"of {len(recoveries):,} {'recovery' if len(recoveries) == 1 else 'recoveries'}"
     if failed:
         heading = f"FAILED: after {len(failed):,} {of_all}, the same steps gave other losses"
     else:
-        heading = f"passed: after {len(judged):,} {of_all}, the same steps gave the same losses"
-        heading += "; the rest had no step to compare" * (len(judged) < len(recoveries))
-    sound = [each for each in judged if not each["mismatch"]]
+        heading = f"passed: after {len(checked):,} {of_all}, the same steps gave the same losses"
+        if len(checked) < len(recoveries):
+            heading += "; the rest had no step to compare"
+    sound = [each for each in checked if not each["mismatch"]]
     return [heading, *map(describe_recovery, [*failed, *sound[-most:]][:most])]
 
 
-def describe_recovery(recovery: Report) -> str:
+def describe_recovery(recovery: RecoveryFields) -> str:
+    """Says how a recovery's losses compared, and what to suspect if they differed."""
     text = f"attempt {recovery['attempt']}, from {recovery['source']}: "
     allowed = f"{recovery['tolerance']:g} allowed"
     if wrong := recovery["mismatch"]:
-        first = wrong["step"] == recovery["step"] + 1
+        is_first = wrong["step"] == recovery["step"] + 1
+        suspect = "restored weights or the data" if is_first else "restored optimizer state"
         return text + (
             f"step {wrong['step']:,} gave {wrong['loss']:.6f}, then {wrong['loss_again']:.6f} "
             f"({abs(wrong['loss_again'] - wrong['loss']):.2g} apart, {allowed}). Suspect the "
-            f"{'restored weights or the data' if first else 'restored optimizer state'}, or a "
-            "device that computes wrongly."
+            f"{suspect}, or a device that computes wrongly."
         )
     text += f"{plural(recovery['steps_compared'], 'step')} after step {recovery['step']:,}, "
     largest = recovery["largest_difference"]
     text += f"at most {largest:.2g} apart ({allowed})" if largest else "identical"
-    return text + "; too few to test the optimizer" if recovery["steps_compared"] == 1 else text
+    if recovery["steps_compared"] == 1:
+        text += "; too few to test the optimizer"
+    return text
 
 
-def advice(found: Report) -> str:
-    change = found["advice"]
+def advice(report: Report) -> str:
+    change = report["advice"]
     if change:
         return f"{change['text']} At stake: {percent(change['share'])} of the wall time."
-    if not found["seconds"]["productive"]:
+    if not report["seconds"]["productive"]:
         return "No step has been kept yet."
     return "Nothing: no loss reaches 0.1% of the wall time."
 
 
-def comparison(runs: dict[str, Report]) -> list[list[str]]:
-    """A table with a column for each run, headings first."""
+def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
+    """Gives a table with a column for each run, headings first."""
 
-    def cells(found: Report) -> dict[str, str]:
-        wall, spent = found["wall_seconds"], found["seconds"]
-        at_most = "at most " if found["ettr_is_upper_bound"] else ""
+    def cells(report: Report) -> dict[str, str]:
+        wall, spent = report["wall_seconds"], report["seconds"]
+        at_most = "at most " if report["ettr_is_upper_bound"] else ""
         return {
-            "steps": steps(found["steps"]),
-            "tokens": "unknown" if found["tokens"] is None else si(found["tokens"]),
-            "loss": "-" if found["loss"] is None else f"{found['loss']:.4f}",
+            "steps": steps(report["steps"]),
+            "tokens": "unknown" if report["tokens"] is None else si(report["tokens"]),
+            "loss": "-" if report["loss"] is None else f"{report['loss']:.4f}",
             "wall time": duration(wall),
-            "ETTR": at_most + percent(found["ettr"]),
-            "paid time used": at_most + percent(found["paid_share"]),
-            "device": devices(found),
-            "tokens/s": si(rate) if (rate := found["tokens_per_second"]) else "-",
-            "MFU": percent(found["mfu"]),
-            "MFU, end to end": percent(found["mfu_end_to_end"]),
-            "failures": f"{found['failure_rates']['failures']:,}",
-            "MTTF": mttf_value(found["mttf_seconds"]),
-            "GPU-hours lost": amount(found["gpu_hours"]["lost"]),
-            **({"money lost": dollars(found["dollars"]["lost"])} if found["dollars"] else {}),
+            "ETTR": at_most + percent(report["ettr"]),
+            "paid time used": at_most + percent(report["paid_share"]),
+            "device": devices(report),
+            "tokens/s": si(rate) if (rate := report["tokens_per_second"]) else "-",
+            "MFU": percent(report["mfu"]),
+            "MFU, end to end": percent(report["mfu_end_to_end"]),
+            "failures": f"{report['failure_rates']['failures']:,}",
+            "MTTF": mttf_value(report["mttf_seconds"]),
+            "GPU-hours lost": amount(report["gpu_hours"]["lost"]),
+            **({"money lost": dollars(report["dollars"]["lost"])} if report["dollars"] else {}),
             **{
                 label: duration(spent[name])
                 for name, label in LABELS.items()
@@ -176,5 +189,5 @@ def comparison(runs: dict[str, Report]) -> list[list[str]]:
             },
         }
 
-    columns = [cells(found) for found in runs.values()]
+    columns = [cells(report) for report in runs.values()]
     return [["", *runs], *([name, *(each[name] for each in columns)] for name in columns[0])]

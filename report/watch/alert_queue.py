@@ -1,4 +1,4 @@
-"""What one hook has been told of one run, and what it is still owed. Kept in the watcher's home."""
+"""Remembers what a hook has been told of a run, and retries the alerts that it has not had."""
 
 import contextlib
 import fcntl
@@ -6,7 +6,6 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,63 +13,71 @@ import msgspec
 from ...run.system.files import write_atomically
 from ...run.system.logs import log
 from ...run.text import printable
+from ..alert import Alert
 from .hooks import Hook, TerminalHook, Undelivered
-from .rules import Alert, AlertLimits, Observation, WatchState, next_alert
+from .rules import AlertLimits, Observation, WatchState, next_alert
 
-_MOST_OWED = 20
+_MOST_PENDING = 20
 _LATE_SECONDS = 120.0
 # Discord takes 2,000 characters.
 _LONGEST_TEXT = 1500
 
 
-@dataclass
-class _Record:
-    known: WatchState = field(default_factory=WatchState)
-    owed: list[Alert] = field(default_factory=list)
+class _StoredQueue(msgspec.Struct):
+    state: WatchState = msgspec.field(default_factory=WatchState, name="known")
+    pending: list[Alert] = msgspec.field(default_factory=list, name="owed")
 
 
 def default_state_folder() -> Path:
+    """Gives a folder in the watcher's own home, since it may be unable to write to the run's."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "outlast/watch"
 
 
 def state_file(folder: Path, run: Path, purpose: str) -> Path:
-    """The name gives away nothing of a secret `purpose`."""
+    """Gives the file for one run and purpose. Its name does not reveal a secret `purpose`."""
     digest = hashlib.sha256(os.fsencode(f"{run}\0{purpose}")).hexdigest()
     return folder / f"{digest[:32]}.json"
 
 
 def warn(text: str) -> None:
+    """Logs a warning on one line, whatever characters the text has."""
     log.warning(printable(text))
 
 
 class AlertQueue:
+    """The alerts about one run for one hook. A file keeps them between runs of the watcher."""
+
     def __init__(self, folder: Path, run: Path, hook: Hook) -> None:
-        self._run, self._hook = run, hook
+        self._run = run
+        self._hook = hook
         self._path = state_file(folder, run, hook.identity)
-        self._unsaved: _Record | None = None
+        self._unsaved: _StoredQueue | None = None
+        """The queue, while it cannot be written to its file."""
         self._warned = False
 
     @property
     def is_new(self) -> bool:
+        """Whether this hook has never watched this run."""
         return not os.access(self._path, os.F_OK)
 
-    def tell(self, seen: Observation, limits: AlertLimits) -> bool:
-        """Gives whether nothing is owed."""
-        with self._turn() as mine:
-            if not mine:
+    def update(self, seen: Observation, limits: AlertLimits) -> bool:
+        """Queues the alert that is due, if any, and gives whether all have been delivered."""
+        with self._locked() as is_mine:
+            if not is_mine:
                 return True
-            record = self._load()
-            known, alert = next_alert(record.known, seen, limits)
-            owed = [*record.owed, *filter(None, [alert])][-_MOST_OWED:]
+            stored = self._load()
+            state, alert = next_alert(stored.state, seen, limits)
+            pending = [*stored.pending, *filter(None, [alert])][-_MOST_PENDING:]
             # Recorded before it is sent, so that a kill can repeat an alert but never lose one.
-            if (known, owed) != (record.known, record.owed) or self._unsaved or self.is_new:
-                self._save(_Record(known, owed))
-            while owed and self.send(owed[0]):
-                owed = owed[1:]
-                self._save(_Record(known, owed))
-            return not owed
+            if (state, pending) != (stored.state, stored.pending) or self._unsaved or self.is_new:
+                self._save(_StoredQueue(state, pending))
+            while pending and self.send(pending[0]):
+                pending = pending[1:]
+                self._save(_StoredQueue(state, pending))
+            return not pending
 
     def send(self, alert: Alert) -> bool:
+        """Tries once to deliver an alert, and gives whether that succeeded."""
         text = printable(f"{self._run}: {alert.text}")[:_LONGEST_TEXT]
         if time.time() - alert.time > _LATE_SECONDS:
             text += time.strftime(" (seen %b %d, %H:%M %Z)", time.localtime(alert.time))
@@ -84,42 +91,42 @@ class AlertQueue:
         return True
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[bool]:
-        """False while an earlier cron job is still at it. A kill releases the lock."""
+    def _locked(self) -> Iterator[bool]:
+        """Locks the file, or gives False if another watcher has it. A kill releases the lock."""
         with contextlib.ExitStack() as stack:
-            mine = True
+            is_mine = True
             try:
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 lock = stack.enter_context(self._path.with_suffix(".lock").open("ab"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                mine = False
+                is_mine = False
             except OSError as error:
                 self._warn("lock", error)
-            yield mine
+            yield is_mine
 
-    def _load(self) -> _Record:
+    def _load(self) -> _StoredQueue:
         if self._unsaved:
             return self._unsaved
         try:
-            return msgspec.json.decode(self._path.read_bytes(), type=_Record)
+            return msgspec.json.decode(self._path.read_bytes(), type=_StoredQueue)
         except FileNotFoundError:
-            return _Record()
+            return _StoredQueue()
         except (OSError, msgspec.MsgspecError, ValueError) as error:
             self._warn("read", error)
-            return _Record()
+            return _StoredQueue()
 
-    def _save(self, record: _Record) -> None:
+    def _save(self, stored: _StoredQueue) -> None:
         try:
-            write_atomically(self._path, msgspec.json.encode(record))
+            write_atomically(self._path, msgspec.json.encode(stored))
         except OSError as error:
             self._warn("write", error)
-            self._unsaved = record
+            self._unsaved = stored
         else:
             self._unsaved = None
 
     def _warn(self, verb: str, error: Exception) -> None:
-        """And no more than that: a full home folder must not silence an alarm."""
+        """Warns once of trouble with the file. A full home folder must not silence an alarm."""
         if not self._warned:
             warn(f"alerts may be repeated: cannot {verb} their record (see --state): {error}")
         self._warned = True

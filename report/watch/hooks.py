@@ -3,19 +3,18 @@
 import contextlib
 import http.client
 import json
-import os
 import shlex
 import shutil
-import signal
-import subprocess
+import sys
 import urllib.error
 import urllib.parse
 import urllib.request
 from typing import Protocol
 
 from ...run.errors import UserError
+from ...run.system.commands import run_command
 from ...run.system.logs import log
-from .rules import Alert
+from ..alert import Alert
 
 WEBHOOK_VARIABLE = "OUTLAST_WEBHOOK"
 
@@ -23,18 +22,23 @@ _SECONDS = 30.0
 
 
 class Undelivered(Exception):
-    """Its text is safe to print."""
+    """A hook could not deliver an alert. The message holds no secret, and is safe to print."""
 
 
 class Hook(Protocol):
+    """A destination for alerts."""
+
     name: str
     identity: str
-    """Tells it from other hooks. It may be a secret."""
+    """What tells it from other hooks, such as its URL. It may be a secret."""
 
-    def send(self, text: str, alert: Alert) -> None: ...
+    def send(self, text: str, alert: Alert) -> None:
+        """Delivers `text`, which describes the alert, or raises Undelivered."""
 
 
 class TerminalHook:
+    """Prints each alert."""
+
     name = identity = "terminal"
 
     def send(self, text: str, alert: Alert) -> None:
@@ -42,6 +46,8 @@ class TerminalHook:
 
 
 class CommandHook:
+    """Runs a program with each alert as its last argument, and passes on what it prints."""
+
     name = "command"
 
     def __init__(self, line: str) -> None:
@@ -54,33 +60,29 @@ class CommandHook:
         self.identity = shlex.join(self._words)
 
     def send(self, text: str, alert: Alert) -> None:
-        variables = os.environ | {"OUTLAST_ALERT": alert.kind}
-        try:
-            process = subprocess.Popen(
-                [*self._words, text], stdin=subprocess.DEVNULL, env=variables, process_group=0
-            )
-        except OSError as error:
-            raise Undelivered(error.strerror) from None
-        try:
-            if status := process.wait(_SECONDS):
-                raise Undelivered(f"it ended with status {status}")
-        except subprocess.TimeoutExpired:
-            raise Undelivered(f"it did not end within {_SECONDS:g} s") from None
-        finally:
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+        result = run_command([*self._words, text], _SECONDS, {"OUTLAST_ALERT": alert.kind})
+        errors, problem = result.errors, None
+        if result.status is None:  # the last line then says why it could not start or finish
+            errors, _, problem = result.errors.rpartition("\n")
+        elif result.status:
+            problem = f"it ended with status {result.status}"
+        with contextlib.suppress(OSError):  # a closed terminal does not undo the delivery
+            print(result.output, end="", flush=True)
+            print(errors, end="", file=sys.stderr, flush=True)
+        if result.status != 0:
+            raise Undelivered(problem)
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, which delivers nothing and may well succeed."""
+    """Refuses redirects. urllib would follow with a GET, which delivers nothing and succeeds."""
 
     def redirect_request(self, *_: object) -> None:
         return None
 
 
 class Webhook:
+    """Posts each alert as JSON that Slack, Discord and their like all accept."""
+
     name = "webhook"
 
     def __init__(self, url: str) -> None:

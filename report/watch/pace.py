@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from ...run.journal import events as ev
@@ -10,19 +11,23 @@ from ...run.journal.speed import step_seconds
 
 # Some 8,000 steps.
 _TAIL_BYTES = 2_000_000
-_FEWEST_STEPS, _MOST_STEPS = 10, 2000
+_FEWEST_STEPS = 10
+_MOST_STEPS = 2000
 
 
 @dataclass(frozen=True)
 class Pace:
+    """A run's step time now and at its best. The watcher stores it, with these fields' names."""
+
     seconds: float
     """The mean of the latest stretch of steps, waits for data and saves included."""
     best_seconds: float
-    """The least of any stretch."""
+    """The lowest mean of any stretch."""
     work: str
     """Names the batch and the nodes that were asked for. Only steps of equal work compare."""
 
     def or_better(self, earlier: "Pace | None") -> "Pace":
+        """Gives this pace, with the earlier one's best time if that is lower and comparable."""
         if earlier is None or earlier.work != self.work:
             return self
         return replace(self, best_seconds=min(self.best_seconds, earlier.best_seconds))
@@ -34,7 +39,10 @@ def last_steps(journal: Path) -> list[ev.Step]:
 
 
 def measure_pace(steps: Sequence[ev.Step], stretch_seconds: float, setup: str) -> Pace | None:
-    """None until there is a whole stretch of steps like the last."""
+    """Gives the pace, or None until there is a whole stretch of steps with the last one's batch.
+
+    `setup` names whatever else must be equal for two paces to compare.
+    """
     means = list(_stretches(steps, stretch_seconds))
     if not means or min(means) <= 0:
         return None
@@ -42,9 +50,9 @@ def measure_pace(steps: Sequence[ev.Step], stretch_seconds: float, setup: str) -
 
 
 def _stretches(steps: Sequence[ev.Step], stretch_seconds: float) -> Iterator[float]:
-    """Their means, newest first. An attempt's first step is left out, since it warms up."""
+    """Gives each stretch's mean step time, newest first, less each attempt's first step."""
     seconds, count = 0.0, 0
-    for step, before in zip(steps[:0:-1], steps[-2::-1], strict=True):
+    for step, before in pairwise(reversed(steps)):
         if step.tokens != steps[-1].tokens:
             return
         if step.attempt == before.attempt and step.step > before.step:

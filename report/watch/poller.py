@@ -1,53 +1,48 @@
-"""One look at a run. It only reads, in a time that does not grow with the journal."""
+"""Observes a run. It only reads, in a time that does not grow with the journal."""
 
-import threading
 import time
-from concurrent.futures import Future
 from pathlib import Path
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
+from ...run.system.timeouts import TimedOut, TimeLimit
 from ..status import HasJob, read_status
 from .pace import last_steps, measure_pace
 from .rules import Observation
 
-_PATIENCE_SECONDS = 120.0
+_TIMEOUT_SECONDS = 120.0
 
 
 class Poller:
-    """Looks from a thread: stalled storage blocks its readers, and is a thing to be told of."""
+    """Reads a run's folder with a time limit, since stalled storage is itself worth an alert."""
 
     def __init__(self, root: Path, has_job: HasJob, stretch_seconds: float) -> None:
-        self._root, self._has_job, self._stretch_seconds = root, has_job, stretch_seconds
-        self._pending: Future[Observation] | None = None
+        self._root = root
+        self._has_job = has_job
+        self._stretch_seconds = stretch_seconds
+        self._with_time_limit = TimeLimit("its storage", _TIMEOUT_SECONDS)
 
-    def look(self) -> Observation:
-        if self._pending is None or self._pending.done():
-            self._pending = Future()
-            threading.Thread(target=self._answer, args=[self._pending], daemon=True).start()
+    def poll(self) -> Observation:
+        """Gives the run as it is now. Its state is `unreadable` if the folder cannot be read."""
         try:
-            return self._pending.result(_PATIENCE_SECONDS)
-        except (UserError, OSError) as error:  # a TimeoutError is an OSError
-            problem = str(error) or f"its storage gave no answer within {_PATIENCE_SECONDS:g} s"
-            return Observation(time.time(), "unreadable", reason=problem)
+            return self._with_time_limit(self._read_with_retry)
+        except (UserError, OSError, TimedOut) as error:
+            return Observation(time.time(), "unreadable", reason=str(error) or repr(error))
 
-    def _answer(self, answer: Future[Observation]) -> None:
+    def _read_with_retry(self) -> Observation:
         try:
-            try:
-                answer.set_result(self._read())
-            except (UserError, OSError):  # NFS fails a read of a file that was just replaced
-                answer.set_result(self._read())
-        except Exception as error:
-            answer.set_exception(error)
+            return self._read()
+        except (UserError, OSError):  # NFS fails a read of a file that was just replaced
+            return self._read()
 
     def _read(self) -> Observation:
         run = RunDirectory.existing(self._root)
         status = read_status(run, self._has_job)
-        state, steps = read_state(run.journal), last_steps(run.journal)
-        started = state.started
-        settings = started.settings if started else {}
-        setup = f"{settings.get('cluster', {}).get('nodes')} {started.script if started else []}"
+        state = read_state(run.journal)
+        steps = last_steps(run.journal)
+        settings = state.started.settings if state.started else {}
+        setup = f"{settings.get('cluster', {}).get('nodes')} {list(state.workload.command)}"
         return Observation(
             now=time.time(),
             state=status.state,
@@ -56,8 +51,9 @@ class Poller:
             job=status.job,
             since=status.since,
             last_step_at=steps[-1].t if steps else 0.0,
-            reports_steps=state.known_step is not None,
-            ending_repeated=started is not None and not started.trains,
+            reports_steps=state.reports_steps,
+            stopped_as_asked=status.stopped_as_asked,
+            ending_repeated=state.started is not None and not state.started.trains,
             may_have_job=status.job is not None and status.in_queue is not False,
             pace=measure_pace(steps, self._stretch_seconds, setup),
         )

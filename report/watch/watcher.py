@@ -1,4 +1,4 @@
-"""Looks, tells each hook what is due, and sees to W&B."""
+"""The loop of `outlast watch`."""
 
 import contextlib
 import time
@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...run.errors import UserError
+from ..alert import Alert
 from ..status import HasJob
 from .alert_queue import AlertQueue
 from .hooks import Hook
 from .poller import Poller
-from .rules import Alert, AlertLimits
+from .rules import AlertLimits
 from .uploader import Uploader
 
 
 @dataclass(frozen=True)
 class Watcher:
+    """Polls one run, sends each hook the alerts that are due, and keeps W&B up to date."""
+
     root: Path
     hooks: Sequence[Hook]
     limits: AlertLimits
@@ -25,24 +28,30 @@ class Watcher:
     wandb: bool
 
     def watch(self, every_seconds: float | None) -> bool:
-        """Once, or until the run has finished and all have heard. Gives whether all went well."""
+        """Polls until the run has finished and every hook has heard, or once if given None.
+
+        Gives whether every alert and upload succeeded.
+        """
         poller = Poller(self.root, self.has_job, self.limits.slow_seconds)
-        queues, seen = self._queues(), poller.look()
+        queues = self._queues()
+        seen = poller.poll()
         # A run that was never seen is a mistake in the command, and one that vanishes is news.
         if seen.state == "unreadable" and all(queue.is_new for queue in queues):
             raise UserError(seen.reason)
         with contextlib.closing(Uploader(self.state_folder, self.root, self.wandb)) as uploader:
             while True:
-                told = all([queue.tell(seen, self.limits) for queue in queues])  # noqa: C419
-                if every_seconds is None or (told and seen.state == "finished"):
-                    return uploader.finish(seen) and told
-                uploader.nudge(seen)
+                delivered = [queue.update(seen, self.limits) for queue in queues]
+                if every_seconds is None or (all(delivered) and seen.state == "finished"):
+                    return uploader.finish(seen) and all(delivered)
+                uploader.update(seen)
                 time.sleep(every_seconds)
-                seen = poller.look()
+                seen = poller.poll()
 
     def send_test(self) -> bool:
+        """Sends each hook a test alert, and gives whether all were delivered."""
         alert = Alert("test", "this is a test of `outlast watch`", 0, time.time())
-        return all([queue.send(alert) for queue in self._queues()])  # noqa: C419
+        delivered = [queue.send(alert) for queue in self._queues()]
+        return all(delivered)
 
     def _queues(self) -> list[AlertQueue]:
         return [AlertQueue(self.state_folder, self.root, hook) for hook in self.hooks]

@@ -40,7 +40,8 @@ def describe_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str |
 
 
 def _own_code() -> str:
-    return _digest(file for name in PACKAGES for file in sorted((CODE / name).rglob("*.py")))
+    files = (file for name in PACKAGES for file in sorted((CODE / name).rglob("*")))
+    return _digest(file for file in files if file.suffix in (".py", ".html", ".css"))
 
 
 def _installed() -> dict[str, str]:

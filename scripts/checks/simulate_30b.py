@@ -67,7 +67,7 @@ print("| ETTR (speed), % |", " | ".join(f"{gpus:,} GPUs, {name}" for gpus, name 
 print("|---" * (len(COLUMNS) + 1) + "|")
 for name, row in ROWS.items():
     results = (simulate(gpus, failures, *row)[1] for (gpus, _), failures in COLUMNS.items())
-    cells = (f"{100 * each.ettr:.2f} ({100 * each.speed:.1f})" for each in results)
+    cells = (f"{100 * each['ettr']:.2f} ({100 * each['speed']:.1f})" for each in results)
     print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 goal = COLUMNS[1024, "0.33 d"]
@@ -78,5 +78,5 @@ low, high = 0.0, 300.0
 while high - low > 0.5:
     middle = (low + high) / 2
     ledger, result = simulate(1024, goal, costs=f"restart={middle} nccl=0")
-    low, high = (middle, high) if result.ettr >= 0.995 else (low, middle)
+    low, high = (middle, high) if result["ettr"] >= 0.995 else (low, middle)
 print(f"99.5% breaks at {downtime(ledger):.0f} s down per failure: restart + nccl = {low:.0f} s")

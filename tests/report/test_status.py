@@ -145,3 +145,12 @@ def test_watching_through_a_pipe_prints_each_change_until_the_run_ends(tmp_path)
         run.end()
         rest = watcher.stdout.read()
     assert first.startswith("training at step 3") and "finished at step 3" in rest
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_the_reason_is_shown_unless_the_stop_was_asked_for_whatever_its_words(tmp_path, asked):
+    reason = "by ada" if asked else "as asked by nobody"
+    found = status(running().add(ev.Ended("stopped", reason, asked=asked)).write(tmp_path))
+    assert found.stopped_as_asked == asked
+    assert (reason in status_text(found)) == (not asked)
+    assert "stopped_as_asked" not in found.as_json()

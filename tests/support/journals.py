@@ -74,7 +74,7 @@ class Story:
     def end(self, state="finished", after=0):
         return self.add(ev.Ended(state, "the reason"), after)
 
-    def at_rest(self, *events, after=0, ending="stopped"):
+    def offline(self, *events, after=0, ending="stopped"):
         """The short segment of a command on a run that has no supervisor."""
         dumped = self.settings.model_dump(mode="json")
         self.add(ev.Started(ev.VERSION, {}, GONE, dumped, "", [], trains=False), after)

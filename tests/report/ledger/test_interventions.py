@@ -27,7 +27,7 @@ def page(story):
 
 
 def fork(*edits):
-    story = Story().at_rest(ev.Forked("/runs/<trunk>", 100, list(edits)), ev.Saved(100, 1, 0.1))
+    story = Story().offline(ev.Forked("/runs/<trunk>", 100, list(edits)), ev.Saved(100, 1, 0.1))
     return story.start(500).launch(8).restore(100, 2, "disk")
 
 
@@ -64,7 +64,7 @@ def test_a_command_on_a_run_at_rest_takes_no_time_and_is_no_job(ending):
     def story():
         return running().train(10).end(ending) if ending else running().train(10)
 
-    rewound = story().at_rest(ev.Rewound(4, 1), after=49)
+    rewound = story().offline(ev.Rewound(4, 1), after=49)
     assert build_report(rewound.ledger()).items() >= {"state": "stopped", "steps": 4}.items()
     found = build_report(rewound.start(50).launch(5).restore(4).train(1).ledger())
     plain = build_report(story().start(100).launch(5).restore(10).train(1).ledger())
@@ -75,13 +75,13 @@ def test_a_command_on_a_run_at_rest_takes_no_time_and_is_no_job(ending):
 
 
 def test_a_failure_that_a_command_repeats_raises_no_second_alert():
-    story, history = running().end("failed").at_rest(ending="failed"), WandbHistory()
+    story, history = running().end("failed").offline(ending="failed"), WandbHistory()
     rows = [row for event in story.events for row in history.rows(event)]
     assert [row.alert.title for row in rows if row.alert] == ["The run has failed"]
 
 
 def test_a_command_that_stops_a_queued_run_ends_its_wait():
-    story = running().end("queued").at_rest(after=29.5).start(1000)
+    story = running().end("queued").offline(after=29.5).start(1000)
     assert (spent(story)["queued"], story.ledger().time.stopped_seconds) == (30, 1000)
 
 
@@ -98,7 +98,7 @@ def test_a_fork_counts_only_its_own_steps_and_time():
 
 
 def test_a_fork_that_has_not_run_has_a_report():
-    story = Story().at_rest(
+    story = Story().offline(
         ev.Forked("/runs/trunk", 100, []), ev.Changed(101, {"train.steps": 200})
     )
     found = build_report(story.ledger())

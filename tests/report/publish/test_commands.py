@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from outlast.report.publish.errors import without_secrets
 from outlast.report.publish.history import WandbHistory
-from outlast.report.publish.redaction import without_secrets
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
 from support.scripted_run import ScriptedRun, settings_for

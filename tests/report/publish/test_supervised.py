@@ -152,7 +152,7 @@ def test_online_it_goes_on_from_what_the_server_has(
     assert len(server.runs) == 1 and server.exit_codes[-1] == 0
     where, warning = terminal()
     assert where.startswith(f"W&B: {server.url}/team/outlast/runs/")
-    assert warning.startswith("warning: W&B") and api_key not in warning
+    assert warning.startswith("outlast: warning: W&B") and api_key not in warning
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not [path for path in files if api_key.encode() in path.read_bytes()]
 

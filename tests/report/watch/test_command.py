@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import threading
 import time
@@ -7,10 +8,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from outlast.report.alert import Alert
+from outlast.report.status import read_status
 from outlast.report.watch import hooks, poller
+from outlast.report.watch.alert_queue import state_file
 from outlast.report.watch.hooks import CommandHook, Undelivered, Webhook
-from outlast.report.watch.rules import Alert, AlertLimits
+from outlast.report.watch.rules import AlertLimits, Observation
+from outlast.report.watch.uploader import Uploader
 from outlast.report.watch.watcher import Watcher
+from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from support import in_process
@@ -116,6 +122,33 @@ def test_what_was_not_delivered_comes_later_and_in_order(tmp_path, chat, look, c
     assert f"HTTP status {status}" in printed and SECRET not in printed + stored
 
 
+def test_a_stored_queue_keeps_its_format(tmp_path, chat, look):
+    run = failed(tmp_path)
+    since = read_status(RunDirectory(run)).since
+    known = {
+        "alarm": {"trouble": "failed", "event": since, "last_step_at": since},
+        "slow": False,
+        "best": {"seconds": 2.0, "best_seconds": 1.0, "work": "2 [] None"},
+        "finished_at": None,
+    }
+    owed = [{"kind": "slow", "text": "slow at step 2", "step": 2, "time": 5.0}]
+    (tmp_path / "state").mkdir()
+    path = state_file(tmp_path / "state", run, chat.url)
+    path.write_text(json.dumps({"known": known, "owed": owed}))
+    assert look(Webhook(chat.url)) and chat.kinds() == ["slow"]
+    assert json.loads(path.read_text()) == {"known": known, "owed": []}
+
+
+def test_an_upload_that_is_declined_costs_one_warning_and_is_no_failure(tmp_path, capfd):
+    run = ScriptedRun(settings_for(tmp_path / "run")).launch().train(2).end()
+    uploader = Uploader(tmp_path, run.root, enabled=True)
+    assert uploader.finish(Observation(0.0, "finished"))
+    assert uploader.finish(Observation(1.0, "finished"))
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "not logged in" in warning
+    assert not state_file(tmp_path, run.root, "wandb").exists()
+
+
 def test_a_state_folder_that_cannot_be_used_silences_no_alarm(tmp_path, chat, look, capsys):
     failed(tmp_path)
     (tmp_path / "state").write_text("a file")
@@ -130,7 +163,7 @@ def test_a_hook_that_fails_or_hangs_is_undelivered(chat, monkeypatch):
     chat.may_answer.clear()
     chat.status = 500
     for hook, why in [
-        (CommandHook("sh -c 'sleep 600'"), "did not end"),
+        (CommandHook("sh -c 'sleep 600'"), "no result within"),
         (Webhook(chat.url), "^TimeoutError$"),
     ]:
         with pytest.raises(Undelivered, match=why):
@@ -165,7 +198,7 @@ def test_slurm_decides_whether_a_queued_run_is_gone(tmp_path, chat, look):
     story.start(job="41").launch().restore(0).train(3).end("queued").write(tmp_path / "run")
     for answer, kinds in [(True, []), (None, []), (False, ["gone"]), (None, ["gone"])]:
         assert look(Webhook(chat.url), has_job=answer) and chat.kinds() == kinds
-    story.at_rest().write(tmp_path / "run")
+    story.offline().write(tmp_path / "run")
     assert look(Webhook(chat.url)) and chat.kinds() == ["gone", "stopped"]
 
 
@@ -184,18 +217,18 @@ def test_a_live_run_that_slows_down_and_picks_up(tmp_path, chat, look):
 def test_a_run_that_vanishes_or_blocks_is_an_alarm(tmp_path, chat, look, monkeypatch):
     with pytest.raises(UserError, match="not a run's directory"):
         look(Webhook(chat.url))
-    run = running().add(ev.Ended("stopped", "as asked")).write(tmp_path / "run")
+    run = running().add(ev.Ended.as_asked()).write(tmp_path / "run")
     look(Webhook(chat.url))
     run.rename(tmp_path / "elsewhere")
     look(Webhook(chat.url))
     (tmp_path / "elsewhere").rename(run)
     look(Webhook(chat.url))
     os.mkfifo(run / "submitted.json")  # blocks its reader, as stalled storage does
-    monkeypatch.setattr(poller, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(poller, "_TIMEOUT_SECONDS", 0.1)
     look(Webhook(chat.url))
     (run / "submitted.json").write_text("")
     assert chat.kinds() == ["unreadable", "stopped", "unreadable"]
-    assert "no answer" in chat.posts[-1]["text"]
+    assert "did not answer" in chat.posts[-1]["text"]
 
 
 def test_a_kill_while_sending_loses_nothing_and_an_overlap_repeats_nothing(
@@ -236,7 +269,8 @@ def test_it_keeps_wandb_up_to_date_and_uploads_only_when_there_is_news(
     run.train(7).save()
     wait_for(lambda: len(server.runs) and (run.root / "wandb/staging-online").exists())
     run.train(9).end()
-    assert watcher.communicate()[0] == f"{run.root}: finished at step 9\n"
+    timed = re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (.*)\n", watcher.communicate()[0])
+    assert timed[1] == f"{run.root}: finished at step 9"
     assert watcher.returncode == 0
     assert [step for step, _ in curve(server.history, "train/loss")] == list(range(1, 10))
     (published,) = server.runs.values()
@@ -268,7 +302,7 @@ def test_a_real_run_that_stalls_recovers_dies_and_finishes(tmp_path, chat, outla
     assert chat.kinds().count("gone") == 1
 
 
-def test_steering_a_failed_run_by_hand_is_no_new_failure(tmp_path, chat, look):
+def test_editing_a_failed_run_offline_is_no_new_failure(tmp_path, chat, look):
     run = ScriptedRun(settings_for(tmp_path / "run")).launch().train(5).end("failed")
     look(Webhook(chat.url))
     in_process.outlast("change", run.root, "optimizer.lr=1e-4")

@@ -18,7 +18,7 @@ def training(now, seconds=None, work="a"):
     return seen("training", now, last_step_at=now, pace=seconds and Pace(seconds, seconds, work))
 
 
-def told(*observations):
+def alerts(*observations):
     """Each is seen twice, and must be no news the second time."""
     known, kinds = WatchState(), []
     for observation in observations:
@@ -37,13 +37,13 @@ def test_a_healthy_run_is_quiet_until_it_finishes():
         seen("recovering", since=900),
     ]
     assert (
-        told(*job, *job, seen("stopped", reason="as asked"), seen("finished"))
+        alerts(*job, *job, seen("stopped", stopped_as_asked=True), seen("finished"))
         == "- " * 9 + "finished"
     )
 
 
 def test_a_stall_ends_only_with_a_step():
-    assert told(
+    assert alerts(
         training(1000),
         seen("recovering", 1599, last_step_at=1000),
         seen("recovering", 1600, last_step_at=1000),
@@ -56,13 +56,13 @@ def test_a_stall_ends_only_with_a_step():
 
 def test_a_second_failure_is_news_though_nothing_was_seen_between():
     failures = seen("failed", since=1), seen("failed", since=2)
-    assert told(*failures, seen("queued"), training(2000)) == "failed failed - recovered"
+    assert alerts(*failures, seen("queued"), training(2000)) == "failed failed - recovered"
 
 
 @pytest.mark.parametrize("state", ["failed", "finished"])
 def test_an_ending_that_a_command_repeats_is_not_news(state):
     again = seen(state, since=2, ending_repeated=True)
-    assert (told(seen(state, since=1), again), told(again)) == (f"{state} -", state)
+    assert (alerts(seen(state, since=1), again), alerts(again)) == (f"{state} -", state)
 
 
 @pytest.mark.parametrize(
@@ -72,28 +72,29 @@ def test_an_ending_that_a_command_repeats_is_not_news(state):
         (seen("lost", last_step_at=900, may_have_job=True), "-"),
         (seen("lost", last_step_at=100, may_have_job=True), "stalled"),
         (seen("stopped"), "gone"),
-        (seen("stopped", reason="as asked"), "-"),
+        (seen("stopped", reason="as asked"), "gone"),
+        (seen("stopped", stopped_as_asked=True), "-"),
         (seen("queued", 3600), "stalled"),
         (seen("starting", 9999, reports_steps=False), "-"),
         (seen("unreadable"), "unreadable"),
     ],
 )
 def test_what_is_an_alarm(observation, kind):
-    assert told(observation) == kind
+    assert alerts(observation) == kind
 
 
 def test_an_alarm_is_closed_by_a_stop_or_by_storage_coming_back():
-    assert told(seen("failed"), seen("stopped", reason="as asked")) == "failed stopped"
-    assert told(seen("unreadable"), seen("queued")) == "unreadable recovered"
+    assert alerts(seen("failed"), seen("stopped", stopped_as_asked=True)) == "failed stopped"
+    assert alerts(seen("unreadable"), seen("queued")) == "unreadable recovered"
 
 
 def test_slowness_is_against_the_best_pace_and_does_not_flap():
     paces = [training(n, seconds) for n, seconds in enumerate([2, 1, 1.4, 1.5, 1.4, 1.6, 1.2])]
-    assert told(*paces) == "- - - slow - - recovered"
+    assert alerts(*paces) == "- - - slow - - recovered"
 
 
 def test_another_batch_or_size_sets_its_own_pace():
-    assert told(training(1, 1), training(2, 4, "b"), training(3, 6, "b")) == "- - slow"
+    assert alerts(training(1, 1), training(2, 4, "b"), training(3, 6, "b")) == "- - slow"
 
 
 def pace(story):

@@ -1,0 +1,260 @@
+"""The JSON that `outlast report` and `outlast simulate` print. docs/metrics.md defines each key.
+
+Scripts read it, so keys may be added but not renamed. Some groups of keys have a type of their
+own, and `Report` inherits them.
+"""
+
+from typing import Any, Literal, TypedDict
+
+from ...run.journal.causes import Cause
+from ...run.journal.events import Action, Ending
+from ..ledger.starts import Phase
+from ..ledger.time_account import Category
+
+VERSION = 1
+
+
+class MfuFields(TypedDict):
+    """Model FLOPs utilisation, by each convention. All are None if the FLOPs are not known."""
+
+    mfu: float | None
+    mfu_end_to_end: float | None
+    mfu_full_attention: float | None
+    hfu: float | None
+    mfu_convention: str | None
+
+
+class Amounts(TypedDict):
+    """GPU-hours or dollars."""
+
+    paid: float
+    productive: float
+    lost: float
+
+
+class CostFields(TypedDict):
+    """What was paid for, and how much of it was used."""
+
+    paid_share: float | None
+    gpu_hours: Amounts
+    price: float | None
+    dollars: Amounts | None
+
+
+class MttfFields(TypedDict):
+    """A mean time to failure and its interval, in seconds. With no failure, only `low` is known."""
+
+    estimate: float | None
+    low: float
+    high: float | None
+
+
+class MeasuredMttf(MttfFields):
+    """The run's own mean time to failure."""
+
+    confidence: float
+
+
+class ProjectedMttf(MttfFields):
+    """What the mean time to failure would be on this many GPUs."""
+
+    gpus: int
+
+
+class FailureRate(TypedDict):
+    """A count of failures, and its rate over the time that the nodes were active."""
+
+    failures: int
+    per_1000_node_days: float | None
+
+
+class FailureRates(FailureRate):
+    """The rate of all failures, and of each cause's and each node's."""
+
+    node_days: float
+    by_cause: dict[str, FailureRate]
+    by_node: dict[str, FailureRate]
+
+
+class ReliabilityFields(TypedDict):
+    """How often the run failed."""
+
+    mttf_seconds: MeasuredMttf
+    failure_rates: FailureRates
+    projected_mttf_seconds: list[ProjectedMttf]
+
+
+class IncidentFields(TypedDict):
+    """An `Incident` from the journal, and what it cost."""
+
+    cause: Cause
+    nodes: list[str]
+    rank: int | None
+    step: int | None
+    action: Action
+    evidence: list[str]
+    suspect: str | None
+    collateral: list[int]
+    advice: str
+    attempt: int
+    planned: bool
+    rehearsed: bool
+    killed_saving: bool
+    noticed_at: float
+    steps_lost: int | None
+    downtime_seconds: float
+    undetected_seconds: float
+    recomputed_seconds: float | None
+
+
+class StartFields(TypedDict):
+    """An `AttemptStart`."""
+
+    attempt: int | None
+    after: Cause | None
+    source: str | None
+    seconds: float
+    phases: dict[Phase, float | None] | None
+    stopped_in: Phase | None
+
+
+class MismatchFields(TypedDict):
+    """A `LossMismatch`."""
+
+    step: int
+    loss: float
+    loss_again: float
+
+
+class RecoveryFields(TypedDict):
+    """A `RecoveryCheck`."""
+
+    attempt: int
+    step: int
+    source: str
+    steps_compared: int
+    tolerance: float | None
+    largest_difference: float | None
+    mismatch: MismatchFields | None
+
+
+class RecoveredLossFields(TypedDict):
+    """Whether steps that were done again gave the same losses."""
+
+    verdict: Literal["passed", "failed"] | None
+    recoveries: list[RecoveryFields]
+
+
+class ForkFields(TypedDict):
+    """Where the run was forked from."""
+
+    step: int
+    made_at: float
+    source: str
+    turns: list[dict[str, Any]]
+    """The changes and skips that it took over, as the journal has them."""
+
+
+class RewindFields(TypedDict):
+    """A rewind, and what it threw away."""
+
+    step: int
+    made_at: float
+    skipped: list[int] | None
+    steps_discarded: int
+    discarded_seconds: float
+    by: str
+
+
+class ChangeFields(TypedDict):
+    """A change of settings."""
+
+    step: int
+    made_at: float
+    values: dict[str, Any]
+    by: str
+
+
+class SteeringFields(TypedDict):
+    """What people did to the run."""
+
+    forked_from: ForkFields | None
+    rewinds: list[RewindFields]
+    changes: list[ChangeFields]
+
+
+class Advice(TypedDict):
+    """The remedy for the run's largest loss of time."""
+
+    loss: Category | Literal["shrinking"]
+    share: float
+    """That loss as a share of the wall time, which is the most that the remedy could gain."""
+    text: str
+
+
+class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
+    """All the figures of one run."""
+
+    version: int
+    state: Ending | Literal["unfinished"]
+    steps: int | None
+    tokens: int | None
+    loss: float | None
+    wall_seconds: float
+    seconds: dict[Category, float]
+    stopped_seconds: float
+    ettr: float | None
+    ettr_without_queue: float | None
+    ettr_with_discarded: float | None
+    ettr_is_upper_bound: bool
+    step_seconds: float | None
+    tokens_per_second: float | None
+    flops_per_token: float | None
+    peak_flops: float | None
+    peak_source: str | None
+    ranks: int
+    device: str | None
+    devices: list[str]
+    kernels: str | None
+    software: dict[str, str]
+    incidents: list[IncidentFields]
+    starts: list[StartFields]
+    recovered_losses: RecoveredLossFields
+    advice: Advice | None
+
+
+class StepFields(TypedDict):
+    """One line of `outlast report --steps`."""
+
+    step: int
+    loss: float | None
+    seconds: float
+    ended_at: float
+    attempt: int
+    tokens_per_second: float | None
+    mfu: float | None
+    device: str | None
+
+
+class PolicyResult(TypedDict):
+    """How a simulated run fared under one policy."""
+
+    policy: str
+    spares: int
+    memory_every_steps: int
+    disk_every_steps: int
+    ettr: float
+    paid_share: float
+    speed: float
+    """Steps kept, as a share of those that a run with no loss at all would make in the time."""
+    value: float
+    """The same for the GPU-hours that were paid for. Unlike ETTR, both fall if the run shrinks."""
+    jobs: int
+
+
+class SimulationReport(Report):
+    """The report of a run that was simulated as configured, and how other policies compare."""
+
+    assumptions: dict[str, Any]
+    policies: list[PolicyResult]
+    recommendations: list[str]
