@@ -80,7 +80,7 @@ class Story:
         self.add(ev.Started(ev.VERSION, {}, GONE, dumped, "", [], trains=False), after)
         for event in events:
             self.add(event, 0.5)
-        return self.add(ev.Ended(ending, "as asked"), 0.5)
+        return self.add(ev.Ended.as_asked() if ending == "stopped" else ev.Ended(ending, ""), 0.5)
 
     def rewind(self, step):
         return self.fail(0, "none", planned=True).add(ev.Rewound(step, self.attempt, by="ada"))

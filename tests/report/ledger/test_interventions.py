@@ -60,7 +60,7 @@ def test_steps_beyond_a_rewind_are_never_regained():
 
 
 @pytest.mark.parametrize("ending", ["stopped", "finished", "failed", None])
-def test_a_command_on_a_run_at_rest_takes_no_time_and_is_no_job(ending):
+def test_an_offline_command_takes_no_time_and_is_no_job(ending):
     def story():
         return running().train(10).end(ending) if ending else running().train(10)
 

@@ -24,7 +24,7 @@ def crashed(device="CPU", settings=SETTINGS):
     return Story(settings).start().launch().restore(0, 0, "start", device=device).train(20).fail()
 
 
-def judged(story):
+def checks(story):
     found = build_report(story.ledger())["recovered_losses"]
     return found["verdict"], [each["steps_compared"] for each in found["recoveries"]]
 
@@ -37,8 +37,8 @@ def test_where_runs_repeat_every_step_must_match_to_the_last_bit(device, setting
         story = crashed(device, settings).launch().restore(10, device=device)
         return story.train(9).train(1, off=off).train(5, off=1)
 
-    assert judged(recovered(0)) == ("passed", [10])
-    assert judged(recovered(1e-15)) == ("failed", [10])
+    assert checks(recovered(0)) == ("passed", [10])
+    assert checks(recovered(1e-15)) == ("failed", [10])
 
 
 @pytest.mark.parametrize(
@@ -48,13 +48,13 @@ def test_where_runs_repeat_every_step_must_match_to_the_last_bit(device, setting
 def test_elsewhere_the_first_five_must_be_within_the_tolerance(device, nodes, share, verdict):
     story = crashed(device).launch(0, nodes).restore(10, device=device)
     story.train(4).train(1, off=share * TOLERANCE).train(5, off=1)
-    assert judged(story) == (verdict, [5])
+    assert checks(story) == (verdict, [5])
 
 
 def test_steps_with_no_gradient_give_no_verdict():
     story = crashed().launch().restore(10)
     story.add(ev.Step(story.attempt, 11, 1 / 11, 1.0, grad_norm=0.0), 1.0)
-    assert judged(story) == (None, [0])
+    assert checks(story) == (None, [0])
 
 
 @pytest.mark.parametrize(("sound", "suspect"), [(0, "weights or the data"), (1, "optimizer")])
@@ -68,7 +68,7 @@ def test_the_first_step_that_differs_says_what_to_suspect(sound, suspect):
 
 def test_no_step_done_again_is_no_verdict_and_a_pass_says_what_it_covers():
     story = crashed().launch().restore(20).train(5)
-    assert judged(story) == (None, [0])
+    assert checks(story) == (None, [0])
     assert "verdict    none" in summary_text(story.ledger())
     text = summary_text(story.fail().launch().restore(24).train(5).ledger())
     assert "passed: after 1 of 2 recoveries" in text and "too few to test the optimizer" in text
@@ -76,12 +76,12 @@ def test_no_step_done_again_is_no_verdict_and_a_pass_says_what_it_covers():
 
 def test_a_later_good_recovery_does_not_clear_a_bad_one():
     story = crashed().launch().restore(18).train(9, off=1).fail().launch().restore(25)
-    assert judged(story.train(4, off=1)) == ("failed", [2, 2])
+    assert checks(story.train(4, off=1)) == ("failed", [2, 2])
 
 
 def test_a_failure_during_a_recovery_loses_no_comparison():
     story = crashed().launch().restore(17).fail().launch().restore(17).train(1).fail()
-    assert judged(story.launch().restore(17).train(2).train(1, off=1)) == ("failed", [0, 1, 3])
+    assert checks(story.launch().restore(17).train(2).train(1, off=1)) == ("failed", [0, 1, 3])
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def test_a_failure_during_a_recovery_loses_no_comparison():
 )
 def test_steps_that_an_edit_has_altered_may_differ_until_they_are_done_a_third_time(edit):
     story = edit(crashed()).launch().restore(10).train(2).train(4, off=1)
-    assert judged(story) == ("passed", [2])
+    assert checks(story) == ("passed", [2])
     story.fail().launch().restore(12).train(4, off=2)
-    assert judged(story) == ("failed", [2, 4])
+    assert checks(story) == ("failed", [2, 4])
 
 
 @pytest.mark.parametrize(
@@ -114,19 +114,17 @@ def test_a_job_with_other_arithmetic_is_not_compared(settings, device, verdict):
     story = crashed().end("failed")
     story.settings = settings
     story.start().launch().restore(10, source="disk", device=device).train(3, off=1)
-    assert judged(story)[0] == verdict
+    assert checks(story)[0] == verdict
 
 
-def test_a_script_is_not_judged():
+def test_a_script_is_not_checks():
     story = Story().start(script=["a.py"]).launch().restore(0, source="script").train(9).fail()
-    assert judged(story.launch().restore(5, source="script").train(9, off=1)) == (None, [])
+    assert checks(story.launch().restore(5, source="script").train(9, off=1)) == (None, [])
 
 
-@pytest.mark.parametrize(
-    ("rehearsed", "off", "status"), [(True, 1, 1), (True, 0, 0), (False, 1, 0)]
-)
-def test_a_failed_drill_has_exit_status_1_and_still_its_report(tmp_path, rehearsed, off, status):
-    story = crashed().add(ev.FaultFired(0, {})) if rehearsed else crashed()
+@pytest.mark.parametrize(("injected", "off", "status"), [(True, 1, 1), (True, 0, 0), (False, 1, 0)])
+def test_a_failed_drill_has_exit_status_1_and_still_its_report(tmp_path, injected, off, status):
+    story = crashed().add(ev.FaultFired(0, {})) if injected else crashed()
     run = story.launch().restore(10).train(12, off=off).end().write(tmp_path)
     done = outlast("report", run, "--json", "--html", tmp_path / "r.html", status=status)
     assert json.loads(done.stdout)["recovered_losses"]["verdict"] == ("failed" if off else "passed")

@@ -19,7 +19,7 @@ from support.runs import wait_for
 from support.scripted_run import ScriptedRun, settings_for
 from support.wandb_file import OfflineRun, curve
 
-PATIENT = "wandb.drain_seconds=120"
+LONG_DRAIN = "wandb.drain_seconds=120"
 
 
 def losses(last):
@@ -89,7 +89,7 @@ def test_a_refused_or_finished_run_starts_nothing(tmp_path, terminal):
 
 @pytest.mark.slow
 def test_offline_one_whole_run_survives_a_kill_a_requeue_and_a_rollback(tmp_path, terminal):
-    settings = settings_for(tmp_path / "run", PATIENT, "wandb.name=first try")
+    settings = settings_for(tmp_path / "run", LONG_DRAIN, "wandb.name=first try")
     with publishing(settings) as observe:
         run = ScriptedRun(settings, observe).launch().train(10).save().train(15, drift=1)
         wait_for(terminal)
@@ -132,7 +132,7 @@ def test_online_it_goes_on_from_what_the_server_has(
     tmp_path, server, api_key, monkeypatch, terminal, mishap
 ):
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
-    settings = settings_for(tmp_path / "run", PATIENT)
+    settings = settings_for(tmp_path / "run", LONG_DRAIN)
     with publishing(settings) as observe:
         run = ScriptedRun(settings, observe).launch().train(10).save()
         wait_for(lambda: curve(server.history, "train/loss") == losses(10))
@@ -187,7 +187,7 @@ with publishing(settings) as observe:
 @pytest.mark.slow
 @pytest.mark.parametrize("stuck", [False, True])
 def test_a_killed_supervisor_leaves_no_process(tmp_path, stuck):
-    drain = "wandb.drain_seconds=0.5" if stuck else PATIENT
+    drain = "wandb.drain_seconds=0.5" if stuck else LONG_DRAIN
     with subprocess.Popen(
         [sys.executable, "-c", SUPERVISOR, tmp_path / "run", drain],
         env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
