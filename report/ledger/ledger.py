@@ -14,7 +14,7 @@ from .interruptions import Downtime, Interruption
 from .interventions import Intervention
 from .nodes import NodeUsage
 from .recovered_losses import RecoveredLosses
-from .starts import AttemptStart, WarmUp
+from .starts import AttemptStart, FirstStepExcess
 from .steps import AttemptConstants, StepHistory, StepRecord
 from .suspensions import InferredSuspensions
 from .time_account import Category, TimeAccount, share
@@ -51,7 +51,7 @@ class Ledger:
         self._start_category: Category = "startup"
         """Whether the present attempt's start counts as `startup` or as `restart`."""
         self._downtime = Downtime()
-        self._warm_up: WarmUp | None = None
+        self._first_step: FirstStepExcess | None = None
         self._inferred_suspensions: InferredSuspensions | None = None
 
     @classmethod
@@ -240,7 +240,7 @@ class Ledger:
         interruption = self._downtime.end()
         after_failure = interruption is not None and not interruption.incident.planned
         self.recovered_losses.restore(event, undone, after_failure)
-        self._warm_up = WarmUp(interruption, self.starts[-1])
+        self._first_step = FirstStepExcess(interruption, self.starts[-1])
 
     def _interrupt(self, event: ev.Incident) -> None:
         self._discount_warm_up()
@@ -285,11 +285,11 @@ class Ledger:
         self.interventions.append(Intervention(event, self.wall_seconds, count, seconds))
 
     def _step(self, event: ev.Step) -> None:
-        steps, warm_up, restored = self.steps, self._warm_up, self.run.restored
+        steps, first_step, restored = self.steps, self._first_step, self.run.restored
         # A step journalled for a dead supervisor ran in time that is already counted.
         productive = self.time.spend_on_step(event) if self._activity is None else 0.0
         # Where a script restored its own state, its first step shows where it really resumed.
-        resumed = warm_up and not warm_up.steps and restored and restored.source == "script"
+        resumed = first_step and not first_step.steps and restored and restored.source == "script"
         if event.step <= steps.head or resumed:
             self._go_to(event.step - 1)
         step = steps.add(event, productive)
@@ -297,15 +297,15 @@ class Ledger:
             self._inferred_suspensions.discount(event, steps.kept)
         if self.recovered_losses.awaited:
             self.recovered_losses.compare(event)
-        if warm_up:
-            warm_up.steps.append(step)
-            if warm_up.has_enough_steps:
+        if first_step:
+            first_step.steps.append(step)
+            if first_step.has_enough_steps:
                 self._discount_warm_up()
 
     def _discount_warm_up(self) -> None:
-        if self._warm_up:
-            self._warm_up.discount(self.time, self._start_category)
-        self._warm_up = None
+        if self._first_step:
+            self._first_step.discount(self.time, self._start_category)
+        self._first_step = None
 
     def _go_to(self, number: int) -> list[StepRecord]:
         """Makes the steps up to `number` the kept ones, and gives those that this undoes."""

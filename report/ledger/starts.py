@@ -76,7 +76,7 @@ class AttemptStart:
 
 
 @dataclass
-class WarmUp:
+class FirstStepExcess:
     """Finds how much slower an attempt's first step was than the next few.
 
     That excess goes on allocating memory and compiling, so it counts as part of starting.

@@ -26,6 +26,7 @@ _EVIDENCE_CHARACTERS = 500_000
 
 
 def write_page(path: Path, ledgers: Mapping[str, Ledger], reports: Mapping[str, Report]) -> None:
+    """Writes the page to `path`, and raises UserError if it cannot."""
     page = render_page(ledgers, reports).encode(errors="backslashreplace")
     try:
         path.write_bytes(page)

@@ -28,7 +28,7 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class TimelineChart:
     """The run's time by category, and a lane for each node that is shown."""
 
     axis: Axis
@@ -38,7 +38,7 @@ class Timeline:
     other_nodes: int
 
 
-def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
+def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> TimelineChart:
     """Gives the timeline, with lanes for the nodes that had the most incidents."""
     axis, now = Axis.of_time(ledger.wall_seconds), ledger.wall_seconds
     spans = defaultdict(list)
@@ -61,7 +61,7 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> Timeline:
     for node in sorted(nodes[:_SHOWN_NODES], key=natural_order):
         lanes.append(Lane(node, _covers(ledger, node, axis), marks[node]))
     strip: dict[str, str] = {category: _path(axis, spans[category]) for category in spans}
-    return Timeline(axis, strip, lanes, max(len(nodes) - _SHOWN_NODES, 0))
+    return TimelineChart(axis, strip, lanes, max(len(nodes) - _SHOWN_NODES, 0))
 
 
 def _covers(ledger: Ledger, node: str, axis: Axis) -> dict[str, str]:

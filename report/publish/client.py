@@ -36,6 +36,7 @@ def require_login() -> None:
 
 
 def project_of(chosen: Wandb) -> str:
+    """Gives the project that the settings name, or else wandb's own choice, or else `outlast`."""
     return chosen.project or wandb.setup().settings.project or "outlast"
 
 

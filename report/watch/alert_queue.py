@@ -15,7 +15,7 @@ from ...run.system.logs import log
 from ...run.text import printable
 from ..alert import Alert
 from .hooks import Hook, TerminalHook, Undelivered
-from .rules import AlertLimits, Observation, WatchState, next_alert
+from .rules import AlertLimits, RunObservation, WatchState, next_alert
 
 _MOST_PENDING = 20
 _LATE_SECONDS = 120.0
@@ -60,7 +60,7 @@ class AlertQueue:
         """Whether this hook has never watched this run."""
         return not os.access(self._path, os.F_OK)
 
-    def update(self, seen: Observation, limits: AlertLimits) -> bool:
+    def update(self, seen: RunObservation, limits: AlertLimits) -> bool:
         """Queues the alert that is due, if any, and gives whether all have been delivered."""
         with self._locked() as is_mine:
             if not is_mine:

@@ -9,7 +9,7 @@ from ...run.journal.reading import read_state
 from ...run.system.timeouts import TimedOut, TimeLimit
 from ..status import HasJob, read_status
 from .pace import last_steps, measure_pace
-from .rules import Observation
+from .rules import RunObservation
 
 _TIMEOUT_SECONDS = 120.0
 
@@ -23,27 +23,27 @@ class Poller:
         self._stretch_seconds = stretch_seconds
         self._with_time_limit = TimeLimit("its storage", _TIMEOUT_SECONDS)
 
-    def poll(self) -> Observation:
+    def poll(self) -> RunObservation:
         """Gives the run as it is now. Its state is `unreadable` if the folder cannot be read."""
         try:
             return self._with_time_limit(self._read_with_retry)
         except (UserError, OSError, TimedOut) as error:
-            return Observation(time.time(), "unreadable", reason=str(error) or repr(error))
+            return RunObservation(time.time(), "unreadable", reason=str(error) or repr(error))
 
-    def _read_with_retry(self) -> Observation:
+    def _read_with_retry(self) -> RunObservation:
         try:
             return self._read()
         except (UserError, OSError):  # NFS fails a read of a file that was just replaced
             return self._read()
 
-    def _read(self) -> Observation:
+    def _read(self) -> RunObservation:
         run = RunDirectory.existing(self._root)
         status = read_status(run, self._has_job)
         state = read_state(run.journal)
         steps = last_steps(run.journal)
         settings = state.started.settings if state.started else {}
         setup = f"{settings.get('cluster', {}).get('nodes')} {list(state.workload.command)}"
-        return Observation(
+        return RunObservation(
             now=time.time(),
             state=status.state,
             step=status.step,

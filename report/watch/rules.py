@@ -23,7 +23,7 @@ class AlertLimits:
 
 
 @dataclass(frozen=True)
-class Observation:
+class RunObservation:
     """What one poll has found."""
 
     now: float
@@ -70,7 +70,7 @@ class WatchState:
 _Decision = tuple[WatchState, Alert | None]
 
 
-def next_alert(state: WatchState, seen: Observation, limits: AlertLimits) -> _Decision:
+def next_alert(state: WatchState, seen: RunObservation, limits: AlertLimits) -> _Decision:
     """Gives the next state, and the alert to send if there is news.
 
     Each trouble is alerted once when it begins, and once when it is over.
@@ -92,7 +92,7 @@ def next_alert(state: WatchState, seen: Observation, limits: AlertLimits) -> _De
     return state, None
 
 
-def _on_finished(state: WatchState, seen: Observation) -> _Decision:
+def _on_finished(state: WatchState, seen: RunObservation) -> _Decision:
     is_repeat = seen.ending_repeated and state.finished_at is not None
     is_news = state.alarm is not None or not (state.finished_at == seen.since or is_repeat)
     alert = seen.alert("finished", f"finished {_at(seen)}") if is_news else None
@@ -100,7 +100,7 @@ def _on_finished(state: WatchState, seen: Observation) -> _Decision:
 
 
 def _on_trouble(
-    state: WatchState, seen: Observation, trouble: Trouble, began: float, text: str
+    state: WatchState, seen: RunObservation, trouble: Trouble, began: float, text: str
 ) -> _Decision:
     is_repeat = seen.ending_repeated and trouble == "failed"
     if state.alarm and state.alarm.trouble == trouble and (state.alarm.event == began or is_repeat):
@@ -108,7 +108,7 @@ def _on_trouble(
     return replace(state, alarm=Alarm(trouble, began, seen.last_step_at)), seen.alert(trouble, text)
 
 
-def _on_pace(state: WatchState, seen: Observation, pace: Pace, slow_ratio: float) -> _Decision:
+def _on_pace(state: WatchState, seen: RunObservation, pace: Pace, slow_ratio: float) -> _Decision:
     best = pace.or_better(state.best)
     state = replace(state, best=best)
     ratio = pace.seconds / best.best_seconds
@@ -121,7 +121,7 @@ def _on_pace(state: WatchState, seen: Observation, pace: Pace, slow_ratio: float
     return state, None
 
 
-def _trouble(seen: Observation, limits: AlertLimits) -> tuple[Trouble, float, str] | None:
+def _trouble(seen: RunObservation, limits: AlertLimits) -> tuple[Trouble, float, str] | None:
     """Gives what is wrong with the run, when that began, and the alert's text."""
     at = _at(seen)
     if seen.state == "unreadable":
@@ -145,7 +145,7 @@ def _trouble(seen: Observation, limits: AlertLimits) -> tuple[Trouble, float, st
     return None
 
 
-def _recovery(alarm: Alarm, seen: Observation) -> str | None:
+def _recovery(alarm: Alarm, seen: RunObservation) -> str | None:
     """Says how the trouble has ended, if it has. A new job proves nothing until it makes a step."""
     if alarm.trouble == "unreadable":
         return f"it can be read again, and is {seen.state} {_at(seen)}"
@@ -155,5 +155,5 @@ def _recovery(alarm: Alarm, seen: Observation) -> str | None:
     return None
 
 
-def _at(seen: Observation) -> str:
+def _at(seen: RunObservation) -> str:
     return "at an unknown step" if seen.step is None else f"at step {seen.step:,}"

@@ -10,7 +10,7 @@ from ...run.system.files import write_atomically
 from ..publish.launcher import PublisherMessage, PublisherProcess, Task
 from ..publish.lock import publisher_lock
 from .alert_queue import state_file, warn
-from .rules import Observation
+from .rules import RunObservation
 
 _RETRY_SECONDS = 300.0
 _LAST_UPLOAD_SECONDS = 600.0
@@ -30,7 +30,7 @@ class Uploader:
         """The file that holds the same for the last upload that succeeded."""
         self._not_before = 0.0
 
-    def update(self, seen: Observation) -> None:
+    def update(self, seen: RunObservation) -> None:
         """Starts an upload that follows the present job, unless one runs or has just failed."""
         if self._publisher and self._publisher.wait(0) is None:
             return
@@ -38,7 +38,7 @@ class Uploader:
         if time.monotonic() >= self._not_before:
             self._start("upload-and-follow", seen)
 
-    def finish(self, seen: Observation) -> bool:
+    def finish(self, seen: RunObservation) -> bool:
         """Uploads what is left and waits for that. Gives whether it went well."""
         self._collect()
         self._start("upload", seen)
@@ -51,7 +51,7 @@ class Uploader:
             self._publisher.wait(_EXIT_SECONDS)
             self._publisher.kill()
 
-    def _start(self, task: Task, seen: Observation) -> None:
+    def _start(self, task: Task, seen: RunObservation) -> None:
         # While a job starts, its own publisher should get the first chance.
         if not self._enabled or seen.state in ("unreadable", "starting"):
             return

@@ -15,6 +15,7 @@ from outlast.report.publish import publishing
 from outlast.run.control.opening import open_run
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
+from support.processes import gone
 from support.runs import wait_for
 from support.scripted_run import ScriptedRun, settings_for
 from support.wandb_file import OfflineRun, curve
@@ -42,13 +43,6 @@ def family(parent=None):
             return None
 
     return wait_for(find_among_the_changing)
-
-
-def gone(processes):
-    try:
-        return all(not each.is_running() or each.status() == "zombie" for each in processes)
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.fixture

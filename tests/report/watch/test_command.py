@@ -2,10 +2,12 @@ import json
 import os
 import re
 import shlex
+import signal
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from outlast.report.alert import Alert
@@ -13,14 +15,16 @@ from outlast.report.status import read_status
 from outlast.report.watch import hooks, poller
 from outlast.report.watch.alert_queue import state_file
 from outlast.report.watch.hooks import CommandHook, Undelivered, Webhook
-from outlast.report.watch.rules import AlertLimits, Observation
+from outlast.report.watch.rules import AlertLimits, RunObservation
 from outlast.report.watch.uploader import Uploader
 from outlast.report.watch.watcher import Watcher
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
+from outlast.run.journal.pulse import read_pulse_at
 from support import in_process
 from support.journals import Story, running
+from support.processes import gone
 from support.runs import SCRIPTS, Run, wait_for
 from support.scripted_run import ScriptedRun, settings_for
 from support.wandb_file import curve
@@ -142,8 +146,8 @@ def test_a_stored_queue_keeps_its_format(tmp_path, chat, look):
 def test_an_upload_that_is_declined_costs_one_warning_and_is_no_failure(tmp_path, capfd):
     run = ScriptedRun(settings_for(tmp_path / "run")).launch().train(2).end()
     uploader = Uploader(tmp_path, run.root, enabled=True)
-    assert uploader.finish(Observation(0.0, "finished"))
-    assert uploader.finish(Observation(1.0, "finished"))
+    assert uploader.finish(RunObservation(0.0, "finished"))
+    assert uploader.finish(RunObservation(1.0, "finished"))
     (warning,) = capfd.readouterr().err.splitlines()
     assert "not logged in" in warning
     assert not state_file(tmp_path, run.root, "wandb").exists()
@@ -275,6 +279,24 @@ def test_it_keeps_wandb_up_to_date_and_uploads_only_when_there_is_news(
     assert [step for step, _ in curve(server.history, "train/loss")] == list(range(1, 10))
     (published,) = server.runs.values()
     assert json.loads(published["config"])["changes"]["value"][0]["values"] == {"train.steps": 9}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_upload_ends_with_its_watcher_and_releases_its_lock(
+    tmp_path, server, api_key, outlast, how
+):
+    run = ScriptedRun(settings_for(tmp_path / "run", "wandb.mode=offline")).launch().train(5)
+    run.journal.sync()
+    watcher = outlast("watch", run.root, "--every-seconds", "0.1")
+    wait_for(lambda: server.runs)
+    children = psutil.Process(watcher.pid).children(recursive=True)
+    watcher.send_signal(how)
+    watcher.communicate()
+    wait_for(lambda: gone(children))
+    run.end()
+    assert len(children) >= 2 and server.exit_codes == []
+    assert read_pulse_at(run.root / "wandb/publisher-online.json").ended
 
 
 @pytest.mark.slow

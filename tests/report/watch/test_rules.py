@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from outlast.report.watch.pace import Pace, measure_pace
-from outlast.report.watch.rules import AlertLimits, Observation, WatchState, next_alert
+from outlast.report.watch.rules import AlertLimits, RunObservation, WatchState, next_alert
 from outlast.run.journal import events as ev
 from support.journals import running
 
@@ -11,7 +11,7 @@ LIMITS = AlertLimits(stalled_seconds=600, queued_seconds=3600, slow_ratio=1.5, s
 
 
 def seen(state, now=1000, **facts):
-    return Observation(now, state, step=7, **facts)
+    return RunObservation(now, state, step=7, **facts)
 
 
 def training(now, seconds=None, work="a"):
