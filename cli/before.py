@@ -94,8 +94,7 @@ def simulate(
 ) -> None:
     """Replay failures through the real policy, and compare spares and intervals."""
     from ..launch.simulation import study
-    from ..launch.simulation.costs import parse_costs
-    from ..launch.simulation.measured import measure_costs
+    from ..launch.simulation.costs import measure_costs, parse_costs
     from ..launch.simulation.replay import replay
     from ..report.ledger import Ledger
     from ..report.summary.figures import build_report

@@ -1,10 +1,13 @@
-"""What each thing takes in a simulation, and where that figure came from."""
+"""What each thing takes in a simulation: as given, as measured in a run, or else estimated."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from statistics import fmean
 
 from ...run.errors import UserError
+from ...run.journal import events as ev
 from ...run.model.layout import Layout
 from ...run.plan.cards import Card
 from ...run.plan.saving import COPY_RATE, DISK_RATE
@@ -16,13 +19,13 @@ from ..policy.limits import HangLimits
 # Assumed bytes per second from a node to its buddy: 25 Gb/s Ethernet.
 _BUDDY_RATE = 3e9
 
-Sourced = dict[str, tuple[float, str]]
+SourcedCosts = dict[str, tuple[float, str]]
 """Seconds and their source, by the name of a cost."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds. docs/simulation.md says what each covers."""
+    """The seconds that each thing takes. docs/simulation.md says what each covers."""
 
     step: float
     data: float
@@ -46,15 +49,16 @@ class Costs:
     """0 for none."""
 
     @classmethod
-    def of(cls, sourced: Sourced) -> "Costs":
+    def of(cls, sourced: SourcedCosts) -> "Costs":
         return cls(**{name: seconds for name, (seconds, _) in sourced.items()})
 
 
 NAMES = [each.name for each in fields(Costs)]
 
 
-def parse_costs(assumptions: Sequence[str]) -> Sourced:
-    given: Sourced = {}
+def parse_costs(assumptions: Sequence[str]) -> SourcedCosts:
+    """Reads the values of `--assume`, such as "restart=30"."""
+    given: SourcedCosts = {}
     for assumption in assumptions:
         name, _, text = assumption.partition("=")
         if name not in NAMES:
@@ -69,7 +73,9 @@ def parse_costs(assumptions: Sequence[str]) -> Sourced:
     return given
 
 
-def settle_costs(settings: Settings, card: Card, known: Mapping[str, tuple[float, str]]) -> Sourced:
+def settle_costs(
+    settings: Settings, card: Card, known: Mapping[str, tuple[float, str]]
+) -> SourcedCosts:
     """Fills in whatever was neither measured nor given."""
     step, how = known.get("step") or _estimated_step(settings, card)
     cluster, watchdog = settings.cluster, settings.watchdog
@@ -128,3 +134,90 @@ def _estimated_step(settings: Settings, card: Card) -> tuple[float, str]:
     in_bf16 = settings.train.model_copy(update={"precision": "bf16"})
     seconds, how = _estimated_step(settings.model_copy(update={"train": in_bf16}), card)
     return seconds, f"{how} in bf16: it has no {settings.train.precision} peak"
+
+
+def measure_costs(events: Iterable[ev.AnyEvent], run: str) -> SourcedCosts:
+    """Gives the costs that a real run's journal shows, and leaves out those that never arose.
+
+    Each is a mean, since it is totals that decide an ETTR.
+    """
+    meter = _CostMeter()
+    for event in events:
+        meter.apply(event)
+    means = {name: fmean(values) for name, values in meter.samples.items()}
+    if means.get("step", 0) <= 0:
+        raise UserError(f"{run} has no two steps in a row to measure by")
+    means["snapshot"] = meter.blocked / max(meter.snapshots, len(meter.samples["write"]), 1)
+    # These were timed to the end of the first step, whose warm-up is thus part of them.
+    for name in means.keys() & {"startup", "restart", "from_disk"}:
+        means[name] -= means["step"]
+    if (from_disk := means.pop("from_disk", None)) is not None:
+        means["load"] = from_disk - means.setdefault("restart", from_disk)
+    costs = {name: (max(seconds, 0.0), f"measured in {run}") for name, seconds in means.items()}
+    if "restart" in costs:
+        costs["nccl"] = 0.0, "part of the measured restart"
+    return costs
+
+
+class _CostMeter:
+    """Collects samples of each cost from a journal's events."""
+
+    def __init__(self) -> None:
+        self.samples: dict[str, list[float]] = defaultdict(list)
+        self.blocked = 0.0
+        """The seconds for which saves and snapshots have blocked training."""
+        self.snapshots = 0
+        self._since = 0.0
+        self._awaited: str | None = None
+        """What the time until the next step is a sample of; None while training."""
+        self._fired: ev.FaultFired | None = None
+        self._full_ranks = self._ranks = 0
+
+    def apply(self, event: ev.AnyEvent) -> None:
+        match event:
+            case ev.Step():
+                self._step(event)
+            case ev.Started():
+                self._since = event.t
+                self._awaited = "startup"
+                self._full_ranks = 0
+            case ev.Launched():
+                self._ranks = event.ranks
+                self._full_ranks = max(event.ranks, self._full_ranks)
+            case ev.Restored(source="disk") if self._awaited == "restart":
+                self._awaited = "from_disk"
+            case ev.Evaluated():
+                self.samples["evaluation"].append(event.seconds)
+                self._since += event.seconds
+            case ev.Suspended():
+                self._since += event.seconds
+            case ev.Saved() if self._full_ranks:  # a fork's first checkpoint was only linked
+                self.samples["write"].append(event.seconds)
+            case ev.FaultFired():
+                self._fired = event
+            case ev.Incident() if self._awaited != "startup":
+                if self._awaited is None and not event.planned:
+                    self.samples[self._how_noticed(event)].append(event.noticed - self._since)
+                self._since = event.noticed
+                self._awaited = "restart"
+                self._fired = None
+            case ev.Ended() if self._awaited is None:
+                self.samples["ending"].append(event.t - self._since)
+
+    def _step(self, step: ev.Step) -> None:
+        seconds = step.t - self._since
+        self._since = step.t
+        self.blocked += step.save_seconds
+        self.snapshots += step.snapshot
+        if self._awaited:
+            self.samples[self._awaited].append(seconds)
+        elif self._ranks == self._full_ranks:
+            self.samples["step"].append(seconds - step.save_seconds - step.data_seconds)
+            self.samples["data"].append(step.data_seconds)
+        self._awaited = None
+
+    def _how_noticed(self, incident: ev.Incident) -> str:
+        killed = self._fired and self._fired.fault.get("kind") == "kill_node"
+        if incident.cause == "node_lost" and not killed:
+            return "notice_silence"
+        return "notice_hang" if incident.cause in ("hang", "interconnect") else "notice"

@@ -10,16 +10,16 @@ from ...run.model.arithmetic import flops_per_token
 from ...run.model.layout import Layout
 from ...run.settings import Settings
 from ...run.system.processes import ProcessId
-from ..policy.recovery import incident_of
-from ..policy.rules import Decision, decide
+from ...run.workload import TRAINER
+from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
+from ..policy.rules import Decision
 from ..policy.verdict import Interruption, PlannedRestart
-from .allocation import Allocation
-from .copies import Copies
+from .cluster import RestorePoints, SimulatedNodes
 from .costs import Costs
-from .faults import Fault, node_names, rehearsed_fault
-from .stretch import Stretch, tuner_for
+from .faults import Fault, injected_fault, node_names, verdict_on
+from .training import TrainingPeriod, tuner_for
 
-_NOBODY = ProcessId("simulation", 0, "", 0)
+_NO_PROCESS = ProcessId("simulation", 0, "", 0)
 _GROWING = PlannedRestart("enough nodes are back to grow again")
 _TIME_LIMIT = PlannedRestart("the job's time is nearly up", "time_limit")
 
@@ -28,6 +28,8 @@ type Events[Result] = Generator[ev.AnyEvent, None, Result]
 
 @dataclass(frozen=True)
 class Scenario:
+    """One run to simulate: its settings, what each thing takes, and what goes wrong when."""
+
     settings: Settings
     """Its `faults` happen too."""
     costs: Costs
@@ -40,87 +42,115 @@ class Scenario:
 
 
 def replay(scenario: Scenario) -> Iterator[ev.AnyEvent]:
+    """Yields the journal that the run would leave."""
     return _Replay(scenario).events()
 
 
 class _Replay:
+    """Keeps the simulated clock and the run's progress, through its jobs and their attempts."""
+
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._settings, self._costs = scenario, scenario.settings, scenario.costs
+        self._scenario = scenario
+        self._settings = settings = scenario.settings
+        self._costs = scenario.costs
         self._faults = deque(scenario.faults)
-        self._rehearsals = deque(sorted(self._settings.faults, key=lambda fault: fault.step))
-        self._tuner, self._copies = tuner_for(self._settings, self._costs), Copies()
-        self._now = self._trained = 0.0
-        self._attempt = self._step = self._furthest = self._failures = 0
-        settings = self._settings
-        self._nodes = node_names(settings.cluster.nodes + settings.cluster.spares)
-        self._first_pids: dict[str, list[int]] = dict.fromkeys(  # noqa: RUF024
-            self._nodes[: settings.cluster.nodes], []
-        )
+        self._to_inject = deque(sorted(settings.faults, key=lambda fault: fault.step))
+        self._tuner = tuner_for(settings, scenario.costs)
+        self._restore_points = RestorePoints()
+        self._names = node_names(settings.cluster.nodes + settings.cluster.spares)
         self._flops_per_token = flops_per_token(settings.model, settings.train.seq_len)
+        self._now = 0.0
+        self._trained_seconds = 0.0
+        self._attempt = 0
+        self._step = 0
+        self._furthest_step = 0
+        self._failures = 0
+        self._pids: dict[str, list[int]] = {}
 
     def events(self) -> Iterator[ev.AnyEvent]:
-        dumped, eligible, jobs = self._settings.model_dump(mode="json"), 0.0, 0
+        dumped = self._settings.model_dump(mode="json")
+        eligible_at = 0.0
+        jobs = 0
         while True:
             jobs += 1
             yield ev.Started(
-                ev.VERSION, {}, _NOBODY, dumped, "", [], str(jobs), eligible, t=self._now
+                ev.VERSION, {}, _NO_PROCESS, dumped, "", [], str(jobs), eligible_at, t=self._now
             )
-            ending, reason = yield from self._job()
-            self._copies.flush()
+            ending, reason = yield from self._run_job()
+            self._restore_points.flush_to_disk()
             self._now += self._costs.ending
             yield ev.Ended(ending, reason, t=self._now)
             if ending == "finished" or self._now >= self._scenario.seconds:
                 return
-            eligible = self._now + self._costs.operator * (ending == "failed")
-            self._now = eligible + self._costs.queue
+            if ending == "failed":
+                self._now += self._costs.operator
+            eligible_at = self._now
+            self._now += self._costs.queue
 
-    def _job(self) -> Events[tuple[ev.Ending, str]]:
-        costs, copies, pids = self._costs, self._copies, self._first_pids
+    def _run_job(self) -> Events[tuple[ev.Ending, str]]:
+        """Runs attempts as the supervisor's loop does, and gives how the job ends, and why."""
+        costs, last_step = self._costs, self._scenario.last_step
         while self._faults and self._faults[0].at < self._now:
             self._faults.popleft()
-        nodes = Allocation(self._settings, self._nodes, self._faults, costs.repair)
-        yield from (ev.NodeJoined(node, _NOBODY, t=self._now) for node in nodes.spares)
+        policy = RecoveryPolicy(self._settings, can_requeue=True)
+        nodes = SimulatedNodes(self._settings, self._names, self._faults, costs.repair)
+        yield from (ev.NodeJoined(node, _NO_PROCESS, t=self._now) for node in nodes.spares)
         limit = self._now + (costs.time_limit or math.inf) - costs.ending
         horizon = self._scenario.seconds - costs.ending
         end = min(limit, horizon)
-        warm = ready = self._now + costs.startup
+        ready = self._now + costs.startup
+        warm = ready
         while True:
-            faults = yield from self._try(nodes, pids, max(ready, warm), end)
-            if not faults and (self._now >= end or self._step == self._scenario.last_step):
+            furthest, began = self._furthest_step, self._now
+            faults = yield from self._run_attempt(nodes, max(ready, warm), end)
+            if not faults and (self._now >= end or self._step == last_step):
                 break
-            copies.suffer(faults)
-            verdict, before = nodes.verdict(faults) if faults else _GROWING, nodes.active
-            decision = decide(self._settings, verdict, nodes.situation(self._now, self._step + 1))
-            incident = self._incident(verdict, decision, any(each.rehearsed for each in faults))
-            self._failures += bool(faults)
-            nodes.apply(decision, incident)
-            yield incident
-            yield from nodes.news(self._now)
-            if decision.action == "stop":
-                return "queued" if nodes.is_short(decision) else "failed", decision.reason
-            # Only the disk can be cut for another layout.
-            flushed = len(nodes.active) != len(before) and copies.flush()
-            ready = self._now + costs.restart + costs.write * flushed
-            if nodes.active is not before:
-                pids = dict.fromkeys(nodes.active, [])  # noqa: RUF024
-        yield from nodes.news(self._now)
-        if self._step == self._scenario.last_step or horizon <= limit:
+            progressed = has_progressed(TRAINER, furthest, self._furthest_step, self._now - began)
+            policy.note_attempt(progressed=progressed)
+            size = len(nodes.active)
+            decision = yield from self._decide(policy, nodes, faults)
+            if decision.action in ("requeue", "stop"):
+                return "queued" if decision.action == "requeue" else "failed", decision.reason
+            ready = self._now + decision.pause_seconds + costs.restart
+            # A run of another size can load only from disk.
+            if len(nodes.active) != size and self._restore_points.flush_to_disk():
+                ready += costs.write
+        yield from nodes.take_events(self._now)
+        if self._step == last_step or horizon <= limit:
             return "finished", ""
-        yield self._incident(_TIME_LIMIT, Decision("stop"), rehearsed=False)
+        yield self._incident(_TIME_LIMIT, Decision("requeue"), injected=False)
         return "queued", "the time limit"
 
-    def _try(
-        self, nodes: Allocation, pids: dict[str, list[int]], ready: float, until: float
+    def _decide(
+        self, policy: RecoveryPolicy, nodes: SimulatedNodes, faults: Sequence[Fault]
+    ) -> Events[Decision]:
+        """Asks the policy about the faults, or about growing if there are none, and obeys it."""
+        why: Interruption = _GROWING
+        if faults:
+            why = verdict_on(faults)
+            self._failures += 1
+            self._restore_points.note_losses(faults)
+        decision = policy.decide(why, nodes.summary(self._now), now=self._now, step=self._step + 1)
+        incident = self._incident(why, decision, any(each.injected_kind for each in faults))
+        policy.record(incident)
+        nodes.apply(decision, incident)
+        yield incident
+        yield from nodes.take_events(self._now)
+        return decision
+
+    def _run_attempt(
+        self, nodes: SimulatedNodes, ready: float, until: float
     ) -> Events[list[Fault]]:
-        """One attempt. Gives the faults that ended it: none if it saved and stopped."""
+        """Gives the faults that ended the attempt. There are none if it saved and stopped."""
         settings, costs, scenario = self._settings, self._costs, self._scenario
         self._attempt += 1
         layout = Layout.of(settings, len(nodes.active) * settings.cluster.ranks_per_node)
-        yield ev.Launched(self._attempt, layout.ranks, pids, str(layout), t=self._now)
-        step, source = self._copies.newest
-        ready += costs.nccl + costs.load * (source == "disk")
+        if list(self._pids) != nodes.active:  # sharing them saves memory on thousands of nodes
+            self._pids = dict.fromkeys(nodes.active, [])  # noqa: RUF024
+        yield ev.Launched(self._attempt, layout.ranks, self._pids, str(layout), t=self._now)
+        step, source = self._restore_points.newest
+        ready += costs.nccl + (costs.load if source == "disk" else 0.0)
         if fault := nodes.next_fault(min(ready, until)):
-            nodes.stalls += 1
             return self._notice(nodes, fault)
         if ready >= until:
             self._now = max(self._now, until)
@@ -137,61 +167,70 @@ class _Replay:
             settings.tokens_per_step,
             t=ready,
         )
-        self._copies.placed_on(nodes.active, nodes.spares)
+        self._restore_points.note_restored(nodes.active, nodes.spares)
         # A shrunken run keeps its batch, so each replica has more micro-batches.
         slowdown = layout.micro_batches / Layout.of(settings, settings.ranks).micro_batches
-        intervals = self._tuner.intervals(self._failures, self._trained)
-        evaluate_every = settings.data.validate_every_steps * bool(costs.evaluation)
-        stretch = Stretch(ready, step, costs.step * slowdown, intervals, evaluate_every, costs)
-        growing = max(nodes.could_grow_at(), stretch.end_of(step + 1))
-        return (yield from self._train(nodes, stretch, min(until, growing)))
+        intervals = self._tuner.intervals(self._failures, self._trained_seconds)
+        evaluate_every = settings.data.validate_every_steps if costs.evaluation else 0
+        period = TrainingPeriod(
+            ready, step, costs.step * slowdown, intervals, evaluate_every, costs
+        )
+        grows_at = max(nodes.could_grow_at(), period.end_of(step + 1))
+        return (yield from self._train(nodes, period, min(until, grows_at)))
 
-    def _train(self, nodes: Allocation, stretch: Stretch, until: float) -> Events[list[Fault]]:
-        copies, faults, last_step = self._copies, [], self._scenario.last_step
+    def _train(
+        self, nodes: SimulatedNodes, period: TrainingPeriod, until: float
+    ) -> Events[list[Fault]]:
+        points, last_step = self._restore_points, self._scenario.last_step
         if last_step is not None:
-            until = min(until, stretch.end_of(last_step))
-        if fault := self._first_fault(nodes, stretch, until):
-            self._step, faults = stretch.step_at(fault.at), self._notice(nodes, fault)
-            copies.made_during(stretch, faults)
+            until = min(until, period.end_of(last_step))
+        faults = []
+        if fault := self._first_fault(nodes, period, until):
+            self._step = period.step_at(fault.at)
+            faults = self._notice(nodes, fault)
+            points.note_copies(period, faults)
         else:
             self._now = until
-            self._step = copies.disk = stretch.step_at(until)
-        yield from stretch.events(self._attempt, [copies.disk, copies.memory, self._step])
-        self._trained += stretch.end_of(self._step) - stretch.began
-        nodes.stalls = 0 if self._step > self._furthest else nodes.stalls + 1
-        self._furthest = max(self._furthest, self._step)
+            self._step = points.disk = period.step_at(until)
+        yield from period.events(self._attempt, [points.disk, points.memory, self._step])
+        self._trained_seconds += period.end_of(self._step) - period.began
+        self._furthest_step = max(self._furthest_step, self._step)
         return faults
 
-    def _first_fault(self, nodes: Allocation, stretch: Stretch, until: float) -> Fault | None:
-        while self._rehearsals:
-            step = max(self._rehearsals[0].step, stretch.restored + 1)
-            at = stretch.end_of(step) - stretch.step_seconds / 2
+    def _first_fault(
+        self, nodes: SimulatedNodes, period: TrainingPeriod, until: float
+    ) -> Fault | None:
+        """Gives the first that interrupts the period. An injected one comes in mid-step."""
+        while self._to_inject:
+            step = max(self._to_inject[0].step, period.restored + 1)
+            at = period.end_of(step) - period.step_seconds / 2
             if at >= until:
                 break
             if fault := nodes.next_fault(at):
                 return fault
             per_node = self._settings.cluster.ranks_per_node
-            fault = rehearsed_fault(self._rehearsals.popleft(), at, nodes.active, per_node)
-            if nodes.is_hit_by(fault):
+            fault = injected_fault(self._to_inject.popleft(), at, nodes.active, per_node)
+            if nodes.suffer(fault):
                 return fault
         return nodes.next_fault(until)
 
-    def _notice(self, nodes: Allocation, first: Fault) -> list[Fault]:
+    def _notice(self, nodes: SimulatedNodes, first: Fault) -> list[Fault]:
         """Moves on to when it is noticed. Whatever else fails by then is the same incident."""
-        faults, self._now = [first], first.at + getattr(self._costs, first.sign)
+        faults = [first]
+        self._now = first.at + getattr(self._costs, first.noticing_cost)
         while fault := nodes.next_fault(math.nextafter(self._now, math.inf)):
             faults.append(fault)
-            self._now = min(self._now, fault.at + getattr(self._costs, fault.sign))
+            self._now = min(self._now, fault.at + getattr(self._costs, fault.noticing_cost))
         return faults
 
-    def _incident(self, verdict: Interruption, decision: Decision, rehearsed: bool) -> ev.Incident:
+    def _incident(self, why: Interruption, decision: Decision, injected: bool) -> ev.Incident:
         incident = incident_of(
-            verdict,
+            why,
             decision,
             attempt=self._attempt,
             step=self._step + 1,
             noticed=self._now,
-            rehearsed=rehearsed,
+            rehearsed=injected,
         )
         incident.t = self._now
         return incident

@@ -13,21 +13,26 @@ from ...run.pretrained.resolving import resolve_settings
 from ...run.saving.intervals import Intervals, expected_mttf
 from ...run.settings import Settings
 from ...run.text import duration, plural
-from .costs import Costs, Sourced, settle_costs
-from .faults import DAY, Fault, random_faults, refuse_too_many, rehearsed_cause
+from .costs import Costs, SourcedCosts, settle_costs
+from .faults import DAY, Fault, injected_cause, random_faults, read_trace, refuse_too_many
 from .replay import Scenario
-from .stretch import tuner_for
-from .trace import read_trace
+from .training import tuner_for
 
-AS_CONFIGURED, PACED = "as configured", "paced for this MTTF"
+AS_CONFIGURED = "as configured"
+PACED = "paced for this MTTF"
 
-_DAYS, _MOST_DAYS = 30, 10**6
+_DAYS = 30
+_MOST_DAYS = 10**6
 _SPARE_SHARES = (0.01, 0.03, 0.08)
 
 
 @dataclass(frozen=True)
 class Failures:
-    """With neither an MTTF nor a trace: the settings' `faults`, or else the MTTF they expect."""
+    """Which failures the user has asked for.
+
+    With neither an MTTF nor a trace, they are the settings' `faults`, or else random ones at the
+    MTTF that the settings expect.
+    """
 
     mttf_days: float | None = None
     per_gpus: int | None = None
@@ -50,13 +55,15 @@ class Failures:
 
 @dataclass(frozen=True)
 class Study:
+    """The scenarios to compare, by the name of their policy, and what they assume."""
+
     scenarios: dict[str, Scenario]
     """All meet the same faults."""
     assumptions: dict[str, Any]
 
 
 def load_at_any_size(config: str, overrides: Sequence[str]) -> Settings:
-    """A batch that does not fit the overridden cluster.nodes grows with them."""
+    """Loads settings, and scales a batch that does not fit the overridden `cluster.nodes`."""
     try:
         return resolve_settings(config, overrides)
     except UserError as refusal:
@@ -72,7 +79,8 @@ def load_at_any_size(config: str, overrides: Sequence[str]) -> Settings:
             raise refusal from None
 
 
-def plan_study(settings: Settings, card: Card, known: Sourced, failures: Failures) -> Study:
+def plan_study(settings: Settings, card: Card, known: SourcedCosts, failures: Failures) -> Study:
+    """Gives the run as configured, and with other spares and intervals, under the same faults."""
     cluster, sourced = settings.cluster, settle_costs(settings, card, known)
     costs = Costs.of(sourced)
     spare_counts = sorted({math.ceil(cluster.nodes * share) for share in _SPARE_SHARES})
@@ -102,14 +110,14 @@ def plan_study(settings: Settings, card: Card, known: Sourced, failures: Failure
 
 
 def first_intervals(scenario: Scenario) -> Intervals:
-    """Before the run has seen a failure. Those that are `auto` then follow its record."""
+    """Gives the intervals before the first failure. An `auto` then follows the record."""
     return tuner_for(scenario.settings, scenario.costs).intervals(0, 0.0)
 
 
 def _faults(
     settings: Settings, failures: Failures, nodes: int
 ) -> tuple[list[Fault], float, float | None, str]:
-    """The faults, the time to simulate, the job's MTTF unless they are rehearsed, and in words."""
+    """Gives the faults, the time to simulate, the MTTF unless they are injected, and a summary."""
     seconds, seed, training = (failures.days or _DAYS) * DAY, failures.seed, settings.cluster.nodes
     if failures.trace:
         trace = read_trace(failures.trace, failures.trace_servers)
@@ -122,7 +130,7 @@ def _faults(
         mttf = trace.seconds * servers / trace.outages / training
         return trace.faults(nodes, seconds, seed), seconds, mttf, text
     if failures.mttf_days is None and settings.faults:
-        causes = ", ".join(map(rehearsed_cause, settings.faults))
+        causes = ", ".join(map(injected_cause, settings.faults))
         return [], seconds, None, f"the settings' own faults ({causes}), up to train.steps"
     mttf = expected_mttf(settings, 0, 0.0)
     if failures.mttf_days:

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from outlast.launch.simulation.costs import NAMES, Costs
+from outlast.launch.simulation.costs import NAMES, Costs, measure_costs
 from outlast.launch.simulation.faults import DAY, Fault, random_faults
-from outlast.launch.simulation.measured import measure_costs
 from outlast.launch.simulation.replay import Scenario, replay
-from outlast.launch.simulation.stretch import Stretch
+from outlast.launch.simulation.training import TrainingPeriod
 from outlast.report.ledger import Ledger
 from outlast.report.summary.figures import build_report
 from outlast.run.journal import events as ev
@@ -64,19 +63,19 @@ def test_the_exact_formula_for_failures_at_random(interval, ettr):
     assert found == pytest.approx(exact, abs=0.007)
 
 
-def test_the_closed_form_of_a_stretch_is_that_of_counting_steps():
+def test_the_closed_form_of_a_period_is_that_of_counting_steps():
     draw = random.Random(0)
     for _ in range(40):
         memory, disk, evaluate = draw.randrange(5), draw.randint(1, 9), draw.randrange(7)
         costs = replace(FREE, data=0.25, snapshot=draw.choice([0.5, 8]), evaluation=4)
-        stretch = Stretch(
+        period = TrainingPeriod(
             100, after := draw.randrange(20), 2, Intervals(memory, disk), evaluate, costs
         )
         now = 100
         for step in range(after + 1, after + 30):
             now += 2.25
-            assert stretch.end_of(step) == now
-            assert (stretch.step_at(now - 0.01), stretch.step_at(now)) == (step - 1, step)
+            assert period.end_of(step) == now
+            assert (period.step_at(now - 0.01), period.step_at(now)) == (step - 1, step)
             now += costs.snapshot * any(n and step % n == 0 for n in (memory, disk))
             now += 4 * bool(evaluate and step % evaluate == 0)
 
@@ -84,7 +83,7 @@ def test_the_closed_form_of_a_stretch_is_that_of_counting_steps():
 def test_the_policy_swaps_then_shrinks_then_gives_the_job_up():
     faults = [(at + 0.5, f"node{n}", "gpu_hardware") for n, at in enumerate([125, 302, 700])]
     found = simulate(faults, "cluster.spares=1 cluster.min_nodes=3", restart=20, queue=50)
-    assert outcomes(found) == [("swap", 5), ("shrink", 7), ("stop", 9)]
+    assert outcomes(found) == [("swap", 5), ("shrink", 7), ("requeue", 9)]
     seconds = found["seconds"]
     assert (seconds["restart"], seconds["queued"]) == (40, 50)
     assert seconds["recomputed"] == 5 + 7 + 9 * 2  # three nodes need two micro-batches each
@@ -109,7 +108,7 @@ def test_a_copy_on_its_way_is_lost_only_with_its_node(cause, lost):
 
 def test_a_spare_that_fails_interrupts_nothing_but_is_gone():
     faults = [(50, "node4", "gpu_hardware"), (200, "node0", "gpu_hardware")]
-    assert outcomes(simulate(faults, "cluster.spares=1")) == [("stop", 0)]
+    assert outcomes(simulate(faults, "cluster.spares=1")) == [("requeue", 0)]
 
 
 def test_a_shrunken_run_grows_when_its_node_is_repaired():
@@ -120,15 +119,22 @@ def test_a_shrunken_run_grows_when_its_node_is_repaired():
 
 def test_time_limits_cost_a_save_a_wait_and_a_start_but_no_step():
     found = simulate([], time_limit=300, startup=10, ending=5, queue=50)
-    assert outcomes(found) == [("stop", 0)] * 2
+    assert outcomes(found) == [("requeue", 0)] * 2
     spent = {name: seconds for name, seconds in found["seconds"].items() if seconds}
     assert spent == {"productive": 855, "queued": 100, "startup": 30, "saving": 15}
 
 
 def test_a_run_that_makes_no_progress_waits_for_a_person():
-    faults = [(at, "node0", "crash") for at in (50, 55, 60)]
+    faults = [(at, f"node{n}", "crash") for n, at in enumerate([50, 55, 60])]
     found = simulate(faults, "recovery.max_restarts=1", restart=20, operator=400)
     assert (outcomes(found)[-1][0], found["seconds"]["down"]) == ("stop", 400)
+
+
+def test_a_run_that_keeps_failing_on_a_node_that_it_cannot_spare_goes_on_in_another_job():
+    faults = [(at, "node0", "crash") for at in (50, 55, 60)]
+    found = simulate(faults, "recovery.max_restarts=1", restart=20, operator=400, queue=50)
+    assert outcomes(found)[-1][0] == "requeue"
+    assert (found["seconds"]["down"], found["seconds"]["queued"]) == (0, 50)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from outlast.launch.simulation.costs import parse_costs, settle_costs
-from outlast.launch.simulation.faults import DAY
+from outlast.launch.simulation.faults import DAY, read_trace
 from outlast.launch.simulation.study import Failures, load_at_any_size, plan_study
-from outlast.launch.simulation.trace import read_trace
 from outlast.run.errors import UserError
 from outlast.run.plan.cards import find_card
 from support.journals import running
@@ -62,7 +61,7 @@ def test_the_policies_meet_the_same_faults_and_differ_as_they_should():
     assert sum(found["seconds"].values()) == pytest.approx(found["wall_seconds"])
 
 
-def test_the_drill_is_rehearsed_with_a_runs_costs_which_are_printed(tmp_path):
+def test_the_drill_is_simulated_with_a_runs_costs_which_are_printed(tmp_path):
     running().train(9, 2).fail(1).launch(6).restore(9).train(2, 2).end().write(tmp_path)
     text = simulate("drill", "--costs-from", tmp_path, "--html", tmp_path / "page.html")
     words = " ".join(text.split())

@@ -12,11 +12,14 @@ from .costs import Costs
 
 
 def tuner_for(settings: Settings, costs: Costs) -> IntervalTuner:
+    """Gives the supervisor's tuner, as it would be once it had measured these costs."""
     return IntervalTuner.assuming(settings, costs.step, costs.snapshot, costs.write)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TrainingPeriod:
+    """The steps after step `restored`, made without a break from the time `began` on."""
+
     began: float
     restored: int
     step_seconds: float
@@ -25,7 +28,7 @@ class Stretch:
     costs: Costs
 
     def end_of(self, step: int) -> float:
-        """A step's snapshot and evaluation come after its end."""
+        """Gives the time at which a step ends. Its snapshot and evaluation come after that."""
         costs, after = self.costs, self.restored
         return (
             self.began
@@ -35,18 +38,18 @@ class Stretch:
         )
 
     def step_at(self, time: float) -> int:
-        """The last that has ended by then."""
+        """Gives the last step that has ended by then."""
         most = self.restored + math.ceil(max(time - self.began, 0) / self.step_seconds)
         least = max(self.restored, most - 2 - int((self.end_of(most) - time) / self.step_seconds))
         return least + bisect_right(range(least + 1, most + 1), time, key=self.end_of)
 
     def newest_copy(self, every: int, time: float, lag: float) -> int:
-        """The last step whose copy, `lag` seconds on its way, had arrived. 0 for none."""
+        """Gives the last step whose copy, `lag` seconds on its way, had arrived, or 0 for none."""
         step = self.step_at(time - lag - self.costs.snapshot) // every * every if every else 0
         return step if step > self.restored else 0
 
     def events(self, attempt: int, steps: Iterable[int]) -> Iterator[ev.AnyEvent]:
-        """One event for all the steps up to each of these, which a rollback may return to."""
+        """Yields one event for all the steps up to each of these, to which a restore may return."""
         before, costs = self.restored, self.costs
         for step in sorted({step for step in steps if step > self.restored}):
             evaluations = self._due(self.evaluate_every, self.restored, step)
@@ -67,12 +70,12 @@ class Stretch:
             before = step
 
     def _snapshots(self, after: int, before: int) -> int:
-        """One copy serves both the buddy and the disk."""
+        """Counts the snapshots between two steps. One copy serves both the buddy and the disk."""
         memory, disk = self.intervals.memory, self.intervals.disk
         both = self._due(math.lcm(memory, disk), after, before)
         return self._due(memory, after, before) + self._due(disk, after, before) - both
 
     @staticmethod
     def _due(every: int, after: int, before: int) -> int:
-        """Multiples strictly between two steps."""
+        """Counts the multiples of `every` that lie strictly between two steps."""
         return (before - 1) // every - after // every if every and before > after else 0
