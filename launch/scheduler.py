@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ..run.control.opening import ScheduledJob
+from ..run.errors import UserError
 from .channel import Address
 from .history import Exclusions as Exclusions
 
 JobEndReason = Literal["time_limit", "preempted", "node_lost", "cancelled"]
+
+
+class SchedulerBusy(UserError):
+    """The batch system gave no answer, and may or may not have done what was asked."""
 
 
 class JobCancelled(Exception):

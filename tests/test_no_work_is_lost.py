@@ -17,8 +17,8 @@ from outlast.run.checkpoint.stored import CheckpointReader, checkpoint_name, sha
 from outlast.run.control.forking import plan_fork, write_fork
 from outlast.run.directory import RunDirectory
 from support.fuzzing import SCALE
-from support.rankless import NODES, RanklessRun
-from support.rankless import storage as storage
+from support.run_without_ranks import NODES, RunWithoutRanks
+from support.run_without_ranks import storage as storage
 from support.snapshots import WHOLE, values
 
 EVENTS = 30
@@ -59,7 +59,7 @@ class Story:
                 mark.unlink()
         keep, self.every = self.dice.randint(1, 3), self.dice.choice([0, 3, 4, 7])
         retention = f"checkpoint={{keep: {keep}, keep_every_steps: {self.every}}}"
-        self.live = RanklessRun(self.folder, self.storage, retention)
+        self.live = RunWithoutRanks(self.folder, self.storage, retention)
         assert await self.live.start(self.dice.randint(2, 3)) is None
 
     async def train(self):
@@ -71,7 +71,7 @@ class Story:
         await self.live.train()
         self.step += 1
         self.spoil_storage()
-        away = [node for node in NODES if node not in self.live.connections.nodes]
+        away = [node for node in NODES if node not in self.live.connections.present]
         if len(away) > self.dice.randrange(2):
             await self.live.join(away[0])
             return await self.live.restart()

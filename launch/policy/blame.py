@@ -60,7 +60,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Comparison:
     """What the job's nodes show, to weigh one observation against."""
 
     observations: Sequence[Observation]
@@ -73,31 +73,31 @@ class Evidence:
     outage_seconds: float
 
 
-def is_own_fault(observation: Observation, evidence: Evidence) -> bool:
+def is_own_fault(observation: Observation, others: Comparison) -> bool:
     """Whether the node alone shows the finding, and has for long enough."""
     finding = observation.finding
-    if observation.inherited or observation.began > evidence.polled_until:
+    if observation.inherited or observation.began > others.polled_until:
         return False
-    if finding.may_pass and evidence.now - observation.began < evidence.outage_seconds:
+    if finding.may_pass and others.now - observation.began < others.outage_seconds:
         return False
     alike = {observation.node}
-    for other in reversed(evidence.observations):
-        if not other.blamed and _goes_with(other, observation, evidence):
+    for other in reversed(others.observations):
+        if not other.blamed and _goes_with(other, observation, others):
             alike.add(other.node)
-            if not singles_out(finding, len(alike), evidence.nodes):
+            if not singles_out(finding, len(alike), others.nodes):
                 return False
-    return singles_out(finding, len(alike), evidence.nodes)
+    return singles_out(finding, len(alike), others.nodes)
 
 
-def _goes_with(other: Observation, observation: Observation, evidence: Evidence) -> bool:
+def _goes_with(other: Observation, observation: Observation, others: Comparison) -> bool:
     """Whether `other` may come from the same outage as `observation`."""
     if other.finding.severity == "warning":
         # One outage may take a counter over its threshold on only one of the nodes.
-        together = abs(other.began - observation.began) <= 2 * evidence.poll_seconds
-        recent = evidence.now - other.began < WINDOW_SECONDS
+        together = abs(other.began - observation.began) <= 2 * others.poll_seconds
+        recent = others.now - other.began < WINDOW_SECONDS
         return observation.finding.severity == "swap" and together and recent
     # Nodes recover from an outage one by one, and the last of them is no worse than the rest.
-    return evidence.now - other.ended < evidence.outage_seconds
+    return others.now - other.ended < others.outage_seconds
 
 
 def left_behind(

@@ -17,12 +17,15 @@ _MOST_EVIDENCE = 4
 
 @dataclass(frozen=True)
 class Death:
+    """How one rank, or a node's torchrun, failed, and what its own error suggests."""
+
     node: str
     rank: int | None
     cause: Cause
     evidence: tuple[str, ...]
     hardware: bool = False
     collateral: bool = False
+    """It failed only because another rank had, as on a closed connection."""
     final: bool = False
     segfault: bool = False
 
@@ -33,10 +36,9 @@ class Death:
 
 
 def read_rank_exit(node: str, rank_exit: RankExit) -> Death:
-    who, failed = (
-        "torchrun" if rank_exit.rank is None else f"rank {rank_exit.rank}",
-        rank_exit.failed,
-    )
+    """Finds the cause in the rank's own report, or else in its traceback, log or exit status."""
+    who = "torchrun" if rank_exit.rank is None else f"rank {rank_exit.rank}"
+    failed = rank_exit.failed
     if failed and failed.cause:
         hardware = failed.cause == "gpu_hardware"
         evidence: tuple[str, ...] = (f"{who}: {failed.text}",)
@@ -51,13 +53,16 @@ def read_rank_exit(node: str, rank_exit: RankExit) -> Death:
         return Death(
             node, rank_exit.rank, "host_oom", (*evidence, "the kernel's OOM killer has struck")
         )
-    # SIGKILL comes from outside, whatever the log last spoke of.
-    text = (
-        failed.text if failed else "" if rank_exit.exit_code == -signal.SIGKILL else rank_exit.log
-    )
+    if failed:
+        text = failed.text
+    elif rank_exit.exit_code == -signal.SIGKILL:  # it comes from outside, whatever the log says
+        text = ""
+    else:
+        text = rank_exit.log
     segfault = rank_exit.exit_code == -signal.SIGSEGV
     if reading := classify(text):
-        evidence += () if failed else (reading.evidence,)
+        if not failed:
+            evidence += (reading.evidence,)
         flags = reading.hardware, reading.collateral
         return Death(node, rank_exit.rank, reading.cause, evidence, *flags, segfault=segfault)
     exited = failed is not None or (rank_exit.exit_code or 0) > 0
@@ -67,7 +72,7 @@ def read_rank_exit(node: str, rank_exit: RankExit) -> Death:
 
 
 def not_from_the_dump[K](before: Mapping[K, Death], after: Mapping[K, Death]) -> dict[K, Death]:
-    """The deaths that count, from those known before and after a hung run's stacks were dumped.
+    """Gives the deaths that count, from those known before and after a hang's stacks were dumped.
 
     faulthandler reads other threads' frames without the GIL, which can crash a sound rank. Its
     peers then lose their connections to it, so none of the new deaths says anything of the hang.
@@ -91,8 +96,10 @@ def judge_ending(
     deaths: Sequence[Death],
     suspicion: Verdict | None,
 ) -> Verdict | None:
-    """The hardest evidence wins: victims complain louder than culprits.
+    """Gives the verdict on an attempt that has been halted, or None if nothing went wrong.
 
+    The hardest evidence wins, since victims complain louder than culprits: a lost node, then a
+    health finding, then a rank's own error, then the suspicion, and last a secondary error.
     `lost` and `findings` are by active node, and `suspicion` is the watchdog's.
     """
     everyone = tuple(sorted(death.rank for death in deaths if death.rank is not None))
@@ -148,6 +155,7 @@ def _listed(findings: Mapping[str, HealthFinding]) -> tuple[str, ...]:
 
 
 def _judge_deaths(primary: Sequence[Death], everyone: Sequence[int]) -> Verdict:
+    """Goes by the most telling death, and blames its node unless other nodes had the same."""
     first = max(primary, key=lambda death: (death.hardware, death.final, death.cause != "crash"))
     alike = [d for d in primary if (d.cause, d.hardware) == (first.cause, first.hardware)]
     nodes = tuple(dict.fromkeys(death.node for death in alike))

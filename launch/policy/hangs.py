@@ -23,7 +23,7 @@ _FROZEN_STATES = ("stopped", "zombie", "gone")
 
 
 def has_frozen_rank(silent: Mapping[int, SilentRank], seconds: float = 0.0) -> bool:
-    """Whether a rank has been stopped or gone for so long. More patience would not help it."""
+    """Whether a rank has been stopped or gone for so long. More time would not help it."""
     return any(each.state in _FROZEN_STATES and each.seconds >= seconds for each in silent.values())
 
 
@@ -32,7 +32,7 @@ def is_anyone_waiting(answers: Mapping[int, ProbeReply]) -> bool:
 
 
 def waits_for_network(watchdog: Watchdog, verdict: Verdict, still_seconds: float) -> bool:
-    """On GPUs: whether a hang that points to the network may yet pass, or be explained by NCCL."""
+    """Whether a hang on GPUs that points to the network may yet pass, or be explained by NCCL."""
     in_time = watchdog.hang_seconds == "auto" and still_seconds < _NETWORK_SECONDS
     return verdict.test_fabric and in_time
 
@@ -40,7 +40,10 @@ def waits_for_network(watchdog: Watchdog, verdict: Verdict, still_seconds: float
 def waits_for_storage(
     answers: Mapping[int, ProbeReply], silent: Mapping[int, SilentRank]
 ) -> list[int]:
-    """The ranks that are reading or writing. A page fault on a mapped file holds the GIL."""
+    """Gives the ranks that are reading or writing, unless some rank is silent for another reason.
+
+    A rank may be silent for storage too, since a page fault on a mapped file holds the GIL.
+    """
     for silence in silent.values():
         building = (silence.phase, silence.state) == ("indexing", "running")
         if silence.state != "disk-sleep" and not building:
@@ -62,7 +65,13 @@ def judge_hang(
     still_seconds: float,
     device: Device = "cpu",
 ) -> Verdict | None:
-    """None for a script that reports no steps and in which nobody waits: it may be computing."""
+    """Names the ranks that a hang began with, from the ranks' answers to a probe.
+
+    The strongest evidence decides: a process that is not alive, the end of a chain of waits, a
+    live rank's silence, a rank that is cut off or out of sequence, a stalled transfer, and last a
+    rank that is not where the others are. It gives None for a script that reports no steps and in
+    which nobody waits, since that may only be computing.
+    """
     waits = trace_waits(answers)
     waiting = waits.blocked | waits.inside | waits.unfinished
     stepless = all(answer.beat.phase in ("script", "done") for answer in answers.values())
@@ -74,7 +83,9 @@ def judge_hang(
     heading = f"no rank has made progress for {still_seconds:.1f} s"
     halted = _halted(silent)
     culprits = (
-        halted or _waiting_for_nobody(answers, silent, waits) or _shown_up(answers, silent, waits)
+        halted
+        or _waiting_for_nobody(answers, silent, waits)
+        or _misbehaving(answers, silent, waits)
     )
     if not culprits and (stalled := _stalled_transfers(waits, node_of)):
         return Verdict("hang", (heading, *stalled[:_MOST_EVIDENCE]), test_fabric=True)
@@ -114,7 +125,7 @@ def _halted(silent: Mapping[int, SilentRank]) -> dict[int, str]:
 def _waiting_for_nobody(
     answers: Mapping[int, ProbeReply], silent: Collection[int], waits: Waits
 ) -> dict[int, str]:
-    """The ends of the chains of waits, but for those that may wait unseen for a silent rank."""
+    """Gives the ends of the chains of waits, less those that may wait unseen for a silent rank."""
     return {
         rank: f"{waits.awaited[rank]}; it waits for nobody"
         for rank in sorted(waits.awaited.keys() - waits.held_up())
@@ -122,10 +133,10 @@ def _waiting_for_nobody(
     }
 
 
-def _shown_up(
+def _misbehaving(
     answers: Mapping[int, ProbeReply], silent: Mapping[int, SilentRank], waits: Waits
 ) -> dict[int, str]:
-    """The strongest of the other kinds of evidence that names anyone."""
+    """Gives the strongest of the other kinds of evidence that names anyone."""
     ends = _waiting_for_nobody(answers, (), waits)
     beside = {each for rank in ends for each in _user_buffer_group(answers, rank)}
     suspects = sorted(beside & silent.keys() or silent)
@@ -133,12 +144,15 @@ def _shown_up(
         {rank: _describe_silence(rank, silent[rank]) for rank in suspects} | ends
         or _cut_off(answers)
         or waits.mismatched
-        or _off_script(answers, waits)
+        or _out_of_sequence(answers, waits)
     )
 
 
 def _stalled_transfers(waits: Waits, node_of: Callable[[int], str]) -> list[str]:
-    """A send can complete into a buffer, so the end that still waits may be the sound one."""
+    """Describes the sends and receives between nodes that only one end has completed.
+
+    They blame no rank: a send can complete into a buffer, so the end that waits may be sound.
+    """
     return [
         f"{waits.unfinished[rank]}; it crosses between {node_of(rank)} and {node_of(peer)}"
         for rank, peer in waits.peers.items()
@@ -147,7 +161,7 @@ def _stalled_transfers(waits: Waits, node_of: Callable[[int], str]) -> list[str]
 
 
 def _left_over(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
-    """Weaker evidence: the ranks that are not where the others are."""
+    """Gives the ranks that are not where the others are, which is weaker evidence."""
     return (
         {rank: reason for rank, reason in waits.unfinished.items() if rank not in waits.blocked}
         or _outside(answers, waits)
@@ -167,7 +181,7 @@ def _cut_off(answers: Mapping[int, ProbeReply]) -> dict[int, str]:
     return {rank: f"rank {rank} cannot reach the attempt's store, and others can" for rank in cut}
 
 
-def _off_script(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
+def _out_of_sequence(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
     places = waits.blocked | waits.inside
     astray = [rank for rank in places if answers[rank].sequence_mismatch]
     if 2 * len(astray) > len(answers):
@@ -176,7 +190,10 @@ def _off_script(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, st
 
 
 def _outside(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
-    """Where the counts say nothing: a lone rank, or the few that others' first call waits for."""
+    """Gives the ranks that are outside any communication, where the counts say nothing.
+
+    That is so of a lone rank, and of the few that the others' first call waits for.
+    """
     if len(answers) > 1 and (waits.blocked or not waits.inside):
         return {}
     idle = [
@@ -188,7 +205,7 @@ def _outside(answers: Mapping[int, ProbeReply], waits: Waits) -> dict[int, str]:
 
 
 def _alone_in_deadlock(waits: Waits) -> dict[int, str]:
-    """All wait for one another, and one rank alone is somewhere else than the rest."""
+    """Gives the one rank that is somewhere else than the rest, when all wait for one another."""
     crowds = Counter(waits.blocked.values())
     if (
         waits.inside

@@ -17,7 +17,7 @@ _RAISED_FOR_SECONDS = 86_400.0
 
 
 def learned_limit(slowest_step: float) -> float:
-    """What `watchdog.hang_seconds=auto` allows a step, given the slowest recent one."""
+    """Gives what `watchdog.hang_seconds=auto` allows a step, given the slowest recent one."""
     return _STEP_FLOOR_SECONDS + _MARGIN * slowest_step
 
 
@@ -37,7 +37,7 @@ class HangLimits:
     _needed_at: float = 0.0
 
     def seconds(self, phases: Collection[Phase], step: int, slowest_step: float | None) -> float:
-        """The limit while `step` is under way. The most lenient of the ranks' phases decides."""
+        """Gives the limit while `step` is under way. The ranks' most lenient phase decides."""
         startup = self.settings.startup_seconds
 
         def limit(phase: Phase) -> float:
@@ -55,7 +55,9 @@ class HangLimits:
     def note_timeout(self, step: int, limit: float, now: float) -> None:
         """Call it when ranks that may only have been slow were ended under `limit`."""
         if limit < self.settings.startup_seconds:
-            self._replayed_step, self._raised_to, self._needed_at = step, 2 * limit, now
+            self._replayed_step = step
+            self._raised_to = 2 * limit
+            self._needed_at = now
 
     def note_step(self, step: int, seconds: float, slowest_step: float, now: float) -> None:
         """Call it for each step but an attempt's first, with the slowest recent one before it."""

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..protocol import SnapshotKey
+from ..protocol import SnapshotKey, SnapshotSetId
 
 
 @dataclass(frozen=True)
 class CompleteSet:
-    """One step's snapshots, of every rank."""
+    """One step's snapshots, of every rank, with the nodes that hold each."""
 
     step: int
     attempt: int
@@ -20,15 +20,13 @@ class CompleteSet:
         return len(self.holders)
 
     @property
-    def name(self) -> tuple[int, int, int]:
+    def set_id(self) -> SnapshotSetId:
         return self.step, self.attempt, self.ranks
 
 
 def complete_sets(held: Mapping[str, Iterable[SnapshotKey]]) -> list[CompleteSet]:
-    """Newest first."""
-    sets: dict[tuple[int, int, int], dict[SnapshotKey, list[str]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    """Gives the sets of which every rank's snapshot is held somewhere, newest first."""
+    sets: dict[SnapshotSetId, dict[SnapshotKey, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node, keys in held.items():
         for key in keys:
             sets[key.set_id][key].append(node)
@@ -42,7 +40,7 @@ def complete_sets(held: Mapping[str, Iterable[SnapshotKey]]) -> list[CompleteSet
 def choose_buddies(
     active: Sequence[str], spares: Sequence[str], switches: Mapping[str, str | None]
 ) -> dict[str, str]:
-    """Who holds each node's copies: one node each, under another switch wherever that can be."""
+    """Gives the one node that holds each node's copies, under another switch where that can be."""
     if len(active) == 1:
         others = sorted(spares, key=lambda spare: switches[spare] == switches[active[0]])
         return {active[0]: others[0]} if others else {}

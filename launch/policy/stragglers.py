@@ -11,8 +11,9 @@ _LEAST_SHARE_OF_STEP = 0.1
 def slow_ranks(
     busy_seconds: Mapping[int, float], ranks_per_stage: int, step_seconds: float, ratio: float
 ) -> dict[int, str]:
-    """Steps take all ranks equally long, so what counts is the time outside communication.
+    """Gives the ranks that work `ratio` times longer than their peers, each with the evidence.
 
+    Steps take all ranks equally long, so what counts is the time outside communication.
     Pipeline stages differ in their work, so each rank is compared within its own.
     """
     stages: dict[int, dict[int, float]] = defaultdict(dict)

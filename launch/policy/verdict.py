@@ -31,6 +31,11 @@ class Verdict:
         """The node that it points to, if it points to just one."""
         return self.nodes[0] if len(self.nodes) == 1 else None
 
+    @property
+    def removes_nodes(self) -> bool:
+        """Whether its nodes cannot train on, whatever their strikes."""
+        return self.blame in ("hardware", "outage")
+
 
 @dataclass(frozen=True)
 class PlannedRestart:
@@ -56,6 +61,10 @@ class PlannedRestart:
     @property
     def evidence(self) -> tuple[str, ...]:
         return (self.reason,)
+
+    @property
+    def removes_nodes(self) -> bool:
+        return self.suspect is not None
 
 
 type Interruption = Verdict | PlannedRestart

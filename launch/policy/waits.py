@@ -9,27 +9,27 @@ from ...run.link.messages import CollectiveCounts, ProbeReply
 
 @dataclass
 class Waits:
-    """Each but `peers` maps a rank to the reason that it is listed."""
+    """The ranks, by their part in the waits. Each field but `peers` says why a rank is in it."""
 
     awaited: dict[int, str] = field(default_factory=dict)
-    """Has not reached an operation that others are in."""
+    """These have not reached an operation that others are in."""
     unfinished: dict[int, str] = field(default_factory=dict)
-    """Is still in an operation that others have completed."""
+    """These are still in an operation that others have completed."""
     peers: dict[int, int] = field(default_factory=dict)
     """Where that operation is a send or a receive: the rank at its other end."""
     mismatched: dict[int, str] = field(default_factory=dict)
-    """Is in another kind of operation than most of its group."""
+    """These are in another kind of operation than most of their group."""
     blocked: dict[int, str] = field(default_factory=dict)
-    """Is in an operation that someone else has not reached."""
+    """These are in an operation that someone else has not reached."""
     inside: dict[int, str] = field(default_factory=dict)
-    """Is in an operation that all its members have reached."""
+    """These are in an operation that all its members have reached."""
 
     def held_up(self) -> set[int]:
         return self.blocked.keys() | self.inside.keys() | self.unfinished.keys()
 
 
 def trace_waits(answers: Mapping[int, ProbeReply]) -> Waits:
-    """Linear in the number of ranks, however large their groups are."""
+    """Compares the ranks' counts of operations, in linear time however large their groups are."""
     channels: dict[str, dict[int, CollectiveCounts]] = defaultdict(dict)
     for rank, answer in answers.items():
         for traffic in answer.traffic:
@@ -66,6 +66,7 @@ def _trace_user_buffers(answers: Mapping[int, ProbeReply], waits: Waits) -> None
 
 
 def _trace(channel: str, members: Mapping[int, CollectiveCounts], waits: Waits) -> None:
+    """Adds the waits within one group or pair of ranks."""
     # The host may be waiting for an operation that its own GPU has yet to reach.
     within = {
         rank: traffic

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ...run.errors import UserError
 from ...run.system.backoff import Backoff
 from ...run.system.logs import log
+from ..scheduler import SchedulerBusy
 
 CALL_SECONDS = 60.0
 BACKOFF = Backoff(first=3.0, longest=60.0)
@@ -31,7 +32,7 @@ class SlurmRefused(UserError):
     """Slurm refused the command, or could not be run. Asking again would not help."""
 
 
-class SlurmBusy(UserError):
+class SlurmBusy(SchedulerBusy):
     """Slurm gave no answer, and may or may not have done what was asked."""
 
 

@@ -3,9 +3,8 @@
 import asyncio
 import itertools
 import math
-import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,49 +12,78 @@ from typing import Literal
 from ...run.checkpoint.snapshot import Damaged
 from ...run.journal.events import Saved
 from ...run.saving.intervals import IntervalTuner
+from ...run.saving.store import CheckpointStore
+from ...run.system.backoff import Backoff
 from ...run.text import duration
 from .. import protocol as wire
 from ..policy.snapshots import CompleteSet
 from ..waiting import in_thread
-from .context import Context
-from .milestones import Milestones
+from . import clock
+from .connections import AgentConnections
+from .services import Services
+from .shutdown import GracefulShutdown
 
 _TRIES = 3
-_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 5.0
+_RETRIES = Backoff(1.0, 5.0)
 # Slurm's SIGKILL follows its SIGTERM after 30 s, and the run has yet to be handed on.
 _ENDING_JOB_SECONDS = 15.0
 
 
 @dataclass
 class _Save:
+    """The ranks whose shards of one save have been written, or have failed to be."""
+
     written: set[int] = field(default_factory=set)
     failed: set[int] = field(default_factory=set)
     seconds: float = 0.0
 
 
 class CheckpointCommitter:
+    """Commits each save once its shards are written, and knows which checkpoints can be loaded.
+
+    The journal's `saved_step` says how far the run has ever saved. It does not fall when the ranks
+    find a checkpoint damaged until they have restored another, so it cannot say what to load.
+    """
+
     def __init__(
-        self, context: Context, tuner: IntervalTuner, milestones: Milestones, steps: list[int]
+        self,
+        services: Services,
+        connections: AgentConnections,
+        shutdown: GracefulShutdown,
+        store: CheckpointStore,
+        steps: list[int],
+        tuner: IntervalTuner,
+        *,
+        on_milestone: Callable[[int], None],
+        on_failure: Callable[[], None],
     ) -> None:
-        self._milestones = milestones
-        self._context, self._tuner, self._checkpoints = context, tuner, context.run.checkpoints
+        """`steps` are on disk. `on_milestone` gets each step that is saved and has a job."""
         self.steps = set(steps)
-        """Committed."""
+        """The checkpoints on disk, less those that the ranks have rejected."""
         self.problem: str | None = None
         """Why the last save failed, if it did."""
-        self._open: dict[tuple[int, int, int], _Save] = defaultdict(_Save)
+        self._services = services
+        self._connections = connections
+        self._shutdown = shutdown
+        self._store = store
+        self._tuner = tuner
+        self._on_milestone = on_milestone
+        self._on_failure = on_failure
+        self._checkpoints = services.run.checkpoints
+        self._open: dict[wire.SnapshotSetId, _Save] = defaultdict(_Save)
         self._lost_copies: set[tuple[str, wire.SnapshotKey]] = set()
         self._failed_writes: Counter[str] = Counter()
         self._waiting = False
-        """For storage, which has been said once and is not said at every try."""
+        """The run has said that it waits for storage, and does not say so at every try."""
         self._checkpoints_lock = asyncio.Lock()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._in_background: set[asyncio.Task[None]] = set()
 
     @property
     def newest(self) -> int:
         return max(self.steps, default=0)
 
     def shard_written(self, node: str, shard: wire.ShardWritten) -> None:
+        """Takes in how one write ended, and closes the save once every rank's has."""
         key, save = shard.key, self._open[shard.key.set_id]
         save.seconds = max(save.seconds, shard.seconds)
         if shard.error is None:
@@ -70,89 +98,94 @@ class CheckpointCommitter:
                 self._lost_copies.add((node, key))
         if len(save.written) + len(save.failed) >= key.ranks:
             del self._open[key.set_id]
-            self._chore(self._close(key.step, key.attempt, save))
+            self._start(self._close(key.step, key.attempt, save))
 
     def reject(self, step: int, reason: str) -> None:
+        """Sets aside a checkpoint that the ranks could not load."""
         if step in self.steps:
             self.steps.remove(step)
-            self._chore(self._set_aside(step, reason))
+            self._start(self._set_aside(step, reason))
 
     def pin_before(self, spike: int) -> None:
-        self._chore(self._pin_before(spike))
+        """Keeps the last checkpoint before a loss spike, for a rewind to go back to."""
+        self._start(self._pin_before(spike))
 
     async def settle(self) -> None:
         """Waits for the writes and commits that are under way."""
-        await self._flush({node: [] for node in self._context.connections.nodes})
+        await self._flush({node: [] for node in self._connections.present})
 
     @asynccontextmanager
-    async def at_rest(self) -> AsyncIterator[None]:
-        """Nothing is committed or pruned meanwhile, and the shelf is read anew afterwards."""
+    async def paused(self) -> AsyncIterator[None]:
+        """Commits and prunes nothing meanwhile, and lists the checkpoints anew afterwards."""
         await self.settle()
         async with self._checkpoints_lock:
             yield
-            self.steps = set(await self._context.from_storage(self._checkpoints.steps))
+            self.steps = set(await self._services.from_storage(self._checkpoints.steps))
 
-    async def secure(self, in_memory: Sequence[CompleteSet], *, wait: bool) -> bool:
+    async def flush_to_disk(self, in_memory: Sequence[CompleteSet], *, wait: bool) -> bool:
         """Gets the newest of these sets that is still whole onto disk.
 
         Gives False if storage refuses it. The caller must then keep it, if it has a choice. With
         `wait`, it tries until `watchdog.storage_seconds`, a second Ctrl-C or the job's end.
         """
-        deadline = time.monotonic() + self._context.settings.watchdog.storage_seconds
+        deadline = clock.monotonic() + self._services.settings.watchdog.storage_seconds
         await self.settle()
         try:
             for snapshots in in_memory:
-                if (outcome := await self._store(snapshots, deadline, wait)) != "lost":
+                if (outcome := await self._write_set(snapshots, deadline, wait)) != "lost":
                     return outcome == "stored"
         finally:
             self._waiting = False
         return True
 
-    async def _store(
+    async def _write_set(
         self, snapshots: CompleteSet, deadline: float, wait: bool
     ) -> Literal["stored", "refused", "lost"]:
-        context = self._context
-        for turn in itertools.count():
+        """Has the set's holders write it, again and again. It is lost if a shard has no holder."""
+        shutdown = self._shutdown
+        for tries in itertools.count():
             if self.newest >= snapshots.step:
                 return "stored"
             if self._writers(snapshots) is None:
                 return "lost"
-            if context.job_is_ending:
+            if shutdown.job_is_ending:
                 deadline = min(deadline, self._last_try_in_job())
-            if turn and time.monotonic() >= deadline:
+            if tries and clock.monotonic() >= deadline:
                 break
-            if turn < _TRIES:
-                await asyncio.sleep(_RETRY_SECONDS * turn)
-            elif not wait or context.stop == "now":
+            pause = _RETRIES.pause(tries - 1) if tries else 0.0
+            if tries < _TRIES:
+                await asyncio.sleep(pause)
+            elif not wait or shutdown.is_immediate:
                 break
             else:
                 self._say_why_it_waits(snapshots.step, deadline)
-                pause = min(_RETRY_SECONDS * turn, _LONGEST_RETRY_SECONDS)
-                await context.changes.until(lambda: context.stop == "now", pause)
-            self._open[snapshots.name].failed.clear()
+                await self._services.changes.until(lambda: shutdown.is_immediate, pause)
+            self._open[snapshots.set_id].failed.clear()
             await self._flush(self._writers(snapshots) or {})
         self.problem = self.problem or f"step {snapshots.step} could not be saved in time"
         return "refused"
 
     def _last_try_in_job(self) -> float:
-        """For a job that is being ended: near the end of its grace time, if it has one."""
-        soon, end = time.monotonic() + _ENDING_JOB_SECONDS, self._context.job_ends_at
+        """Gives the deadline in a job that is being ended: late in its grace time, if any."""
+        soon, end = clock.monotonic() + _ENDING_JOB_SECONDS, self._shutdown.job_ends_at
         return max(soon, end - _ENDING_JOB_SECONDS) if end and end < math.inf else soon
 
     def _say_why_it_waits(self, step: int, deadline: float) -> None:
         if not self._waiting:
-            self._waiting, patience = True, duration(deadline - time.monotonic())
-            self._context.warn(
-                f"step {step} is only in the nodes' memory. Waiting up to {patience} for storage "
+            self._waiting = True
+            timeout = duration(deadline - clock.monotonic())
+            self._services.warn(
+                f"step {step} is only in the nodes' memory. Waiting up to {timeout} for storage "
                 f"to take it: make room in {self._checkpoints.folder}, or mend what refuses it"
             )
 
     def _writers(self, snapshots: CompleteSet) -> dict[str, list[wire.SnapshotKey]] | None:
-        """Who is to write each missing shard. None if one of them is held by nobody.
+        """Gives who is to write each missing shard, or None if nobody holds one of them.
 
         Nodes whose writes have failed come last, since storage may be broken on one alone.
         """
-        written, nodes = self._open[snapshots.name].written, self._context.connections.nodes
+        written = self._open[snapshots.set_id].written
+        nodes = set(self._connections.present)
         keys: dict[str, list[wire.SnapshotKey]] = defaultdict(list)
         for key, holders in snapshots.holders.items():
             if key.rank not in written:
@@ -163,66 +196,69 @@ class CheckpointCommitter:
         return keys
 
     async def keep_milestones(self, resumed: CompleteSet) -> None:
-        """A failure may have cut one short. The resumed step is then saved, to stand in for it."""
+        """Saves the resumed step in place of a milestone whose save a failure has cut short."""
         passed = range(self.newest + 1, resumed.step + 1)
-        if due := list(filter(self._context.settings.checkpoint.is_milestone, passed)):
+        if due := list(filter(self._services.settings.checkpoint.is_milestone, passed)):
             await self.settle()
             if not self.steps.issuperset(due):
-                await self.secure([resumed], wait=False)
+                await self.flush_to_disk([resumed], wait=False)
 
     async def _flush(self, keys: dict[str, list[wire.SnapshotKey]]) -> None:
-        patience = self._context.settings.watchdog.storage_seconds
+        timeout = self._services.settings.watchdog.storage_seconds
         requests = {node: wire.FlushSnapshots(its_keys) for node, its_keys in keys.items()}
-        await self._context.connections.ask(requests, wire.Acknowledged, patience)
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=patience)
+        await self._connections.ask(requests, wire.Acknowledged, timeout)
+        if self._in_background:
+            await asyncio.wait(self._in_background, timeout=timeout)
 
-    def _chore(self, work: Coroutine[None, None, None]) -> None:
-        async def in_turn() -> None:
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        """Starts work on the checkpoints folder in the background, behind all earlier work."""
+
+        async def locked() -> None:
             async with self._checkpoints_lock:
                 try:
                     await work
                 except OSError as error:
-                    self._context.warn(f"the checkpoints folder cannot be tidied: {error}")
+                    self._services.warn(f"the checkpoints folder cannot be tidied: {error}")
 
-        task = self._context.tasks.start(in_turn())
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        task = self._services.tasks.start(locked())
+        self._in_background.add(task)
+        task.add_done_callback(self._in_background.discard)
 
     async def _close(self, step: int, attempt: int, save: _Save) -> None:
-        context = self._context
+        """Commits a save whose writers are all done, and prunes older checkpoints."""
+        services = self._services
         try:
-            events = await in_thread(context.store.commit, attempt, step, save.seconds)
+            events = await in_thread(self._store.commit, attempt, step, save.seconds)
         except (OSError, Damaged) as error:
             if not save.failed and step not in self.steps:
                 self._fail(step, str(error))
             return
         for event in events:
-            context.journal.write(event)
+            services.journal.write(event)
             if isinstance(event, Saved):
-                self._note(event)
+                self._note_saved(event)
         if events:
             for older in [name for name in self._open if name[:2] <= (step, attempt)]:
                 del self._open[older]
-            self.steps.difference_update(await in_thread(context.store.prune, step))
+            self.steps.difference_update(await in_thread(self._store.prune, step))
 
-    def _note(self, saved: Saved) -> None:
+    def _note_saved(self, saved: Saved) -> None:
         self.steps.add(saved.step)
         self.problem = None
         self._failed_writes.clear()
         self._tuner.write_seconds.append(saved.seconds)
-        if self._context.settings.checkpoint.has_job(saved.step):
-            self._milestones.follow(saved.step)
+        if self._services.settings.checkpoint.has_job(saved.step):
+            self._on_milestone(saved.step)
 
     async def _set_aside(self, step: int, reason: str) -> None:
-        self._context.warn(await in_thread(self._checkpoints.reject, step, reason))
+        self._services.warn(await in_thread(self._checkpoints.reject, step, reason))
 
     async def _pin_before(self, spike: int) -> None:
-        for event in await in_thread(self._context.store.pin_before, spike):
-            self._context.journal.write(event)
+        for event in await in_thread(self._store.pin_before, spike):
+            self._services.journal.write(event)
 
     def _fail(self, step: int, reason: str) -> None:
-        self._context.failed_saves += 1
+        self._on_failure()
         self.problem = f"step {step} could not be saved ({reason})"
         if not self._waiting:
-            self._context.warn(f"{self.problem}. Earlier checkpoints are untouched")
+            self._services.warn(f"{self.problem}. Earlier checkpoints are untouched")

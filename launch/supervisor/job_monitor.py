@@ -4,27 +4,30 @@ import asyncio
 import contextlib
 import math
 import socket
-import time
+from collections.abc import Collection
 from functools import partial
+from typing import NoReturn
 
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.schedule.data import data_problem
 from ...run.system.outages import once_there_is_room
 from ...run.text import duration
-from ..diagnosis import advice_for
+from ..policy.recovery import has_progressed, incident_of
+from ..policy.rules import Decision
 from ..policy.verdict import PlannedRestart
-from ..scheduler import Job, JobCancelled, JobStatus
-from ..slurm.commands import SlurmBusy
+from ..scheduler import Job, JobCancelled, JobStatus, SchedulerBusy
 from ..waiting import in_thread
-from .context import Context
+from . import clock
 from .nodes import NodePool
-from .script import KILLED_ADVICE
+from .script import with_killed_script
+from .services import Services
+from .shutdown import GracefulShutdown
 
 # One SIGTERM from Slurm arrives as a report from every node, and costs one question.
 _GATHER_SECONDS = 0.5
 # Slurm may be about to kill the job, and the journal has yet to get its end.
-_LAST_LOOK_SECONDS = 3.0
+_DATA_CHECK_SECONDS = 3.0
 _WHY = {
     "time_limit": "has reached its time limit",
     "preempted": "is being preempted or requeued",
@@ -33,170 +36,168 @@ _WHY = {
 
 
 class JobMonitor:
-    def __init__(self, context: Context, pool: NodePool, job: Job) -> None:
-        self._context, self._pool, self._job = context, pool, job
-        self._first_step, self._began = context.journal.state.furthest_step, time.monotonic()
-        self._departure: PlannedRestart | None = None
-        """Why the run must leave this job."""
+    """Asks the scheduler about the job, and tells the shutdown and the pool what it says."""
+
+    def __init__(
+        self, services: Services, shutdown: GracefulShutdown, pool: NodePool, job: Job
+    ) -> None:
+        self._services = services
+        self._shutdown = shutdown
+        self._pool = pool
+        self._job = job
+        self._first_step = services.state.furthest_step
+        self._began = clock.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._problem = ""
 
-    async def follow(self) -> ev.Ended:
-        context, slurm = self._context, self._context.settings.slurm
+    async def follow(self) -> NoReturn:
+        """Polls beside training, and at once after a SIGTERM. It keeps the next job queued."""
+        shutdown, slurm = self._shutdown, self._services.settings.slurm
         queued = False
         while True:
-            await self._look()
+            await self._poll()
             # Before the save, since Slurm may not wait for the end of that.
-            if (slurm.queue_ahead or self._departure) and not (queued or context.stop_is_final):
+            if (slurm.queue_ahead or shutdown.departure) and not (queued or shutdown.is_final):
                 queued = True
                 await self._queue_successor()
-            elif queued and context.stop_is_final:
+            elif queued and shutdown.is_final:
                 queued = False
-                await self._call_off()
-            if await context.changes.until(lambda: context.terminated, slurm.poll_seconds):
+                await self._end_run_here()
+            if await self._services.changes.until(
+                lambda: shutdown.unexplained_sigterms, slurm.poll_seconds
+            ):
                 await asyncio.sleep(_GATHER_SECONDS)
 
-    async def _look(self) -> None:
-        context, terminated = self._context, set(self._context.terminated)
+    async def conclude(self, ended: ev.Ended) -> ev.Ended:
+        """Hands the run to the next job, or makes sure that none follows, and gives its end.
+
+        Call it once the run has saved and the agents are gone.
+        """
+        shutdown = self._shutdown
+        is_leaving = shutdown.departure and not shutdown.is_final
+        # With no incident, it is the last save that failed. An older checkpoint carries on.
+        if is_leaving and ended.state == "failed" and self._services.state.state == "training":
+            self._services.warn(ended.reason)
+            ended = ev.Ended("stopped", ended.reason)
+        if ended.state == "stopped" and shutdown.unexplained_sigterms and not shutdown.is_final:
+            await self._poll()
+        if ended.state == "stopped" and shutdown.departure and not shutdown.is_final:
+            self._record(shutdown.departure)
+            ended = ev.Ended("queued", shutdown.departure.reason)
+        if ended.state == "queued" and shutdown.is_final:
+            ended = ev.Ended.as_asked()
+        if ended.state == "queued":
+            ended = await self._hand_over(ended.reason)
+        if ended.state != "queued":
+            await self._end_run_here()
+        return ended
+
+    async def _poll(self) -> None:
+        sigterms = self._shutdown.unexplained_sigterms
         try:
-            self._heed(await in_thread(self._job.status), terminated)
+            self._act_on(await in_thread(self._job.status), sigterms)
         except UserError as error:
             if str(error) != self._problem:
-                context.warn(f"Slurm cannot be asked about job {self._job.id}: {error}")
+                self._services.warn(f"Slurm cannot be asked about job {self._job.id}: {error}")
             self._problem = str(error)
-        context.terminated -= terminated
-        context.changes.notify_all()
+        self._shutdown.note_explained(sigterms)
 
-    def _heed(self, job_status: JobStatus, terminated: set[str | None]) -> None:
-        context, job = self._context, self._job
-        if job_status.ending:
-            context.job_is_ending = True
+    def _act_on(self, status: JobStatus, sigterms: Collection[str | None]) -> None:
+        shutdown, pool = self._shutdown, self._pool
+        if status.ending:
             # Past a preemption's grace time, Slurm alone knows how long it will wait.
-            left = job_status.seconds_left if job_status.ending == "preempted" else math.inf
-            self._expect_end(time.monotonic() + left)
-            if job_status.ending == "cancelled":
-                context.ask_to_stop()
+            left = status.seconds_left if status.ending == "preempted" else math.inf
+            shutdown.note_job_ending(clock.monotonic() + left)
+            if status.ending == "cancelled":
+                shutdown.request()
             else:
-                why = f"job {job.id} {_WHY[job_status.ending]}"
-                self._depart(PlannedRestart(why, job_status.ending))
+                why = f"job {self._job.id} {_WHY[status.ending]}"
+                shutdown.leave_job(PlannedRestart(why, status.ending))
             return
-        self._set_timer(job_status)
-        context.taken_away = set(context.scheduler.nodes).difference(job_status.nodes)
-        for node in context.taken_away:
-            context.connections.lose(node, "Slurm has taken it out of the job")
-        self._pool.note_evicted(filter(None, terminated))
-        self._pool.note_drained(job_status.drained, len(job_status.nodes))
-        agents, here = context.journal.state.agents, socket.gethostname()
-        if any(agents[node].host == here for node in self._pool.evicted if node in agents):
+        self._set_timer(status)
+        pool.note_job_nodes(status.nodes)
+        pool.note_evicted(filter(None, sigterms))
+        pool.note_drained(status.drained, len(status.nodes))
+        agents, here = self._services.state.agents, socket.gethostname()
+        if any(agents[node].host == here for node in pool.evicted if node in agents):
             why = f"the supervisor's host, {here}, is being shut down"
-            self._depart(PlannedRestart(why, "node_lost"))
+            shutdown.leave_job(PlannedRestart(why, "node_lost"))
 
-    def _set_timer(self, job_status: JobStatus) -> None:
-        """Slurm's own warning signal may come a minute early, or not at all."""
+    def _set_timer(self, status: JobStatus) -> None:
+        """Has the run leave in time to save. Slurm's own warning may come early, or not at all."""
         if self._timer:
             self._timer.cancel()
-        if job_status.seconds_left < math.inf:
-            margin = min(self._context.settings.slurm.save_seconds, job_status.limit_seconds / 2)
+        if status.seconds_left == math.inf:
+            return
+        margin = min(self._services.settings.slurm.save_seconds, status.limit_seconds / 2)
+        limit_at = clock.monotonic() + status.seconds_left
+
+        def leave() -> None:
+            self._shutdown.expect_job_end(limit_at)
             why = f"job {self._job.id} ends within {duration(margin)}"
-            verdict = PlannedRestart(why, "time_limit")
-            delay = job_status.seconds_left - margin
-            limit_at = time.monotonic() + job_status.seconds_left
+            self._shutdown.leave_job(PlannedRestart(why, "time_limit"))
 
-            def near_limit() -> None:
-                self._expect_end(limit_at)
-                self._depart(verdict)
-
-            self._timer = asyncio.get_running_loop().call_later(delay, near_limit)
-
-    def _expect_end(self, at: float) -> None:
-        self._context.job_ends_at = min(at, self._context.job_ends_at or math.inf)
-
-    def _depart(self, verdict: PlannedRestart) -> None:
-        if self._departure is None:
-            self._departure = verdict
-            self._context.inform(verdict.evidence[0])
-            self._context.journal.write(ev.Leaving(verdict.cause))
-            self._context.ask_to_stop(final=False)
+        self._timer = asyncio.get_running_loop().call_later(status.seconds_left - margin, leave)
 
     async def _queue_successor(self) -> None:
         with contextlib.suppress(JobCancelled):
             try:
                 job = await in_thread(self._job.queue_successor, self._pool.exclusions())
             except (UserError, OSError) as error:
-                self._context.warn(f"the next job cannot be queued yet: {error}")
+                self._services.warn(f"the next job cannot be queued yet: {error}")
             else:
-                self._context.inform(f"job {job} is queued to follow this one")
+                self._services.inform(f"job {job} is queued to follow this one")
 
-    async def conclude(self, ended: ev.Ended) -> ev.Ended:
-        """Once the run has saved and the agents are gone: sees to the next job, or to none."""
-        context = self._context
-        leaving = self._departure and not context.stop_is_final
-        # With no incident, it is the last save that failed. An older checkpoint carries on.
-        if leaving and ended.state == "failed" and context.journal.state.state == "training":
-            context.warn(ended.reason)
-            ended = ev.Ended("stopped", ended.reason)
-        if ended.state == "stopped" and context.terminated and not context.stop_is_final:
-            await self._look()
-        if ended.state == "stopped" and self._departure and not context.stop_is_final:
-            ended = self._record(self._departure)
-        if ended.state == "queued" and context.stop_is_final:
-            ended = ev.Ended.as_asked()
-        if ended.state == "queued":
-            ended = await self._hand_over(ended.reason)
-        if ended.state != "queued":
-            await self._call_off()
-        return ended
-
-    async def _call_off(self) -> None:
+    async def _end_run_here(self) -> None:
         try:
             await in_thread(self._job.end_run_here)
         except (UserError, OSError) as error:
-            self._context.warn(f"the next job cannot be cancelled: {error}")
+            self._services.warn(f"the next job cannot be cancelled: {error}")
 
-    def _record(self, departure: PlannedRestart) -> ev.Ended:
-        journal, killed = self._context.journal, self._context.killed_script
-        incident = ev.Incident(
+    def _record(self, departure: PlannedRestart) -> None:
+        journal, killed = self._services.journal, self._shutdown.killed_script
+        incident = incident_of(
+            departure,
+            Decision("requeue" if self._job.is_batch else "stop"),
             attempt=journal.state.attempt,
             step=journal.state.step_under_way,
             noticed=journal.now(),
-            cause=departure.cause,
-            rank=None,
-            suspect=None,
-            nodes=[],
-            action="requeue" if self._job.is_batch else "stop",
-            evidence=[*departure.evidence, *([killed] if killed else [])],
-            advice=KILLED_ADVICE if killed else advice_for(departure.cause),
-            planned=True,
-            killed_saving=killed is not None,
+            pointers=[killed] if killed else [],
         )
-        journal.write(incident)
-        return ev.Ended("queued", departure.evidence[0])
+        journal.write(with_killed_script(incident) if killed else incident)
 
     async def _hand_over(self, reason: str) -> ev.Ended:
-        context = self._context
-        step = context.journal.state.furthest_step
-        blameless = self._departure is not None and self._departure.cause == "preempted"
-        stalled = not blameless and not context.has_progressed(self._first_step, self._began)
-        exclude = self._pool.exclusions()
-        hand_over = partial(self._job.hand_over, exclude, step if stalled else None)
-        patience = context.settings.watchdog.storage_seconds
+        hand_over = partial(self._job.hand_over, self._pool.exclusions(), self._stalled_at())
+        timeout = self._services.settings.watchdog.storage_seconds
         while True:
             try:
-                job = await in_thread(once_there_is_room, hand_over, patience)
+                job = await in_thread(once_there_is_room, hand_over, timeout)
             except JobCancelled as why:
                 return ev.Ended("stopped", f"{reason}, and {why}")
-            except SlurmBusy as error:  # each try has taken minutes
-                context.warn(f"the next job cannot be queued yet: {error}")
+            except SchedulerBusy as error:  # each try has taken minutes
+                self._services.warn(f"the next job cannot be queued yet: {error}")
             except (UserError, OSError) as error:
                 return ev.Ended("failed", f"{reason}, and no job can follow: {error}")
             else:
-                return ev.Ended("queued", f"{reason}; {await self._prospects(job)}")
+                return ev.Ended("queued", f"{reason}; {await self._describe_successor(job)}")
 
-    async def _prospects(self, job: str) -> str:
-        """Promises only what a look at the data bears out. The job decides, as it may be mended."""
-        look = in_thread(data_problem, self._context.settings, self._context.journal.state)
+    def _stalled_at(self) -> int | None:
+        """Gives the run's step if this job has got nowhere, unless it was preempted."""
+        departure = self._shutdown.departure
+        if departure and departure.cause == "preempted":
+            return None
+        step, seconds = self._services.state.furthest_step, clock.monotonic() - self._began
+        progressed = has_progressed(self._services.workload, self._first_step, step, seconds)
+        return None if progressed else step
+
+    async def _describe_successor(self, job: str) -> str:
+        """Says that the run goes on only if its data is in order.
+
+        The job stays queued either way, since the data may be mended before it starts.
+        """
+        check = in_thread(data_problem, self._services.settings, self._services.state)
         try:
-            problem = await asyncio.wait_for(look, _LAST_LOOK_SECONDS)
+            problem = await asyncio.wait_for(check, _DATA_CHECK_SECONDS)
         except TimeoutError:
             return f"job {job} is queued to resume it"
         if problem:

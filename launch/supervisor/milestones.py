@@ -6,7 +6,7 @@ The hold is a file that is committed with the checkpoint, so the next supervisor
 import asyncio
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -19,11 +19,11 @@ from ...run.system.processes import ProcessId
 from ..slurm.commands import SlurmBusy, clean_environment
 from ..slurm.queue import ENDED_STATES, job_states
 from ..waiting import in_thread
-from .context import Context
+from .services import Services
 
 _POLL_SECONDS = 0.2
 # Time for an sbatch to get through before the allocation ends, and takes the command with it.
-_PARTING_SECONDS = 30.0
+_DETACH_SECONDS = 30.0
 # The status goes to a file, since the command may outlive this supervisor.
 _WRAPPER = 'status=$1; shift; "$@"; echo $? >"$status.partial"; mv "$status.partial" "$status"'
 _SUBMITTED = re.compile(r"^Submitted batch job (\d+)", re.MULTILINE)
@@ -31,29 +31,41 @@ _PARSABLE = re.compile(r"^(\d+)(?:;\S+)?$", re.MULTILINE)
 
 
 class Milestones:
-    def __init__(self, context: Context) -> None:
-        self._context, self._checkpoints = context, context.run.checkpoints
-        self._command = context.settings.checkpoint.milestone_command
+    """Runs `checkpoint.milestone_command` for each held checkpoint, and then ends the hold."""
+
+    def __init__(
+        self, services: Services, rewind_waits: Callable[[], bool], *, in_job: bool
+    ) -> None:
+        """No job starts while `rewind_waits`, since the rewind would have to wait for it.
+
+        `in_job` says that the supervisor runs in a scheduler's job, whose end ends the commands.
+        """
+        self._services = services
+        self._rewind_waits = rewind_waits
+        self._in_job = in_job
+        self._checkpoints = services.run.checkpoints
+        self._command = services.settings.checkpoint.milestone_command
         self._followed: dict[int, asyncio.Task[None]] = {}
         self._running: set[int] = set()
+        """The steps whose commands have yet to end. The Slurm jobs they submit may go on."""
 
     def follow(self, step: int) -> None:
-        """For any committed step. One that is not held needs nothing."""
+        """Starts or takes over the job for a committed step. One that is not held needs none."""
         if earlier := self._followed.pop(step, None):  # made again, after a rewind
             earlier.cancel()
-        task = self._followed[step] = asyncio.create_task(self._see_through(step))
+        task = self._followed[step] = asyncio.create_task(self._follow(step))
         task.add_done_callback(lambda _: self._forget(step, task))
         self._running.add(step)
 
-    async def part(self) -> None:
-        """The jobs go on without the run, where they can."""
-        context = self._context
-        patience = _PARTING_SECONDS if context.scheduler.job else 5 * _POLL_SECONDS
-        await context.changes.until(lambda: not self._running, patience)
+    async def detach(self) -> None:
+        """Stops following the jobs, which go on without the run where they can."""
+        services = self._services
+        timeout = _DETACH_SECONDS if self._in_job else 5 * _POLL_SECONDS
+        await services.changes.until(lambda: not self._running, timeout)
         for step, task in self._followed.items():
             task.cancel()
-            if step in self._running and context.scheduler.job:
-                context.warn(
+            if step in self._running and self._in_job:
+                services.warn(
                     f"the command for step {step} ends with this job, and the next runs it again. "
                     "Have checkpoint.milestone_command submit a job of its own"
                 )
@@ -62,50 +74,56 @@ class Milestones:
         if self._followed.get(step) is task:
             del self._followed[step]
             self._running.discard(step)
-            self._context.changes.notify_all()
+            self._services.changes.notify_all()
 
-    async def _see_through(self, step: int) -> None:
-        context, hold = self._context, self._checkpoints.hold_path(step)
+    async def _follow(self, step: int) -> None:
+        services, hold = self._services, self._checkpoints.hold_path(step)
         try:
             if not await self._is_due(step, hold):
                 return
             problem = await self._run_job(step, hold) if self._command else None
             await in_thread(hold.unlink, True)
         except (OSError, ValueError, UserError) as error:
-            context.warn(f"the job for step {step} cannot be followed: {error}")
+            services.warn(f"the job for step {step} cannot be followed: {error}")
         else:
-            log = context.run.milestone_log(step)
+            log = services.run.milestone_log(step)
             if problem:
-                context.warn(f"the job for step {step} failed: {problem}. See {log}")
+                services.warn(f"the job for step {step} failed: {problem}. See {log}")
             elif self._command:
-                context.inform(f"the job for step {step} has ended")
+                services.inform(f"the job for step {step} has ended")
 
     async def _is_due(self, step: int, hold: Path) -> bool:
         """Whether the step has a job to follow or to start. None starts while a rewind waits."""
         if await in_thread(self._was_cut_off, step):
             await in_thread(hold.write_bytes, b"")
-        while self._context.rewind_waits and not await in_thread(self._checkpoints.holder, step):  # noqa: ASYNC110
+        while self._rewind_waits() and not await in_thread(self._checkpoints.holder, step):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return await in_thread(self._checkpoints.is_held, step)
 
     def _was_cut_off(self, step: int) -> bool:
-        held, log = self._checkpoints.holder(step), self._context.run.milestone_log(step)
+        """Whether an earlier supervisor's command died before it could leave its status."""
+        held, log = self._checkpoints.holder(step), self._services.run.milestone_log(step)
         if not held or msgspec.json.decode(held, type=ProcessId).is_alive():
             return False
         return not is_there(log.with_suffix(".status"))
 
     async def _run_job(self, step: int, hold: Path) -> str | None:
-        log = self._context.run.milestone_log(step)
+        """Runs or rejoins the command, waits for what it submits, and gives any failure."""
+        log = self._services.run.milestone_log(step)
         status = log.with_suffix(".status")
         held = await in_thread(hold.read_bytes)
         if held:
             child, process = None, msgspec.json.decode(held, type=ProcessId)
         else:
             child, process = await in_thread(self._start, step, hold, log, status)
-        while child.poll() is None if child else process.is_alive():  # noqa: ASYNC110
+
+        def is_running() -> bool:
+            return child.poll() is None if child else bool(process.is_alive())
+
+        while is_running():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._running.discard(step)
-        self._context.changes.notify_all()
+        self._services.changes.notify_all()
         if not await in_thread(is_there, status):
             return "its command was killed"
         if (code := (await in_thread(status.read_text)).strip()) != "0":
@@ -119,7 +137,7 @@ class Milestones:
     ) -> tuple[subprocess.Popen[bytes], ProcessId]:
         log.parent.mkdir(exist_ok=True)
         status.unlink(missing_ok=True)
-        arguments = [*self._command, str(self._context.run.root), str(step), str(hold.parent)]
+        arguments = [*self._command, str(self._services.run.root), str(step), str(hold.parent)]
         log.touch(0o600)  # a command that fails often repeats its arguments
         with log.open("wb") as output:
             child = subprocess.Popen(
@@ -143,7 +161,7 @@ class Milestones:
             if ENDED_STATES.issuperset(tasks):
                 failed = sorted(set(tasks) - {"COMPLETED"})
                 return f"job {job} ended as {failed[0]}" if failed else None
-            await asyncio.sleep(self._context.settings.slurm.poll_seconds)
+            await asyncio.sleep(self._services.settings.slurm.poll_seconds)
 
 
 def release_ended_holds(run: RunDirectory, command: Sequence[str], after: int) -> None:
@@ -165,6 +183,7 @@ def release_ended_holds(run: RunDirectory, command: Sequence[str], after: int) -
 
 
 def _submitted(log: Path, command: Sequence[str]) -> list[str]:
+    """Gives the ids of the Slurm jobs that the command's log says it has submitted."""
     with log.open(errors="replace") as file:
         said = file.read(1_000_000)
     is_sbatch = any(Path(program).name == "sbatch" for program in command[:1])

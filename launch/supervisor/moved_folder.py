@@ -10,28 +10,31 @@ import os
 from ...run.directory import RunDirectory
 from ...run.journal.reading import epochs
 from ..waiting import in_thread
-from .context import Context
+from .services import Services
+from .shutdown import GracefulShutdown
 
 _POLL_SECONDS = 1.0
 
 
 class FolderWatch:
+    """Holds the run's folder open, so that it can be found wherever it is moved to."""
+
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
         self._descriptor = os.open(run.root, os.O_RDONLY | os.O_DIRECTORY)
-        """Follows the folder wherever it is renamed to."""
         self._device = os.fstat(self._descriptor).st_dev
         self._moved = False
 
-    async def stop_if_moved(self, context: Context) -> None:
+    async def stop_if_moved(self, services: Services, shutdown: GracefulShutdown) -> None:
+        """Runs beside training, and returns once it has asked the run to stop."""
         while not await in_thread(self._is_gone):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         self._moved = True
-        context.warn(f"{self._run.root} has been moved or deleted, so the run saves and stops")
-        context.ask_to_stop()
+        services.warn(f"{self._run.root} has been moved or deleted, so the run saves and stops")
+        shutdown.request()
 
     def _is_gone(self) -> bool:
-        """False while the storage is failing or not mounted, which other code waits out."""
+        """Whether the folder has gone. Storage that fails or is not mounted is waited out."""
         root = self._run.root
         with contextlib.suppress(OSError):
             if not epochs(self._run.journal):
@@ -40,7 +43,10 @@ class FolderWatch:
         return False
 
     def take_checkpoints_along(self) -> str | None:
-        """Once nothing writes any more. Says so if some had to stay behind."""
+        """Moves what was saved under the old path to the run, or says why it cannot.
+
+        Call it once nothing writes any more.
+        """
         if not self._moved:
             return None
         checkpoints = self._run.checkpoints

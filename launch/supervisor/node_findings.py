@@ -4,49 +4,57 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from ...run.journal.events import Ended
-from ..health.findings import PEERS, HealthFinding
+from ...run.journal.events import Ended, NodeHealth
+from ..health.findings import PEERS, GpuSummary, HealthFinding
 from ..health.infiniband import judge_against_peers
 from ..health.trends import WINDOW_SECONDS
-from ..policy.blame import Evidence, Observation, is_own_fault
-from .context import Context
+from ..policy.blame import Comparison, Observation, is_own_fault
+from . import clock
+from .services import Services
 
 # A rank may take this long to fail, or to count as hung, after its link has come back.
 _AFTERMATH_SECONDS = 120.0
 _LONGEST_OUTAGE_SECONDS = 6 * 3600.0
+# Readings then add at most 100 MB a month to the journal, however many nodes there are.
+_SECONDS_PER_READING = 5.0
 
 
 class NodeFindings:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    """What the health checks of a job's nodes show now, and what they have shown lately."""
+
+    def __init__(self, services: Services, node_count: int) -> None:
+        self._services = services
+        self._node_count = node_count
         self._standing: dict[str, dict[object, Observation]] = defaultdict(dict)
         self._by_check: dict[str, list[Observation]] = defaultdict(list)
         self._all_polled_at = -math.inf
         self._inherited: Collection[str] = ()
         self._port_rates: dict[str, list[float]] = {}
+        self._readings: dict[str, dict[str, float | None]] = {}
+        self._readings_written_at = clock.monotonic()
 
     def of(self, node: str) -> list[HealthFinding]:
-        """The standing reasons to swap or exclude it."""
+        """Gives the standing reasons to swap or exclude the node."""
         return [each.finding for each in self._standing.get(node, {}).values()]
 
     def fatal(self, node: str) -> list[HealthFinding]:
-        """Those that keep it from training."""
+        """Gives the findings that keep the node from training."""
         return [finding for finding in self.of(node) if finding.severity == "exclude"]
 
     def lasting(self, node: str) -> list[HealthFinding]:
-        """The fatal ones that no wait will mend."""
+        """Gives the fatal findings that no wait will mend."""
         return [finding for finding in self.fatal(node) if not finding.may_pass]
 
     @property
     def nodes(self) -> list[str]:
-        """Those that have standing findings."""
+        """The nodes that have standing findings."""
         return [node for node, found in self._standing.items() if found]
 
     def add(self, node: str, finding: HealthFinding) -> bool:
-        """Gives whether it is new."""
-        standing, now = self._standing[node], self._context.journal.now()
+        """Keeps a finding, and gives whether it is new."""
+        standing, now = self._standing[node], self._services.journal.now()
         known = standing.get(finding.topic)
         if known and known.finding.severity in (finding.severity, "exclude"):
             return False
@@ -57,10 +65,9 @@ class NodeFindings:
             self.clear(node, lambda each: each.topic == finding.topic)
             standing[finding.topic] = observation
         observations = self._by_check[finding.check]
-        kept = max(WINDOW_SECONDS, self._context.settings.recovery.outage_seconds)
-        if (
-            observations and now - observations[-1].began > _AFTERMATH_SECONDS
-        ):  # not in an outage's burst
+        kept = max(WINDOW_SECONDS, self._services.settings.recovery.outage_seconds)
+        is_in_a_burst = observations and now - observations[-1].began <= _AFTERMATH_SECONDS
+        if not is_in_a_burst:  # an outage adds many at once, and pruning for each would be slow
             observations[:] = [each for each in observations if now - each.ended < kept]
         observations.append(observation)
         return True
@@ -69,37 +76,43 @@ class NodeFindings:
         """Ends the chosen findings, and gives them."""
         ended = list(filter(chosen, self.of(node)))
         for finding in ended:
-            self._standing[node].pop(finding.topic).ended = self._context.journal.now()
+            self._standing[node].pop(finding.topic).ended = self._services.journal.now()
         return ended
 
     def note_all_polled(self) -> None:
-        self._all_polled_at, self._inherited = self._context.journal.now(), ()
+        """Notes that every node has just looked, so that their findings can be compared."""
+        self._all_polled_at = self._services.journal.now()
+        self._inherited = ()
 
     def inherit_outages(self, ended: Ended | None) -> None:
-        """Before the first check. This job may have just one of the nodes that are still down."""
-        if ended and self._context.journal.now() - ended.t < _LONGEST_OUTAGE_SECONDS:
+        """Takes over the outages in which the last job ended. Call it before the first check.
+
+        This job may have just one of the nodes that are still down, and must not blame it.
+        """
+        if ended and self._services.journal.now() - ended.t < _LONGEST_OUTAGE_SECONDS:
             self._inherited = ended.outages
 
     def outages(self) -> list[str]:
-        """The checks that an outage is failing now."""
+        """Gives the checks that an outage is failing now."""
         nodes: dict[str, set[str]] = defaultdict(set)
         inherited = set(self._inherited)
         for standing in self._standing.values():
             for each in standing.values():
                 if each.finding.may_pass and not each.blamed:
                     nodes[each.finding.check].add(each.node)
-                    inherited.update([each.finding.check] if each.inherited else ())
+                    if each.inherited:
+                        inherited.add(each.finding.check)
         return sorted(inherited.union(check for check in nodes if len(nodes[check]) > 1))
 
     def own(self, node: str) -> list[HealthFinding]:
-        """Those that single the node out."""
-        settings, now = self._context.settings, self._context.journal.now()
+        """Gives the findings that single the node out."""
+        settings, now = self._services.settings, self._services.journal.now()
         poll_seconds = settings.health.poll_seconds
 
-        def evidence(check: str) -> Evidence:
-            return Evidence(
+        def comparison(check: str) -> Comparison:
+            return Comparison(
                 observations=self._by_check[check],
-                nodes=len(self._context.scheduler.nodes),
+                nodes=self._node_count,
                 now=now,
                 polled_until=max(self._all_polled_at, now - 2 * poll_seconds),
                 poll_seconds=poll_seconds,
@@ -109,10 +122,11 @@ class NodeFindings:
         return [
             each.finding
             for each in self._standing.get(node, {}).values()
-            if each.blamed or is_own_fault(each, evidence(each.finding.check))
+            if each.blamed or is_own_fault(each, comparison(each.finding.check))
         ]
 
     def mark_blamed(self, node: str) -> None:
+        """Puts the findings that single the node out down to it, whatever others show later."""
         for finding in self.own(node):
             self._standing[node][finding.topic].blamed = True
 
@@ -122,17 +136,27 @@ class NodeFindings:
             best = [] if anew else self._port_rates.get(node, [])
             self._port_rates[node] = max(rates, best, key=sum)
 
+    def note_reading(self, node: str, reading: GpuSummary) -> None:
+        """Keeps the node's latest GPU readings, and journals all nodes' now and then."""
+        self._readings[node] = asdict(reading)
+        poll_seconds = self._services.settings.health.poll_seconds
+        period = max(poll_seconds, _SECONDS_PER_READING * self._node_count)
+        if clock.monotonic() - self._readings_written_at >= period:
+            self._services.journal.write(NodeHealth(self._readings))
+            self._readings = {}
+            self._readings_written_at = clock.monotonic()
+
     def compare_ports(self) -> dict[str, HealthFinding]:
         """Gives the nodes that are worse than their peers, and those that no longer are."""
-        if PEERS in self._context.settings.health.ignore:
+        if PEERS in self._services.settings.health.ignore:
             return {}
         before = {node: f for node in self.nodes for f in self.of(node) if f.check == PEERS}
         cleared = {node: replace(finding, severity="cleared") for node, finding in before.items()}
         return cleared | judge_against_peers(self._port_rates)
 
     def recent_network_trouble(self) -> set[str]:
-        """The nodes on which a link has just failed or come back."""
-        since = self._context.journal.now() - _AFTERMATH_SECONDS
+        """Gives the nodes on which a link has just failed or come back."""
+        since = self._services.journal.now() - _AFTERMATH_SECONDS
         return {
             each.node
             for observations in self._by_check.values()

@@ -1,77 +1,130 @@
-"""Which nodes train, which wait and which are out, and what their checks found."""
+"""Which nodes train, which wait and which are left out, and why."""
 
 import re
-import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
-
 from ...run.journal import events as ev
-from ..health.findings import UNKILLABLE, GpuSummary, HealthFinding, Severity
-from ..history import Exclusions, NodeRecord
-from ..policy.rules import Decision
-from ..policy.verdict import Interruption, PlannedRestart, Verdict
+from ..channel import Address
+from ..health.findings import HealthFinding, Severity
+from ..history import Exclusions
+from ..policy.recovery import NodeSummary
+from ..protocol import Prepared
+from ..scheduler import Scheduler
 from ..topology.hostlist import compress
-from .context import Context
+from . import clock
+from .connections import AgentConnections
 from .node_findings import NodeFindings
 from .node_records import NodeRecords
+from .services import Services
 
-# These say more about what else runs on a node than about the node. "none" is a person's wish,
-# and a finding of "node_lost" is the site's.
-_UNRECORDED_CAUSES = ("storage", "gpu_oom", "none", "node_lost")
-# Readings then add at most 100 MB a month to the journal, however many nodes there are.
-_SECONDS_PER_READING = 5.0
+
+class NodeStatus(Flag):
+    """Whether the job uses a node, and if it does not, what would bring the node back.
+
+    The reasons are flags, since more can turn up while a node is out: one that the history
+    suspects may be lost as well. With none, as after `outlast swap`, it is out for the whole job.
+    """
+
+    USABLE = 0
+    EXCLUDED = auto()
+    """It is left out. Each of the following comes with this."""
+    LOST = auto()
+    """Its agent went, and no more is against it. It comes back if a new agent passes its checks."""
+    UNBLAMED = auto()
+    """It may be in an outage. It comes back when its findings clear."""
+    BLAMED = auto()
+    """Its findings single it out."""
+    BY_HISTORY = auto()
+    """The node history or its strikes are against it. It comes back if those are voided."""
+    RESERVE = auto()
+    """It is better than none, and comes back if the job runs short and it passes its checks."""
+
+
+@dataclass
+class _Node:
+    status: NodeStatus = NodeStatus.USABLE
+    facts: Prepared | None = None
+    """What its present agent has said of it."""
+    drain: HealthFinding | None = None
+    """Set while the site is draining it."""
+    is_evicted: bool = False
+    """It got SIGTERM while the job goes on."""
+    is_taken_away: bool = False
+    """It is no longer the job's."""
+
+    @property
+    def is_wanted_back(self) -> bool:
+        return self.drain is not None or self.is_evicted
 
 
 class NodePool:
-    """Leaving a node out holds for this job. Only what `judgement.blame` allows is recorded."""
+    """The one owner of each node's status, which holds for this job and is journalled.
 
-    def __init__(self, context: Context, nodes: Sequence[str], folder: Path | None) -> None:
-        self._context, self._nodes = context, nodes
-        self.records, self.findings = NodeRecords(context, folder), NodeFindings(context)
+    It leaves out at once whatever cannot train. Whether that is the node's own fault, and so
+    outlives the job, is for `node_blame` to say.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        scheduler: Scheduler,
+        connections: AgentConnections,
+        history_folder: Path | None,
+    ) -> None:
+        self.names: Sequence[str] = scheduler.nodes
         self.active: list[str] = []
-        self.rehearsed: set[str] = set()
-        """Nodes that a rehearsed fault has been aimed at."""
-        self.merely_lost: set[str] = set()
-        """Excluded for no more than that their agents went."""
-        self.evicted: set[str] = set()
-        self.unblamed: set[str] = set()
-        """Left out for what may be an outage. They come back when their findings clear."""
-        self._blamed: set[str] = set()
-        """Left out for findings that single them out."""
-        self._recorded: dict[tuple[str, str], NodeRecord] = {}
-        """The exclusions for findings, by node and check. An ailing node may still be in use."""
-        self._left_out_by_history: set[str] = set()
-        """Or by strikes. They come back if those records are voided."""
-        self._reserves: set[str] = set()
-        """Left out, but better than none if they pass their checks."""
-        self._drained: dict[str, HealthFinding] = {}
+        """The nodes that have the ranks, in rank order."""
+        self.findings = NodeFindings(services, len(self.names))
+        self.records = NodeRecords(services, history_folder, scheduler.real_nodes, self._gpus_of)
+        self._services = services
+        self._connections = connections
+        self._nodes = defaultdict(_Node, {name: _Node() for name in self.names})
         self._site_wide_drain = False
         self._first_order: list[str] = []
-        self._readings: dict[str, dict[str, float | None]] = {}
-        self._readings_written_at = time.monotonic()
 
-    @property
-    def excluded(self) -> set[str]:
-        return self._context.journal.state.excluded
+    def status(self, node: str) -> NodeStatus:
+        return self._nodes[node].status
+
+    def having(self, status: NodeStatus) -> set[str]:
+        """Gives the nodes that are left out with this flag."""
+        left_out = filter(self.is_excluded, self._nodes)
+        return {node for node in left_out if status in self.status(node)}
+
+    def is_excluded(self, node: str) -> bool:
+        return self.status(node) is not NodeStatus.USABLE
+
+    def is_present(self, node: str) -> bool:
+        return self._connections.is_present(node)
+
+    def is_taken_away(self, node: str) -> bool:
+        return self._nodes[node].is_taken_away
+
+    def peer_address(self, node: str) -> Address:
+        """Gives where the node's agent listens for its buddies."""
+        facts = self._nodes[node].facts
+        assert facts
+        return facts.peer_address
 
     @property
     def fit(self) -> list[str]:
         """The nodes that could train now, active or not."""
-        connected, excluded = self._context.connections.nodes, self.excluded
-        present = [node for node in self._nodes if node in connected and node not in excluded]
-        return [node for node in present if not self.findings.fatal(node)]
+        usable = [node for node in self._connections.present if not self.is_excluded(node)]
+        return [node for node in usable if not self.findings.fatal(node)]
 
     @property
     def spares(self) -> list[str]:
-        """Those with nothing against them first."""
+        """The fit nodes that do not train, those with nothing against them first."""
         active = set(self.active)
         free = [node for node in self.fit if node not in active]
         return sorted(free, key=lambda node: bool(self.findings.of(node)))
 
     @property
     def sound_spares(self) -> list[str]:
+        """The spares that have no finding against them."""
         return [node for node in self.spares if not self.findings.of(node)]
 
     @property
@@ -79,63 +132,83 @@ class NodePool:
         """The nodes that are unfit only for what may pass, and would then be used."""
         return [
             node
-            for node in self._nodes
-            if node in self._context.connections.nodes and node not in self._blamed
-            if node not in self.excluded or node in self.unblamed
+            for node in self._connections.present
             if self.findings.fatal(node) and not self.findings.lasting(node)
+            if NodeStatus.BLAMED not in self.status(node)
+            if not self.is_excluded(node) or NodeStatus.UNBLAMED in self.status(node)
         ]
 
-    def begin(self, active: list[str]) -> None:
-        self.active = active
-        self._first_order = [*active, *self.spares]
+    def has_unfit_active_node(self) -> bool:
+        """Whether a node that trains is lost, or has a fatal finding that will not pass."""
+        troubled = {*filter(self.findings.lasting, self.findings.nodes), *self._connections.lost}
+        return any(node in self.active for node in troubled if not self.is_excluded(node))
 
-    def named(self, name: str) -> str:
-        """A rehearsed fault's node0, node1, … also stand for real nodes, in their first order."""
+    def summary(self) -> NodeSummary:
+        """Gives what the recovery policy needs to know."""
+        return NodeSummary(
+            active=self.active,
+            spares=self.spares,
+            struck=self.records.with_a_past(),
+            excluded=self.having(NodeStatus.EXCLUDED) - self.having(NodeStatus.UNBLAMED),
+            strikes=self.records.strikes(),
+            clears=self.records.clears(),
+        )
+
+    def exclusions(self) -> Exclusions:
+        """Gives what the next job avoids, with an outage's nodes unless those are most of them."""
+        lost = {n for n in self.having(NodeStatus.LOST) if not self._nodes[n].is_wanted_back}
+        unfit = set(filter(self.findings.fatal, self.findings.nodes))
+        down = self.having(NodeStatus.UNBLAMED) | unfit | lost
+        is_local = len(down) <= max(len(self.names) / 2, 1)
+        return Exclusions.of(self.records.known, clock.unix_time()).avoiding(
+            down if is_local else ()
+        )
+
+    def resolve_alias(self, name: str) -> str:
+        """Gives the node that an injected fault means: node0, node1, … go by the first order."""
         match = re.fullmatch(r"node(\d+)", name)
-        if name in self._nodes or not match or int(match[1]) >= len(self._first_order):
+        if name in self.names or not match or int(match[1]) >= len(self._first_order):
             return name
         return self._first_order[int(match[1])]
 
-    def in_state(self, *states: str) -> set[str]:
-        found = self.records.standings()
-        return {node for node, standing in found.items() if standing.state in states}
+    def activate(self, nodes: Sequence[str]) -> None:
+        """Chooses the nodes of the next attempt, in rank order."""
+        self.active = list(nodes)
+        self._first_order = self._first_order or [*nodes, *self.spares]
 
-    def exclusions(self) -> Exclusions:
-        """For the next job, which also avoids an outage's nodes, unless those are most of them."""
-        unfit = {node for node in self.findings.nodes if self.findings.fatal(node)}
-        down = self.unblamed | unfit | self.merely_lost.difference(self._drained, self.evicted)
-        is_local = len(down) <= max(len(self._nodes) / 2, 1)
-        return Exclusions.of(self.records.known, time.time()).avoiding(down if is_local else ())
+    def exclude(self, node: str, reason: str, why: NodeStatus = NodeStatus.EXCLUDED) -> None:
+        """Leaves the node out, or adds `why` to the status of one that is out already."""
+        record = self._nodes[node]
+        if record.status is NodeStatus.USABLE:
+            self._services.journal.write(ev.NodeExcluded(node, reason))
+            if self._connections.is_lost(node) and not self.findings.lasting(node):
+                record.status |= NodeStatus.LOST
+                self._services.changes.notify_all()
+        record.status |= NodeStatus.EXCLUDED | why
+        if NodeStatus.BLAMED in why:
+            record.status &= ~NodeStatus.UNBLAMED
 
-    def was_lost_since(self, node: str, when: float) -> bool:
-        return any(
-            (r.kind, r.node, r.cause) == ("exclude", node, "node_lost") and r.time > when
-            for r in self.records.known
-        )
+    def readmit(self, node: str, reason: str) -> None:
+        """Makes a node that was left out a spare again."""
+        record = self._nodes[node]
+        record.status = NodeStatus.USABLE
+        record.drain = None
+        record.is_evicted = False
+        self.records.forget_findings(node)
+        self._services.journal.write(ev.NodeReadmitted(node, reason))
 
-    async def recall(self) -> None:
-        """Leaves out the nodes that the history excludes or suspects."""
-        await self.records.recall()
-        known = self.exclusions()
-        self._left_out_by_history = set(self._nodes) & known.nodes
-        self._reserves = set(self._nodes) & known.avoided
-        for node in sorted(self._left_out_by_history):
-            self.exclude(node, f"by the history in {self.records.folder}; see `outlast nodes`")
-
-    def identify(self, nodes: Iterable[str]) -> None:
-        """Records the GPUs of nodes with a past, which voids it if the machine is a new one."""
-        with_a_past = self.in_state("struck", "suspect", "excluded", "expired", "probation")
-        for node in sorted(with_a_past.intersection(nodes)):
-            if (seen := self.records.new("seen", node, "none", ())).gpus:
-                self.records.add(seen)
-        self._readmit_cleared("its GPUs have been replaced since the history excluded it")
+    def readmit_revived(self, node: str) -> None:
+        """Takes back a lost node that has passed its checks, and voids the record of its loss."""
+        reason = "it answers again, and has passed its checks"
+        self.records.note_return(node, reason)
+        self.readmit(node, reason)
 
     def use_reserves(self, wanted: int, gone: Iterable[str] = ()) -> list[str]:
         """Takes back nodes that are better than none, until there are `wanted`. Gives them."""
         missing = max(wanted - len(set(self.fit).difference(gone)), 0)
-        ready = self._reserves.intersection(self._context.connections.nodes)
+        ready = set(filter(self.is_present, self.having(NodeStatus.RESERVE)))
         if chosen := sorted(ready.difference(self.findings.nodes))[:missing]:
-            self._context.warn(
+            self._services.warn(
                 f"history counts against {compress(chosen)}, but this job has too few other "
                 "nodes: those that pass their checks are used"
             )
@@ -143,223 +216,112 @@ class NodePool:
             self.readmit(node, "too few other nodes are left")
         return chosen
 
-    def passed_check(self, nodes: Sequence[str]) -> None:
-        for node in self.in_state("expired").intersection(nodes) if nodes else ():
-            if not self.findings.of(node):
-                self.records.add(self.records.new("pass", node, "none", ()))
+    def drop_unfit_spares(self) -> None:
+        """Leaves out the spares that cannot train. Only an active node's trouble is an incident."""
+        lost = self._connections.lost
+        unfit = filter(self.findings.lasting, self.findings.nodes)
+        wanted_back = (name for name, node in self._nodes.items() if node.is_wanted_back)
+        for node in sorted({*lost, *unfit, *wanted_back}):
+            if self.is_excluded(node) or node in self.active:
+                continue
+            if lasting := self.findings.lasting(node):
+                self.exclude(node, lasting[0].message, NodeStatus.UNBLAMED)
+            elif node in lost:
+                self.exclude(node, lost[node])
+                self.record_loss(node, (lost[node],), self.records.has_injected_fault(node))
+            else:
+                self.exclude(node, self.findings.of(node)[-1].message)
 
-    def note(self, node: str, findings: Sequence[HealthFinding]) -> None:
+    def record_loss(self, node: str, evidence: Sequence[str], injected: bool) -> None:
+        """Puts a loss in the history, if it singles the node out and the site did not cause it."""
+        if not self._nodes[node].is_wanted_back and self._connections.is_lost_alone(node):
+            self.records.note_loss(node, evidence, injected)
+
+    def note_facts(self, node: str, facts: Prepared) -> None:
+        self._nodes[node].facts = facts
+
+    def note_findings(self, node: str, findings: Sequence[HealthFinding]) -> None:
+        """Takes in what a node reports as new or as cleared."""
         for finding in findings:
             if finding.severity == "cleared":
                 self._clear(node, finding)
             elif self.findings.add(node, finding):
-                self._context.warn(finding.message, node)
-                self._context.changes.notify_all()
+                self._services.warn(finding.message, node)
+                self._services.changes.notify_all()
 
     def note_check(self, node: str, findings: Sequence[HealthFinding]) -> None:
-        """A check repeats all that stands, so what may pass and is not repeated has passed."""
-        self.note(node, findings)
+        """Takes in a check's result. It repeats all that stands, so what it omits has passed."""
+        self.note_findings(node, findings)
         repeated = {finding.topic for finding in findings if finding.severity != "cleared"}
         for finding in self.findings.fatal(node):
             if finding.may_pass and finding.topic not in repeated:
                 self._clear(node, finding)
 
+    def note_job_nodes(self, remaining: Iterable[str]) -> None:
+        """Takes in which nodes the job still has. The others are lost for good."""
+        gone = set(self.names).difference(remaining)
+        for node in self.names:
+            self._nodes[node].is_taken_away = node in gone
+            if node in gone:
+                self._connections.lose(node, "Slurm has taken it out of the job")
+
+    @property
+    def evicted(self) -> list[str]:
+        return [name for name, node in self._nodes.items() if node.is_evicted]
+
+    def note_evicted(self, nodes: Iterable[str]) -> None:
+        """Takes in the nodes that got SIGTERM while the job goes on."""
+        severity: Severity = "swap" if self._services.workload.stops_between_steps else "exclude"
+        message = "it got SIGTERM while the job goes on, so it is being shut down"
+        for node in nodes:
+            self._nodes[node].is_evicted = True
+            finding = HealthFinding("evicted", severity, "node_lost", None, message)
+            self.note_findings(node, [finding])
+
+    def note_drained(self, reasons: Mapping[str, str], of: int) -> None:
+        """Takes in the site's reasons for draining some of the job's `of` nodes.
+
+        A drain lets running jobs finish, and a drain of most nodes says nothing about any one.
+        """
+        site_wide = len(reasons) > max(of / 2, 1)
+        if site_wide and not self._site_wide_drain:
+            why = f"{len(reasons)} of the job's {of} nodes ({next(iter(reasons.values()))})"
+            self._services.warn(f"the site is draining {why}, so the run uses them while they last")
+        self._site_wide_drain = site_wide
+        if site_wide:
+            reasons = {}
+        for name, reason in reasons.items():
+            if (node := self._nodes[name]).drain is None:
+                message = f"the site is draining it: {reason}"
+                node.drain = HealthFinding("drained", "swap", "node_lost", None, message)
+                self.note_findings(name, [node.drain])
+        for name, node in self._nodes.items():
+            if node.drain and name not in reasons:
+                self._end_drain(name, node.drain)
+
+    def _end_drain(self, node: str, drain: HealthFinding) -> None:
+        self._nodes[node].drain = None
+        self.findings.clear(node, lambda finding: finding == drain)
+        is_fit = self.is_present(node) and not self.findings.of(node)
+        if is_fit and self.is_excluded(node) and node not in self.records.in_state("excluded"):
+            self.readmit(node, "the site has stopped draining it, or is draining most nodes")
+
     def _clear(self, node: str, finding: HealthFinding) -> None:
+        """Ends a finding that has passed, and takes the node back if nothing else is against it."""
         lasting = self.findings.lasting(node)
         if not self.findings.clear(node, lambda f: f.topic == finding.topic and f not in lasting):
             return
         passed = f"this has passed: {finding.message}"
-        self._context.inform(passed, node)
+        self._services.inform(passed, node)
         if all(each.check != finding.check for each in self.findings.of(node)):
-            exclusion = self._recorded.pop((node, finding.check), None)
-            if exclusion and finding.may_pass:
-                self.records.withdraw(exclusion, passed, node in self.rehearsed)
-        if self.findings.fatal(node) or node not in self._context.connections.nodes:
+            self.records.note_cleared(node, finding, passed)
+        if self.findings.fatal(node) or not self.is_present(node):
             return
-        if node in self.unblamed:
+        if NodeStatus.UNBLAMED in self.status(node):
             self.readmit(node, "what it was left out for has passed")
-        elif node in self._blamed:
-            self._reserves.add(node)
+        elif NodeStatus.BLAMED in self.status(node):
+            self._nodes[node].status |= NodeStatus.RESERVE
 
-    def note_evicted(self, nodes: Iterable[str]) -> None:
-        for node in nodes:
-            self.evicted.add(node)
-            # A script's ranks are not asked to wait for a step boundary.
-            severity: Severity = "exclude" if self._context.script else "swap"
-            message = "it got SIGTERM while the job goes on, so it is being shut down"
-            self.note(node, [HealthFinding("evicted", severity, "node_lost", None, message)])
-
-    def note_drained(self, reasons: Mapping[str, str], of: int) -> None:
-        """A drain lets running jobs finish, and one of most nodes says nothing about any."""
-        site_wide = len(reasons) > max(of / 2, 1)
-        if site_wide and not self._site_wide_drain:
-            why = f"{len(reasons)} of the job's {of} nodes ({next(iter(reasons.values()))})"
-            self._context.warn(f"the site is draining {why}, so the run uses them while they last")
-        self._site_wide_drain = site_wide
-        if site_wide:
-            reasons = {}
-        for node in reasons.keys() - self._drained.keys():
-            message = f"the site is draining it: {reasons[node]}"
-            self._drained[node] = HealthFinding("drained", "swap", "node_lost", None, message)
-            self.note(node, [self._drained[node]])
-        for node in self._drained.keys() - reasons.keys():
-            finding = self._drained.pop(node)
-            self.findings.clear(node, finding.__eq__)
-            fit = node in self._context.connections.nodes and not self.findings.of(node)
-            if fit and node in self.excluded - self.in_state("excluded"):
-                self.readmit(node, "the site no longer singles it out")
-
-    def note_reading(self, node: str, reading: GpuSummary) -> None:
-        self._readings[node] = asdict(reading)
-        period = max(
-            self._context.settings.health.poll_seconds, _SECONDS_PER_READING * len(self._nodes)
-        )
-        if time.monotonic() - self._readings_written_at >= period:
-            self._context.journal.write(ev.NodeHealth(self._readings))
-            self._readings, self._readings_written_at = {}, time.monotonic()
-
-    def has_unfit_active_node(self) -> bool:
-        """A finding that may pass does not count, since the ranks may well outlast it."""
-        troubled = {
-            *filter(self.findings.lasting, self.findings.nodes),
-            *self._context.connections.lost,
-        }
-        return any(node in self.active for node in troubled - self.excluded)
-
-    def ailing(self) -> list[PlannedRestart]:
-        """Reasons to swap an active node: the site wants it back, or a finding singles it out."""
-        verdicts = []
-        for node in sorted(set(self.findings.nodes).intersection(self.active)):
-            wanted_back = [each for each in self.findings.of(node) if each.cause == "node_lost"]
-            for finding in (wanted_back or self.findings.own(node))[:1]:
-                verdicts.append(
-                    PlannedRestart(finding.message, finding.cause, node, by_health_check=True)
-                )
-        return verdicts
-
-    def drop_unfit_spares(self) -> None:
-        """Training goes on: only an active node's trouble is an incident."""
-        lost = self._context.connections.lost
-        unfit = filter(self.findings.lasting, self.findings.nodes)
-        for node in sorted({*lost, *unfit, *self._drained, *self.evicted} - self.excluded):
-            if node in self.active:
-                continue
-            if lasting := self.findings.lasting(node):
-                self.exclude(node, lasting[0].message)
-                self.unblamed.add(node)
-            elif node in lost:
-                self.exclude(node, lost[node])
-                self._record_loss(node, (lost[node],), node in self.rehearsed)
-            else:
-                self.exclude(node, self.findings.of(node)[-1].message)
-
-    def review(self) -> None:
-        """Records the nodes that their findings single out, and drains those that are out."""
-        connected = self._context.connections.nodes
-        for node in sorted(set(self.findings.nodes) - self._blamed):
-            if node not in connected:  # nothing can say whether these have passed
-                self.findings.clear(node, lambda finding: finding.may_pass)
-            own = [each for each in self.findings.own(node) if each.cause not in _UNRECORDED_CAUSES]
-            if not own or (node in self.active and self.findings.lasting(node)):  # about to halt
-                continue
-            worst = max(own, key=lambda finding: finding.severity == "exclude")
-            if node in self.excluded or (worst.severity == "exclude" and node not in self.active):
-                self._blame(node, worst)
-            else:
-                self._record_finding(node, worst)
-        self.records.drain_lasting_losses()
-
-    def close_trials(self) -> None:
-        for record in self.records.close_trials(self.active):
-            self._context.warn(
-                f"it is excluded for {record.cause}: {record.evidence[-1]}", record.node
-            )
-            self.records.drain(record)
-            if record.node in self._nodes:
-                self.exclude(record.node, record.evidence[-1])
-                self._left_out_by_history.add(record.node)
-        self._readmit_cleared("what counted against it has run out")
-
-    def exclude(self, node: str, reason: str) -> None:
-        if node not in self.excluded:
-            self._context.journal.write(ev.NodeExcluded(node, reason))
-            if node in self._context.connections.lost and not self.findings.lasting(node):
-                self.merely_lost.add(node)
-                self._context.changes.notify_all()
-
-    def readmit(self, node: str, reason: str) -> None:
-        left_out = self.merely_lost, self.evicted, self.unblamed, self._left_out_by_history
-        for nodes in (*left_out, self._blamed, self._reserves):
-            nodes.discard(node)
-        self._drained.pop(node, None)
-        self._recorded = {key: record for key, record in self._recorded.items() if key[0] != node}
-        self._context.journal.write(ev.NodeReadmitted(node, reason))
-
-    def welcome_back(self, node: str) -> None:
-        """A lost node has passed its checks, so its loss was no lasting fault."""
-        reason = "it answers again, and has passed its checks"
-        self.records.note_return(node, reason, node in self.rehearsed)
-        self.readmit(node, reason)
-
-    def apply(self, decision: Decision, verdict: Interruption, step: int, rehearsed: bool) -> None:
-        records = self.records
-        records.note_failure(verdict.cause)
-        if verdict.cause == "storage":  # ranks stuck in its I/O say nothing about their nodes
-            for node in self.findings.nodes:
-                self.findings.clear(node, lambda finding: finding.check == UNKILLABLE)
-        for node in decision.strike:
-            records.strike("strike", node, verdict, step, rehearsed)
-        for node in decision.suspect:
-            records.strike("suspect", node, verdict, step, rehearsed)
-        for node in decision.exclude:
-            self.exclude(node, decision.reason or verdict.cause)
-            if node in decision.strike or node in decision.suspect:
-                self._left_out_by_history.add(node)
-            elif verdict.cause == "node_lost":
-                self._record_loss(node, verdict.evidence, rehearsed)
-            elif (
-                isinstance(verdict, Verdict) and verdict.blame == "outage"
-            ) or verdict.by_health_check:
-                self.unblamed.add(node)  # until the review below, or a later one
-            elif verdict.cause not in _UNRECORDED_CAUSES:
-                record = records.new("exclude", node, verdict.cause, verdict.evidence)
-                records.add(record, lasting=not rehearsed)
-                records.drain(record)
-        for node in decision.clear:
-            records.clear(node, verdict.cause, step, decision.reason, rehearsed)
-        self._readmit_cleared(decision.reason)
-        self.active = list(decision.active)
-        self.review()
-
-    def clear_if_it_followed(self, verdict: Interruption) -> None:
-        """For slowness, which ends no attempt when it turns up in the same rank on a new node."""
-        reason = f"the slowness followed rank {verdict.rank} to another node, so it is software's"
-        self.records.note_failure(verdict.cause)
-        for node in self.records.left_behind(verdict):
-            self.records.clear(node, verdict.cause, None, reason, rehearsed=False)
-        self._readmit_cleared(reason)
-
-    def _readmit_cleared(self, reason: str) -> None:
-        nodes = self._left_out_by_history.intersection(self._context.connections.nodes)
-        for node in sorted(nodes and nodes - self.in_state("suspect", "excluded")):
-            if not self.findings.of(node):
-                self.readmit(node, reason)
-
-    def _blame(self, node: str, finding: HealthFinding) -> None:
-        self.exclude(node, finding.message)
-        self.unblamed.discard(node)
-        self._blamed.add(node)
-        self.records.drain(self._record_finding(node, finding))
-
-    def _record_finding(self, node: str, finding: HealthFinding) -> NodeRecord:
-        self.findings.mark_blamed(node)
-        if (key := (node, finding.check)) not in self._recorded:
-            record = self.records.new("exclude", node, finding.cause, [finding.message])
-            self._recorded[key] = replace(record, check=finding.check)
-            self.records.add(self._recorded[key], lasting=node not in self.rehearsed)
-        return self._recorded[key]
-
-    def _record_loss(self, node: str, evidence: Sequence[str], rehearsed: bool) -> None:
-        known_to_the_site = node in self._drained or node in self.evicted
-        if not known_to_the_site and self._context.connections.is_lost_alone(node):
-            self.records.note_loss(node, evidence, rehearsed)
+    def _gpus_of(self, node: str) -> tuple[str, ...]:
+        facts = self._nodes[node].facts if node in self._nodes else None
+        return tuple(facts.gpu_uuids) if facts else ()

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NoReturn
 
 from ...run import requests
 from ...run.control.applying import EditApplier
@@ -18,17 +17,22 @@ from ...run.text import duration
 from .. import protocol as wire
 from ..policy.verdict import PlannedRestart
 from ..waiting import in_thread
-from .connections import TICK_SECONDS
-from .context import Context
+from . import clock
+from .connections import TICK_SECONDS, AgentConnections
 from .nodes import NodePool
+from .services import Services
+from .shutdown import GracefulShutdown
 
 
 @dataclass
 class _Open:
+    """A request that has been read, and has yet to be answered."""
+
     asked: PendingRequest
     after: int
     """The step that the run had made when it was asked."""
-    failed_saves: int
+    save_failed: bool = False
+    """A save has failed since."""
     told: int | None = None
     """The attempt whose ranks have been told."""
     refusal: str = ""
@@ -37,35 +41,55 @@ class _Open:
 
 
 class RequestHandler:
-    def __init__(self, context: Context, pool: NodePool) -> None:
-        self._context, self._pool, self._state = context, pool, context.journal.state
-        self._applier = EditApplier(context.run, context.settings, context.journal)
+    """Reads the requests that commands leave in the run's folder, and sees each to its answer.
+
+    Saves, norms and stops are served while the ranks train. Swaps and edits (changes and rewinds)
+    need a restart, for which `RestartPlanner` asks.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        connections: AgentConnections,
+        shutdown: GracefulShutdown,
+        pool: NodePool,
+    ) -> None:
+        self._services = services
+        self._connections = connections
+        self._shutdown = shutdown
+        self._pool = pool
+        self._state = services.state
+        self._applier = EditApplier(services.run, services.settings, services.journal)
         self._open: dict[str, _Open] = {}
         self._lock = asyncio.Lock()
 
-    async def await_stops(self) -> ev.Ended:
-        """Apart from the other requests, any of which may be stuck on storage."""
-        context = self._context
+    async def watch_for_stop(self) -> ev.Ended:
+        """Watches for `outlast stop`, and returns if another supervisor has taken over.
+
+        It runs apart from the other requests, any of which may be stuck on storage.
+        """
+        services = self._services
         while True:
             with contextlib.suppress(OSError):  # the journal's writer reports failing storage
-                if await in_thread(context.journal.is_superseded):
+                if await in_thread(services.journal.is_superseded):
                     return ev.Ended("failed", "another supervisor has taken over")
-                if not context.stop_is_final and (
-                    by := await in_thread(requests.who_asked_to_stop, context.run)
+                if not self._shutdown.is_final and (
+                    by := await in_thread(requests.who_asked_to_stop, services.run)
                 ):
-                    context.journal.write(ev.Answered("stop", by, True, "stopping"))
-                    context.ask_to_stop()
+                    services.journal.write(ev.Answered("stop", by, True, "stopping"))
+                    self._shutdown.request()
             await asyncio.sleep(TICK_SECONDS)
 
-    async def serve(self) -> ev.Ended:
+    async def serve(self) -> NoReturn:
         while True:
-            await self.look()
+            await self.poll()
             await asyncio.sleep(TICK_SECONDS)
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
+        """Reads the waiting requests, and answers those that can be answered by now."""
         async with self._lock:
             try:
-                waiting = await in_thread(requests.waiting, self._context.run)
+                waiting = await in_thread(requests.waiting, self._services.run)
                 readers = await in_thread(self._readers_in_the_way, waiting)
             except OSError:  # as above
                 return
@@ -76,30 +100,28 @@ class RequestHandler:
             for name, each in self._open.items():
                 reader = readers.get(name, "")
                 if reader and reader != each.waits_for:
-                    self._context.inform(f"the rewind waits, since {reader}")
+                    self._services.inform(f"the rewind waits, since {reader}")
                 each.waits_for = reader
-            asks = (each.asked.request for each in self._open.values())
-            self._context.rewind_waits = any(isinstance(ask, requests.Rewind) for ask in asks)
             for each in list(self._open.values()):
                 if answer := self._pursue(each):
                     await self._answer(each.asked, *answer)
 
     def _readers_in_the_way(self, waiting: list[PendingRequest]) -> dict[str, str]:
-        """By the name of each rewind that has one."""
+        """Gives, by a rewind's name, who is reading a checkpoint that it would move."""
         return {
             asked.name: str(readers[0])
             for asked in waiting
             if isinstance(asked.request, requests.Rewind)
-            and (readers := readers_after(self._context.run, asked.request.step))
+            and (readers := readers_after(self._services.run, asked.request.step))
         }
 
     def _ready_edits(self) -> list[PendingRequest]:
-        """The changes and rewinds, in order, up to the first that must wait."""
+        """Gives the changes and rewinds, in order, up to the first that must wait."""
         ready = itertools.takewhile(lambda each: not each.waits_for, self._open.values())
         return [each.asked for each in ready if each.asked.is_edit]
 
-    def reason_to_pause(self) -> PlannedRestart | None:
-        """For a request that needs the ranks to end at a step boundary."""
+    def needed_restart(self) -> PlannedRestart | None:
+        """Gives a restart for the first request that needs the ranks to stop between steps."""
         for each in filter(lambda each: not each.refusal, self._open.values()):
             by, request = each.asked.by, each.asked.request
             if isinstance(request, requests.Swap) and request.node in self._pool.active:
@@ -116,7 +138,12 @@ class RequestHandler:
         return any(each.asked.is_edit for each in self._open.values())
 
     @property
+    def rewind_waits(self) -> bool:
+        return any(isinstance(each.asked.request, requests.Rewind) for each in self._open.values())
+
+    @property
     def can_rewind(self) -> bool:
+        """Whether a rewind waits for nothing but the ranks' end."""
         return any(isinstance(asked.request, requests.Rewind) for asked in self._ready_edits())
 
     async def refuse_rewinds(self, why: str) -> None:
@@ -125,39 +152,46 @@ class RequestHandler:
                 if isinstance(asked.request, requests.Rewind):
                     await self._answer(asked, False, why)
 
-    async def steer(self, rewinds: bool = True) -> None:
-        """Only while no rank is training. For rewinds, no save may be under way either."""
+    async def apply_edits(self, *, rewinds: bool = True) -> None:
+        """Applies or refuses the edits that are ready, and stops at a rewind unless `rewinds`.
+
+        Call it only while no rank is training. For rewinds, no save may be under way either.
+        """
         async with self._lock:
             for asked in self._ready_edits():
                 if isinstance(asked.request, requests.Rewind) and not rewinds:
                     return
-                self._context.journal.write(outcome := await self._consider(asked))
+                self._services.journal.write(outcome := await self._consider(asked))
                 if not isinstance(outcome, ev.Answered):
-                    self._context.journal.write(await self._carry_out(outcome))
+                    self._services.journal.write(await self._carry_out(outcome))
                 await self._close(asked)
 
     async def _consider(self, asked: PendingRequest) -> ev.Changed | ev.Rewound | ev.Answered:
-        patience = self._context.settings.watchdog.startup_seconds
+        timeout = self._services.settings.watchdog.startup_seconds
         try:
-            return await asyncio.wait_for(in_thread(self._applier.consider, asked), patience)
+            return await asyncio.wait_for(in_thread(self._applier.consider, asked), timeout)
         except TimeoutError:
-            why = f"its files could not be read within {duration(patience)}"
+            why = f"its files could not be read within {duration(timeout)}"
             return ev.Answered(asked.name, asked.by, False, why)
 
     async def _carry_out(self, edit: ev.Changed | ev.Rewound) -> ev.Answered:
-        """Stalled storage is waited out, as everywhere else."""
-        context, warned = self._context, False
-        deadline = time.monotonic() + context.settings.watchdog.storage_seconds
+        """Carries out an edit that has been journalled, and waits out stalled storage."""
+        services, warned = self._services, False
+        deadline = clock.monotonic() + services.settings.watchdog.storage_seconds
         while True:
             try:
                 return await in_thread(self._applier.carry_out, edit)
             except UserError as error:
-                if time.monotonic() > deadline or context.stop != "no":
+                if clock.monotonic() > deadline or self._shutdown.is_stopping:
                     raise
                 if not warned:
-                    context.warn(f"waiting for storage: {error}")
+                    services.warn(f"waiting for storage: {error}")
                 warned = True
             await asyncio.sleep(TICK_SECONDS)
+
+    def note_failed_save(self) -> None:
+        for each in self._open.values():
+            each.save_failed = True
 
     def refuse_swap(self, node: str) -> None:
         for each in self._open.values():
@@ -165,38 +199,39 @@ class RequestHandler:
                 each.refusal = f"no spare can take {node}'s place, within recovery.max_exclusions"
 
     async def _admit(self, asked: PendingRequest, *, awaits_reader: bool) -> None:
+        """Opens a new request, unless it has been answered before or is refused at once."""
         if asked.name in self._state.answers:
             return await self._close(asked)
-        # Refused now, it costs no restart. Behind another turn, it can be judged only after that.
+        # Refused now, it costs no restart. Behind another edit, it can be judged only after that.
         if asked.is_edit and not (self.has_edits or awaits_reader):
             outcome = await self._consider(asked)
             if isinstance(outcome, ev.Answered):
                 return await self._answer(asked, False, outcome.text)
-        self._open[asked.name] = _Open(asked, self._state.step, self._context.failed_saves)
+        self._open[asked.name] = _Open(asked, self._state.step)
         return None
 
     def _pursue(self, each: _Open) -> tuple[bool, str] | None:
-        """Gives the answer, once there is one."""
-        context, state, request = self._context, self._state, each.asked.request
+        """Moves a request along. Once there is an answer, gives if it is granted, and its text."""
+        services, state, request = self._services, self._state, each.asked.request
         if each.refusal:
             return False, each.refusal
         match request:
             case str():
                 return False, f"{each.asked.name} is no request: {request}"
             case requests.StopJob():
-                if not context.can_requeue or request.job not in (
-                    None,
-                    state.started and state.started.job,
-                ):
+                this_job = state.started.job if state.started else None
+                if not self._shutdown.can_requeue or request.job not in (None, this_job):
                     return False, "it was meant to stop an earlier job"
-                context.ask_to_stop()
+                self._shutdown.request()
                 return True, "stopping"
-            case requests.Save() | requests.RecordNorms() | requests.Swap() if context.script:
-                return False, f"{context.run.root} supervises a script, which takes no requests"
+            case requests.Save() | requests.RecordNorms() | requests.Swap() if (
+                not services.workload.has_snapshots
+            ):
+                return False, f"{services.run.root} supervises a script, which takes no requests"
             case requests.Save():
                 if state.saved_step > each.after:
                     return True, f"saved step {state.saved_step}"
-                if context.failed_saves > each.failed_saves:
+                if each.save_failed:
                     return False, "the save failed; the run's output says why"
                 self._tell_ranks(each, "save")
             case requests.RecordNorms():
@@ -208,7 +243,7 @@ class RequestHandler:
         return None
 
     def _pursue_swap(self, node: str, by: str) -> tuple[bool, str] | None:
-        if node not in self._context.scheduler.nodes:
+        if node not in self._pool.names:
             return False, f"{node[:100]} is not one of the run's nodes; `outlast status` lists them"
         if node in self._pool.active:
             return None
@@ -217,12 +252,13 @@ class RequestHandler:
 
     def _tell_ranks(self, each: _Open, what: Literal["save", "norms"]) -> None:
         if self._state.state == "training" and each.told != self._state.attempt:
-            each.told, each.after = self._state.attempt, min(each.after, self._state.step)
+            each.told = self._state.attempt
+            each.after = min(each.after, self._state.step)
             message = wire.TellRanks(rank.Requested(what, each.after))
-            self._context.connections.send(self._pool.active, message)
+            self._connections.send(self._pool.active, message)
 
     async def _answer(self, asked: PendingRequest, granted: bool, text: str) -> None:
-        self._context.journal.write(ev.Answered(asked.name, asked.by, granted, text))
+        self._services.journal.write(ev.Answered(asked.name, asked.by, granted, text))
         await self._close(asked)
 
     async def _close(self, asked: PendingRequest) -> None:

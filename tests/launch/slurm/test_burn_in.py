@@ -3,7 +3,7 @@
 import pytest
 
 from outlast.launch.slurm.burn_in import NodeBurnIn, at_fault
-from support.fleet_model import PORT_DOWN, XID
+from support.cluster_model import PORT_DOWN, XID
 
 
 @pytest.mark.parametrize(

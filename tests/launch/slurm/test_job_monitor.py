@@ -34,15 +34,15 @@ def follow(site, scenario, journalled=None):
     async def main():
         following = asyncio.create_task(job_monitor.follow())
         try:
-            return await scenario(context, job_monitor)
+            return await scenario(parts, job_monitor)
         finally:
             following.cancel()
 
-    with supervising(site.settings, job.record.nodes, job) as (context, pool, events):
-        job_monitor = JobMonitor(context, pool, job)
+    with supervising(site.settings, job.record.nodes, job) as parts:
+        job_monitor = JobMonitor(parts.services, parts.shutdown, parts.pool, job)
         result = asyncio.run(main())
     if journalled is not None:
-        journalled += events
+        journalled += parts.events
     return result
 
 
@@ -51,9 +51,9 @@ def test_a_failed_last_save_at_the_time_limit_still_hands_the_run_over(empty_sit
     # The job then seems to be in the second half of its minute.
     site.wrap("squeue", r"REAL | sed -E 's/\x1f(1:00|0:[0-9]+)\x1f1:00\x1f/\x1f0:20\x1f1:00\x1f/'")
 
-    async def scenario(context, job_monitor):
-        context.journal.state.state = "training"
-        await context.changes.until(lambda: context.stop != "no", PATIENCE)
+    async def scenario(parts, job_monitor):
+        parts.services.state.state = "training"
+        await parts.shutdown.stops_within(PATIENCE)
         return await job_monitor.conclude(ev.Ended("failed", "the disk is full"))
 
     ended = follow(site, scenario)
@@ -66,12 +66,12 @@ def test_a_script_has_until_the_time_limit_and_its_kill_is_in_the_hand_over(empt
     site = empty_site.start("slurm.time=60", "slurm.save_seconds=900")
     site.wrap("squeue", r"REAL | sed -E 's/\x1f[0-9:]+\x1f1:00:00\x1f/\x1f14:00\x1f1:00:00\x1f/'")
 
-    async def scenario(context, job_monitor):
+    async def scenario(parts, job_monitor):
         began = time.monotonic()
-        await context.changes.until(lambda: context.stop != "no", PATIENCE)
-        assert began + 840 <= context.job_ends_at <= time.monotonic() + 840
-        assert context.journal.state.leaving == "time_limit"
-        context.killed_script = "the script was killed"
+        await parts.shutdown.stops_within(PATIENCE)
+        assert began + 840 <= parts.shutdown.job_ends_at <= time.monotonic() + 840
+        assert parts.services.state.leaving == "time_limit"
+        parts.shutdown.note_killed_script("the script was killed")
         return await job_monitor.conclude(ev.Ended("stopped", "as asked"))
 
     ended = follow(site, scenario, events := [])
@@ -92,7 +92,7 @@ def test_a_hand_over_outlasts_a_full_disk_and_queues_one_job(empty_site, monkeyp
     monkeypatch.setattr(job_chain, "write_atomically", write_once_there_is_room)
     monkeypatch.setattr(job_chain, "CALL_SECONDS", 10 * PATIENCE)
     ended = follow(
-        site, lambda context, job_monitor: job_monitor.conclude(ev.Ended("queued", "too few nodes"))
+        site, lambda parts, job_monitor: job_monitor.conclude(ev.Ended("queued", "too few nodes"))
     )
     (successor,) = site.jobs("pending")
     assert (ended.state, refusals) == ("queued", [])
@@ -103,11 +103,11 @@ def test_after_scancel_the_job_queued_ahead_goes_before_the_save_has_ended(empty
     site = empty_site.start("slurm.queue_ahead=true", "slurm.poll_seconds=0.1")
     site.saving.touch()
 
-    async def scenario(context, job_monitor):
+    async def scenario(parts, job_monitor):
         (ahead,) = await asyncio.to_thread(site.cluster.until, lambda: site.jobs("pending"))
         site.cluster.login("scancel", site.job)
         await asyncio.to_thread(site.until_state, ahead, "CANCELLED")
-        return context.stop_is_final
+        return parts.shutdown.is_final
 
     assert follow(site, scenario)
     assert site.cluster.job(site.job, "State") == "COMPLETING"

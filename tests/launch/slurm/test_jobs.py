@@ -269,7 +269,7 @@ def test_a_job_whose_agents_cannot_start_fails_at_once_sends_mail_and_blames_no_
         job = run.submit("cluster.nodes=2", "slurm.image=broken.sif", "slurm.mail=me@example.org")
         cluster.until_empty()
         assert (cluster.jobs(), cluster.job(job, "State")) == ([job], "FAILED")
-        why = "0 nodes fit to train.*broken.sif, and the log of n1 ends with: .*apptainer"
+        why = "0 nodes fit to train.*broken.sif.*, and the log of n1 ends with: .*apptainer"
         assert re.search(why, run.status()["reason"])
         assert re.search(f"Job_id={job} .*Failed.* me@example.org", cluster.until(mail.read_text))
         assert cluster.login("outlast", "nodes", "exclude-list") == ""

@@ -9,7 +9,7 @@ import pytest
 from outlast.launch.history import NodeRecord, write_record
 from outlast.launch.policy.verdict import PlannedRestart
 from outlast.run.link.messages import Failed
-from support.fleet_model import FLAPS, NO_DATA, PORT_DOWN, SCRIPT, XID, Cluster
+from support.cluster_model import FLAPS, NO_DATA, PORT_DOWN, SCRIPT, XID, Cluster
 
 HOUR, DAY = 3600, 86_400
 FOUR = "cluster.nodes=4"
@@ -44,7 +44,7 @@ async def test_a_port_that_is_down_for_seconds_does_not_even_end_the_attempt(clu
     cluster.show(PORT_DOWN, cluster.nodes[nodes], seconds=15)
     assert await job.train(HOUR) is None
     assert "this has passed: port a is DOWN" in job.notices()
-    assert (job.pool.excluded, cluster.records(), cluster.drained) == (set(), [], [])
+    assert (job.excluded, cluster.records(), cluster.drained) == (set(), [], [])
 
 
 @in_a_loop
@@ -57,7 +57,7 @@ async def test_a_switch_that_reboots_is_waited_for(cluster):
     assert (decision.action, decision.active) == ("swap", ["n0", "n1", "n2", "n4"])
     await job.train(HOUR)
     assert job.pool.spares == ["n3"]
-    assert (job.pool.excluded, cluster.records(), cluster.drained) == (set(), [], [])
+    assert (job.excluded, cluster.records(), cluster.drained) == (set(), [], [])
 
 
 @in_a_loop
@@ -197,10 +197,10 @@ async def test_slowness_counts_against_a_node_unless_it_follows_the_rank(cluster
     await job.train(120)
     for _ in range(2 * follows):
         again = PlannedRestart("slow", "straggler", "n4", 1)
-        assert job.supervisor._pauses._for_a_swap(again) is None
+        assert job.supervisor._planner.plan_swap(again) is None
     await job.train(HOUR)
     assert blamed(cluster) == (([], []) if follows else (["n1"], ["n1"]))
-    assert job.pool.excluded == (set() if follows else {"n1"})
+    assert job.excluded == (set() if follows else {"n1"})
 
 
 @in_a_loop
@@ -253,7 +253,7 @@ async def test_history_follows_the_hardware(cluster, gpus, is_new):
     assert cluster.exclusions().without_rebooted(booted).nodes == set()
     job = await cluster.start(cluster.nodes[:5], FOUR)
     out = set() if is_new else {"n1"}
-    assert job.pool.excluded == cluster.exclusions().without_rebooted(booted).nodes == out
+    assert job.excluded == cluster.exclusions().without_rebooted(booted).nodes == out
 
 
 @in_a_loop
@@ -332,7 +332,7 @@ class Campaign:
 
     async def power_cut(self):
         job = await self.running()
-        nodes = self.dice.sample(sorted(job.connections.nodes), self.dice.randint(2, 3))
+        nodes = self.dice.sample(sorted(job.connections.present), self.dice.randint(2, 3))
         self.heed(await job.lose(*nodes))
         for node in nodes if self.job else ():
             await job.revive(node)

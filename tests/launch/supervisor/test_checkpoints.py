@@ -5,20 +5,22 @@ import functools
 import math
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 
 from outlast.launch import protocol as wire
 from outlast.launch.policy.rules import Decision
 from outlast.launch.supervisor import checkpoints as committing
-from outlast.launch.supervisor import pauses
+from outlast.launch.supervisor import planned_restarts
 from outlast.run import requests
 from outlast.run.checkpoint.snapshot import is_intact
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.link.messages import Requested
-from support.rankless import PAUSE, RanklessRun
-from support.rankless import storage as storage
+from outlast.run.system.backoff import Backoff
+from support.run_without_ranks import PLANNED, RunWithoutRanks
+from support.run_without_ranks import storage as storage
 
 
 def in_a_loop(test):
@@ -31,7 +33,7 @@ def in_a_loop(test):
 
 async def at_step_five(folder, storage, *overrides, nodes=2):
     """With a checkpoint of step 2."""
-    live = RanklessRun(folder / "run", storage, *overrides)
+    live = RunWithoutRanks(folder / "run", storage, *overrides)
     await live.start(nodes)
     await live.train(2, save=True)
     await live.train(3)
@@ -44,9 +46,9 @@ def resumed(live):
 
 @in_a_loop
 async def test_growth_waits_for_a_save_while_training_goes_on(tmp_path, storage, monkeypatch):
-    monkeypatch.setattr(pauses, "_FIRST_RETRY_SECONDS", 1e-9)
+    monkeypatch.setattr(planned_restarts, "_SAVE_RETRIES", Backoff(0, 0))
     live = await at_step_five(tmp_path, storage)
-    plan = live.supervisor._pauses.plan
+    plan = live.supervisor._planner.plan
     storage.fill()
     await live.join("node2")
     await live.restart(plan(None))
@@ -87,9 +89,9 @@ async def test_a_shrink_that_has_waited_in_vain_still_keeps_the_snapshots(tmp_pa
 
 
 @in_a_loop
-async def test_with_snapshots_off_a_pause_waits_for_room(tmp_path, storage):
+async def test_with_snapshots_off_a_restart_waits_for_room(tmp_path, storage):
     live = await at_step_five(tmp_path, storage)
-    live.context.snapshots = False
+    live.launcher = replace(live.launcher, cluster=replace(live.launcher.cluster, snapshots=False))
     storage.fill()
     await live.restart()
     assert resumed(live) == ("disk", 5, 2)
@@ -107,9 +109,9 @@ async def test_a_stop_waits_for_room(tmp_path, storage):
 @pytest.mark.parametrize("second_ctrl_c", [False, True])
 @in_a_loop
 async def test_a_stop_that_cannot_save_fails(tmp_path, storage, second_ctrl_c):
-    patience = 10_000 if second_ctrl_c else 0.05
-    live = await at_step_five(tmp_path, storage, f"watchdog.storage_seconds={patience}")
-    live.context.ask_to_stop(now=second_ctrl_c)
+    seconds = 10_000 if second_ctrl_c else 0.05
+    live = await at_step_five(tmp_path, storage, f"watchdog.storage_seconds={seconds}")
+    live.shutdown.request(at_once=second_ctrl_c)
     live.mends_storage = False
     storage.fill()
     ended = await live.stop()
@@ -124,7 +126,7 @@ async def test_a_job_that_is_being_ended_waits_only_if_it_has_a_grace_time(
 ):
     monkeypatch.setattr(committing, "_ENDING_JOB_SECONDS", 0)
     live = await at_step_five(tmp_path, storage)
-    live.context.job_is_ending, live.context.job_ends_at = True, time.monotonic() + grace
+    live.shutdown.note_job_ending(time.monotonic() + grace)
     storage.fill()
     assert (await live.stop()).state == state
 
@@ -134,7 +136,7 @@ async def test_a_hand_over_waits_for_room(tmp_path, storage):
     live = await at_step_five(tmp_path, storage)
     storage.fill()
     await live.halt()
-    ended = await live.supervisor._give_up(PAUSE, Decision("requeue", reason="too few nodes"))
+    ended = await live.supervisor._give_up(PLANNED, Decision("requeue", reason="too few nodes"))
     assert (ended.state, ended.reason, live.run.checkpoints.steps()) == (
         "queued",
         "too few nodes",
@@ -148,7 +150,9 @@ async def test_a_hand_over_waits_for_room(tmp_path, storage):
 async def test_buddies_write_for_a_node_whose_own_writes_fail(tmp_path, storage, broken):
     live = await at_step_five(tmp_path, storage, "watchdog.storage_seconds=30", nodes=3)
     (tmp_path / "file").touch()
-    live.connections.nodes[broken]._checkpoints = type(live.run.checkpoints)(tmp_path / "file")
+    live.connections.replicators[broken]._checkpoints = type(live.run.checkpoints)(
+        tmp_path / "file"
+    )
     assert (await live.stop()).state == "stopped"
     assert live.run.checkpoints.steps() == [2, 5]
 
@@ -156,8 +160,8 @@ async def test_buddies_write_for_a_node_whose_own_writes_fail(tmp_path, storage,
 @in_a_loop
 async def test_snapshots_that_are_damaged_in_memory_are_not_waited_for(tmp_path, storage):
     live = await at_step_five(tmp_path, storage)
-    for keeper in live.connections.nodes.values():
-        slot = keeper.buffers.find(wire.SnapshotKey(5, 1, 2, 0))
+    for replicator in live.connections.replicators.values():
+        slot = replicator.buffers.find(wire.SnapshotKey(5, 1, 2, 0))
         slot.memory[-50] ^= 1
         assert not is_intact(slot.memory)
     await live.restart()
@@ -177,7 +181,7 @@ async def test_orphaned_agents_wait_for_room(tmp_path, storage, monkeypatch):
     live.connections.on_message = lambda node, message: None
     storage.fill()
     monkeypatch.setattr(asyncio, "sleep", make_room)
-    await live.connections.nodes["node0"].flush_unasked([0], seconds=60)
+    await live.connections.replicators["node0"].flush_unasked([0], seconds=60)
     assert live.run.checkpoints.is_complete(1, 5)
     await live.close()
 
@@ -198,7 +202,7 @@ async def test_a_rewind_that_would_drop_the_newest_step_is_refused(tmp_path, sto
 async def test_a_stop_during_a_change_that_waits_for_the_journal_saves(tmp_path, storage):
     live = await at_step_five(tmp_path, storage)
     requests.leave(live.run, requests.Change({"optimizer.lr": 1}))
-    live.context.ask_to_stop()
+    live.shutdown.request()
     live.journal.sync = lambda seconds=None: False
     with pytest.raises(UserError, match="cannot be written"):
         await live.restart()
@@ -212,14 +216,14 @@ async def test_a_save_is_answered_only_by_a_save_after_a_fall_back(tmp_path, sto
     live = await at_step_five(tmp_path, storage)
     await live.stop()
     (live.run.checkpoints.path(5) / "manifest.json").write_text("damaged")
-    await (live := RanklessRun(live.run.root, storage)).start()
+    await (live := RunWithoutRanks(live.run.root, storage)).start()
     await live.train()
     name = requests.leave(live.run, requests.Save())
-    await live.handler.look()
+    await live.handler.poll()
     assert name not in live.state.answers
     assert live.connections.sent == [wire.TellRanks(Requested("save", 3))]
     await live.train(save=True)
-    await live.handler.look()
+    await live.handler.poll()
     assert (live.state.answers[name].text, live.run.checkpoints.steps()) == ("saved step 4", [2, 4])
     await live.close()
 
@@ -228,11 +232,11 @@ async def test_a_save_is_answered_only_by_a_save_after_a_fall_back(tmp_path, sto
 async def test_a_listing_error_leaves_a_rewinds_target_protected(tmp_path, storage):
     live = await at_step_five(tmp_path, storage, "checkpoint.keep=1")
     requests.leave(live.run, requests.Rewind(2))
-    await live.handler.look()
+    await live.handler.poll()
     storage.fail("listdir", "scandir", part="requests")
-    await live.handler.look()
+    await live.handler.poll()
     await live.train(save=True)
-    assert (live.context.rewind_waits, live.run.checkpoints.steps()) == (True, [2, 6])
+    assert (live.handler.rewind_waits, live.run.checkpoints.steps()) == (True, [2, 6])
     await live.close()
 
 
@@ -254,8 +258,8 @@ async def test_a_live_run_whose_checkpoints_have_gone_does_not_start_over(tmp_pa
     live = await at_step_five(tmp_path, storage)
     shutil.rmtree(live.run.checkpoints.folder)
     for _ in range(2):  # the ranks find it gone, and then the supervisor knows
-        for keeper in live.connections.nodes.values():
-            keeper.buffers.keep_only(None, ())
+        for replicator in live.connections.replicators.values():
+            replicator.buffers.keep_only(None, ())
         verdict = await live.restart()
     assert verdict.final
     assert f"outlast rewind {live.run.root} --to 0" in verdict.evidence[0]
@@ -274,20 +278,20 @@ async def test_a_rewind_waits_for_a_milestones_job_and_no_other_starts(tmp_path,
     async def until(condition):
         async with asyncio.timeout(60):
             while not condition():
-                await live.handler.look()
+                await live.handler.poll()
 
     try:
         await until(lambda: run.checkpoints.holder(4))
         name = requests.leave(run, requests.Rewind(2))
-        await live.handler.look()
-        assert live.handler.reason_to_pause() is None
+        await live.handler.poll()
+        assert live.handler.needed_restart() is None
         await live.train(3)
         await live.restart()
         assert (name in live.state.answers, run.checkpoints.steps()) == (False, [2, 4, 8])
         assert "the rewind waits, since the checkpoint of step 4 is being read" in live.notices()
     finally:
         (run.root / "go").touch()
-    await until(live.handler.reason_to_pause)
+    await until(live.handler.needed_restart)
     await live.restart()
     assert (resumed(live), run.checkpoints.steps()) == (("disk", 2, 2), [2])
     assert '"step":4' in run.milestone_log(4).read_text()

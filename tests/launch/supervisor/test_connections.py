@@ -1,4 +1,4 @@
-"""What reaches the supervisor's port, and what the fleet makes of it."""
+"""What reaches the supervisor's port, and what it makes of it."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import pytest
 
 from outlast.launch import protocol as wire
 from outlast.launch.channel import Channel
+from outlast.launch.supervisor import clock
 from outlast.launch.supervisor.connections import AgentConnections
 from outlast.launch.waiting import Condition
 from outlast.run.link.framing import LENGTH, frame
@@ -39,7 +40,7 @@ class Nodes:
     async def join(self, name):
         channel = await Channel.connect(self.address, self.secret)
         channel.send(wire.Join(name, ProcessId.current()))
-        await self.changes.until(lambda: name in self.connections.connected)
+        await self.changes.until(lambda: self.connections.is_connected(name))
         return channel
 
 
@@ -56,7 +57,7 @@ class Nodes:
             frame(wire.Join("a", ProcessId.current())) + frame(wire.AgentWarning("an impostor")),
         ),
     ],
-    ids=["no secret", "huge", "malformed", "out of turn", "unknown node", "node taken"],
+    ids=["no secret", "huge", "malformed", "not a join", "unknown node", "node taken"],
 )
 def test_a_bad_connection_is_dropped_and_changes_nothing(knows_secret, content):
     async def scenario():
@@ -71,9 +72,9 @@ def test_a_bad_connection_is_dropped_and_changes_nothing(knows_secret, content):
         honest.send(wire.AgentWarning("still here"))
         await nodes.changes.until(lambda: nodes.heard)
         connections = nodes.connections
-        assert (list(connections.nodes), connections.awaited, connections.lost) == (
+        assert (connections.present, connections.awaited, connections.lost) == (
             ["a"],
-            {"b"},
+            ["b"],
             {},
         )
         assert nodes.heard == [("a", "still here")]
@@ -81,7 +82,7 @@ def test_a_bad_connection_is_dropped_and_changes_nothing(knows_secret, content):
     asyncio.run(scenario())
 
 
-def test_a_lost_node_has_no_part_in_the_run_until_it_is_admitted_again():
+def test_a_lost_node_has_no_part_in_the_run_until_it_is_admitted_again(monkeypatch):
     async def scenario():
         await (nodes := Nodes("abc")).connections.start()
         connections, channels = nodes.connections, [await nodes.join(name) for name in "abc"]
@@ -91,14 +92,16 @@ def test_a_lost_node_has_no_part_in_the_run_until_it_is_admitted_again():
 
         await connections.revive("a")
         channels[0] = await nodes.join("a")
-        assert (list(connections.nodes), list(connections.lost)) == (["b", "c"], ["a"])
+        assert (connections.present, list(connections.lost)) == (["b", "c"], ["a"])
         connections.admit("a")
-        assert (sorted(connections.nodes), connections.lost) == (["a", "b", "c"], {})
+        assert (connections.present, connections.lost) == (["a", "b", "c"], {})
 
         for name in "bc":
             connections.lose(name, "silent")
         assert not connections.is_lost_alone("b")
-        connections._lost_at = {name: when - 86_400 for name, when in connections._lost_at.items()}
+        tomorrow = clock.monotonic() + 86_400
+        monkeypatch.setattr(clock, "monotonic", lambda: tomorrow)
+        connections._connection("a").heard_at = tomorrow
         assert not connections.is_lost_alone("b"), "however much later it is asked"
 
     asyncio.run(scenario())

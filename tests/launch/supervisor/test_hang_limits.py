@@ -7,7 +7,8 @@ import pytest
 
 from outlast.launch import protocol as wire
 from outlast.launch.policy.limits import HangLimits
-from outlast.launch.supervisor import watchdog as module
+from outlast.launch.supervisor import clock
+from outlast.launch.supervisor.watchdog import Watchdog
 from outlast.run.link.messages import CollectiveCounts, Heartbeat, ProbeReply
 from outlast.run.saving.intervals import IntervalTuner
 from outlast.run.settings import load_settings
@@ -23,23 +24,22 @@ class TwoNodes:
 
     def __init__(self, monkeypatch, *overrides):
         self.now, self.warnings = 1000.0, []
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = load_settings("toy", ["cluster.nodes=2", *overrides])
         self._tuner, self._limits = (
             IntervalTuner(settings, True, True),
             HangLimits(settings.watchdog),
         )
-        self._context = SimpleNamespace(
+        self._services = SimpleNamespace(
             settings=settings,
-            device="cpu",
-            connections=SimpleNamespace(awake_since=0.0, ask=self._answer),
             journal=SimpleNamespace(ranks={}),
             warn=self.warnings.append,
         )
         self.restart(0)
 
     def restart(self, step):
-        self.watchdog = module.Watchdog(self._context, ["a", "b"], self._tuner, self._limits)
+        parts = self._services, SimpleNamespace(awake_since=0.0, ask=self._answer), "cpu"
+        self.watchdog = Watchdog(*parts, ["a", "b"], self._tuner, self._limits)
         self.traffic, self.silent, self.stalled_until = {0: BEHIND, 1: WAITING}, {}, 0.0
         self.step = step
         self.stand_at((step, "first_step"), (step, "first_step"))

@@ -5,8 +5,9 @@ from support.supervising import supervising
 
 def test_a_drained_spare_is_dropped_unless_most_nodes_are_draining(tmp_path):
     settings = load_settings("toy", [f"run.dir={tmp_path}", "cluster.nodes=2", "cluster.spares=2"])
-    with supervising(settings, list("abcd")) as (_, pool, events):
-        pool.begin(["a", "b"])
+    with supervising(settings, list("abcd")) as parts:
+        pool, events = parts.pool, parts.events
+        pool.activate(["a", "b"])
 
         def drain(nodes):
             pool.note_drained(dict.fromkeys(nodes, "firmware"), of=4)

@@ -3,28 +3,27 @@
 import asyncio
 import os
 
-from outlast.launch.local import LocalScheduler
-from outlast.launch.supervisor.context import Context
 from outlast.launch.supervisor.requests import RequestHandler
+from outlast.launch.supervisor.services import Services
+from outlast.launch.supervisor.shutdown import GracefulShutdown
 from outlast.launch.waiting import Condition
 from outlast.run import requests
-from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
+from outlast.run.workload import TRAINER
 from support.scripted_run import ScriptedRun, settings_for
 from support.snapshots import snapshot_bytes
 
 
 def handler_of(folder, observer=lambda event: None, *overrides):
     settings = settings_for(folder, *overrides)
-    scripted, run = ScriptedRun(settings, observer).launch().train(20), RunDirectory(folder)
-    parts = LocalScheduler(settings), run, scripted.journal, None, Condition(), None
-    context = Context(settings, (), *parts)
-    return RequestHandler(context, None), context
+    journal = ScriptedRun(settings, observer).launch().train(20).journal
+    services = Services(settings, TRAINER, journal, Condition(), None)
+    return RequestHandler(services, None, GracefulShutdown(services, None), None), services
 
 
 async def serve_once(handler):
-    await handler.look()
-    await handler.steer()
+    await handler.poll()
+    await handler.apply_edits()
 
 
 def test_a_rewind_waits_for_storage_and_a_change_waits_for_the_rewind(tmp_path):
@@ -32,38 +31,38 @@ def test_a_rewind_waits_for_storage_and_a_change_waits_for_the_rewind(tmp_path):
         if isinstance(event, ev.Notice) and "waiting for storage" in event.text:
             checkpoints.rewound.unlink()
 
-    handler, context = handler_of(tmp_path, mend)
-    checkpoints = context.run.checkpoints
+    handler, services = handler_of(tmp_path, mend)
+    checkpoints = services.run.checkpoints
     for step in (10, 20):
         checkpoints.write_shard(1, step, 0, snapshot_bytes(step))
         checkpoints.commit(1, step)
     checkpoints.rewound.touch()
-    requests.leave(context.run, requests.Rewind(10))
-    requests.leave(context.run, requests.Change({"optimizer.lr": 1}, 11))
+    requests.leave(services.run, requests.Rewind(10))
+    requests.leave(services.run, requests.Change({"optimizer.lr": 1}, 11))
     asyncio.run(serve_once(handler))
-    context.journal.close()
-    assert [answer.granted for answer in context.journal.state.answers.values()] == [True, True]
+    services.journal.close()
+    assert [answer.granted for answer in services.journal.state.answers.values()] == [True, True]
     assert checkpoints.steps() == [10]
 
 
 def test_a_change_whose_data_never_answers_is_refused(tmp_path):
-    handler, context = handler_of(
+    handler, services = handler_of(
         tmp_path / "run", lambda event: None, "watchdog.startup_seconds=0.2"
     )
     (tmp_path / "stuck.bin").touch()
     os.mkfifo(tmp_path / "stuck.idx")
-    name = requests.leave(context.run, requests.Change({"data.paths": [f"{tmp_path}/stuck"]}))
+    name = requests.leave(services.run, requests.Change({"data.paths": [f"{tmp_path}/stuck"]}))
     asyncio.run(serve_once(handler))
     os.close(os.open(tmp_path / "stuck.idx", os.O_RDWR))
-    context.journal.close()
-    assert "could not be read within" in context.journal.state.answers[name].text
+    services.journal.close()
+    assert "could not be read within" in services.journal.state.answers[name].text
 
 
-def test_the_course_is_laid_out_again_only_after_a_change(tmp_path):
-    handler, context = handler_of(tmp_path)
-    before = context.schedule
-    assert context.schedule is before
-    requests.leave(context.run, requests.Change({"train.steps": before.last_step + 7}))
+def test_the_schedule_is_built_again_only_after_a_change(tmp_path):
+    handler, services = handler_of(tmp_path)
+    before = services.schedule
+    assert services.schedule is before
+    requests.leave(services.run, requests.Change({"train.steps": before.last_step + 7}))
     asyncio.run(serve_once(handler))
-    context.journal.close()
-    assert context.schedule.last_step == before.last_step + 7
+    services.journal.close()
+    assert services.schedule.last_step == before.last_step + 7

@@ -18,7 +18,7 @@ from outlast.run.saving.missing import checkpoints_are_lost
 from outlast.run.saving.readers import reading
 from outlast.run.saving.store import CheckpointStore
 from support.in_process import in_process
-from support.rankless import storage as storage
+from support.run_without_ranks import storage as storage
 from support.scripted_run import ScriptedRun, settings_for
 from support.snapshots import WHOLE, snapshot_bytes
 

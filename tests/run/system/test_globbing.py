@@ -6,7 +6,7 @@ import pytest
 from outlast.run.errors import CannotList
 from outlast.run.system.globbing import matching, matching_in
 from outlast.run.system.outages import is_an_outage
-from support.rankless import storage as storage
+from support.run_without_ranks import storage as storage
 
 FILES = ["a.idx", "a-1.idx", ".b.idx", "d/c.idx", "d/e/f.idx", "d/.g/h.idx", "[x]/i.idx", "d/j.bin"]
 

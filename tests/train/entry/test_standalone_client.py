@@ -12,7 +12,7 @@ from outlast.run.journal.reading import read_events, read_state
 from outlast.run.link import messages as msg
 from outlast.train.entry import standalone_client
 from outlast.train.failures import KnownFailure
-from support.rankless import storage as storage
+from support.run_without_ranks import storage as storage
 from support.scripted_run import ScriptedRun, settings_for
 from support.snapshots import snapshot_bytes
 

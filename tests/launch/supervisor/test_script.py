@@ -26,7 +26,7 @@ FULL = RankExit(0, Failed("Traceback (most recent call last):\nOSError: No space
 
 
 @pytest.mark.parametrize(
-    ("fates", "told"),
+    ("rank_exits", "told"),
     [
         ([FULL], "rank 0 raised OSError: No space left on device"),
         ([FULL, RankExit(1, exit_code=-signal.SIGTERM)], None),

@@ -1,7 +1,7 @@
 """A cluster in simulated time, whose jobs are judged by the product's own supervisor.
 
 The model says what each node's checks show and how each attempt ends. Who is left out, blamed,
-recorded and drained is decided by the real roster, policy and history, on a real history folder.
+recorded and drained is decided by the real pool, policy and history, on a real history folder.
 """
 
 import functools
@@ -13,17 +13,20 @@ from outlast.launch import protocol as wire
 from outlast.launch.health.findings import DATA, HealthFinding
 from outlast.launch.policy.deaths import judge_ending, judge_findings, read_rank_exit
 from outlast.launch.policy.rules import arrange
-from outlast.launch.supervisor import node_records, outages
+from outlast.launch.supervisor import clock, node_blame, node_records
 from outlast.launch.supervisor.connections import AgentConnections
-from outlast.launch.supervisor.context import Context
-from outlast.launch.supervisor.nodes import NodePool
+from outlast.launch.supervisor.node_checks import NodeChecks
+from outlast.launch.supervisor.nodes import NodePool, NodeStatus
+from outlast.launch.supervisor.services import Services
+from outlast.launch.supervisor.shutdown import GracefulShutdown
 from outlast.launch.supervisor.supervisor import Supervisor
 from outlast.launch.waiting import Tasks
-from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.settings import load_settings
 from outlast.run.system.processes import ProcessId
+from outlast.run.workload import Workload
+from support.supervising import cluster_of, connect
 
 PORT_DOWN = HealthFinding("infiniband_down", "exclude", "interconnect", None, "port a is DOWN", "a")
 FLAPS = HealthFinding("infiniband_flaps", "swap", "interconnect", None, "port a flapped", "a")
@@ -40,9 +43,8 @@ class Cluster:
         self.gpus = {node: [f"GPU-{node}"] for node in self.nodes}
         self.ports = {node: [400.0] * 8 for node in self.nodes}
         self._faults, self._states = [], {}
-        clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
-        for module in ("nodes", "node_records", "connections"):
-            monkeypatch.setattr(f"outlast.launch.supervisor.{module}.time", clock)
+        time = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
+        monkeypatch.setattr(clock, "time", time)
         monkeypatch.setattr(node_records, "in_thread", _at_once)
         monkeypatch.setattr(node_records, "run_hook", lambda *call: self.drained.append(call[2]))
         monkeypatch.setattr(history.folder, "write_atomically", lambda p, data: p.write_bytes(data))
@@ -64,7 +66,7 @@ class Cluster:
         return history.Exclusions.of(self.records(), self.now)
 
     async def start(self, nodes, *overrides, run="run", script=()):
-        """A job of the run on these nodes. Its `roster.active` is empty if it cannot train."""
+        """A job of the run on these nodes. Its `pool.active` is empty if it cannot train."""
         own = [f"run.dir={self.folder / run}", "recovery.drain_command=[drain]"]
         settings = _load_settings(*own, "train.global_batch=24", "train.micro_batch=1", *overrides)
         job = Job(self, settings, list(nodes), self._states.setdefault(run, RunState()), script)
@@ -91,33 +93,38 @@ class Job:
         self.connections = connections = AgentConnections(
             scheduler, settings.watchdog.node_seconds, changes
         )
-        connections.ask, connections.connected = self._ask, connections.nodes
-        self._last_end = state.ended
+        connections.ask = self._ask
+        self._last_end, self._has_progressed = state.ended, False
         self._write(ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", []))
-        parts = scheduler, RunDirectory.of(settings), journal, connections, changes, Tasks(_raise)
-        self.context = Context(settings, script, *parts, data_files=["text.idx"])
+        self.services = Services(settings, Workload.of(script), journal, changes, Tasks(_raise))
+        self.pool = pool = NodePool(
+            self.services, scheduler, connections, cluster.folder / "history"
+        )
         for number, node in enumerate(nodes):
             # The supervisor runs on the first.
-            agent = SimpleNamespace(host=node if number else ProcessId.current().host)
-            connections.nodes[node] = SimpleNamespace(agent=agent, heard_at=float("inf"))
-            self.context.facts[node] = wire.Prepared(gpu_uuids=cluster.gpus[node])
-        self.pool = NodePool(self.context, nodes, cluster.folder / "history")
+            connect(connections, node, node if number else ProcessId.current().host)
+            pool.note_facts(node, wire.Prepared(gpu_uuids=cluster.gpus[node]))
+        self._info = cluster_of(nodes, data_files=["text.idx"])
+        self._parts = connections, GracefulShutdown(self.services, batch), pool
+        self.checks = NodeChecks(self.services, *self._parts, self._info.data_files)
 
     async def initialize_nodes(self):
-        context, pool = self.context, self.pool
-        await pool.recall()
+        services, pool = self.services, self.pool
+        await node_blame.apply_history(pool)
         pool.findings.inherit_outages(self._last_end)
-        pool.identify(self.connections.nodes)
-        await outages.check_health(context, pool, pool.spares, thorough=True)
-        await outages.sort_out(context, pool)
-        pool.begin(arrange(context.settings, [], [], pool.spares) or [])
-        self.supervisor = Supervisor(context, pool, None, None, [])
-        self.supervisor._secure = lambda wait: _at_once(lambda: True)
-        await context.tasks.finish()
+        node_blame.identify_hardware(pool, self.connections.present)
+        await self.checks.check(pool.spares, thorough=True)
+        await self.checks.gather_fit_nodes()
+        pool.activate(arrange(services.settings, [], [], pool.spares) or [])
+        requests, milestones = SimpleNamespace(note_failed_save=None), SimpleNamespace(follow=None)
+        parts = *self._parts, requests, milestones
+        self.supervisor = Supervisor(services, self._info, *parts, None, [])
+        self.supervisor._flush_to_disk = lambda wait: _at_once(lambda: True)
+        await services.tasks.finish()
 
     async def train(self, seconds):
         """Goes on until the time is up, or until a node's findings end the attempt."""
-        context, pool, end = self.context, self.pool, self.cluster.now + seconds
+        services, pool, end = self.services, self.pool, self.cluster.now + seconds
         if decision := await self._launch():
             return decision
         # Ever more seldom, so that days pass quickly.
@@ -127,21 +134,21 @@ class Job:
             seconds = min(pause, end - self.cluster.now)
             self.cluster.now = min(self.cluster.now + pause, end)
             self._write(ev.Step(self.state.attempt, self.state.step + 1, 1.0, seconds))
-            self.supervisor._stalls = -1
+            self._has_progressed = True
             self._poll()
             pool.drop_unfit_spares()
             if pool.has_unfit_active_node():
                 return await self._end_attempt([])
-            await outages.review_idle_nodes(context, pool)
-            if planned := self.supervisor._pauses._for_a_swap(None):
+            await self.checks.review_idle_nodes()
+            if planned := self.supervisor._planner.plan_swap(None):
                 return await self.judge(planned)
-        return await context.tasks.finish()
+        return await services.tasks.finish()
 
     async def fail(self, *ranks, failed=None):
         """These ranks die at once: of a segfault, unless `failed` is what they raised."""
         if decision := await self._launch():
             return decision
-        per_node = self.context.settings.cluster.ranks_per_node
+        per_node = self.services.settings.cluster.ranks_per_node
         rank_exits = [wire.RankExit(rank, failed, None if failed else SEGFAULT) for rank in ranks]
         deaths = [
             read_rank_exit(self.pool.active[rank_exit.rank // per_node], rank_exit)
@@ -151,34 +158,35 @@ class Job:
 
     async def lose(self, *nodes):
         for node in nodes:
-            del self.connections.nodes[node]
-            self.connections.lost[node], self.connections._lost_at[node] = (
-                "silent",
-                self.cluster.now,
-            )
+            self.connections.lose(node, "silent")
         self.pool.drop_unfit_spares()
         if self.pool.has_unfit_active_node():
             return await self._end_attempt([])
-        return await self.context.tasks.finish()
+        return await self.services.tasks.finish()
 
     async def revive(self, node):
-        self.connections.connected[node] = SimpleNamespace(
-            agent=SimpleNamespace(host=node), heard_at=float("inf")
-        )
+        connect(self.connections, node, node)
         self.connections.admit(node)
-        self.pool.welcome_back(node)
-        await self.context.tasks.finish()
+        self.pool.readmit_revived(node)
+        await self.services.tasks.finish()
 
     async def judge(self, verdict):
         """As the supervisor's loop does when an attempt has ended."""
         supervisor = self.supervisor
-        supervisor._stalls += 1
-        verdict = await outages.investigate(self.context, self.pool, verdict)
+        supervisor._policy.note_attempt(progressed=self._has_progressed)
+        self._has_progressed = False
+        verdict = await self.checks.investigate(verdict)
         decision = await supervisor._decide(verdict)
-        supervisor._record(supervisor._attempt, verdict, decision)
+        supervisor._record(verdict, decision)
         self.cluster.now += 30 + decision.pause_seconds
-        await self.context.tasks.finish()
+        await self.services.tasks.finish()
         return decision
+
+    @property
+    def excluded(self):
+        """The nodes that the pool leaves out, which must be those that the journal shows."""
+        assert self.pool.having(NodeStatus.EXCLUDED) == self.state.excluded
+        return self.state.excluded
 
     def end(self):
         self._write(ev.Ended("queued", "", outages=self.pool.findings.outages()))
@@ -190,7 +198,7 @@ class Job:
         active = self.pool.active
         if self.state.state == "training":
             return None
-        await outages.check_health(self.context, self.pool, active, thorough=False)
+        await self.checks.check(active, thorough=False)
         if unfit := judge_findings({node: self.pool.findings.of(node) for node in active}):
             return await self.judge(unfit)
         attempt = self.state.attempt + 1
@@ -206,14 +214,14 @@ class Job:
 
     def _poll(self):
         """As a monitor does, each node tells what is new and what has cleared."""
-        for node in self.connections.nodes:
+        for node in self.connections.present:
             now = {each for each in self.cluster.showing(node) if each not in (SCRIPT, NO_DATA)}
             before, self._told[node] = self._told.get(node, set()), now
             cleared = [
                 HealthFinding(f.check, "cleared", f.cause, f.gpu, f.message, f.subject)
                 for f in before - now
             ]
-            self.pool.note(node, [*(now - before), *cleared])
+            self.pool.note_findings(node, [*(now - before), *cleared])
             self.pool.findings.note_ports(node, self.cluster.ports[node])
 
     async def _ask(self, requests, expected, seconds=None):
@@ -231,7 +239,7 @@ class Job:
         return {
             node: answer(node, each)
             for node, each in requests.items()
-            if node in self.connections.nodes
+            if node in self.connections.present
         }
 
     async def _until(self, condition, seconds):
