@@ -13,7 +13,7 @@ from ...run.checkpoint.snapshot import PARTS, Block, Header, Part, Snapshot
 from ...run.model.weights import Region, is_norm
 from ...run.settings.schema import Model
 from .. import private
-from ..model.names import TensorShare, named_parameters, regions_of
+from ..model.names import OUTPUT_LAYER, TensorShare, named_parameters, regions_of
 from ..trainer import Trainer
 
 
@@ -40,7 +40,7 @@ class ShardedState:
         offset = 0
         for parameter, start, master in private.master_shards(self._optimizer):
             self._add_master(master)
-            tied_copy = model.tied_embeddings and names[parameter] == "output_layer.weight"
+            tied_copy = model.tied_embeddings and names[parameter] == OUTPUT_LAYER
             for region in _cut(regions_of(names[parameter], model, share), start, master.numel()):
                 replica = tied_copy or (is_norm(region.name) and share.rank > 0)
                 self.blocks.append(Block(region, offset, replica))

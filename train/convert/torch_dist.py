@@ -36,19 +36,11 @@ from ...run.pretrained.llama_config import CONFIG
 from ...run.pretrained.tensors import check_tensors
 from ...run.settings.schema import Model
 from ...run.system.logs import log
-from ..model.names import TensorShare, regions_of
+from ..model.names import LAYER_PARAMETERS, OUTER_PARAMETERS, OUTPUT_LAYER, TensorShare, regions_of
 from .bands import bands, read_as
 
 LAYERS = "decoder.layers."
-# Megatron stores norms under Transformer Engine's names, whichever layers it ran.
-_LAYER_PARTS = (
-    "self_attention.linear_qkv.layer_norm_weight",
-    "self_attention.linear_qkv.weight",
-    "self_attention.linear_proj.weight",
-    "mlp.linear_fc1.layer_norm_weight",
-    "mlp.linear_fc1.weight",
-    "mlp.linear_fc2.weight",
-)
+_UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingError)
 
 
 @dataclass(frozen=True)
@@ -88,11 +80,12 @@ def matrices(model: Model, stacked: bool = True) -> Iterator[Matrix]:
     def whole(name: str) -> tuple[Region, ...]:
         return tuple(regions_of(name, model, TensorShare(0, 1)))
 
-    names = ["embedding.word_embeddings.weight", "decoder.final_layernorm.weight"]
-    for name in names if model.tied_embeddings else [*names, "output_layer.weight"]:
-        yield Matrix(name, None, whole(name))
+    for name in OUTER_PARAMETERS:
+        if name != OUTPUT_LAYER or not model.tied_embeddings:
+            yield Matrix(name, None, whole(name))
     for layer in range(model.layers):
-        for part in _LAYER_PARTS:
+        # Megatron stores norms under Transformer Engine's names, whichever layers it ran.
+        for part in LAYER_PARAMETERS:
             name = f"{LAYERS}{layer}.{part}"
             key, index = (LAYERS + part, layer) if stacked else (name, None)
             yield Matrix(key, index, whole(name))
@@ -102,9 +95,6 @@ def moved(part: Region, source: Region, target: Region) -> Region:
     """Gives the rectangle that lies in `target` as `part` does in `source`."""
     row, column = part.row - source.row + target.row, part.column - source.column + target.column
     return Region(target.name, row, column, part.rows, part.columns)
-
-
-_UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingError)
 
 
 class TorchDistWeights:
@@ -214,14 +204,6 @@ def _check_arguments(folder: Path, model: Model) -> None:
         raise UserError("\n".join(problems))
 
 
-_LINEARS = (
-    "self_attention.linear_qkv",
-    "self_attention.linear_proj",
-    "mlp.linear_fc1",
-    "mlp.linear_fc2",
-)
-
-
 def write_torch_dist(
     weights: WeightSource, model: Model, dtype: torch.dtype, step: int, folder: Path
 ) -> None:
@@ -242,8 +224,11 @@ def _objects(model: Model, step: int) -> Iterator[tuple[str, object]]:
     """Gives the entries that are not tensors. Megatron's loader wants fp8 state, even if empty."""
     yield "common_state/shard_0_1", {"checkpoint_version": 3.0, "iteration": step}
     yield "decoder.final_layernorm._extra_state/shard_0_1", None
+    linears = [
+        name.removesuffix(".weight") for name in LAYER_PARAMETERS if name.endswith(".weight")
+    ]
     for layer in range(model.layers):
-        for linear in _LINEARS:
+        for linear in linears:
             yield f"{LAYERS}{linear}._extra_state/shard_{layer}_{model.layers}", None
 
 
