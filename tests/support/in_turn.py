@@ -12,8 +12,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from outlast.run.errors import UserError
+from outlast.run.pretrained.resolving import resolve_settings
 from outlast.run.runtime.environment import training_environment
-from outlast.run.settings import load_settings
 from outlast.run.system.processes import die_with_parent
 from outlast.train.entry.imports import import_training
 
@@ -26,7 +26,7 @@ def train_in_turn(runs, folder, program=("-m", __name__)):
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": str(Path(__file__).parents[1]),
-        **training_environment(load_settings("toy"), "cpu"),
+        **training_environment(resolve_settings("toy"), "cpu"),
     }
     with (folder / "ranks.log").open("w") as log:
         command = [sys.executable, *program, plan]
@@ -38,7 +38,7 @@ def _settings(ranks, overrides):
     """The rules see one replica, so that the batch need not divide: as after a shrink."""
     for replica in range(1, ranks + 1):
         try:
-            settings = load_settings("toy", [*overrides, f"cluster.ranks_per_node={replica}"])
+            settings = resolve_settings("toy", [*overrides, f"cluster.ranks_per_node={replica}"])
         except UserError:
             if replica == ranks:
                 raise
