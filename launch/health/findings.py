@@ -17,7 +17,10 @@ DATA = "data"
 PEERS = "infiniband_peers"
 """The supervisor's check that a node has as much compute bandwidth as the others."""
 
-_MAY_PASS = ("infiniband_down", "infiniband_count", PEERS, "nvlink_fabric", "script", DATA)
+PORT_CHECKS = frozenset({"infiniband_down", "infiniband_count", PEERS})
+"""The ways in which a dead port shows, by whether the agent has ever seen it active."""
+
+_MAY_PASS = (*PORT_CHECKS, "nvlink_fabric", "script", DATA)
 _MAY_BE_A_SETTING = ("gpu_count", "infiniband_count", "nvlink_fabric", "script", DATA)
 
 

@@ -186,6 +186,12 @@ class Exclusions:
         """Adds these nodes to those that are avoided, unless they are unfit."""
         return Exclusions(self.unfit, self.avoided.union(nodes) - self.unfit, self.identified_at)
 
+    def looked_at(self, nodes: Iterable[str], when: float) -> "Exclusions":
+        """Notes that a job has had these nodes. The next would learn no more about their GPUs."""
+        known = self.identified_at
+        later = {node: max(known[node], when) for node in nodes if node in known}
+        return replace(self, identified_at={**known, **later})
+
     def without_rebooted(self, booted_at: Mapping[str, float]) -> "Exclusions":
         """Lets in the nodes that may be new machines. Only a job can look at their GPUs."""
         rebooted = {node for node, at in self.identified_at.items() if booted_at.get(node, 0) > at}

@@ -20,6 +20,9 @@ from .verdict import Interruption
 
 # GPUs fail independently, so a large job finds a few bad ones at once by chance.
 _NODES_PER_CHANCE_FAULT = 20
+# What a rack's cooling or power brings about, or a site's script looks at, is not independent.
+_NEVER_BY_CHANCE = ("temperature", "throttling", "warming", "script")
+_CHANCE_OF_A_REPEAT = 0.1
 _SHORTEST_TRIAL_SECONDS = 600.0
 _TRIAL_MARGIN = 3
 
@@ -33,7 +36,8 @@ def is_shared(cause: Cause, nodes: int, among: int = 0) -> bool:
 def singles_out(finding: HealthFinding, nodes: int, among: int) -> bool:
     """Whether a finding that `nodes` of `among` nodes show is evidence against each of them."""
     has_control = nodes < among or not finding.may_be_a_setting
-    return has_control and not is_shared(finding.cause, nodes, among)
+    independent = 0 if finding.check in _NEVER_BY_CHANCE else among
+    return has_control and not is_shared(finding.cause, nodes, independent)
 
 
 def is_own_loss(lost_together: int, witnesses: int) -> bool:
@@ -124,6 +128,13 @@ def has_run_well(strikes: Sequence[NodeRecord], quiet_seconds: float, step: int 
     times = [strike.time for strike in strikes[-2:]]
     needed = max(_TRIAL_MARGIN * (times[-1] - times[0]), _SHORTEST_TRIAL_SECONDS)
     return quiet_seconds >= needed and (step is None or step >= (strikes[-1].step or 0))
+
+
+def may_be_chance(last: NodeRecord, strikes: Iterable[NodeRecord], among: int) -> bool:
+    """Whether the work has failed alike on so many of `among` nodes that one would be hit twice."""
+    alike = [strike.node for strike in strikes if strike.cause == last.cause]
+    is_scattered = len(set(alike) - {last.node}) > 1
+    return is_scattered and math.comb(len(alike), 2) >= _CHANCE_OF_A_REPEAT * among
 
 
 def is_known_bug(cause: Cause, clears: Iterable[NodeRecord], now: float) -> bool:

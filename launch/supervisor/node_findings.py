@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import asdict, replace
 
 from ...run.journal.events import Ended, NodeHealth
-from ..health.findings import PEERS, GpuSummary, HealthFinding
+from ..health.findings import PEERS, PORT_CHECKS, GpuSummary, HealthFinding
 from ..health.infiniband import judge_against_peers
 from ..health.trends import WINDOW_SECONDS
 from ..policy.blame import Comparison, Observation, is_own_fault
@@ -91,6 +91,8 @@ class NodeFindings:
         """
         if ended and self._services.journal.now() - ended.t < _LONGEST_OUTAGE_SECONDS:
             self._inherited = ended.outages
+            if PORT_CHECKS.intersection(ended.outages):
+                self._inherited = PORT_CHECKS.union(ended.outages)
 
     def outages(self) -> list[str]:
         """Gives the checks that an outage is failing now."""

@@ -16,7 +16,7 @@ from ..history import NodeRecord, Standing
 from ..history.records import RecordKind
 from ..history.standing import strike_ends, valid_records
 from ..hooks import run_hook
-from ..policy.blame import has_run_well, is_known_bug, left_behind
+from ..policy.blame import has_run_well, is_known_bug, left_behind, may_be_chance
 from ..policy.verdict import Interruption
 from ..waiting import in_thread
 from . import clock
@@ -199,7 +199,9 @@ class NodeRecords:
             if standing.state != "suspect" or node in active:
                 continue
             last = standing.records[-1]
-            if last.work == self._work and self._has_run_well_since(standing.records):
+            if not self._is_the_same_work(last) or not self._has_run_well_since(standing.records):
+                continue
+            if not may_be_chance(last, self.strikes(), len(active)):
                 proof = "the same work has since run well on other nodes"
                 evidence = (*last.evidence[:1], proof)
                 exclusion = replace(last, kind="exclude", time=clock.unix_time(), evidence=evidence)
@@ -208,6 +210,11 @@ class NodeRecords:
                 self.drain(exclusion)
                 exclusions.append(exclusion)
         return exclusions
+
+    def _is_the_same_work(self, strike: NodeRecord) -> bool:
+        """What a script imports is in no digest, and may have been mended since an earlier job."""
+        in_this_job = strike.time >= self._began.unix_time
+        return strike.work == self._work and (in_this_job or self._services.workload.uses_recipe)
 
     def _has_run_well_since(self, strikes: Sequence[NodeRecord]) -> bool:
         if any(strike.seconds != "auto" for strike in strikes[-2:]):  # a doubtful one

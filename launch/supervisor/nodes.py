@@ -83,6 +83,7 @@ class NodePool:
         self._services = services
         self._connections = connections
         self._nodes = defaultdict(_Node, {name: _Node() for name in self.names})
+        self._began = clock.unix_time()
         self._site_wide_drain = False
         self._first_order: list[str] = []
 
@@ -160,9 +161,8 @@ class NodePool:
         unfit = set(filter(self.findings.fatal, self.findings.nodes))
         down = self.having(NodeStatus.UNBLAMED) | unfit | lost
         is_local = len(down) <= max(len(self.names) / 2, 1)
-        return Exclusions.of(self.records.known, clock.unix_time()).avoiding(
-            down if is_local else ()
-        )
+        known = Exclusions.of(self.records.known, clock.unix_time())
+        return known.looked_at(self.names, self._began).avoiding(down if is_local else ())
 
     def resolve_alias(self, name: str) -> str:
         """Gives the node that an injected fault means: node0, node1, … go by the first order."""

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from outlast.launch.health.findings import HealthFinding
 from outlast.launch.history import NodeRecord, write_record
 from outlast.launch.policy.verdict import PlannedRestart
 from outlast.run.link.messages import Failed
@@ -270,6 +271,61 @@ async def test_history_yields_the_nodes_that_a_job_needs_if_they_pass(cluster, n
     cluster.show(XID, ["n3"])
     job = await cluster.start(cluster.nodes[:5], f"cluster.nodes={needed}", "cluster.min_nodes=1")
     assert job.pool.active == ["n0", *used]
+
+
+@in_a_loop
+async def test_a_port_that_was_down_before_the_next_job_began_is_the_same_outage(cluster):
+    job = await cluster.start(cluster.nodes[:5], FOUR)
+    await job.train(60)
+    cluster.show(PORT_DOWN, ["n1", "n2"])
+    assert (await job.fail(0, failed=PEER_GONE)).action == "requeue"
+    job.end()
+    cluster.ports["n7"] = [400.0] * 7  # its agent never saw the port active
+    await (await cluster.start(["n0", "n3", "n4", "n5", "n7"], FOUR)).train(HOUR)
+    assert (cluster.records(), cluster.drained) == ([], [])
+
+
+@in_a_loop
+@pytest.mark.parametrize("check", ["throttling", "temperature", "warming", "script"])
+async def test_what_a_rack_shares_is_no_chance_fault_even_in_a_large_job(
+    tmp_path, monkeypatch, check
+):
+    cluster = Cluster(tmp_path, monkeypatch, nodes=42)
+    heat = HealthFinding(check, "swap", "gpu_hardware", 0, "GPU 0 is hot")
+    cluster.show(SCRIPT if check == "script" else heat, ["n4", "n5"], HOUR / 2)
+    job = await cluster.start(cluster.nodes, "cluster.nodes=40", "train.global_batch=40")
+    await job.train(HOUR)
+    assert (cluster.records(), cluster.drained) == ([], [])
+
+
+@in_a_loop
+async def test_a_crash_that_wanders_excludes_no_node_that_it_happens_to_meet_twice(cluster):
+    job = await cluster.start(cluster.nodes[:5], FOUR)
+    for rank in (0, 2, 1, 1):
+        await job.train(HOUR)
+        await job.fail(rank)
+    await job.train(DAY)
+    assert (cluster.excluded(), cluster.drained) == ([], [])
+
+
+@in_a_loop
+async def test_a_script_that_runs_well_in_a_later_job_may_have_been_mended(cluster):
+    job = await cluster.start(["n0"], script=["-m", "mine.train"])
+    assert await fail_until_the_job_ends(job) == "requeue"
+    await (await cluster.start(["n1"], script=["-m", "mine.train"])).train(HOUR)
+    assert (cluster.excluded(), cluster.drained) == ([], [])
+
+
+@in_a_loop
+async def test_a_rebooted_node_that_lists_no_gpus_is_not_let_into_job_after_job(cluster):
+    record = NodeRecord("exclude", "n1", cluster.now, "gpu_hardware", gpus=("GPU-n1",))
+    write_record(cluster.folder / "history", record)
+    cluster.gpus["n1"], booted = [], {"n1": cluster.now + 600}
+    cluster.now += HOUR
+    job = await cluster.start(cluster.nodes[:4], FOUR)
+    assert job.pool.active == []
+    assert job.pool.exclusions().without_rebooted(booted).nodes == {"n1"}
+    assert job.pool.exclusions().without_rebooted({"n1": cluster.now + 1}).nodes == set()
 
 
 class Campaign:
