@@ -82,6 +82,39 @@ class NodeReadmitted(Event, tag="node_readmitted"):
     reason: str
 
 
+class NodeReleased(Event, tag="node_released"):
+    """A node is no longer the run's, nor paid for. It may join again, in a spare job."""
+
+    node: str
+    reason: str
+
+
+class SpareJobSubmitted(Event, tag="spare_job_submitted"):
+    """A job has been queued for one more node."""
+
+    job: str
+
+
+class SpareJobStarted(Event, tag="spare_job_started"):
+    """A spare job has its node, which is paid for from now. It joins once it passes its checks."""
+
+    job: str
+    node: str
+
+
+class SpareJobEnded(Event, tag="spare_job_ended"):
+    """A spare job has left the queue, or was cancelled. All of them end with their supervisor."""
+
+    job: str
+    reason: str
+
+
+class SpareJobsRefused(Event, tag="spare_jobs_refused"):
+    """No spare job can be had, unless a later one is submitted after all."""
+
+    reason: str
+
+
 class NodeHealth(Event, tag="node_health"):
     """The GPUs' readings were sampled, by node. It is written seldom, since it is large."""
 
@@ -302,6 +335,11 @@ AnyEvent = (
     | NodeJoined
     | NodeExcluded
     | NodeReadmitted
+    | NodeReleased
+    | SpareJobSubmitted
+    | SpareJobStarted
+    | SpareJobEnded
+    | SpareJobsRefused
     | NodeHealth
     | Launched
     | Starting

@@ -40,6 +40,12 @@ class RunState:
     addresses: dict[str, tuple[str, int] | None] = field(default_factory=dict)
     """Where each agent listens for its buddies."""
     excluded: set[str] = field(default_factory=set)
+    released: set[str] = field(default_factory=set)
+    """The nodes that the run has had in this job, and has no longer."""
+    spare_jobs: dict[str, str | None] = field(default_factory=dict)
+    """The spare jobs that wait or run, each with its node once it has one."""
+    spare_jobs_refused: str | None = None
+    """Why no spare job can be had, if none can."""
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
     edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
     """The changes and skips that make up the `TrainingSchedule`, in the order they were decided."""
@@ -109,10 +115,22 @@ class RunState:
             case ev.NodeJoined():
                 self.agents[event.node] = event.agent
                 self.addresses[event.node] = event.address
+                self.released.discard(event.node)
             case ev.NodeExcluded():
                 self.excluded.add(event.node)
             case ev.NodeReadmitted():
                 self.excluded.discard(event.node)
+            case ev.NodeReleased():
+                self.released.add(event.node)
+            case ev.SpareJobSubmitted():
+                self.spare_jobs[event.job] = None
+                self.spare_jobs_refused = None
+            case ev.SpareJobStarted():
+                self.spare_jobs[event.job] = event.node
+            case ev.SpareJobEnded():
+                self.spare_jobs.pop(event.job, None)
+            case ev.SpareJobsRefused():
+                self.spare_jobs_refused = event.reason
             case ev.Launched():
                 self.attempt = event.attempt
                 self.pids = event.pids
@@ -134,6 +152,7 @@ class RunState:
             case ev.Ended():
                 self.state = event.state
                 self.ended = event
+                self.spare_jobs = {}
                 self.pids = {}
             case ev.Saved():
                 self.saved_step = max(self.saved_step, event.step)
@@ -169,6 +188,9 @@ class RunState:
         self.agents = {}
         self.addresses = {}
         self.excluded = set()
+        self.released = set()
+        self.spare_jobs = {}
+        self.spare_jobs_refused = None
         self.software |= event.software
 
     def _apply_incident(self, event: ev.Incident) -> None:

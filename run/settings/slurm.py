@@ -76,6 +76,8 @@ class Slurm(Section):
     """With block topology or quotas, how long a job waits for its nodes before asking for fewer."""
     queue_ahead: bool = False
     """Keeps the next job in the queue from the start of each job."""
+    replenish: bool = True
+    """Replaces used spares with one-node jobs, and gives excluded nodes back to Slurm."""
     poll_seconds: PositiveAmount = 60.0
     """How often Slurm is asked about the time limit, preemption and drained nodes."""
 
