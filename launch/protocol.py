@@ -116,6 +116,12 @@ class Configure(ControlMessage):
     """Whether to keep the next attempt's workers warm."""
 
 
+class SetSettings(ControlMessage):
+    """Gives an agent the settings in force, as JSON, once they have changed. It needs no answer."""
+
+    settings: str
+
+
 class SigtermReceived(ControlMessage):
     """An agent says that it got SIGTERM. The supervisor echoes this, to show that it will save."""
 
@@ -334,6 +340,7 @@ class PairTestResult(ControlMessage):
 ToAgent = (
     Prepare
     | Configure
+    | SetSettings
     | CheckHealth
     | WarmUp
     | FetchSnapshots

@@ -42,6 +42,8 @@ async def serve_node(node: str, supervisor: Address, secret: bytes) -> None:
     log.info("%s joined the supervisor at %s, as process %d", node, supervisor[0], os.getpid())
     with contextlib.closing(channel):
         first = await _await_first_request(channel)
+        while isinstance(first, wire.SetSettings):  # `Prepare` will have these or newer ones
+            first = await _await_first_request(channel)
         if isinstance(first, wire.Prepare):
             await Agent(node, channel, secret, first).serve(first)
 
@@ -129,6 +131,9 @@ class Agent:
                 return await self._prepare(request)
             case wire.Configure():
                 await self._configure(request)
+            case wire.SetSettings():
+                self._settings = Settings.model_validate_json(request.settings)
+                self._workers.adopt(self._settings)
             case wire.CheckHealth():
                 assert self._monitor
                 return await in_thread(diagnostics.check_health, self._monitor, request)

@@ -66,6 +66,7 @@ class WorkerManager:
         self._fork_server = ForkServer(self._size, workload.command, self._warn)
 
         # `configure` sets these.
+        self._device: link.Device | None = None
         self._environment: dict[str, str] = {}
         self._standby_allowed = False
         self._idle_gpu_memory: list[int] | None = None
@@ -73,6 +74,8 @@ class WorkerManager:
 
         self._current: WorkerGroup | None = None
         self._standby: WorkerGroup | None = None
+        self._standby_is_outdated = False
+        """It and the fork server were started for other settings."""
         self._standby_lock = asyncio.Lock()
         self._restart_standby_at = 0.0
         self._warming_up: asyncio.Task[object] | None = None
@@ -86,12 +89,20 @@ class WorkerManager:
     async def configure(self, request: wire.Configure) -> None:
         """Adopts the run's device. On GPUs, notes their idle memory and the cores near each."""
         self._standby_allowed = request.standby
+        self._device = request.device
         self._environment = self._worker_environment(request.device)
         if request.device == "cuda":
             self._idle_gpu_memory = await in_thread(used_memory)
             self._cores, notice = await in_thread(numa.cores_for_ranks, self._size)
             if notice:
                 self._warn(notice)
+
+    def adopt(self, settings: Settings) -> None:
+        """Takes on new settings. Workers that wait with another environment will be replaced."""
+        self._settings = settings
+        if self._device and (wanted := self._worker_environment(self._device)) != self._environment:
+            self._environment = wanted
+            self._standby_is_outdated = True
 
     async def warm_up(self, request: wire.WarmUp) -> wire.WarmedUp | None:
         """Gets a group ready to launch. Gives None if it fails first, which it reports itself."""
@@ -181,6 +192,7 @@ class WorkerManager:
         """
         while True:
             async with self._standby_lock:
+                await self._drop_outdated()
                 if self._standby and self._standby.has_failed:
                     await self._drop_standby()
                 if self._standby is None:
@@ -208,12 +220,18 @@ class WorkerManager:
 
     async def _replenish_standby(self) -> None:
         async with self._standby_lock:
+            await self._drop_outdated()
             if self._standby and self._standby.has_failed:
                 self._warn("the standby died, and will be started again")
                 self._restart_standby_at = time.monotonic() + _STANDBY_RESTART_SECONDS
                 await self._drop_standby()
             if self._standby is None and time.monotonic() >= self._restart_standby_at:
                 self._standby = await self._start_group(standby=True)
+
+    async def _drop_outdated(self) -> None:
+        if self._standby_is_outdated:
+            self._standby_is_outdated = False
+            await self._drop_standby_and_fork_server()
 
     async def _drop_standby(self) -> None:
         if group := self._standby:

@@ -1,6 +1,6 @@
 """How long a run may make no progress before it counts as hung."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ...run.link.messages import Phase
@@ -31,20 +31,21 @@ class HangLimits:
     after a day in which no step needed it.
     """
 
-    settings: Watchdog
+    settings: Callable[[], Watchdog]
+    """Gives the settings in force."""
     _replayed_step: int | None = None
     _raised_to: float = 0.0
     _needed_at: float = 0.0
 
     def seconds(self, phases: Collection[Phase], step: int, slowest_step: float | None) -> float:
         """Gives the limit while `step` is under way. The ranks' most lenient phase decides."""
-        startup = self.settings.startup_seconds
+        startup = self.settings().startup_seconds
 
         def limit(phase: Phase) -> float:
             if phase in SLOW_PHASES:
                 return startup
-            if self.settings.hang_seconds != "auto":
-                return self.settings.hang_seconds
+            if self.settings().hang_seconds != "auto":
+                return self.settings().hang_seconds
             if phase == "script" or slowest_step is None:
                 return startup
             raised = startup if step == self._replayed_step else min(self._raised_to, startup)
@@ -54,7 +55,7 @@ class HangLimits:
 
     def note_timeout(self, step: int, limit: float, now: float) -> None:
         """Call it when ranks that may only have been slow were ended under `limit`."""
-        if limit < self.settings.startup_seconds:
+        if limit < self.settings().startup_seconds:
             self._replayed_step = step
             self._raised_to = 2 * limit
             self._needed_at = now

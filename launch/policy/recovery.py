@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ...run.journal.events import Incident
-from ...run.settings import Settings
+from ...run.schedule.in_force import CurrentSettings
 from ...run.workload import TRAINER, Workload
 from ..diagnosis import advice_for
 from ..history import NodeRecord
@@ -40,7 +40,7 @@ class RecoveryPolicy:
     """Decides what follows each interruption, from the incidents and stalls of this job so far."""
 
     def __init__(
-        self, settings: Settings, workload: Workload = TRAINER, *, can_requeue: bool
+        self, settings: CurrentSettings, workload: Workload = TRAINER, *, can_requeue: bool
     ) -> None:
         """`can_requeue` says whether another job could take the run on."""
         self._settings = settings
@@ -65,7 +65,7 @@ class RecoveryPolicy:
         A run of another size can load only from disk. So a caller that gets a decision to grow
         must save first, and if it cannot, must ask again with `can_save=False`.
         """
-        decision = decide(self._settings, why, self._situation(nodes, now, step))
+        decision = decide(self._settings(), why, self._situation(nodes, now, step))
         if decision.short_of_nodes and self._can_requeue:
             reason = "too few nodes are left in this job"
             if decision.strike:
@@ -81,7 +81,7 @@ class RecoveryPolicy:
 
     def may_swap(self, swap: PlannedRestart, nodes: NodeSummary, *, now: float, step: int) -> bool:
         """Whether the node that `swap` names should be replaced now."""
-        return may_swap(self._settings, swap, self._situation(nodes, now, step))
+        return may_swap(self._settings(), swap, self._situation(nodes, now, step))
 
     def record(self, incident: Incident) -> None:
         """Remembers an incident for later decisions, which read its time `t`."""

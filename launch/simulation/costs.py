@@ -96,7 +96,7 @@ def settle_costs(
         "nccl": (15 * math.sqrt(settings.ranks / 1024), "assumed: 15 s · √(GPUs / 1,024)"),
         "notice": (5.0, "assumed"),
         "notice_hang": (
-            HangLimits(watchdog).seconds(["training"], 1, step),
+            HangLimits(lambda: watchdog).seconds(["training"], 1, step),
             "the watchdog's limit",
         ),
         "notice_silence": (watchdog.node_seconds, "watchdog.node_seconds"),

@@ -92,7 +92,7 @@ class _Replay:
         costs, last_step = self._costs, self._scenario.last_step
         while self._faults and self._faults[0].at < self._now:
             self._faults.popleft()
-        policy = RecoveryPolicy(self._settings, can_requeue=True)
+        policy = RecoveryPolicy(lambda: self._settings, can_requeue=True)
         nodes = SimulatedNodes(self._settings, self._names, self._faults, costs.repair)
         yield from (ev.NodeJoined(node, _NO_PROCESS, t=self._now) for node in nodes.spares)
         limit = self._now + (costs.time_limit or math.inf) - costs.ending

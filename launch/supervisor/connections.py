@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import msgspec
 
+from ...run.settings import Settings
 from ...run.system.processes import ProcessId
 from .. import protocol as wire
 from ..channel import HANDSHAKE_SECONDS, Address, Channel, allow_many_connections
@@ -73,8 +74,9 @@ class AgentConnections:
         self.on_sigterm: Callable[[str], None] = lambda node: None
         self.awake_since = clock.monotonic()
         """The end of the supervisor's own last stall. Silence before it proves nothing."""
+        self.node_seconds: Callable[[], float] = lambda: node_seconds
+        """Gives that limit. Whoever knows the settings in force replaces it."""
         self._scheduler = scheduler
-        self._node_seconds = node_seconds
         self._listen = listen
         self._agents = {node: _Agent() for node in scheduler.nodes}
         self._ticked_at = clock.monotonic()
@@ -122,6 +124,10 @@ class AgentConnections:
             if connection := self._connection(node):
                 connection.channel.send(message)
 
+    def announce_settings(self, settings: Settings) -> None:
+        """Tells every connected agent the settings in force. Call it whenever they have changed."""
+        self.send(self._agents, wire.SetSettings(settings.model_dump_json()))
+
     async def ask[T: wire.ControlMessage](
         self,
         requests: Mapping[str, wire.ControlMessage],
@@ -164,7 +170,7 @@ class AgentConnections:
 
     def is_lost_alone(self, node: str) -> bool:
         """Whether its loss singles the node out, rather than a switch or the supervisor's link."""
-        now, near = clock.monotonic(), self._node_seconds / 2
+        now, near = clock.monotonic(), self.node_seconds() / 2
         lost_at = {name: agent.loss.at for name, agent in self._agents.items() if agent.loss}
         then = lost_at.get(node, now)  # it may be asked minutes later
         gone = sum(abs(then - when) <= near for when in lost_at.values())
@@ -211,7 +217,7 @@ class AgentConnections:
         self._ticked_at = now
         for node, connection in self._connections().items():
             silent = now - max(connection.heard_at, self.awake_since)
-            if silent > self._node_seconds:
+            if silent > self.node_seconds():
                 self.lose(node, f"its agent has been silent for {silent:.1f} s")
         for node in self.awaited:
             if self._scheduler.has_exited(node):

@@ -56,6 +56,7 @@ class SupervisedRun:
             services, scheduler, connections, _history_folder(settings, scheduler)
         )
         self._requests = RequestHandler(services, connections, self.shutdown, self._pool)
+        connections.node_seconds = lambda: services.settings.watchdog.node_seconds
         connections.on_sigterm = self.shutdown.note_sigterm
 
     async def run(self, past: RunState) -> Ended:

@@ -30,7 +30,7 @@ async def recover_previous_job(
         )
         journal.write(_incident_for_death(past, records, journal.now(), shutdown.can_requeue))
     try:
-        open_store = partial(CheckpointStore, services.settings, journal, starts_jobs=True)
+        open_store = partial(CheckpointStore, services.given, journal, starts_jobs=True)
         store = await services.from_storage(open_store)
         events = await services.from_storage(lambda: store.recover(past))
     except OSError as error:  # going on would discard the newest state

@@ -59,9 +59,12 @@ class RequestHandler:
         self._shutdown = shutdown
         self._pool = pool
         self._state = services.state
-        self._applier = EditApplier(services.run, services.settings, services.journal)
         self._open: dict[str, _Open] = {}
         self._lock = asyncio.Lock()
+
+    @property
+    def _applier(self) -> EditApplier:
+        return EditApplier(self._services.run, self._services.settings, self._services.journal)
 
     async def watch_for_stop(self) -> ev.Ended:
         """Watches for `outlast stop`, and returns if another supervisor has taken over.

@@ -9,6 +9,7 @@ from ...run.journal.events import Notice
 from ...run.journal.state import RunState
 from ...run.journal.writing import Journal
 from ...run.schedule import TrainingSchedule
+from ...run.schedule.in_force import SettingsInForce
 from ...run.settings import Settings
 from ...run.system.outages import once_storage_answers
 from ...run.workload import Workload
@@ -17,18 +18,29 @@ from ..waiting import Condition, Tasks, in_thread
 
 @dataclass(frozen=True)
 class Services:
-    """What is the same for a supervisor's whole life. Components pass nothing through it."""
+    """What lasts for a supervisor's whole life. Components pass nothing through it."""
 
-    settings: Settings
+    given: Settings
+    """The settings that the supervisor was started with. Read `settings` instead."""
     workload: Workload
     journal: Journal
     changes: Condition
     """Whoever changes something that another component may be waiting for notifies it."""
     tasks: Tasks
 
+    @property
+    def settings(self) -> Settings:
+        """The settings in force. They can change, so read them at each use and keep no copy."""
+        return self.current_settings()
+
+    @cached_property
+    def current_settings(self) -> SettingsInForce:
+        """Gives `settings`, for a component that is not given the services."""
+        return SettingsInForce(self.given, self.state)
+
     @cached_property
     def run(self) -> RunDirectory:
-        return RunDirectory.of(self.settings)
+        return RunDirectory.of(self.given)
 
     @property
     def state(self) -> RunState:
@@ -38,7 +50,7 @@ class Services:
     @property
     def schedule(self) -> TrainingSchedule:
         """The training schedule, with every edit that has been journalled."""
-        return self._schedules.current()
+        return self._schedules.current(self.settings)
 
     @cached_property
     def _schedules(self) -> "_ScheduleCache":
@@ -59,11 +71,10 @@ class _ScheduleCache:
     """Keeps the schedule until the next edit, since building one validates every change anew."""
 
     def __init__(self, settings: Settings, state: RunState) -> None:
-        self._settings = settings
         self._state = state
         self._schedule = TrainingSchedule.of(settings, state)
 
-    def current(self) -> TrainingSchedule:
-        if self._schedule.edits != self._state.edits:
-            self._schedule = TrainingSchedule.of(self._settings, self._state)
+    def current(self, settings: Settings) -> TrainingSchedule:
+        if self._schedule.base is not settings or self._schedule.edits != self._state.edits:
+            self._schedule = TrainingSchedule.of(settings, self._state)
         return self._schedule

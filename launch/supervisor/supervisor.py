@@ -48,7 +48,7 @@ class Supervisor:
         store: CheckpointStore,
         saved_steps: list[int],
     ) -> None:
-        settings = services.settings
+        settings, current = services.settings, services.current_settings
         self._services = services
         self._state = services.state
         self._cluster = cluster
@@ -56,11 +56,11 @@ class Supervisor:
         self._shutdown = shutdown
         self._pool = pool
         self._requests = requests
-        self._policy = RecoveryPolicy(settings, services.workload, can_requeue=shutdown.can_requeue)
+        self._policy = RecoveryPolicy(current, services.workload, can_requeue=shutdown.can_requeue)
         with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
-        tuner = IntervalTuner(settings, cluster.snapshots, with_buddies)
+        tuner = IntervalTuner(current, cluster.snapshots, with_buddies)
         self._learned = CrossAttemptState(
-            tuner, LossMonitor(settings.numerics), HangLimits(settings.watchdog)
+            tuner, self._new_loss_monitor(), HangLimits(lambda: current().watchdog)
         )
         self._saves = saves = CheckpointCommitter(
             services,
@@ -221,8 +221,10 @@ class Supervisor:
             raise
         if self._state.rewound is not rewound:
             self._in_memory = ()
-            losses = LossMonitor(self._services.settings.numerics)
-            self._learned = replace(self._learned, losses=losses)
+            self._learned = replace(self._learned, losses=self._new_loss_monitor())
+
+    def _new_loss_monitor(self) -> LossMonitor:
+        return LossMonitor(lambda: self._services.settings.numerics)
 
     async def _flush_to_disk(self, *, wait: bool = True) -> bool:
         """Writes the newest snapshots to disk before they are dropped. False if it refuses them."""

@@ -5,6 +5,7 @@ from statistics import median
 
 from ...run.link.messages import Device, Heartbeat, Phase, ProbeReply
 from ...run.saving.intervals import IntervalTuner
+from ...run.settings.schema import Watchdog as WatchdogSettings
 from ...run.text import duration
 from .. import protocol as wire
 from ..policy.hangs import (
@@ -47,13 +48,16 @@ class Watchdog:
         self._active = active
         self._tuner = tuner
         self._limits = limits
-        self._settings = services.settings.watchdog
         self._beats: dict[int, Heartbeat] = {}
         self._finished: set[int] = set()
         self._moved_at = self._probed_at = self._surveyed_at = clock.monotonic()
         self._storage_stalled_at = self._warned_of_storage_at = float("-inf")
         self._steps = self._steps_surveyed = 0
         self._slow_seconds: dict[str, float] = {}
+
+    @property
+    def _settings(self) -> WatchdogSettings:
+        return self._services.settings.watchdog
 
     def node_of(self, rank: int) -> str:
         return self._active[rank // self._services.settings.cluster.ranks_per_node]

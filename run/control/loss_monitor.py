@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -31,7 +31,8 @@ class Spike:
 class LossMonitor:
     """Compares each step's loss with the median of the recent ones."""
 
-    def __init__(self, numerics: Numerics) -> None:
+    def __init__(self, numerics: Callable[[], Numerics]) -> None:
+        """`numerics` gives the settings in force."""
         self._numerics = numerics
         self._usual: deque[float] = deque(maxlen=_WINDOW)
         self._last_step = 0
@@ -54,7 +55,7 @@ class LossMonitor:
             self._usual.append(loss)
             self._spike.clear()
             return None
-        steps = self._numerics.divergence_steps
+        steps = self._numerics().divergence_steps
         if not self._spike:
             self._spike = [loss]
             self._spike_began = self._judged_step = step
@@ -84,7 +85,7 @@ class LossMonitor:
         return Spike(f"{text}. It is falling again, so the run goes on")
 
     def _stands_out(self, loss: float, usual: float) -> bool:
-        if loss - usual <= abs(usual) * (self._numerics.spike_ratio - 1):
+        if loss - usual <= abs(usual) * (self._numerics().spike_ratio - 1):
             return False
         return loss - usual > _DEVIATIONS * median(abs(each - usual) for each in self._usual)
 

@@ -273,6 +273,18 @@ class Changed(Event, tag="changed"):
     request: str = ""
 
 
+class Adjusted(Event, tag="adjusted"):
+    """From now on, these operational settings have these values. They do not alter training."""
+
+    step: Whole
+    """The last step that had been made. A rewind beyond it leaves the values in force."""
+    values: dict[str, Any]
+    instead_of: dict[str, Any]
+    """What the run's own settings have for each key. A start that has another value overrides."""
+    by: str = ""
+    request: str = ""
+
+
 class Skipped(Event, tag="skipped"):
     """The samples that these steps would have had until now are never trained on."""
 
@@ -354,6 +366,7 @@ AnyEvent = (
     | FaultFired
     | Notice
     | Changed
+    | Adjusted
     | Rewound
     | Forked
     | Answered

@@ -15,6 +15,15 @@ _FOLD_VERSION = 1
 _KEPT_ANSWERS = 100
 
 
+@dataclass(frozen=True)
+class Adjustment:
+    """What the last `Adjusted` event for one setting said of it."""
+
+    value: Any
+    instead_of: Any
+    step: int
+
+
 @dataclass
 class RunState:
     """The result of applying each of a journal's events in order.
@@ -49,6 +58,10 @@ class RunState:
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
     edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
     """The changes and skips that make up the `TrainingSchedule`, in the order they were decided."""
+    adjustments: dict[str, Adjustment] = field(default_factory=dict)
+    """The operational settings that were changed, by dotted key. See `settings_in_force`."""
+    settings_revision: int = 0
+    """Counts the events that may have altered the settings in force."""
     rewound: ev.Rewound | None = None
     answers: dict[str, ev.Answered] = field(default_factory=dict)
     """The answers to the latest requests, by the request's name."""
@@ -163,6 +176,8 @@ class RunState:
             case ev.Changed():
                 self.edits.append(event)
                 self._note_granted(event)
+            case ev.Adjusted():
+                self._apply_adjustment(event)
             case ev.Rewound():
                 self._go_to(event.step)
                 self.rewound = event
@@ -192,6 +207,26 @@ class RunState:
         self.spare_jobs = {}
         self.spare_jobs_refused = None
         self.software |= event.software
+        self._drop_overridden(event.settings)
+
+    def _apply_adjustment(self, event: ev.Adjusted) -> None:
+        self.adjustments = self.adjustments | {
+            key: Adjustment(value, event.instead_of.get(key), event.step)
+            for key, value in event.values.items()
+        }
+        self.settings_revision += 1
+        self._note_granted(event)
+
+    def _drop_overridden(self, settings: dict[str, Any]) -> None:
+        """Ends the adjustment of each key that the user has since edited in their own settings."""
+
+        def stands(key: str, replaced: Any) -> bool:
+            section, _, name = key.partition(".")
+            return bool(settings.get(section, {}).get(name, replaced) == replaced)
+
+        adjusted = self.adjustments.items()
+        self.adjustments = {key: each for key, each in adjusted if stands(key, each.instead_of)}
+        self.settings_revision += 1
 
     def _apply_incident(self, event: ev.Incident) -> None:
         self.state = "recovering"
@@ -211,7 +246,7 @@ class RunState:
         self.step = self.furthest_step = self.saved_step = self.evaluated_step = step
         self.norms = None
 
-    def _note_granted(self, event: ev.Changed | ev.Rewound) -> None:
+    def _note_granted(self, event: ev.Changed | ev.Adjusted | ev.Rewound) -> None:
         """Counts the request as answered, so that a kill before `Answered` cannot repeat it."""
         if event.request:
             self.answers[event.request] = ev.Answered(event.request, event.by, True, "done")

@@ -6,6 +6,7 @@ from statistics import median
 
 import msgspec
 
+from ..schedule.in_force import CurrentSettings
 from ..settings import Settings
 
 # Meta's figure for its larger cluster: 6.5 failures per 1,000 node-days (arXiv:2410.21680).
@@ -71,7 +72,7 @@ def _tidy(steps: float) -> int:
 class IntervalTuner:
     """Collects recent timings of steps, snapshots and writes, and chooses `auto` intervals."""
 
-    def __init__(self, settings: Settings, snapshots: bool, with_buddies: bool) -> None:
+    def __init__(self, settings: CurrentSettings, snapshots: bool, with_buddies: bool) -> None:
         self._settings = settings
         self._snapshots = snapshots
         self._with_buddies = with_buddies
@@ -85,7 +86,8 @@ class IntervalTuner:
     ) -> "IntervalTuner":
         """Gives the tuner that a supervised run would have once it had measured these seconds."""
         cluster = settings.cluster
-        tuner = cls(settings, snapshots=True, with_buddies=cluster.nodes + cluster.spares > 1)
+        with_buddies = cluster.nodes + cluster.spares > 1
+        tuner = cls(lambda: settings, snapshots=True, with_buddies=with_buddies)
         tuner.step_seconds.extend([step] * 3)
         tuner.snapshot_seconds.extend([snapshot] * 3)
         tuner.write_seconds.append(write)
@@ -93,9 +95,10 @@ class IntervalTuner:
 
     def intervals(self, failures: int, trained_seconds: float) -> Intervals:
         """Gives the intervals to use now. One that the settings fix is given as it is."""
-        wanted = self._settings.checkpoint
+        settings = self._settings()
+        wanted = settings.checkpoint
         memory = wanted.memory_every_steps if self._snapshots else 0
-        mttf = expected_mttf(self._settings, failures, trained_seconds)
+        mttf = expected_mttf(settings, failures, trained_seconds)
         step = max(median(self.step_seconds), 1e-6) if self.step_seconds else None
         cost = median(self.snapshot_seconds) if self.snapshot_seconds else None
         if memory == "auto":

@@ -23,6 +23,7 @@ from ..journal import events as ev
 from ..journal.reading import read_events
 from ..journal.state import RunState
 from ..journal.writing import Journal
+from ..schedule.in_force import SettingsInForce
 from ..settings import Settings
 from ..settings.schema import Checkpoint
 from ..system.files import is_there, names_in
@@ -39,18 +40,24 @@ class CheckpointStore:
     """
 
     def __init__(self, settings: Settings, journal: Journal, *, starts_jobs: bool) -> None:
-        """`starts_jobs` says whether anyone will start the milestones' jobs and end their holds."""
+        """`settings` are the start's own, and the journal says what has been changed since.
+
+        `starts_jobs` says whether anyone will start the milestones' jobs and end their holds.
+        """
         self._run = RunDirectory.of(settings)
         self._journal = journal
         self._starts_jobs = starts_jobs
         self._checkpoints = self._run.checkpoints
-        self._policy = settings.checkpoint
-        self._storage_seconds = settings.watchdog.storage_seconds
+        self._settings = SettingsInForce(settings, journal.state)
         self._kept: set[int] = set()
         self._pinned: set[int] = set()
         """Both are also marked on disk, but a full disk must not cost a checkpoint its place."""
         self._rewound = journal.state.rewound
         self._device = self._run.root.stat().st_dev
+
+    @property
+    def _policy(self) -> Checkpoint:
+        return self._settings().checkpoint
 
     def recover(self, past: RunState) -> list[ev.AnyEvent]:
         """Commits what the last start left pending. Comes before all else, and can be repeated.
@@ -62,7 +69,7 @@ class CheckpointStore:
         self._mark_kept(past)
         newest = max(checkpoints.steps(), default=0)
         if left := self._complete_saves():
-            await_room(checkpoints.folder, self._storage_seconds)
+            await_room(checkpoints.folder, self._settings().watchdog.storage_seconds)
             attempt, step = left[-1]
             events += self._commit_milestones_before(step)
             if step > newest or self._is_missing_milestone(step):

@@ -56,13 +56,13 @@ class StandaloneClient(ControlClient):
         self._store = store
         self._rank = rank
         self._run = RunDirectory.of(settings)
-        self._tuner = IntervalTuner(settings, snapshots=False, with_buddies=False)
+        self._tuner = IntervalTuner(lambda: self._settings, snapshots=False, with_buddies=False)
         self._journal: Journal | None = None
         """Only rank 0 has it."""
         self._last_step = 0
         self._save_error: str | None = None
         self._saves = itertools.count()
-        self._losses = LossMonitor(settings.numerics)
+        self._losses = LossMonitor(lambda: self._settings.numerics)
         self._suspensions = Suspensions()
         self._divergence: str | None = None
         self._journal_lock = threading.Lock()

@@ -12,9 +12,8 @@ NODES = NodeSummary(["a", "b"], ["s"])
 
 
 def policy(*overrides, can_requeue=False):
-    return RecoveryPolicy(
-        load_settings("toy", ["cluster.nodes=2", *overrides]), can_requeue=can_requeue
-    )
+    settings = load_settings("toy", ["cluster.nodes=2", *overrides])
+    return RecoveryPolicy(lambda: settings, can_requeue=can_requeue)
 
 
 @pytest.mark.parametrize(("can_requeue", "action"), [(True, "requeue"), (False, "stop")])

@@ -19,7 +19,7 @@ def test_slowness_that_costs_the_run_little_is_let_be():
 
 
 def spikes(bump):
-    watch, dice = LossMonitor(Numerics(divergence_steps=50)), random.Random(0)
+    watch, dice = LossMonitor(lambda: Numerics(divergence_steps=50)), random.Random(0)
     curve = (2 + 9 * math.exp(-step / 40) + dice.gauss(0, 0.1) + bump(step) for step in range(600))
     found = [watch.observe(step, loss) for step, loss in enumerate(curve)]
     return [(step, spike.diverged) for step, spike in enumerate(found) if spike]

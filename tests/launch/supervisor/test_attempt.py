@@ -29,7 +29,7 @@ def test_a_loss_that_diverges_while_the_watchdog_looks_for_a_hang_ends_the_attem
     with supervising(settings, ["a"]) as parts:
         parts.pool.activate(["a"])
         parts.connections.ask = halt
-        tuner = IntervalTuner(settings, False, False)
+        tuner = IntervalTuner(lambda: settings, False, False)
         attempt = Attempt(
             1,
             services=parts.services,
@@ -40,7 +40,7 @@ def test_a_loss_that_diverges_while_the_watchdog_looks_for_a_hang_ends_the_attem
             saves=None,
             launcher=SimpleNamespace(launch=launch, buddies=dict),
             planner=None,
-            learned=CrossAttemptState(tuner, losses, HangLimits(settings.watchdog)),
+            learned=CrossAttemptState(tuner, losses, HangLimits(lambda: settings.watchdog)),
         )
         attempt._watchdog.look_for_hang = find_no_hang
         asyncio.run(asyncio.wait_for(attempt.run(()), PATIENCE))

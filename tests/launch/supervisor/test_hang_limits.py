@@ -27,8 +27,8 @@ class TwoNodes:
         monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = load_settings("toy", ["cluster.nodes=2", *overrides])
         self._tuner, self._limits = (
-            IntervalTuner(settings, True, True),
-            HangLimits(settings.watchdog),
+            IntervalTuner(lambda: settings, True, True),
+            HangLimits(lambda: settings.watchdog),
         )
         self._services = SimpleNamespace(
             settings=settings,

@@ -11,7 +11,7 @@ from outlast.run.settings.schema import Numerics
 
 def watch(after, noise, seed=0, steps=4000):
     """The loss is 1 until step 100, and then `after` the steps since."""
-    losses, dice, said = LossMonitor(Numerics()), random.Random(seed), []
+    losses, dice, said = LossMonitor(Numerics), random.Random(seed), []
     for step in range(1, steps):
         loss = (1.0 if step < 100 else after(step - 100)) + dice.gauss(0, noise)
         if spike := losses.observe(step, loss):

@@ -40,7 +40,7 @@ def test_the_failure_rate_follows_the_record():
 
 
 def test_auto_measures_first_and_then_follows_the_failure_rate():
-    tuner = IntervalTuner(AUTO, snapshots=True, with_buddies=True)
+    tuner = IntervalTuner(lambda: AUTO, snapshots=True, with_buddies=True)
     assert tuner.intervals(0, 0) == Intervals(memory=1, disk=0)
     tuner.step_seconds.extend([3.0] * 5)
     assert tuner.intervals(0, 15).disk == 100
@@ -53,5 +53,5 @@ def test_auto_measures_first_and_then_follows_the_failure_rate():
 
 def test_numbers_stand_and_no_memory_means_no_snapshots():
     settings = load_settings("toy", ["checkpoint.memory_every_steps=3"])
-    assert IntervalTuner(settings, True, True).intervals(9, 10) == Intervals(3, 50)
-    assert IntervalTuner(AUTO, False, True).intervals(0, 0).memory == 0
+    assert IntervalTuner(lambda: settings, True, True).intervals(9, 10) == Intervals(3, 50)
+    assert IntervalTuner(lambda: AUTO, False, True).intervals(0, 0).memory == 0
