@@ -117,7 +117,7 @@ def simulate(
     for policy, scenario in planned.scenarios.items():
         ledger = Ledger.of(replay(scenario))
         intervals = study.first_intervals(scenario)
-        outcomes.append(policy_result(policy, ledger, intervals, scenario.costs.step))
+        outcomes.append(policy_result(policy, ledger, intervals))
         if policy == study.AS_CONFIGURED:
             configured = ledger
     found: SimulationReport = {

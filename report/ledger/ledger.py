@@ -14,8 +14,9 @@ from .interruptions import Downtime, Interruption
 from .interventions import Intervention
 from .nodes import NodeUsage
 from .recovered_losses import RecoveredLosses
+from .sizes import Sizes
 from .starts import AttemptStart, FirstStepExcess
-from .steps import AttemptConstants, StepHistory, StepRecord
+from .steps import StepHistory, StepRecord
 from .suspensions import InferredSuspensions
 from .time_account import Category, TimeAccount, share
 
@@ -33,7 +34,8 @@ class Ledger:
     def __init__(self) -> None:
         self.run = RunState()
         self.time = TimeAccount()
-        self.steps = StepHistory()
+        self.sizes = Sizes()
+        self.steps = StepHistory(self.sizes.totals_for)
         self.nodes = NodeUsage()
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
@@ -73,6 +75,16 @@ class Ledger:
     def ettr(self) -> float | None:
         """The effective training time ratio: time on steps that were kept, over the wall time."""
         return share(self.seconds["productive"], self.wall_seconds)
+
+    @property
+    def goodput(self) -> float | None:
+        """The tokens kept, over those that all `cluster.nodes` would have made in the wall time.
+
+        That is the time in which full size would have made the kept tokens, over the wall time. So
+        it needs no single rate, and it equals the ETTR until the run trains on fewer nodes.
+        """
+        needed = max(self.seconds["productive"] - self.sizes.loss().seconds, 0.0)
+        return share(needed, self.wall_seconds)
 
     @property
     def is_stepless(self) -> bool:
@@ -169,6 +181,7 @@ class Ledger:
             case _ if self._activity and not self._job_ended:
                 self._spend(event.t, self._activity)
         self.nodes.apply(event, self.wall_seconds)
+        self.sizes.apply(event)
 
     def _start_job(self, event: ev.Started) -> None:
         """Divides the gap since the last job into time stopped, down and queued."""
@@ -230,7 +243,8 @@ class Ledger:
         self._activity = None
         self.starts[-1].source = event.source
         clock_offset = self.wall_seconds - self.time.clock
-        self.steps.begin_attempt(AttemptConstants.of(event, self.ranks, clock_offset))
+        self.sizes.begin_attempt(event)
+        self.steps.begin_attempt(event, self.ranks, clock_offset)
         self._inferred_suspensions = (
             None if event.reports_suspensions else InferredSuspensions(self.time)
         )
@@ -271,6 +285,8 @@ class Ledger:
         missed = max(event.seconds - self._spend(until, "suspended"), 0.0)
         if self._activity is None:
             missed = self.steps.take_surplus(missed, since=event.t - event.seconds)
+        elif self._activity == "productive":
+            self.sizes.add_stepless(-missed)
         if self._activity in (None, "productive"):
             self.time.move(missed, "productive", "suspended")
 
@@ -320,7 +336,9 @@ class Ledger:
     def _spend(self, until: float, category: Category) -> float:
         """Spends the time up to `until`, charges the open interruption and start, and gives it."""
         seconds = self.time.spend(until, category)
-        if category != "productive":
+        if category == "productive":
+            self.sizes.add_stepless(seconds)
+        else:
             self._downtime.charge(seconds)
         if category in ("startup", "restart"):
             self.starts[-1].charge(seconds)

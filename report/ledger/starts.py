@@ -100,7 +100,7 @@ class FirstStepExcess:
         usual = median(step.seconds / step.work for step in later) * first.work
         # Its waits for data and saves are already out of its productive time.
         excess = max(min(first.seconds, first.productive) - max(usual, 0.0), 0.0)
-        first.productive -= excess
+        first.adjust(-excess)
         first.warm_up = max(first.seconds - max(usual, 0.0), 0.0)
         time.move(excess, "productive", category)
         self.start.first_step = (self.start.first_step or 0.0) + excess

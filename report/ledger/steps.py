@@ -1,7 +1,7 @@
 """The steps that a run has made, and which of them still count after its rollbacks."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal
 
@@ -14,7 +14,21 @@ StepStatus = Literal["kept", "recomputed", "discarded"]
 """A step is recomputed if a rollback has undone it, and discarded if a rewind has."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class KeptTotals:
+    """Running totals of a group of kept steps, so that nobody need go through them again."""
+
+    tokens_per_step: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    """Their productive time."""
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.tokens_per_step
+
+
+@dataclass(frozen=True, slots=True)
 class AttemptConstants:
     """What an attempt's steps have in common. They share one of these, to save memory."""
 
@@ -26,17 +40,21 @@ class AttemptConstants:
     clock_offset: float = 0.0
     """What to add to a Unix time to get the run's wall time."""
     device: str | None = None
+    totals: KeptTotals = field(default_factory=KeptTotals)
+    """Those of the group to which its steps belong."""
 
     @classmethod
-    def of(cls, setup: Restored, ranks: int, clock_offset: float) -> "AttemptConstants":
+    def of(
+        cls, setup: Restored, ranks: int, clock_offset: float, totals: KeptTotals
+    ) -> "AttemptConstants":
         tokens = setup.tokens_per_step
         flops, peak_flops = tokens * setup.flops_per_token, ranks * setup.peak_flops
-        return cls(tokens, flops, ranks, peak_flops, clock_offset, setup.device)
+        return cls(tokens, flops, ranks, peak_flops, clock_offset, setup.device, totals)
 
-    def with_tokens(self, tokens: int) -> "AttemptConstants":
+    def with_tokens(self, tokens: int, totals: KeptTotals) -> "AttemptConstants":
         """Gives the same for steps of another batch size."""
         flops = self.flops / self.tokens * tokens if self.tokens else 0.0
-        return replace(self, tokens=tokens, flops=flops)
+        return replace(self, tokens=tokens, flops=flops, totals=totals)
 
 
 class StepRecord(msgspec.Struct, gc=False):
@@ -49,7 +67,7 @@ class StepRecord(msgspec.Struct, gc=False):
     ended_at: float
     attempt: int
     productive: float
-    """The wall time that the ledger gave it, less its waits for data and saves."""
+    """The wall time that the ledger gave it, less its waits for data and saves. See `adjust`."""
     span: int
     """How many steps it stands for: a script may report every tenth, the simulator thousands."""
     constants: AttemptConstants
@@ -91,6 +109,18 @@ class StepRecord(msgspec.Struct, gc=False):
         """Counts the steps that it stands for and that come after step `number`."""
         return min(self.span, self.step - number)
 
+    def adjust(self, seconds: float) -> None:
+        """Adds to a kept step's productive time, or takes from it, and keeps its totals right."""
+        self.productive += seconds
+        self.constants.totals.seconds += seconds
+
+    def set_status(self, status: StepStatus) -> None:
+        """Changes the status, and keeps its totals right."""
+        sign = (status == "kept") - (self.status == "kept")
+        self.constants.totals.steps += sign * self.span
+        self.constants.totals.seconds += sign * self.productive
+        self.status = status
+
 
 def speed_of(steps: Iterable[StepRecord]) -> Speed | None:
     """Gives the speed of these steps together, less warm-up. None if they took no time."""
@@ -110,7 +140,9 @@ def speed_of(steps: Iterable[StepRecord]) -> Speed | None:
 class StepHistory:
     """Every step that was `made`, in order, and those of them that are `kept`."""
 
-    def __init__(self) -> None:
+    def __init__(self, totals_for: Callable[[int], KeptTotals]) -> None:
+        """`totals_for` gives the totals for the present attempt's steps of so many tokens."""
+        self._totals_for = totals_for
         self.made: list[StepRecord] = []
         self.kept: list[StepRecord] = []
         self.head = 0
@@ -119,7 +151,9 @@ class StepHistory:
         self._undone: dict[int, StepRecord] = {}
         """Steps that a rollback undid and that have not been made again, by number."""
 
-    def begin_attempt(self, constants: AttemptConstants) -> None:
+    def begin_attempt(self, setup: Restored, ranks: int, clock_offset: float) -> None:
+        totals = self._totals_for(setup.tokens_per_step)
+        constants = AttemptConstants.of(setup, ranks, clock_offset, totals)
         self._constants = self._changed_constants = constants
 
     def add(self, event: Step, productive: float) -> StepRecord:
@@ -131,6 +165,9 @@ class StepHistory:
         step = StepRecord(
             number, event.loss, seconds, event.t, event.attempt, productive, span, constants
         )
+        totals = constants.totals
+        totals.steps += span
+        totals.seconds += productive
         self.made.append(step)
         self.kept.append(step)
         self.head = number
@@ -141,7 +178,7 @@ class StepHistory:
     def _constants_for(self, tokens: int) -> AttemptConstants:
         """Gives the constants for a changed batch size, and reuses them for the steps after."""
         if self._changed_constants.tokens != tokens:
-            self._changed_constants = self._constants.with_tokens(tokens)
+            self._changed_constants = self._constants.with_tokens(tokens, self._totals_for(tokens))
         return self._changed_constants
 
     def take_surplus(self, most: float, since: float) -> float:
@@ -152,7 +189,7 @@ class StepHistory:
         taken = 0.0
         for step in takewhile(lambda step: step.ended_at >= since, reversed(self.kept)):
             surplus = min(max(step.productive - step.seconds, 0.0), most - taken)
-            step.productive -= surplus
+            step.adjust(-surplus)
             taken += surplus
         return taken
 
@@ -161,7 +198,7 @@ class StepHistory:
         undone = []
         while self.kept and self.kept[-1].step > number:
             step = self.kept.pop()
-            step.status = "recomputed"
+            step.set_status("recomputed")
             self._undone[step.step] = step
             undone.append(step)
         self.head = min(self.head, number)
@@ -174,7 +211,7 @@ class StepHistory:
         """
         discarded = self.undo_after(number)
         for step in discarded:
-            step.status = "discarded"
+            step.set_status("discarded")
         self._undone = {end: step for end, step in self._undone.items() if end <= number}
         return discarded
 
@@ -187,7 +224,7 @@ class StepHistory:
         for end in sorted(end for end in self._undone if self.head < end <= number):
             if end - self._undone[end].span >= self.head:
                 step = self._undone.pop(end)
-                step.status = "kept"
+                step.set_status("kept")
                 self.head = end
                 self.kept.append(step)
                 regained.append(step)

@@ -37,7 +37,7 @@ class InferredSuspensions:
         usual = self._usual_pace * step.work
         if _outlasts_limit(step.productive, usual):
             suspended = step.productive - usual
-            step.productive = usual
+            step.adjust(-suspended)
             self._time.move(suspended, "productive", "suspended")
             step.seconds = min(step.seconds, usual + event.data_seconds + event.save_seconds)
             self._doubtful = suspended if step_seconds(event) < suspended else 0.0
@@ -57,7 +57,7 @@ class InferredSuspensions:
         else:
             seconds = max(min(computing - step.productive, self._doubtful), 0.0)
             self._doubtful -= seconds
-            step.productive += seconds
+            step.adjust(seconds)
             self._time.move(seconds, "suspended", "productive")
 
 

@@ -1,6 +1,6 @@
 """Advises the one change that would gain most: the remedy for the largest loss of time."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 from ...run.settings import Settings
 from ...run.text import duration, plural
@@ -18,7 +18,7 @@ def best_advice(ledger: Ledger, settings: Settings | None) -> Advice | None:
     if not seconds["productive"]:
         return None
     worst = max((each for each in CATEGORIES if each != "productive"), key=seconds.__getitem__)
-    slowed = _lost_to_shrinking(ledger)
+    slowed = ledger.sizes.loss().seconds
     if max(slowed, seconds[worst]) < _WORTH_MENTIONING * wall:
         return None
     if slowed > seconds[worst]:
@@ -26,22 +26,6 @@ def best_advice(ledger: Ledger, settings: Settings | None) -> Advice | None:
         return Advice(loss="shrinking", share=slowed / wall, text=text)
     text = _remedy(worst, ledger, settings or Settings())
     return Advice(loss=worst, share=seconds[worst] / wall, text=text)
-
-
-def _lost_to_shrinking(ledger: Ledger) -> float:
-    """Gives the seconds that steps on fewer nodes took beyond the pace at full size.
-
-    ETTR does not show them, since a slower step is productive all the same.
-    """
-    if not any(each.incident.action == "shrink" for each in ledger.interruptions):
-        return 0.0
-    seconds: dict[int, float] = defaultdict(float)
-    work: Counter[int] = Counter()
-    for step in ledger.kept_steps:
-        seconds[step.constants.ranks] += step.productive
-        work[step.constants.ranks] += step.work
-    most = max(work, default=0)
-    return sum(seconds[ranks] - work[ranks] * seconds[most] / work[most] for ranks in work)
 
 
 def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:

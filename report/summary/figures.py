@@ -28,7 +28,7 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
     """Gives all the run's figures. `price` is in dollars per GPU-hour."""
     steps, restored, seconds = ledger.kept_steps, ledger.run.restored, ledger.seconds
     settings = _settings(ledger)
-    speed = speed_of(steps)
+    speed, shrinking = speed_of(steps), ledger.sizes.loss()
     counts_tokens = ledger.run.workload.uses_recipe or (restored and restored.tokens_per_step)
     software = ledger.job_started.software if ledger.job_started else {}
     return {
@@ -46,6 +46,9 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
             seconds["productive"] + seconds["discarded"], ledger.wall_seconds
         ),
         "ettr_is_upper_bound": ledger.is_stepless,
+        "goodput": ledger.goodput,
+        "goodput_is_estimated": shrinking.is_estimated,
+        "shrinking_seconds": shrinking.seconds,
         "step_seconds": speed.step_seconds if speed else None,
         "tokens_per_second": speed.tokens_per_second if speed else None,
         **_mfu_fields(ledger, settings, speed),

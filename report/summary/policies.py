@@ -8,12 +8,10 @@ from .schema import PolicyResult, SimulationReport
 from .text import figure_rows, rows_text, table_text
 
 
-def policy_result(
-    policy: str, ledger: Ledger, intervals: Intervals, step_seconds: float
-) -> PolicyResult:
-    """Sums up one simulated run. `step_seconds` is a step's time at full size, with no waits."""
+def policy_result(policy: str, ledger: Ledger, intervals: Intervals) -> PolicyResult:
+    """Sums up one simulated run."""
     job, costs = ledger.nodes.jobs[0], cost_fields(ledger, None)
-    ideal_seconds = ledger.steps.head * step_seconds
+    goodput = ledger.goodput or 0.0
     paid_seconds = costs["gpu_hours"]["paid"] * 3600 / (job.wanted_nodes * job.ranks_per_node)
     return {
         "policy": policy,
@@ -22,23 +20,24 @@ def policy_result(
         "disk_every_steps": intervals.disk,
         "ettr": ledger.ettr or 0.0,
         "paid_share": costs["paid_share"] or 0.0,
-        "speed": ideal_seconds / ledger.wall_seconds if ideal_seconds else 0.0,
-        "value": ideal_seconds / paid_seconds if ideal_seconds else 0.0,
+        "goodput": goodput,
+        "value": goodput * ledger.wall_seconds / paid_seconds if goodput else 0.0,
         "jobs": len(ledger.nodes.jobs),
     }
 
 
 def recommendations(results: list[PolicyResult], paced: str) -> list[str]:
-    """Names the fastest policy and the cheapest, and gives the intervals of the one named `paced`.
+    """Names the policy with most goodput and the cheapest, and gives the intervals of `paced`.
 
     The first result must be that of the settings as they are. It wins a tie.
     """
     now = results[0]
-    if not any(each["speed"] for each in results):
+    if not any(each["goodput"] for each in results):
         return ["No policy keeps a single step."]
-    fastest = max(results, key=lambda each: each["speed"])
+    fastest = max(results, key=lambda each: each["goodput"])
     cheapest = max(results, key=lambda each: each["value"])
-    faster, cheaper = _gain(fastest["speed"], now["speed"]), _gain(cheapest["value"], now["value"])
+    faster = _gain(fastest["goodput"], now["goodput"])
+    cheaper = _gain(cheapest["value"], now["value"])
     lines = [
         f"Fastest: {_named(fastest)}, {faster} steps per day.",
         f"Cheapest: {_named(cheapest)}, {cheaper} steps per GPU-hour.",
@@ -83,11 +82,11 @@ def simulation_text(report: SimulationReport) -> str:
         **figure_rows(report),
         "incidents": [f"{plural(len(failures), 'failure')}, {duration(down)} down for each"],
     }
-    table = [["policy", "snapshot", "checkpoint", "jobs", "ETTR", "speed", "per GPU-hour"]] + [
+    table = [["policy", "snapshot", "checkpoint", "jobs", "ETTR", "goodput", "per GPU-hour"]] + [
         [
             each["policy"],
             *(f"{each[name]:,}" for name in ("memory_every_steps", "disk_every_steps", "jobs")),
-            *(percent(each[name]) for name in ("ettr", "speed", "value")),
+            *(percent(each[name]) for name in ("ettr", "goodput", "value")),
         ]
         for each in report["policies"]
     ]

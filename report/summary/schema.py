@@ -207,6 +207,9 @@ class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     ettr_without_queue: float | None
     ettr_with_discarded: float | None
     ettr_is_upper_bound: bool
+    goodput: float | None
+    goodput_is_estimated: bool
+    shrinking_seconds: float
     step_seconds: float | None
     tokens_per_second: float | None
     flops_per_token: float | None
@@ -245,10 +248,9 @@ class PolicyResult(TypedDict):
     disk_every_steps: int
     ettr: float
     paid_share: float
-    speed: float
-    """Steps kept, as a share of those that a run with no loss at all would make in the time."""
+    goodput: float
     value: float
-    """The same for the GPU-hours that were paid for. Unlike ETTR, both fall if the run shrinks."""
+    """The tokens kept, over those that all the GPU-hours paid for would make with nothing lost."""
     jobs: int
 
 

@@ -55,7 +55,7 @@ def simulate(gpus, failures, overrides="", costs=""):
     study = plan_study(settings, find_card("h100"), parse_costs(costs.split()), failures)
     scenario = study.scenarios[AS_CONFIGURED]
     ledger = Ledger.of(replay(scenario))
-    return ledger, policy_result("", ledger, first_intervals(scenario), scenario.costs.step)
+    return ledger, policy_result("", ledger, first_intervals(scenario))
 
 
 def downtime(ledger):
@@ -63,11 +63,11 @@ def downtime(ledger):
     return sum(seconds) / len(seconds)
 
 
-print("| ETTR (speed), % |", " | ".join(f"{gpus:,} GPUs, {name}" for gpus, name in COLUMNS), "|")
+print("| ETTR (goodput), % |", " | ".join(f"{gpus:,} GPUs, {name}" for gpus, name in COLUMNS), "|")
 print("|---" * (len(COLUMNS) + 1) + "|")
 for name, row in ROWS.items():
     results = (simulate(gpus, failures, *row)[1] for (gpus, _), failures in COLUMNS.items())
-    cells = (f"{100 * each['ettr']:.2f} ({100 * each['speed']:.1f})" for each in results)
+    cells = (f"{100 * each['ettr']:.2f} ({100 * each['goodput']:.1f})" for each in results)
     print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 goal = COLUMNS[1024, "0.33 d"]

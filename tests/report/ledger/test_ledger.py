@@ -170,6 +170,12 @@ def test_a_journal_cut_anywhere_accounts_for_the_time_on_its_clock(seed):
             assert elapsed == pytest.approx(last.t - began, abs=1e-6)
             starting = ledger.seconds["startup"] + ledger.seconds["restart"]
             assert sum(each.seconds for each in ledger.starts) == pytest.approx(starting, abs=1e-6)
+            totals = {id(s.constants.totals): s.constants.totals for s in ledger.steps.made}
+            kept = sum(step.productive for step in ledger.kept_steps)
+            assert sum(each.seconds for each in totals.values()) == pytest.approx(kept, abs=1e-6)
+            assert sum(each.steps for each in totals.values()) == sum(
+                step.span for step in ledger.kept_steps
+            )
 
 
 def test_a_journal_cut_at_any_byte_is_that_of_its_whole_lines(tmp_path):
@@ -194,7 +200,7 @@ def test_events_in_any_order_with_any_times_still_make_a_report():
         found = build_report(ledger, price=2)
         assert min(found["seconds"].values()) >= 0
         assert sum(found["seconds"].values()) == pytest.approx(found["wall_seconds"], abs=1e-6)
-        shares = [found[name] for name in ("ettr", "ettr_without_queue", "paid_share")]
+        shares = [found[name] for name in ("ettr", "ettr_without_queue", "goodput", "paid_share")]
         assert all(share is None or 0 <= share <= 1 for share in shares)
         assert (found["ettr"] is None) == (found["wall_seconds"] == 0)
         for start in (each for each in found["starts"] if each["phases"]):
