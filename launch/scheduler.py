@@ -1,6 +1,6 @@
 """What the supervisor needs from whatever gives it nodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -8,8 +8,10 @@ from ..run.control.opening import ScheduledJob
 from ..run.errors import UserError
 from .channel import Address
 from .history import Exclusions as Exclusions
+from .policy.moving import QueueForecast
 
 JobEndReason = Literal["time_limit", "preempted", "node_lost", "cancelled"]
+FullSizeState = Literal["waiting", "over_quota", "started", "cancelled", "ended"]
 
 
 class SchedulerBusy(UserError):
@@ -68,6 +70,30 @@ class Job(ScheduledJob, Protocol):
 
     def end_run_here(self) -> None:
         """Lets no job follow this one."""
+
+    def forecast_full_size(
+        self, held: Collection[str], exclude: Exclusions, within_quota: bool
+    ) -> QueueForecast:
+        """Asks how a full-size job would fare while the run has the `held` nodes.
+
+        `within_quota` is False if a quota is known to keep it from starting beside this job.
+        """
+
+    def queue_full_size(self, exclude: Exclusions, wait_limit: float | None) -> str:
+        """Makes the next job a full-size one that avoids these nodes, and gives its id.
+
+        With no `wait_limit` it may start beside this job, and then waits for `hand_over`. With one
+        it follows this job, and settles for any size after so many seconds.
+        """
+
+    def full_size_state(self) -> FullSizeState:
+        """Asks how that job stands."""
+
+    def successor_has_started(self) -> bool:
+        """Whether that job has said that it is ready. It does not ask the batch system."""
+
+    def withdraw_full_size(self) -> None:
+        """Cancels that job, so that another may follow this one."""
 
 
 class Scheduler(Protocol):

@@ -62,8 +62,8 @@ class RecoveryPolicy:
     ) -> Decision:
         """Decides what to do about an interruption of `step`. It changes nothing.
 
-        A run of another size can load only from disk. So a caller that gets a decision to grow
-        must save first, and if it cannot, must ask again with `can_save=False`.
+        A run of another size can load only from disk. So a caller that gets a decision to grow or
+        to move must save first, and if it cannot, must ask again with `can_save=False`.
         """
         decision = decide(self._settings(), why, self._situation(nodes, now, step))
         if decision.short_of_nodes and self._can_requeue:
@@ -71,6 +71,8 @@ class RecoveryPolicy:
             if decision.strike:
                 reason = f"it keeps failing on {decision.strike[0]}, which this job cannot spare"
             return replace(decision, action="requeue", reason=reason)
+        if why.leaves_job and can_save:
+            return Decision("requeue", reason="the run moves to a full-size job")
         size = len(nodes.active)
         if len(decision.active) > size and not can_save:
             # At its present size the run goes on from memory, and it grows when it can save.

@@ -27,6 +27,11 @@ class Verdict:
     """It rests on findings, which are weighed against other nodes' before any is recorded."""
 
     @property
+    def leaves_job(self) -> bool:
+        """A failure never asks for another job, though the policy may decide on one."""
+        return False
+
+    @property
     def suspect(self) -> str | None:
         """The node that it points to, if it points to just one."""
         return self.nodes[0] if len(self.nodes) == 1 else None
@@ -53,6 +58,8 @@ class PlannedRestart:
     """The slow rank, if the node is swapped for one."""
     by_health_check: bool = False
     """The node is swapped for a finding."""
+    leaves_job: bool = False
+    """The run moves to a full-size job."""
 
     @property
     def nodes(self) -> tuple[str, ...]:

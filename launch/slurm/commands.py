@@ -75,8 +75,8 @@ def means_busy(message: str) -> bool:
     return bool(_BUSY.search(message))
 
 
-def call_once(*command: str, seconds: float | None = None) -> str:
-    """Runs a command and gives its output. Raises `SlurmBusy` or `SlurmRefused`.
+def call_once(*command: str, seconds: float | None = None, errors: bool = False) -> str:
+    """Runs a command and gives its output, or its `errors`. Raises `SlurmBusy` or `SlurmRefused`.
 
     `run_command` would not do: this must remove variables, keep all of a large cluster's output,
     and tell a time-out from a missing program.
@@ -100,7 +100,7 @@ def call_once(*command: str, seconds: float | None = None) -> str:
     except OSError as error:
         raise SlurmRefused(f"cannot run {command[0]}: {error.strerror}. Is Slurm here?") from None
     if done.returncode == 0:
-        return done.stdout
+        return done.stderr if errors else done.stdout
     message = " ".join(done.stderr.split()) or f"status {done.returncode}"
     # The SIGTERM that ends a job reaches this command too.
     kind = SlurmBusy if done.returncode < 0 or means_busy(message) else SlurmRefused

@@ -2,15 +2,17 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.settings import Settings
-from ..scheduler import Exclusions, JobCancelled, JobStatus
+from ..policy.moving import QueueForecast
+from ..scheduler import Exclusions, FullSizeState, JobCancelled, JobStatus
 from .batch_script import SUBMISSION
 from .commands import retry_forever
+from .full_size import forecast_full_size
 from .job_chain import JobChain, forget_job_chain
 from .queue import JobRecord, find_job
 from .site import drained
@@ -50,7 +52,14 @@ class SlurmJob:
             self.submission.freeze(with_job_options(self._settings, self.record), script)
             if not self.restarts:
                 forget_job_chain(self._run, self.id)
+        if self.restarts:  # one that its earlier start queued would wait for a hand-over
+            self._job_chain.withdraw_full_size()
         self.agents_done.unlink(missing_ok=True)
+
+    def await_turn(self) -> None:
+        """Returns once the run is this job's, if it has started beside the job that queued it."""
+        if self.was_submitted:
+            self._job_chain.await_turn()
 
     def is_unwanted(self) -> bool:
         """Whether this job was queued to follow one that the user then cancelled."""
@@ -87,6 +96,23 @@ class SlurmJob:
 
     def end_run_here(self) -> None:
         self._job_chain.end_run_here()
+
+    def forecast_full_size(
+        self, held: Collection[str], exclude: Exclusions, within_quota: bool
+    ) -> QueueForecast:
+        return forecast_full_size(self.submission, held, exclude, within_quota)
+
+    def queue_full_size(self, exclude: Exclusions, wait_limit: float | None) -> str:
+        return self._job_chain.queue_full_size(exclude, wait_limit)
+
+    def full_size_state(self) -> FullSizeState:
+        return self._job_chain.full_size_state()
+
+    def successor_has_started(self) -> bool:
+        return self._job_chain.successor_has_started()
+
+    def withdraw_full_size(self) -> None:
+        self._job_chain.withdraw_full_size()
 
     def end(self) -> None:
         """Cancels this job, and leaves its successor to go on."""

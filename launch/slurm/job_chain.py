@@ -5,10 +5,15 @@ since Slurm holds a requeued one back for two minutes.
 
 A job's supervisor and its sentinels may all try to queue it at once. They agree through a claim,
 the folder `jobs/after-JOB`: whoever creates it submits, and writes the id there for the others.
+
+The successor of a shrunken run may be a full-size job with no dependency. That one starts beside
+its predecessor, says so in the claim, and touches nothing until it has been handed the run.
 """
 
 import contextlib
+import itertools
 import shutil
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,13 +24,16 @@ import msgspec
 from ...run.control.opening import stop_waiting
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.pulse import live_owner
+from ...run.journal.reading import epochs
 from ...run.pretrained.fetching import fetch_weights
 from ...run.settings import Settings
 from ...run.system.files import is_there, names_in, write_atomically
 from ...run.system.logs import log
 from ...run.workload import Workload
-from ..scheduler import Exclusions, JobCancelled, JobEndReason
+from ..scheduler import Exclusions, FullSizeState, JobCancelled, JobEndReason
 from .commands import CALL_SECONDS, SlurmBusy, SlurmRefused, call, call_once
+from .full_size import waits_for_our_share
 from .images import fetch_image
 from .queue import JobRecord, find_job, jobs_from
 from .resizing import cancel_resizers, is_adjustable
@@ -39,6 +47,10 @@ _EPILOG_MINUTES = 30
 # Marks a job that Outlast itself cancelled. It is a file of its own, since a slower sentinel may
 # write the record again.
 _ENDED_BY_US = "ended-by-outlast"
+# Marks a full-size successor that has started, and waits for the run.
+_STARTED = "successor-started"
+_TURN_SECONDS = 0.5
+_LOOKS_PER_SLURM_CALL = 20
 
 
 class SuccessorRecord(msgspec.Struct):
@@ -50,6 +62,8 @@ class SuccessorRecord(msgspec.Struct):
     """The successor only waits, or has been given the run, or has been cancelled."""
     stalled_at: int | None = None
     """The furthest step, if this job got no further than the one before."""
+    move: Literal["beside", "after"] | None = None
+    """Set for a full-size successor, which starts beside this job or after it."""
     version: Literal[1] = 1
 
 
@@ -111,6 +125,8 @@ class JobChain:
         self._claim = self._run.jobs / f"after-{job}"
         self._grace_ends = 0.0
         self._made_claim = False
+        self._lock = threading.RLock()
+        """A supervisor's calls come from several threads, and may outlast whoever made them."""
 
     def ending(self, job: JobRecord) -> JobEndReason | None:
         """Gives why this job is being ended, judging by its record and those seen before."""
@@ -133,28 +149,107 @@ class JobChain:
         ended_by_us = is_there(self._claim.with_name(f"after-{job}") / _ENDED_BY_US)
         return not ended_by_us and _final_state(job).startswith("CANCELLED")
 
-    def queue(self, exclude: Exclusions) -> str:
-        """Makes sure that the successor waits and will avoid these nodes, and gives its id."""
-        if successor := self._claim_or_read().successor:
-            waiting = find_job(successor)
-            if waiting is None or waiting["State"] == "CANCELLED":
-                raise JobCancelled(f"its next job, {successor}, was cancelled")
-            if exclude.nodes:
-                _update(successor, *self._submission.scontrol_changes(exclude, resized=True))
+    def await_turn(self) -> None:
+        """Returns once the job that queued this one has let go of the run, or has ended."""
+        if (found := self.predecessor()) is None or found[1].move != "beside":
+            return
+        job = found[0]
+        claim = self._claim.with_name(f"after-{job}")
+        log.info(f"job {self._job} is ready to take the run over from job {job}")
+        handed_over_at = None
+        for look in itertools.count():
+            with contextlib.suppress(OSError):  # an exit would leave the run with no next job
+                record = _read(claim)
+                if record is None or record.successor != self._job or record.state == "called_off":
+                    return
+                (claim / _STARTED).touch()
+                if record.state == "handed_over":
+                    # The supervisor has yet to journal its end, unless it has died.
+                    handed_over_at = handed_over_at or time.monotonic()
+                    is_overdue = time.monotonic() - handed_over_at > 60 * _COMPLETING_MINUTES
+                    journal = self._run.journal
+                    if is_overdue or not live_owner(journal, max(epochs(journal))):
+                        return
+                if look % _LOOKS_PER_SLURM_CALL == 0 and _has_left_its_nodes(job, claim):
+                    return
+            time.sleep(_TURN_SECONDS)
+
+    def queue_full_size(self, exclude: Exclusions, wait_limit: float | None) -> str:
+        """Makes the successor a full-size job that avoids these nodes, and gives its id.
+
+        With a `wait_limit` it follows this job, and is widened to the usual sizes after so long.
+        """
+        with self._lock:
+            record = _read(self._claim) or SuccessorRecord()
+            if record.state != "queued":
+                raise JobCancelled(f"job {self._job} is ending")
+            if record.successor and record.move:
+                _update(record.successor, f"ExcNodeList={self._submission.exclusion(exclude)}")
+                return record.successor
+            if record.successor and not record.move:
+                _refuse_if_cancelled(record.successor)
+            # Submitted first, so that a refusal leaves a job that was queued ahead in its place.
+            options = [] if wait_limit is None else [self._dependency()]
+            successor = self._submit(exclude, *options, full_size=True, replacing=record.successor)
+            self._claim.mkdir(exist_ok=True)
+            (self._claim / _STARTED).unlink(missing_ok=True)
+            try:
+                self._write(SuccessorRecord(successor, move="after" if options else "beside"))
+            except OSError:
+                call("scancel", successor)
+                raise
+            if record.successor:
+                call("scancel", record.successor)
+                cancel_resizers([record.successor])
+            if wait_limit is not None:
+                self._submission.resizer(successor).queue_widening(wait_limit, *options)
             return successor
-        try:
-            # A job that has handed the run on may linger, as when its nodes have died.
-            earlier = [job for job, record in self._records().items() if record.successor]
-            own = find_job(self._job)
-            address = own.address if own else self._job
-            successor = self._submission.submit(
-                exclude, f"--dependency=afterany:{address}", besides=[self._job, *earlier]
-            )
-        except Exception:
-            self._write(SuccessorRecord())
-            raise
-        self._write(SuccessorRecord(successor))
-        return successor
+
+    def full_size_state(self) -> FullSizeState:
+        """Asks how the full-size successor stands."""
+        record = _read(self._claim)
+        if not (record and record.successor and record.state == "queued"):
+            return "ended"
+        job = find_job(record.successor)
+        if job is None or job.has_ended:
+            return "cancelled" if job and job["State"] == "CANCELLED" else "ended"
+        if job.is_live and not job["PreemptTime"] and self.successor_has_started():
+            return "started"
+        (self._claim / _STARTED).unlink(missing_ok=True)  # Slurm may have requeued it
+        return "over_quota" if waits_for_our_share(job["Reason"]) else "waiting"
+
+    def successor_has_started(self) -> bool:
+        return is_there(self._claim / _STARTED)
+
+    def withdraw_full_size(self) -> None:
+        """Cancels a full-size successor, and gives up the claim so that another may be queued."""
+        with self._lock:
+            if (record := _read(self._claim)) and record.move and record.state != "handed_over":
+                self._cancel_successor()
+                (self._claim / "record.json").unlink()
+                shutil.rmtree(self._claim, ignore_errors=True)
+                self._made_claim = False
+
+    def queue(self, exclude: Exclusions) -> str:
+        """Makes sure that a successor can follow this job without these nodes, and gives its id."""
+        with self._lock:
+            record = self._claim_or_read()
+            if record.successor and record.move:
+                if self._keep_full_size(record.successor, record, exclude):
+                    return record.successor
+                call("scancel", record.successor)
+            elif successor := record.successor:
+                _refuse_if_cancelled(successor)
+                if exclude.nodes:
+                    _update(successor, *self._submission.scontrol_changes(exclude, resized=True))
+                return successor
+            try:
+                successor = self._submit(exclude, self._dependency())
+            except Exception:
+                self._write(SuccessorRecord())
+                raise
+            self._write(SuccessorRecord(successor))
+            return successor
 
     def hand_over(self, exclude: Exclusions, stalled_at: int | None) -> str:
         """Gives the run to the job that goes on with it, and gives that job's id.
@@ -185,13 +280,16 @@ class JobChain:
                 return self._requeue(job, exclude, stalled_at, requeued)
             except SlurmRefused as second:
                 raise SlurmRefused(f"{error}, and {second}") from None
-        self._write(SuccessorRecord(successor, "handed_over", stalled_at))
+        move = (_read(self._claim) or SuccessorRecord()).move
+        self._write(SuccessorRecord(successor, "handed_over", stalled_at, move))
         note_queued(self._run, successor)
         if requeued:
             self.end_job()
         else:
             minutes = int(job.seconds("TimeUsed") // 60) + self._minutes_to_complete()
-            _update(successor, f"Dependency=afterany:{job.address}?after:{job.address}+{minutes}")
+            if not (move and self.successor_has_started()):
+                after = f"afterany:{job.address}?after:{job.address}+{minutes}"
+                _update(successor, f"Dependency={after}")
             if job["PreemptTime"]:  # or Slurm would requeue it as the grace time ends
                 _update(job.address, "Requeue=0")
         return successor
@@ -200,7 +298,8 @@ class JobChain:
         """Lets no job follow this one, unless a sentinel has already handed the run over."""
         if self._handed_over_to():
             return
-        self._cancel_successor()
+        with self._lock:
+            self._cancel_successor()
         if (job := find_job(self._job)) and job.was_requeued(self._restarts):
             call("scancel", job.address)
 
@@ -211,6 +310,43 @@ class JobChain:
             if is_there(self._claim):
                 (self._claim / _ENDED_BY_US).touch()
             call("scancel", job.address)
+
+    def _submit(
+        self,
+        exclude: Exclusions,
+        *options: str,
+        full_size: bool = False,
+        replacing: str | None = None,
+    ) -> str:
+        # A job that has handed the run on may linger, as when its nodes have died.
+        earlier = [job for job, record in self._records().items() if record.successor]
+        besides = [self._job, *earlier, *filter(None, [replacing])]
+        return self._submission.submit(exclude, *options, besides=besides, full_size=full_size)
+
+    def _dependency(self) -> str:
+        own = find_job(self._job)
+        return f"--dependency=afterany:{own.address if own else self._job}"
+
+    def _keep_full_size(self, successor: str, record: SuccessorRecord, exclude: Exclusions) -> bool:
+        """Readies a full-size successor for this job's end. False if another must be queued.
+
+        One that still waits beside this job keeps its place in the queue. But no run will be
+        training meanwhile, so it must settle for the usual sizes.
+        """
+        job = find_job(successor)
+        if job is None or record.state == "called_off" or not (job.is_live or job.is_pending):
+            return False
+        if job.is_live:
+            return True
+        dependency = self._dependency()
+        _update(successor, f"ExcNodeList={self._submission.exclusion(exclude)}")
+        if record.move == "after":
+            return True
+        _update(successor, dependency.replace("--dependency", "Dependency"))
+        cancel_resizers([successor])
+        if self._submission.resizer(successor).widen(dependency):
+            return True
+        return (job := find_job(successor)) is not None and job.is_live
 
     def _minutes_to_complete(self) -> int:
         """Gives how long the successor should wait for this job to leave its nodes."""
@@ -247,7 +383,7 @@ class JobChain:
 
     def _cancel_successor(self) -> None:
         if (record := _read(self._claim)) and record.successor:
-            self._write(SuccessorRecord(record.successor, "called_off"))
+            self._write(SuccessorRecord(record.successor, "called_off", move=record.move))
             call("scancel", record.successor)
             cancel_resizers([record.successor])
 
@@ -294,6 +430,22 @@ def _read(claim: Path) -> SuccessorRecord | None:
         return msgspec.json.decode((claim / "record.json").read_bytes(), type=SuccessorRecord)
     except FileNotFoundError:
         return None
+
+
+def _refuse_if_cancelled(successor: str) -> None:
+    job = find_job(successor)
+    if job is None or job["State"] == "CANCELLED":
+        raise JobCancelled(f"its next job, {successor}, was cancelled")
+
+
+def _has_left_its_nodes(job: str, claim: Path) -> bool:
+    """Whether a job that has not handed the run over never will. One that was requeued is ended."""
+    record = find_job(job)
+    if record and record.is_pending:
+        (claim / _ENDED_BY_US).touch()
+        call("scancel", record.address)
+        return True
+    return record is None or record.has_ended
 
 
 def _update(job: str, *changes: str) -> None:

@@ -114,6 +114,10 @@ class JobRecord:
     def is_live(self) -> bool:
         return self["State"] in _LIVE_STATES
 
+    @property
+    def is_pending(self) -> bool:
+        return self["State"] == "PENDING"
+
     def ending(self, restarts: int, grace_ends: float = 0.0) -> JobEndReason | None:
         """Gives why the job is being ended, or None if it is not.
 

@@ -6,6 +6,9 @@ one-node job, its resizer, follows it after `slurm.full_size_seconds`. If the fi
 resizer lowers its size, which keeps its id and its place in the queue. Nothing else of the run is
 alive at that time to do it.
 
+A job that a shrunken run moves to asks for the full size only. Where the run has given up its nodes
+for it, a resizer widens it to the range once it has waited too long.
+
 The resizer runs `python -m outlast.launch.slurm.resizing FOLDER JOB WAITS`.
 """
 
@@ -40,6 +43,8 @@ _SIZE_OPTIONS = ("--nodes", "--nodelist", "--ntasks", "--gpus")
 # Reasons for waiting that a smaller job would share.
 _NOT_ITS_SIZE = re.compile(r"Held|Dependency|BeginTime|Partition(Down|Inactive)|Reserv")
 _STEPS_TO_THE_LEAST = 3
+# In place of WAITS, for the resizer that widens a full-size job.
+_WIDEN = "widen"
 _LONGEST_PAUSE_SECONDS = 3600
 _RESIZER_MINUTES = 10
 # The options of the run's job that do not apply to its resizer.
@@ -76,6 +81,10 @@ class NodeRange:
 
     def __str__(self) -> str:
         return str(self.most) if self.least == self.most else f"{self.least}-{self.most}"
+
+    def rounded_up(self, count: int) -> int:
+        """Gives the least count that Slurm takes, of at least so many nodes."""
+        return math.ceil(count / self.segment) * self.segment
 
     def largest(self, fits: Callable[[int], bool]) -> int:
         """Gives the largest count that fits, or the least if none does."""
@@ -132,8 +141,26 @@ class Resizer:
         """
         first = self._settings.slurm.full_size_seconds
         pause = Backoff(first, max(first, _LONGEST_PAUSE_SECONDS)).pause(waits)
+        self._submit(pause, str(waits), *options)
+
+    def queue_widening(self, seconds: float, *options: str) -> None:
+        """Queues a resizer that calls `widen` after so long."""
+        self._submit(seconds, _WIDEN, *options)
+
+    def widen(self, *options: str) -> bool:
+        """Lets a full-size job settle for the usual sizes. Gives False if Slurm refuses that."""
+        job = find_job(self._job)
+        if job is None or job["State"] != "PENDING":
+            return True
+        if not (self._exact or self._resize(self._nodes.least, int(job["MaxNodes"]))):
+            return False
+        if self._exact or self._site.has_quotas:
+            self.queue(*options)
+        return True
+
+    def _submit(self, pause: float, task: str, *options: str) -> None:
         inherited = sbatch_options(self._settings, self._folder.parent, str(self._nodes))
-        command = shlex.join(["bash", str(self._folder / RESIZE_SCRIPT), self._job, str(waits)])
+        command = shlex.join(["bash", str(self._folder / RESIZE_SCRIPT), self._job, task])
         arguments = [
             *(each for each in inherited if each.partition("=")[0] not in _NOT_INHERITED),
             *(f"--job-name={_resizer_name(self._job)}", f"--time={_RESIZER_MINUTES}", *options),
@@ -218,7 +245,11 @@ def main(folder: str, job: str, waits: str) -> None:
     """Runs as the resizer of `job`."""
     settings = load_stored_settings(Path(folder, SETTINGS))
     site = SiteConfig.ask(settings.slurm.chosen_partition)
-    Resizer(settings, Path(folder), job, site).adjust(int(waits))
+    resizer = Resizer(settings, Path(folder), job, site)
+    if waits != _WIDEN:
+        resizer.adjust(int(waits))
+    elif not resizer.widen(f"--dependency=afterany:{os.environ['SLURM_JOB_ID']}"):
+        resizer.queue_widening(settings.slurm.full_size_seconds)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
     cluster = settings.cluster
     if job.was_submitted:
         cancel_resizers([job.id])
+    job.await_turn()
     if job.is_unwanted():
         log.info(
             f"job {job.id} has nothing to do: the run was stopped or cancelled before it began"

@@ -28,6 +28,7 @@ from .resizing import RESIZE_SCRIPT, NodeRange, Resizer, is_adjustable
 from .site import SiteConfig, boot_times, node_lines
 
 _TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
+_START = re.compile(r"to start at (\d+) ")
 _UNKNOWN_NODE = re.compile("invalid node name", re.I)
 
 
@@ -40,6 +41,11 @@ class _Options(msgspec.Struct):
 
     sbatch: list[str]
     version: Literal[1] = 1
+
+
+def is_too_few(refusal: str) -> bool:
+    """Whether sbatch has refused a job because the cluster lacks the nodes for it."""
+    return bool(_TOO_FEW.search(refusal))
 
 
 def copy_code(folder: Path) -> None:
@@ -124,15 +130,26 @@ class Submission:
         )
         return self._with_the_users_own(exclude.unfit)
 
-    def submit(self, exclude: Exclusions, *options: str, besides: Collection[str] = ()) -> str:
-        """Leaves the run with exactly one job, `besides` these, and gives its id."""
+    def submit(
+        self,
+        exclude: Exclusions,
+        *options: str,
+        besides: Collection[str] = (),
+        full_size: bool = False,
+    ) -> str:
+        """Leaves the run with exactly one job, `besides` these, and gives its id.
+
+        A `full_size` job starts only with all the nodes that train, and gets no resizer.
+        """
         # On the command line too, where SBATCH_* variables cannot override them.
         command = ["sbatch", "--parsable", *self._frozen_options(), *options]
         if excluded := self.exclusion(exclude):
             command.append(f"--exclude={excluded}")
         settings = self.read_settings()
         site = SiteConfig.ask(settings.slurm.chosen_partition) if is_adjustable(settings) else None
-        if site and site.has_blocks:
+        if site and full_size:
+            command.append(f"--nodes={_full_size(settings, site)}")
+        elif site and site.has_blocks:
             command.append(f"--nodes={self._largest_size(settings, excluded)}")
 
         def others() -> list[str]:
@@ -146,16 +163,31 @@ class Submission:
         try:
             job = retry(submit_unless_done)
         except SlurmRefused as error:
-            if excluded and _TOO_FEW.search(str(error)):
+            if excluded and is_too_few(str(error)):
                 hint = "`outlast nodes` says why, and `outlast nodes forgive` takes one back"
                 raise TooFewNodes(f"{error}. It leaves out {excluded}: {hint}") from None
             raise
         first, *duplicates = others() or [job]
         if duplicates:
             call("scancel", *duplicates)
-        if site and (site.has_blocks or site.has_quotas):
+        if site and (site.has_blocks or site.has_quotas) and not full_size:
             Resizer(settings, self.folder, first, site).queue(*options)
         return first
+
+    def resizer(self, job: str) -> Resizer:
+        """Gives the resizer of a waiting job."""
+        settings = self.read_settings()
+        return Resizer(settings, self.folder, job, SiteConfig.ask(settings.slurm.chosen_partition))
+
+    def estimate_start(self, excluded: str, *options: str) -> float | None:
+        """Gives the Unix time at which Slurm expects this job to start, if it says.
+
+        Raises `SlurmRefused` if sbatch would refuse the job.
+        """
+        without = [f"--exclude={excluded}"] if excluded else []
+        command = "sbatch", "--test-only", *self._frozen_options(), *without, *options
+        found = _START.search(retry(lambda: call_once(*command, str(self.script), errors=True)))
+        return float(found[1]) if found else None
 
     def scontrol_changes(self, exclude: Exclusions, resized: bool) -> list[str]:
         """Gives what scontrol must change in a waiting job, for it to start without these nodes.
@@ -198,23 +230,15 @@ class Submission:
         return dict(listed).keys() & set(nodes)
 
     def _leaves_too_few(self, excluded: str) -> bool:
-        return bool(_TOO_FEW.search(self._refusal(excluded) or ""))
+        return is_too_few(self._refusal(excluded) or "")
 
     def _refusal(self, excluded: str, *options: str) -> str | None:
         """Gives why sbatch would refuse this job, or None if it would take it.
 
         Only Slurm can tell, with its constraints, reservations and nodes that are down.
         """
-        without = [f"--exclude={excluded}"] if excluded else []
         try:
-            call(
-                "sbatch",
-                "--test-only",
-                *self._frozen_options(),
-                *without,
-                *options,
-                str(self.script),
-            )
+            self.estimate_start(excluded, *options)
         except SlurmRefused as error:
             return str(error)
         return None
@@ -225,3 +249,10 @@ class Submission:
     def _frozen_options(self) -> list[str]:
         content = (self.folder / "options.json").read_bytes()
         return msgspec.json.decode(content, type=_Options).sbatch
+
+
+def _full_size(settings: Settings, site: SiteConfig) -> str:
+    """Gives a value for --nodes, with spares only where they cannot keep the job waiting."""
+    sizes = NodeRange.of(settings)
+    full = sizes.rounded_up(sizes.full)
+    return str(full) if site.has_blocks or site.has_quotas else f"{full}-{max(sizes.most, full)}"

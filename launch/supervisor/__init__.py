@@ -12,6 +12,7 @@ Each fact has one owner, and the others ask it:
 - `nodes`: which nodes train, wait or are left out, and why.
 - `cluster`: what start-up found out, which never changes.
 - `checkpoints`: which checkpoints are on disk, and whether saving works.
+- `mover`: whether a full-size job is to take the run over.
 - `requests`: what people have asked for.
 - `shutdown`: whether the run is stopping, and why.
 """

@@ -19,6 +19,7 @@ from .cluster import ClusterInfo
 from .connections import AgentConnections
 from .job_monitor import JobMonitor
 from .milestones import Milestones
+from .mover import JobMover
 from .node_blame import apply_history
 from .nodes import NodePool
 from .previous_job import recover_previous_job
@@ -57,6 +58,8 @@ class SupervisedRun:
         )
         self._requests = RequestHandler(services, connections, self.shutdown, self._pool)
         connections.node_seconds = lambda: services.settings.watchdog.node_seconds
+        job = scheduler.job
+        self._mover = JobMover(services, self.shutdown, self._pool, job) if job else None
         connections.on_sigterm = self.shutdown.note_sigterm
 
     async def run(self, past: RunState) -> Ended:
@@ -75,6 +78,8 @@ class SupervisedRun:
         ]
         if monitor:
             duties.append(monitor.follow())
+        if self._mover:
+            duties.append(self._mover.run())
         first = await self._first_to_end(duties)
         error = first.exception()
         # After a bug the agents are not dismissed: they see the supervisor go, and save.
@@ -130,6 +135,7 @@ class SupervisedRun:
                 milestones,
                 store,
                 saved,
+                self._mover,
             ).run()
 
         services.tasks.start(requests.poll())  # the last save may answer a request

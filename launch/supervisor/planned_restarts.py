@@ -11,6 +11,7 @@ from ..policy.verdict import PlannedRestart
 from . import clock
 from .checkpoints import CheckpointCommitter
 from .connections import AgentConnections
+from .mover import JobMover
 from .node_blame import ailing_nodes, clear_if_it_followed
 from .nodes import NodePool
 from .requests import RequestHandler
@@ -29,6 +30,7 @@ class RestartPlanner:
     requests: RequestHandler
     saves: CheckpointCommitter
     may_swap: Callable[[PlannedRestart], bool]
+    mover: JobMover | None = None
     _warned: set[tuple[str, ...]] = field(default_factory=set)
     _save_retries: int = 0
     _retry_at: float = 0.0
@@ -60,12 +62,15 @@ class RestartPlanner:
         settings, pool = self.services.settings, self.pool
         if not self.services.workload.has_snapshots or len(pool.active) == settings.cluster.nodes:
             return None
-        if not may_grow(settings, pool.active, spares := pool.sound_spares):
+        mover = self.mover if self.mover and self.mover.is_due else None
+        if not (may_grow(settings, pool.active, spares := pool.sound_spares) or mover):
             return None
         if self.saves.problem:
             self._retry_save()
             return None
         self._save_retries = 0
+        if mover:
+            return mover.leave()
         return PlannedRestart(f"fit to train again: {', '.join(spares)}")
 
     def _retry_save(self) -> None:

@@ -22,6 +22,7 @@ from .cluster import ClusterInfo, assign_nodes, best_spares_first
 from .connections import AgentConnections
 from .launcher import AttemptLauncher
 from .milestones import Milestones
+from .mover import JobMover
 from .node_blame import apply_decision
 from .node_checks import NodeChecks
 from .nodes import NodePool
@@ -47,6 +48,7 @@ class Supervisor:
         milestones: Milestones,
         store: CheckpointStore,
         saved_steps: list[int],
+        mover: JobMover | None = None,
     ) -> None:
         settings, current = services.settings, services.current_settings
         self._services = services
@@ -77,7 +79,9 @@ class Supervisor:
         )
         self._reviver = NodeReviver(services, cluster, connections, shutdown, pool, checks)
         self._launcher = AttemptLauncher(services, cluster, connections, pool, checks, saves)
-        self._planner = RestartPlanner(services, connections, pool, requests, saves, self._may_swap)
+        self._planner = RestartPlanner(
+            services, connections, pool, requests, saves, self._may_swap, mover
+        )
         self._in_memory: Sequence[CompleteSet] = ()
         """The snapshots that the nodes held when the last attempt was halted, newest first."""
         self._attempt = self._new_attempt(self._state.attempt + 1)
@@ -169,7 +173,8 @@ class Supervisor:
         decide = partial(self._policy.decide, why, nodes, now=now, step=step)
         decision = decide()
         size = len(decision.active)
-        if size > len(nodes.active) and not await self._flush_to_disk(wait=False):
+        needs_disk = size > len(nodes.active) or why.leaves_job
+        if needs_disk and not await self._flush_to_disk(wait=False):
             return decide(can_save=False)
         if size and size != len(nodes.active):
             active = await assign_nodes(services, self._cluster, decision.active, size)

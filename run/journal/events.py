@@ -115,6 +115,21 @@ class SpareJobsRefused(Event, tag="spare_jobs_refused"):
     reason: str
 
 
+class MoveQueued(Event, tag="move_queued"):
+    """A full-size job has been queued, to take over a run that is short of nodes."""
+
+    job: str
+    wait_limit: float | None = None
+    """Set if the run gives up its nodes first: the seconds until it settles for a smaller job."""
+
+
+class MoveWithdrawn(Event, tag="move_withdrawn"):
+    """The run stays in its job, and the full-size one is gone."""
+
+    job: str
+    reason: str
+
+
 class NodeHealth(Event, tag="node_health"):
     """The GPUs' readings were sampled, by node. It is written seldom, since it is large."""
 
@@ -352,6 +367,8 @@ AnyEvent = (
     | SpareJobStarted
     | SpareJobEnded
     | SpareJobsRefused
+    | MoveQueued
+    | MoveWithdrawn
     | NodeHealth
     | Launched
     | Starting

@@ -9,6 +9,7 @@ from ..system.processes import ProcessId
 from ..workload import Workload
 from . import events as ev
 from .causes import Cause
+from .pace import Pace
 
 FOLD = "fold.json"
 _FOLD_VERSION = 1
@@ -55,6 +56,9 @@ class RunState:
     """The spare jobs that wait or run, each with its node once it has one."""
     spare_jobs_refused: str | None = None
     """Why no spare job can be had, if none can."""
+    move: ev.MoveQueued | None = None
+    """The full-size job that waits to take the run over."""
+    pace: Pace = field(default_factory=Pace)
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
     edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
     """The changes and skips that make up the `TrainingSchedule`, in the order they were decided."""
@@ -118,6 +122,7 @@ class RunState:
 
     def apply(self, event: ev.AnyEvent) -> None:
         """Brings the state up to date with the journal's next event."""
+        self.pace.apply(event)
         match event:
             case ev.Step():
                 self.step = event.step
@@ -144,6 +149,10 @@ class RunState:
                 self.spare_jobs.pop(event.job, None)
             case ev.SpareJobsRefused():
                 self.spare_jobs_refused = event.reason
+            case ev.MoveQueued():
+                self.move = event
+            case ev.MoveWithdrawn():
+                self.move = None
             case ev.Launched():
                 self.attempt = event.attempt
                 self.pids = event.pids
@@ -165,6 +174,7 @@ class RunState:
             case ev.Ended():
                 self.state = event.state
                 self.ended = event
+                self.move = None
                 self.spare_jobs = {}
                 self.pids = {}
             case ev.Saved():
@@ -197,6 +207,7 @@ class RunState:
         self.state = "starting"
         self.started = event
         self.ended = None
+        self.move = None
         self.leaving = None
         self.pids = {}
         self.active = []

@@ -1,0 +1,51 @@
+"""What Slurm says of a full-size job, to which a shrunken run might move."""
+
+import re
+import time
+from collections.abc import Collection
+
+from ..policy.moving import QueueForecast
+from ..scheduler import Exclusions
+from ..topology.hostlist import compress, expand
+from .commands import SlurmRefused
+from .queue import is_quota
+from .resizing import NodeRange, is_adjustable
+from .site import SiteConfig
+from .submission import Submission, is_too_few
+
+_JOB_LIMIT = re.compile(r"(Assoc|QOS)?(Grp|Max)Jobs")
+
+
+def forecast_full_size(
+    submission: Submission, held: Collection[str], exclude: Exclusions, within_quota: bool
+) -> QueueForecast:
+    """Asks whether a full-size job could start beside the `held` nodes, or else how soon.
+
+    Slurm's estimate for a job that needs those nodes is only the end of the job that has them. So
+    the wait is taken from its estimate for the nodes that are missing.
+    """
+    settings = submission.read_settings()
+    if not is_adjustable(settings):  # its user has chosen the size
+        return QueueForecast(can_start_beside=False)
+    sizes = NodeRange.of(settings)
+    others = compress(sorted({*held, *expand(submission.exclusion(exclude))}))
+    if within_quota:
+        try:
+            submission.estimate_start(others, f"--nodes={sizes.rounded_up(sizes.full)}")
+        except SlurmRefused as error:
+            if not is_too_few(str(error)):
+                raise
+        else:
+            return QueueForecast(can_start_beside=True)
+    smallest = SiteConfig.ask(settings.slurm.chosen_partition).fewest_nodes
+    missing = sizes.rounded_up(max(sizes.full - len(held), smallest))
+    try:
+        start = submission.estimate_start(others, f"--nodes={missing}")
+    except SlurmRefused:  # the cluster does not have them
+        start = None
+    return QueueForecast(False, None if start is None else max(start - time.time(), 0.0))
+
+
+def waits_for_our_share(reason: str) -> bool:
+    """Whether this Reason names a limit on nodes or jobs, which the running job counts towards."""
+    return is_quota(reason) or bool(_JOB_LIMIT.match(reason))

@@ -1,0 +1,63 @@
+"""What a run's steps, starts and hand-overs have taken, from which it decides whether to move."""
+
+from dataclasses import dataclass, field
+
+from . import events as ev
+
+# A step's time follows about this many of the latest steps.
+_STEPS_REMEMBERED = 50
+
+
+@dataclass
+class Pace:
+    """The part of `RunState` that measures. All times are in seconds."""
+
+    step_by_nodes: dict[int, float] = field(default_factory=dict)
+    """A step's recent time, by the number of nodes that made it."""
+    startup: float | None = None
+    """From the last job's start to the end of its first step."""
+    ending: float = 0.0
+    """From the last step of the last job that saved and ended, to that end."""
+    failed_moves: int = 0
+    """The moves to a full-size job that were tried since the run last trained at full size."""
+    full_nodes: int = 0
+    nodes: int = 0
+    steps_counted: int = 0
+    """In this attempt."""
+    started_at: float | None = None
+    """When this job began, until its first step."""
+    stepped_at: float | None = None
+    """When the last step ended, unless a failure has come since."""
+
+    def apply(self, event: ev.AnyEvent) -> None:
+        match event:
+            case ev.Step():
+                self._count_step(event)
+            case ev.Started():
+                self.started_at = event.t
+                self.stepped_at = None
+                self.full_nodes = event.settings.get("cluster", {}).get("nodes", 0)
+            case ev.Launched():
+                self.nodes = len(event.pids)
+                self.steps_counted = 0
+            case ev.Incident(planned=False):
+                self.stepped_at = None
+            case ev.Changed():  # the batch may be another
+                self.step_by_nodes = {}
+            case ev.MoveQueued():
+                self.failed_moves += 1
+            case ev.Ended() if self.stepped_at is not None:
+                self.ending = event.t - self.stepped_at
+
+    def _count_step(self, step: ev.Step) -> None:
+        if self.started_at is not None:
+            self.startup = step.t - self.started_at
+            self.started_at = None
+        if self.nodes >= self.full_nodes:
+            self.failed_moves = 0
+        if self.steps_counted:  # an attempt's first step has the warm-up in it
+            mean = self.step_by_nodes.get(self.nodes, step.seconds)
+            weight = 1 / min(self.steps_counted, _STEPS_REMEMBERED)
+            self.step_by_nodes[self.nodes] = mean + weight * (step.seconds - mean)
+        self.steps_counted += 1
+        self.stepped_at = step.t
