@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..run.errors import UserError
+from ..run.system.files import look_again
 from ..run.system.logs import log
 from ..run.text import plural, printable, si, size
 from .arguments import AsJson, Run, local_path
@@ -110,6 +111,42 @@ def batch(
     for each in sequences:
         echo(f"--- row {each.row}: sample {each.position:,} of {each.source}, in {each.shard}")
         echo(each.text[:characters] + "…" if 0 < characters < len(each.text) else each.text)
+
+
+def stacks(run: Run, as_json: AsJson = False) -> None:
+    """Show where every rank of a running run is, without stopping it."""
+    import msgspec
+
+    from ..run.directory import RunDirectory
+    from ..run.requests import DumpStacks
+    from ..run.stack_dump import StackDump
+
+    directory = RunDirectory.existing(run)
+    reply = request_client(directory).send(DumpStacks(), wait=True)
+    if not reply.done:
+        raise UserError(f"{directory.root} stopped running before it had answered")
+    path = directory.stack_dump(reply.request)
+    look_again(path.parent)
+    if as_json:
+        print(path.read_text())
+        return
+    echo(msgspec.json.decode(path.read_bytes(), type=StackDump).summary())
+    echo(f"\nIn full: {path.with_suffix('.txt')}")
+
+
+def profile(
+    run: Run,
+    rank: Annotated[
+        list[int] | None,
+        typer.Option(min=0, help="A rank to trace. Repeat it for more. Unless set, profile.ranks."),
+    ] = None,
+) -> None:
+    """Have a running run trace its next step with torch's profiler, and go on."""
+    from ..run.directory import RunDirectory
+    from ..run.requests import Profile
+
+    client = request_client(RunDirectory.existing(run))
+    echo(client.send(Profile(tuple(rank or ())), wait=True).text)
 
 
 def norms(

@@ -25,6 +25,8 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Steer": [steer.save, steer.swap, steer.change, steer.rewind, steer.fork],
     "Investigate": [
         investigate.diagnose,
+        investigate.stacks,
+        investigate.profile,
         investigate.batch,
         investigate.norms,
         investigate.health,

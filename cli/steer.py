@@ -1,5 +1,6 @@
 """The commands that alter a run, whether it is training, queued or stopped."""
 
+import os
 import re
 import shlex
 import sys
@@ -17,6 +18,9 @@ from .output import echo
 if TYPE_CHECKING:
     from ..run.control.client import RequestClient
     from ..run.directory import RunDirectory
+    from ..run.journal.state import RunState
+    from ..run.requests import Request
+    from ..run.settings import Settings
 
 
 def save(run: Run, wait: Wait = True) -> None:
@@ -47,37 +51,75 @@ def change(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask at a terminal.")] = False,
     wait: Wait = True,
 ) -> None:
-    """Change the learning rate, length, clipping, blend or batch from a step on."""
-    from ..run.control.applying import after_pending_edits, plan_edit
+    """Change the schedule, blend or batch from a step on, or how the run is saved and watched."""
     from ..run.control.client import current_settings
-    from ..run.control.preview import preview
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
-    from ..run.requests import Change
-    from ..run.schedule import TrainingSchedule
-    from ..run.schedule.data import recorded_data
-    from ..run.schedule.values import CHANGEABLE, dotted, with_values
+    from ..run.schedule.values import CHANGEABLE, OPERATIONAL
 
     directory = RunDirectory.existing(run)
     values = _parse_values(overrides or [])
     if not (values or cool_down):
-        raise UserError(f"give --cool-down, or key=value for any of {', '.join(CHANGEABLE)}")
+        keys = ", ".join([*CHANGEABLE, *OPERATIONAL])
+        raise UserError(f"give --cool-down, or key=value for any of {keys}")
     state = read_state(directory.journal)
     settings = current_settings(directory, state)
-    # Paths are resolved here: the supervisor works in another folder.
-    resolved = dotted(with_values(settings, values))
-    request = Change({key: resolved[key] for key in values}, step, cool_down)
-    state, ahead = after_pending_edits(directory, settings, state, request)
-    changed = plan_edit(directory, settings, state, request)
-    lines = preview(
-        TrainingSchedule.of(settings, state), changed, lambda: recorded_data(settings, state)
-    )
-    echo("\n".join([*ahead, *lines]))
+    request: Request
+    if operational := [key for key in values if key in OPERATIONAL]:
+        if step is not None or cool_down or any(key in CHANGEABLE for key in values):
+            raise UserError(
+                f"{operational[0]} changes at once, and not from a step on. Give it a command of "
+                "its own, without --from, --cool-down or settings that alter training."
+            )
+        request, lines = _plan_adjustment(directory, settings, state, values)
+    else:
+        request, lines = _plan_change(directory, settings, state, values, step, cool_down)
+    echo("\n".join(lines))
     if dry_run:
         return
     if sys.stdin.isatty() and not yes:
         typer.confirm("Apply it?", abort=True)
     echo(request_client(directory).send(request, wait=wait).text)
+
+
+def _plan_change(
+    run: "RunDirectory",
+    settings: "Settings",
+    state: "RunState",
+    values: dict[str, Any],
+    step: int | None,
+    cool_down: int | None,
+) -> tuple["Request", list[str]]:
+    """Checks a change of training, and gives its request and the lines that show its effect."""
+    from ..run.control.applying import after_pending_edits, plan_edit
+    from ..run.control.preview import preview
+    from ..run.requests import Change
+    from ..run.schedule import TrainingSchedule
+    from ..run.schedule.data import recorded_data
+    from ..run.schedule.values import dotted, with_values
+
+    # Paths are resolved here: the supervisor works in another folder.
+    resolved = dotted(with_values(settings, values))
+    request = Change({key: resolved[key] for key in values}, step, cool_down)
+    state, ahead = after_pending_edits(run, settings, state, request)
+    changed = plan_edit(run, settings, state, request)
+    lines = preview(
+        TrainingSchedule.of(settings, state), changed, lambda: recorded_data(settings, state)
+    )
+    return request, [*ahead, *lines]
+
+
+def _plan_adjustment(
+    run: "RunDirectory", settings: "Settings", state: "RunState", values: dict[str, Any]
+) -> tuple["Request", list[str]]:
+    """Does the same for operational settings."""
+    from ..run.control.adjusting import plan_adjustment, preview_adjustment
+    from ..run.control.applying import after_pending_adjustments
+    from ..run.requests import Adjust
+
+    state = after_pending_adjustments(run, settings, state)
+    adjusted = plan_adjustment(settings, state, values, by_owner=run.owner() == os.geteuid())
+    return Adjust(adjusted.values), preview_adjustment(settings, state, adjusted)
 
 
 def rewind(

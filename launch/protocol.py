@@ -7,6 +7,7 @@ An agent sends `Join`, and is sent `Prepare`, `Configure` and `CheckHealth`. Eac
 import msgspec
 
 from ..run.link import messages as link
+from ..run.stack_dump import StackGroup
 from ..run.system.processes import ProcessId
 from .channel import Address
 from .health.findings import GpuSummary, HealthFinding
@@ -166,7 +167,7 @@ class Launch(ControlMessage):
 class TellRanks(ControlMessage):
     """Has an agent pass the supervisor's message to all its ranks. It needs no answer."""
 
-    message: link.SetIntervals | link.Stop | link.Requested
+    message: link.SetIntervals | link.Stop | link.Requested | link.SetOperational | link.TraceStep
 
 
 class Heartbeat(ControlMessage):
@@ -283,6 +284,18 @@ class ProbeResults(ControlMessage):
     """Whether the run's folder answered this node in time."""
 
 
+class ReadStacks(ControlMessage):
+    """Has an agent read its ranks' stacks, and leave them running. `StacksRead` answers it."""
+
+
+class StacksRead(ControlMessage):
+    """An agent's answer to `ReadStacks`."""
+
+    groups: list[StackGroup]
+    unanswered: dict[int, str]
+    """The ranks that did not answer, each with the reason."""
+
+
 class CollectEvidence(ControlMessage):
     """Has an agent save its hung ranks' stacks and flight recorders, before the `Halt`."""
 
@@ -348,6 +361,7 @@ ToAgent = (
     | SetBuddy
     | TellRanks
     | ProbeRanks
+    | ReadStacks
     | CollectEvidence
     | Halt
     | FlushSnapshots
@@ -366,6 +380,7 @@ FromAgent = (
     | RankMessage
     | RankFailed
     | ProbeResults
+    | StacksRead
     | Halted
     | ShardWritten
     | PairTestAddress

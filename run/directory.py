@@ -33,6 +33,10 @@ class RunDirectory:
         """Loads the settings that the run last started with, for where it lies now."""
         return load_stored_settings(self.settings)
 
+    def owner(self) -> int:
+        """Gives the id of the user whose run it is, who alone writes its journal."""
+        return self.journal.stat().st_uid
+
     @property
     def settings(self) -> Path:
         return self.root / SETTINGS
@@ -75,6 +79,13 @@ class RunDirectory:
     @property
     def profiles(self) -> Path:
         return self.root / "profiles"
+
+    def trace(self, step: int, rank: int) -> Path:
+        return self.profiles / f"step-{step}-rank-{rank}.json.gz"
+
+    def stack_dump(self, request: str) -> Path:
+        """Gives the file for the stacks that the request of this name asked for."""
+        return self.root / "stacks" / request
 
     def evidence(self, attempt: int) -> Path:
         """Gives the folder for the stacks and dumps of the incident that ended this attempt."""

@@ -101,6 +101,8 @@ class ProgressPrinter:
             case ev.Evaluated():
                 losses = ", ".join(f"{name} {loss:.4f}" for name, loss in event.losses.items())
                 return [f"validation loss at step {event.step}: {losses}"]
+            case ev.Traced() if event.error:
+                return [f"warning: rank {event.rank} could not write its trace: {event.error}"]
             case ev.Incident():
                 self._heading_due = True
                 evidence = [f"    {line}" for line in event.evidence]

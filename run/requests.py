@@ -60,6 +60,22 @@ class Change(_Request, frozen=True):
     cool_down: StepNumber | None = None
 
 
+class Adjust(_Request, frozen=True):
+    """Asks for new values of operational settings, which hold at once."""
+
+    values: dict[str, Any]
+
+
+class Profile(_Request, frozen=True):
+    """Asks for a trace of the next step, on these ranks or else on `profile.ranks`."""
+
+    ranks: tuple[Annotated[int, msgspec.Meta(ge=0, le=10**9)], ...] = ()
+
+
+class DumpStacks(_Request, tag="stacks", frozen=True):
+    """Asks for the Python stacks of every rank."""
+
+
 class Rewind(_Request, frozen=True):
     """Asks to go back to a checkpoint, and perhaps to skip the batches of a range of steps."""
 
@@ -67,7 +83,7 @@ class Rewind(_Request, frozen=True):
     skip: tuple[StepNumber, StepNumber] | None = None
 
 
-Request = Save | RecordNorms | Swap | StopJob | Change | Rewind
+Request = Save | RecordNorms | Swap | StopJob | Change | Rewind | Adjust | Profile | DumpStacks
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,8 @@ class PendingRequest:
     by: str
     request: Request | str
     """The request, or else the reason why the file holds none."""
+    is_owners: bool = False
+    """Whether that user is the run's owner, and not a teammate."""
 
     @property
     def is_edit(self) -> bool:
@@ -153,6 +171,9 @@ def _read(run: RunDirectory, name: str) -> PendingRequest:
         return PendingRequest(name, by, f"it is not a plain file of at most {MAX_BYTES:,} bytes")
     try:
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            return PendingRequest(name, by, msgspec.json.decode(file.read(MAX_BYTES), type=Request))
+            request = msgspec.json.decode(file.read(MAX_BYTES), type=Request)
+            # It asks the open file, since a teammate could put another under its name meanwhile.
+            is_owners = os.fstat(file.fileno()).st_uid == found.st_uid == run.owner()
+            return PendingRequest(name, by, request, is_owners)
     except (PermissionError, msgspec.MsgspecError, ValueError, RecursionError) as error:
         return PendingRequest(name, by, f"it cannot be read: {str(error)[:200]}")

@@ -114,7 +114,7 @@ def train(
     callbacks = [
         GarbageCollector(settings.train.gc_every_steps),
         Profiler(settings, client),
-        KnownAnswerCheck(settings, device),
+        KnownAnswerCheck(settings, client, device),
         FiniteCheck(trainer.nans),
         # An injected collective must fall inside the marked step, and the norms' one outside it.
         *([StepMarker(collectives)] if collectives else []),

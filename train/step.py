@@ -38,6 +38,8 @@ class StepFlags:
     buddy_behind: bool = False
     disk_busy: bool = False
     norms_due: bool = False
+    is_milestone: bool = False
+    evaluation_due: bool = False
 
 
 class StepCost(NamedTuple):

@@ -149,6 +149,8 @@ class Agent:
                 self._workers.tell_all(request.message)
             case wire.ProbeRanks():
                 return await self._workers.probe()
+            case wire.ReadStacks():
+                return await self._workers.read_stacks()
             case wire.CollectEvidence():
                 await self._workers.collect_evidence(request.ask_nccl)
             case wire.Halt():

@@ -147,8 +147,7 @@ async def collect_evidence(group: WorkerGroup, run: RunDirectory, ask_nccl: bool
     await _await_answers(group, workers.values(), lambda worker: worker.evidence_kept)
     for rank, worker in workers.items():
         with contextlib.suppress(OSError):
-            stacks = Path(f"/proc/{worker.process.pid}/fd/{worker.stacks_descriptor}")
-            files[f"rank-{rank}.stacks.txt"] = stacks.read_bytes()  # noqa: ASYNC240 (in memory)
+            files[f"rank-{rank}.stacks.txt"] = worker.take_dumped_stacks()
     await _try_storage(_write_all, run.evidence(group.attempt), files)
 
 

@@ -24,6 +24,7 @@ from ..waiting import Tasks, in_thread
 from . import diagnostics
 from .processes import ForkServer
 from .snapshots import SnapshotReplicator
+from .stacks import read_stacks
 from .workers import WorkerGroup
 
 _REMEMBERED_STEPS = 10_000
@@ -77,6 +78,7 @@ class WorkerManager:
         self._standby_is_outdated = False
         """It and the fork server were started for other settings."""
         self._standby_lock = asyncio.Lock()
+        self._stacks_lock = asyncio.Lock()
         self._restart_standby_at = 0.0
         self._warming_up: asyncio.Task[object] | None = None
         self._is_spare = False
@@ -180,6 +182,10 @@ class WorkerManager:
 
     async def probe(self) -> wire.ProbeResults | None:
         return await diagnostics.probe(self._current, self._run) if self._current else None
+
+    async def read_stacks(self) -> wire.StacksRead | None:
+        async with self._stacks_lock:  # two readings at once would take each other's answers
+            return await read_stacks(self._current) if self._current else None
 
     async def collect_evidence(self, ask_nccl: bool) -> None:
         if self._current:

@@ -17,6 +17,7 @@ import psutil
 
 from ...run.journal.events import Step
 from ...run.link import messages as link
+from ...run.link.stacks import ThreadStack
 from ...run.system.processes import nice_session
 from .. import protocol as wire
 from ..channel import Channel
@@ -48,8 +49,16 @@ class Worker:
     heartbeat_at: float = field(default_factory=time.monotonic)
     failure: link.Failed | None = None
     probe_reply: link.ProbeReply | None = None
+    stacks: list[ThreadStack] | None = None
     evidence_kept: bool = False
     done: bool = False
+    _dumped_bytes: int = 0
+
+    def take_dumped_stacks(self) -> bytes:
+        """Reads what STACKS_SIGNAL has had it write since the last call. The file is in memory."""
+        dumps = Path(f"/proc/{self.process.pid}/fd/{self.stacks_descriptor}").read_bytes()
+        new, self._dumped_bytes = dumps[self._dumped_bytes :], len(dumps)
+        return new
 
     @property
     def has_failed(self) -> bool:
@@ -304,6 +313,8 @@ class WorkerGroup:
                 worker.imports_done = message
             case link.ProbeReply():
                 worker.probe_reply = message
+            case link.Stacks():
+                worker.stacks = message.threads
             case link.EvidenceKept():
                 worker.evidence_kept = True
             case link.Failed():

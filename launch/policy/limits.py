@@ -39,13 +39,14 @@ class HangLimits:
 
     def seconds(self, phases: Collection[Phase], step: int, slowest_step: float | None) -> float:
         """Gives the limit while `step` is under way. The ranks' most lenient phase decides."""
-        startup = self.settings().startup_seconds
+        settings = self.settings()
+        startup = settings.startup_seconds
 
         def limit(phase: Phase) -> float:
             if phase in SLOW_PHASES:
                 return startup
-            if self.settings().hang_seconds != "auto":
-                return self.settings().hang_seconds
+            if settings.hang_seconds != "auto":
+                return settings.hang_seconds
             if phase == "script" or slowest_step is None:
                 return startup
             raised = startup if step == self._replayed_step else min(self._raised_to, startup)

@@ -27,6 +27,7 @@ from ...run.journal.pulse import read_pulse
 from ...run.journal.reading import epochs, read_state
 from ...run.journal.state import RunState
 from ...run.schedule.data import data_problem
+from ...run.schedule.in_force import settings_in_force
 from ...run.settings import Settings
 from ...run.system.backoff import Backoff
 from ...run.system.files import is_there
@@ -160,6 +161,7 @@ class Sentinel:
     ) -> None:
         """`sigterm` is set when Slurm warns that the job is ending."""
         self._settings = settings
+        self._given = settings
         self._supervisor = supervisor
         self._secret = secret
         self._run = RunDirectory.of(settings)
@@ -186,7 +188,6 @@ class Sentinel:
         That sign is a pulse that has stopped, or Slurm's dropping the batch host. Silence alone may
         be this node's own network, and a stopped pulse alone may be the storage.
         """
-        timeout = self._settings.watchdog.node_seconds
         answered_at = pulsed_at = asked_at = time.monotonic()
         last_pulse = None
         while True:
@@ -194,6 +195,7 @@ class Sentinel:
             if asyncio.run(self._supervisor_answers()):
                 answered_at = pulsed_at = time.monotonic()
                 continue
+            timeout = self._read_node_seconds()
             with contextlib.suppress(SlurmBusy, OSError):
                 if (pulse := read_pulse(self._run.journal, self._epoch)) != last_pulse:
                     last_pulse = pulse
@@ -204,6 +206,12 @@ class Sentinel:
                     asked_at = time.monotonic()
                     if self._batch_host not in self._job.status().nodes:
                         return
+
+    def _read_node_seconds(self) -> float:
+        """Catches up with what `outlast change` has set, if the journal can be read."""
+        with contextlib.suppress(OSError, UserError):
+            self._settings = settings_in_force(self._given, read_state(self._run.journal))
+        return self._settings.watchdog.node_seconds
 
     async def _supervisor_answers(self) -> bool:
         try:

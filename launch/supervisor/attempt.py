@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...run.control.adjusting import needs_new_ranks
 from ...run.control.loss_monitor import LossMonitor
 from ...run.link import messages as rank
 from ...run.saving.intervals import Intervals, IntervalTuner
+from ...run.schedule.in_force import operational_values
 from .. import protocol as wire
 from ..policy.deaths import Death, judge_ending, not_from_the_dump, read_rank_exit
 from ..policy.limits import HangLimits
@@ -78,6 +80,8 @@ class Attempt:
         )
         self._ranks = len(pool.active) * services.settings.cluster.ranks_per_node
         self._intervals = self._best_intervals()
+        self._launched_with = self._told = services.settings
+        """The settings that the ranks began with, and those that they were last told."""
         self._buddies = launcher.buddies()
         self._done: set[int] = set()
         self._deaths: dict[tuple[str, int | None], Death] = {}
@@ -155,6 +159,7 @@ class Attempt:
 
     async def _launch_and_watch(self, in_memory: Sequence[CompleteSet]) -> None:
         verdict = await self._launcher.launch(self.number, in_memory, self._intervals)
+        self._launched_with = self._told = self._services.settings
         self._watchdog.moved()
         while verdict is None:
             await asyncio.sleep(TICK_SECONDS)
@@ -204,6 +209,8 @@ class Attempt:
         if (intervals := self._best_intervals()) != self._intervals:
             self._intervals = intervals
             self._connections.send(self._pool.active, wire.TellRanks(rank.SetIntervals(intervals)))
+        if self.events.restored and self._services.workload.uses_recipe:
+            self._update_settings()
         if self.events.restored and not self._planned:
             self._planned = self._planner.plan(self._watchdog.look_for_straggler())
         if (self._shutdown.is_stopping or self._planned) and not self._asked_to_stop:
@@ -211,6 +218,16 @@ class Attempt:
             if not self._services.workload.stops_between_steps:
                 self._script_stop = ScriptStop(self._services, self._shutdown)
             self._connections.send(self._pool.active, wire.TellRanks(rank.Stop()))
+
+    def _update_settings(self) -> None:
+        """Tells the ranks of new operational settings, and restarts them for those that need it."""
+        if (settings := self._services.settings) is self._told:
+            return
+        self._told = settings
+        message = rank.SetOperational(operational_values(settings))
+        self._connections.send(self._pool.active, wire.TellRanks(message))
+        if not self._planned and needs_new_ranks(self._launched_with, settings):
+            self._planned = PlannedRestart("a change of operational settings needs new ranks")
 
     def _update_buddy(self) -> None:
         """Tells a lone node of its new buddy. Only that has a spare for one, which may change."""

@@ -112,6 +112,7 @@ class SupervisedRun:
         requests, checkpoints = self._requests, services.run.checkpoints
         store = await recover_previous_job(services, shutdown, pool.records, past)
         await requests.poll()
+        await requests.operations.finish_adjustments()
         await requests.apply_edits()
         in_job = self._scheduler.job is not None
         milestones = Milestones(services, lambda: requests.rewind_waits, in_job=in_job)

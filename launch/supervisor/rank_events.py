@@ -89,7 +89,7 @@ class RankEvents:
             case ev.FaultFired():
                 self.injected_fault = True
                 journal.write(event)
-            case ev.Notice() | ev.Norms():
+            case ev.Notice() | ev.Norms() | ev.Traced():
                 journal.write(event)
 
     def _record_step(self, step: ev.Step) -> None:

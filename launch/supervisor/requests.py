@@ -20,6 +20,7 @@ from ..waiting import in_thread
 from . import clock
 from .connections import TICK_SECONDS, AgentConnections
 from .nodes import NodePool
+from .operations import Operations
 from .services import Services
 from .shutdown import GracefulShutdown
 
@@ -54,6 +55,7 @@ class RequestHandler:
         shutdown: GracefulShutdown,
         pool: NodePool,
     ) -> None:
+        self.operations = Operations(services, connections)
         self._services = services
         self._connections = connections
         self._shutdown = shutdown
@@ -221,6 +223,8 @@ class RequestHandler:
         match request:
             case str():
                 return False, f"{each.asked.name} is no request: {request}"
+            case requests.Adjust() | requests.Profile() | requests.DumpStacks():
+                return self.operations.pursue(each.asked)
             case requests.StopJob():
                 this_job = state.started.job if state.started else None
                 if not self._shutdown.can_requeue or request.job not in (None, this_job):

@@ -58,6 +58,7 @@ class Supervisor:
         self._shutdown = shutdown
         self._pool = pool
         self._requests = requests
+        requests.operations.keeps_snapshots = cluster.snapshots
         self._policy = RecoveryPolicy(current, services.workload, can_requeue=shutdown.can_requeue)
         with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
         tuner = IntervalTuner(current, cluster.snapshots, with_buddies)

@@ -10,11 +10,13 @@ from ..errors import UserError
 from ..journal import events as ev
 from ..journal.state import RunState
 from ..journal.writing import Journal
-from ..requests import Change, PendingRequest, Rewind
+from ..requests import Adjust, Change, PendingRequest, Rewind
 from ..saving.readers import readers_after
 from ..schedule import TrainingSchedule
 from ..schedule.data import record_change, recorded_data
+from ..schedule.in_force import settings_in_force
 from ..settings import Settings
+from .adjusting import describe, plan_adjustment
 from .changing import plan_change
 from .rewinding import finish_rewind, plan_rewind
 
@@ -33,6 +35,7 @@ def plan_edit(
     """Checks a change or a rewind, and gives its event or raises UserError. It writes nothing."""
     if not state.workload.has_snapshots:
         raise UserError(f"{run.root} supervises a script, which has its own settings and saves")
+    settings = settings_in_force(settings, state)
     schedule = TrainingSchedule.of(settings, state)
     if isinstance(request, Rewind):
         if (
@@ -73,6 +76,17 @@ def after_pending_edits(
     return state, ahead
 
 
+def after_pending_adjustments(run: RunDirectory, settings: Settings, state: RunState) -> RunState:
+    """Gives the state that new operational settings will meet, as in a run that is queued."""
+    state = state.copy()
+    for asked in requests.waiting(run):
+        if isinstance(asked.request, Adjust) and asked.name not in state.answers:
+            values = asked.request.values
+            with contextlib.suppress(UserError):  # it will be refused
+                state.apply(plan_adjustment(settings, state, values, by_owner=asked.is_owners))
+    return state
+
+
 @dataclass
 class EditApplier:
     """Answers requests for changes and rewinds.
@@ -86,9 +100,12 @@ class EditApplier:
     journal: Journal
 
     def apply_pending(self) -> None:
-        """Takes all four steps for each change or rewind that is waiting."""
+        """Takes all four steps for each change or rewind that waits, operational ones too."""
         for asked in requests.waiting(self.run):
             if asked.name in self.journal.state.answers:
+                self.remove_request(asked)
+            elif isinstance(asked.request, Adjust):
+                self.journal.write(self._adjust(asked, asked.request))
                 self.remove_request(asked)
             elif asked.is_edit:
                 outcome = self.consider(asked)
@@ -96,6 +113,18 @@ class EditApplier:
                 if not isinstance(outcome, ev.Answered):
                     self.journal.write(self.carry_out(outcome))
                 self.remove_request(asked)
+
+    def _adjust(self, asked: PendingRequest, request: Adjust) -> ev.Answered:
+        """Journals new operational settings if they are granted, and gives the answer."""
+        try:
+            adjusted = plan_adjustment(
+                self.settings, self.journal.state, request.values, by_owner=asked.is_owners
+            )
+        except (UserError, OSError) as error:
+            return ev.Answered(asked.name, asked.by, False, str(error))
+        adjusted.request, adjusted.by = asked.name, asked.by
+        self.journal.write(adjusted)
+        return ev.Answered(asked.name, asked.by, True, f"changed: {describe(adjusted.values)}")
 
     def consider(self, asked: PendingRequest) -> ev.Changed | ev.Rewound | ev.Answered:
         """Gives the event that grants the request, or the answer that refuses it."""

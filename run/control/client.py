@@ -7,7 +7,7 @@ the owner's own command applies a change or a rewind. Anything else waits for th
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -57,6 +57,8 @@ class Reply:
     done: bool
     """If not, the request still waits in the run's directory."""
     text: str
+    request: str = field(default="", compare=False)
+    """The name of a request that is done."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ class RequestClient:
         Raises UserError if it is refused.
         """
         run = self.run
-        is_edit = isinstance(request, requests.Change | requests.Rewind)
+        is_edit = isinstance(request, requests.Change | requests.Rewind | requests.Adjust)
+        if isinstance(request, requests.DumpStacks) and not self._is_live():
+            raise UserError(f"{run.root} is not running: it is {self.status().state}")
         if not (is_edit or self._is_live()) and (now := self.status().state) != "queued":
             raise UserError(f"{run.root} is neither running nor queued: it is {now}")
         refuse_shared_checkpoints(run)
@@ -147,7 +151,7 @@ class RequestClient:
             return Reply(False, f"asked: the run will do it {when} ({self.run.requests / name})")
         if not answer.granted:
             raise UserError(answer.text)
-        return Reply(True, answer.text)
+        return Reply(True, answer.text, name)
 
     def _request_stop(self) -> None:
         path = self.run.stop_request
@@ -176,4 +180,4 @@ class RequestClient:
 
         A teammate's files in it could keep the owner's next supervisor out.
         """
-        return self.run.journal.stat().st_uid == os.geteuid()
+        return self.run.owner() == os.geteuid()

@@ -25,7 +25,7 @@ from ..saving.readers import reading
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.resuming import changed_settings
-from ..schedule.values import CHANGEABLE, SCHEDULE
+from ..schedule.values import CHANGEABLE, OPERATIONAL, SCHEDULE
 from ..settings import Settings, store_settings
 from ..system.files import is_folder, is_there, sync_folder
 from ..system.logs import log
@@ -54,7 +54,7 @@ def plan_fork(
     """Checks a fork, and writes nothing.
 
     Those of the `values` that may change in mid-run become a change after `step`. The others become
-    the fork's own settings.
+    the fork's own settings, as do the source's operational changes, but for its profiling.
     """
     state = read_state(source.journal)
     if not state.workload.has_snapshots:
@@ -65,7 +65,9 @@ def plan_fork(
     if step > state.furthest_step:
         raise UserError(f"step {step} was discarded by a rewind")
     others = {key: value for key, value in values.items() if key not in CHANGEABLE}
-    others = {"faults": [], "wandb.name": None, **others, "run.dir": str(output)}
+    adjusted = {key: each.value for key, each in state.adjustments.items()}
+    inherited = {k: adjusted[k] for k in OPERATIONAL if k in adjusted and "profile." not in k}
+    others = {"faults": [], "wandb.name": None, **inherited, **others, "run.dir": str(output)}
     overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in others.items()]
     settings = resolve_settings(str(source.settings), overrides)
     change = Change({key: values[key] for key in values if key in CHANGEABLE}, None, cool_down)

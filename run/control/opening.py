@@ -18,6 +18,7 @@ from ..pretrained.fetching import fetch_weights
 from ..saving.missing import checkpoints_are_lost, explain_lost_checkpoints
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
+from ..schedule.in_force import settings_in_force
 from ..settings import Settings, store_settings
 from ..settings.stored import relocated
 from ..system.files import is_another, is_same, is_there
@@ -25,6 +26,7 @@ from ..system.outages import await_room, once_storage_answers
 from ..system.processes import ProcessId
 from ..system.software import supervisor_software
 from ..workload import Workload
+from .adjusting import describe
 from .migration import hide_stored_commands
 from .rewinding import finish_rewind
 
@@ -72,14 +74,15 @@ def open_run(
         hide_stored_commands(run, found.newest_epoch)
         if is_finished(found.past, settings, script):
             return None
+        storage_seconds = settings_in_force(settings, found.past).watchdog.storage_seconds
         record = None
         if found.data:
             fetch_weights(settings)
             record = once_storage_answers(found.data.record.with_checksums, timeout)
         if found.newest_epoch:  # an exit now would end the chain of jobs
-            await_room(run.root, settings.watchdog.storage_seconds)
+            await_room(run.root, storage_seconds)
         journal = Journal(run.journal, found.newest_epoch + 1, found.past.copy(), observer)
-        journal.closing_seconds = settings.watchdog.storage_seconds
+        journal.closing_seconds = storage_seconds
         try:
             _prepare_directory(run, settings, found.past, record)
         except Exception:
@@ -95,11 +98,18 @@ def open_run(
     journal.write(started, at=journal.process_began)
     for change in found.changes:
         journal.write(ev.Notice("info", change))
+    if adjusted := _still_adjusted(journal.state):
+        journal.write(ev.Notice("info", f"in force from `outlast change`: {describe(adjusted)}"))
     for warning in found.data.warnings if found.data else ():
         journal.write(ev.Notice("warning", warning))
     if started.copied:  # no supervisor has died here, and the agents on record are the original's
         past.ended = past.ended or ev.Ended("stopped", "copied")
     return journal, past
+
+
+def _still_adjusted(state: RunState) -> dict[str, Any]:
+    """Gives the operational values that hold in place of the start's own."""
+    return {key: a.value for key, a in state.adjustments.items() if a.value != a.instead_of}
 
 
 def _check_run(

@@ -79,11 +79,13 @@ def undo_steps_after(run: RunDirectory, sound_step: int, keep: int) -> str:
     run's first steps. A request outlives the rank, the supervisor and the job, and is applied
     exactly once.
     """
-    first_step, steps = read_state(run.journal).forked_at, run.checkpoints.steps()
+    state, steps = read_state(run.journal), run.checkpoints.steps()
+    first_step = state.forked_at
+    may_have_pruned = len(steps) >= keep or "checkpoint.keep" in state.adjustments
     sound_step = max(sound_step, first_step)
     if sound := [step for step in steps if step <= sound_step]:
         target = sound[-1]
-    elif steps and sound_step and (first_step or len(steps) >= keep):
+    elif steps and sound_step and (first_step or may_have_pruned):
         target = steps[0]
     else:
         target = 0

@@ -219,6 +219,14 @@ class Norms(Event, tag="norms"):
     gradients: dict[str, float]
 
 
+class Traced(Event, tag="traced"):
+    """A rank has traced a step with torch's profiler, and written the trace unless `error`."""
+
+    step: Whole
+    rank: int
+    error: str = ""
+
+
 class Saved(Event, tag="saved"):
     """A checkpoint has been committed to disk."""
 
@@ -377,6 +385,7 @@ AnyEvent = (
     | Suspended
     | Evaluated
     | Norms
+    | Traced
     | Saved
     | Incident
     | Leaving

@@ -78,6 +78,8 @@ class RunState:
     """
     evaluated_step: int = 0
     norms: ev.Norms | None = None
+    traces: dict[int, ev.Traced] = field(default_factory=dict)
+    """The last trace of each rank in this attempt."""
     failures: int = 0
     step_seconds: float = 0.0
     """The time spent on steps, whether or not they were kept."""
@@ -156,6 +158,7 @@ class RunState:
             case ev.Launched():
                 self.attempt = event.attempt
                 self.pids = event.pids
+                self.traces = {}
                 self.active = list(event.pids)
                 if self.known_step is None:  # it may never report a step
                     self.state = "training"
@@ -183,6 +186,8 @@ class RunState:
                 self.evaluated_step = event.step
             case ev.Norms():
                 self.norms = event
+            case ev.Traced():
+                self.traces[event.rank] = event
             case ev.Changed():
                 self.edits.append(event)
                 self._note_granted(event)

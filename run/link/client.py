@@ -13,15 +13,18 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
 from ..journal import events as ev
 from ..saving.intervals import Intervals
+from ..schedule.values import OPERATIONAL, with_values
+from ..settings import Settings
 from ..system import linux
 from . import messages as msg
 from .framing import LENGTH, body_length, frame
+from .stacks import read_own_stacks
 from .suspension import SuspensionWatch
 
 HEARTBEAT_SECONDS = 0.25
@@ -45,6 +48,10 @@ class ControlClient(ABC):
         self.progressed_at = time.monotonic()
         self._stop_requested = False
         self._requested_after = {"save": -1, "norms": -1}
+        self._trace_requested = False
+        self._operational: dict[str, Any] = {}
+        self._in_force: tuple[Settings, Settings] | None = None
+        """The settings that `in_force` was last given, and its answer."""
         self._buddy_is_behind = False
         self._slots_being_written: set[int] = set()
         self._slots: msg.Slots | None = None
@@ -63,6 +70,7 @@ class ControlClient(ABC):
                     self.intervals = message.config.intervals
                     # The snapshot that the rank resumes from may have a new buddy to reach.
                     self._buddy_is_behind = message.config.memory_step is not None
+                    self._operational = message.config.operational
                     self.assignment = message
                 case msg.Slots():
                     self._slots_being_written = set(message.writing)
@@ -73,6 +81,10 @@ class ControlClient(ABC):
                     self._slots_being_written.discard(message.slot)
                 case msg.SetIntervals():
                     self.intervals = message.intervals
+                case msg.SetOperational():
+                    self._operational, self._in_force = message.values, None
+                case msg.TraceStep():
+                    self._trace_requested |= self.assignment.rank in message.ranks
                 case msg.Stop():
                     self.request_stop()
                 case msg.Requested():
@@ -114,6 +126,24 @@ class ControlClient(ABC):
     def is_requested(self, what: Literal["save", "norms"], last_done: int) -> bool:
         """Whether a request for `what` is still open, given the step that it was last done for."""
         return last_done <= self._requested_after[what]
+
+    def take_trace_request(self) -> bool:
+        """Whether this rank has been asked to trace a step since this was last called."""
+        with self._changed:
+            requested, self._trace_requested = self._trace_requested, False
+        return requested
+
+    def in_force(self, settings: Settings) -> Settings:
+        """Gives the settings with the operational values that this rank was last told.
+
+        Ranks hear of them at different moments. What they must do together goes by `StepFlags`.
+        """
+        with self._changed:
+            if not self._operational:
+                return settings
+            if self._in_force is None or self._in_force[0] is not settings:
+                self._in_force = settings, with_values(settings, self._operational, OPERATIONAL)
+            return self._in_force[1]
 
     def request_slots(self, count: int, size: int) -> msg.Slots:
         """Asks for `count` buffers of shared memory to stage snapshots in, and waits for them."""
@@ -234,6 +264,8 @@ class AgentClient(ControlClient):
                     message = decoder.decode(stream.read(body_length(prefix)))
                     if isinstance(message, msg.Probe | msg.KeepEvidence):
                         self._answer_in_background(message)
+                    elif isinstance(message, msg.SendStacks):
+                        self.send(msg.Stacks(read_own_stacks()))
                     else:
                         self.receive(message)
         except Exception:

@@ -5,13 +5,14 @@ agent answers with `Copied` once the buddy holds it, and with `Written` once the
 """
 
 import signal
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from ..journal import events as ev
 from ..journal.causes import Cause
 from ..saving.intervals import Intervals
+from .stacks import ThreadStack
 
 # What the agent puts in the environment of the torchrun that it starts.
 AGENT_SOCKET = "OUTLAST_AGENT_SOCKET"
@@ -94,6 +95,7 @@ class JournalEvent(Message):
         | ev.Suspended
         | ev.Evaluated
         | ev.Norms
+        | ev.Traced
         | ev.FaultFired
         | ev.Notice
     )
@@ -197,6 +199,12 @@ class EvidenceKept(Message):
     """The rank has written its flight recorder's dump, as `KeepEvidence` asked."""
 
 
+class Stacks(Message):
+    """A rank's answer to `SendStacks`."""
+
+    threads: list[ThreadStack]
+
+
 FromRank = (
     Hello
     | ForkServerReady
@@ -213,6 +221,7 @@ FromRank = (
     | Done
     | ProbeReply
     | EvidenceKept
+    | Stacks
 )
 
 
@@ -237,6 +246,8 @@ class AttemptConfig(msgspec.Struct):
     known: ev.Restored | None
     """An earlier attempt's account of the device, so that its peak is measured only once."""
     measure_network: bool = False
+    operational: dict[str, Any] = {}
+    """Under plain torchrun, where ranks load their own settings: as in `SetOperational`."""
 
 
 class Assignment(Message):
@@ -273,6 +284,22 @@ class SetIntervals(Message):
     intervals: Intervals
 
 
+class SetOperational(Message):
+    """Gives the ranks the operational settings that now hold, by dotted key."""
+
+    values: dict[str, Any]
+
+
+class TraceStep(Message):
+    """Asks these ranks to trace the next step that they begin."""
+
+    ranks: list[int]
+
+
+class SendStacks(Message):
+    """Asks a rank for its `Stacks`. It goes on as before."""
+
+
 class Stop(Message):
     """Asks the ranks to save at the next step boundary, and to end there."""
 
@@ -293,5 +320,16 @@ class KeepEvidence(Message):
 
 
 ToRank = (
-    Assignment | Slots | Copied | Written | SetIntervals | Stop | Requested | Probe | KeepEvidence
+    Assignment
+    | Slots
+    | Copied
+    | Written
+    | SetIntervals
+    | Stop
+    | Requested
+    | Probe
+    | KeepEvidence
+    | SetOperational
+    | TraceStep
+    | SendStacks
 )

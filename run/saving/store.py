@@ -21,14 +21,19 @@ from ..checkpoint.snapshot import Damaged
 from ..directory import RunDirectory
 from ..journal import events as ev
 from ..journal.reading import read_events
-from ..journal.state import RunState
+from ..journal.state import Adjustment, RunState
 from ..journal.writing import Journal
 from ..schedule.in_force import SettingsInForce
+from ..schedule.values import flatten
 from ..settings import Settings
 from ..settings.schema import Checkpoint
 from ..system.files import is_there, names_in
 from ..system.outages import await_room
 from .readers import commands_reading
+
+# The settings that keep a checkpoint for good, and all those that make a step a milestone.
+_KEEPING = ("checkpoint.keep_every_steps", "checkpoint.keep_steps")
+_MILESTONES = (*_KEEPING, "checkpoint.milestone_every_steps")
 
 
 class CheckpointStore:
@@ -53,6 +58,7 @@ class CheckpointStore:
         self._pinned: set[int] = set()
         """Both are also marked on disk, but a full disk must not cost a checkpoint its place."""
         self._rewound = journal.state.rewound
+        self._kept_as_of = self._adjustments_of(_KEEPING)
         self._device = self._run.root.stat().st_dev
 
     @property
@@ -107,6 +113,7 @@ class CheckpointStore:
             raise Damaged("not every rank's shard was written")
         # The journal first: a checkpoint ahead of it would leave a gap in the run's steps.
         self._journal.sync()
+        self._follow_adjustments(step)
         events = self._commit_milestones_before(step)
         for other_attempt, other_step in checkpoints.pending():
             if (other_step, other_attempt) < (step, attempt):
@@ -115,6 +122,7 @@ class CheckpointStore:
 
     def prune(self, just_committed: int) -> list[int]:
         """Removes what retention no longer keeps, and gives those steps."""
+        self._follow_adjustments()
         spared = self._kept | self._pinned | {each.step for each in commands_reading(self._run)}
         for asked in requests.waiting(self._run):
             if isinstance(asked.request, requests.Rewind):  # the newer ones are about to go
@@ -144,6 +152,23 @@ class CheckpointStore:
         if not is_there(self._run.journal) and root.stat().st_dev != self._device:
             raise OSError(errno.ENOTCONN, "the run's file system is not mounted", str(root))
 
+    def _adjustments_of(self, keys: Iterable[str]) -> list[Adjustment]:
+        adjustments = self._journal.state.adjustments
+        return [adjustments[key] for key in keys if key in adjustments]
+
+    def _follow_adjustments(self, saving: float = math.inf) -> None:
+        """Marks what was kept for good before `outlast change` altered that, or is kept since.
+
+        That includes a save which was under way at the time. `saving` is about to be committed.
+        """
+        now = self._adjustments_of(_KEEPING)
+        is_new = [*map(id, now)] != [*map(id, self._kept_as_of)]  # an equal one may hide another
+        if is_new or any(saving <= each.step for each in now):
+            if not self._journal.sync():
+                raise OSError(errno.EIO, "the journal cannot be written", str(self._run.journal))
+            self._mark_kept()
+            self._kept_as_of = now
+
     def _forget_rewound(self) -> None:
         """Forgets the marks beyond a rewind, since those steps will name other checkpoints."""
         if (rewound := self._journal.state.rewound) and rewound is not self._rewound:
@@ -171,7 +196,9 @@ class CheckpointStore:
         saved = [*self._checkpoints.steps(), self._journal.state.saved_step]
         if max(saved) >= step:
             return None
-        return next(filter(self._policy.is_milestone, range(max(saved) + 1, step)), None)
+        # Steps that were made before they became milestones were never due.
+        after = max(*saved, *(each.step for each in self._adjustments_of(_MILESTONES)), 0)
+        return next(filter(self._policy.is_milestone, range(after + 1, step)), None)
 
     def _commit_milestones_before(self, step: int) -> list[ev.AnyEvent]:
         events = []
@@ -195,17 +222,17 @@ class CheckpointStore:
         ]
         return sorted(saves, key=lambda save: (save[1], save[0]))
 
-    def _mark_kept(self, past: RunState) -> None:
+    def _mark_kept(self, past: RunState | None = None) -> None:
         """Marks what any of the run's settings have kept for good, and has no mark yet."""
         checkpoints = self._checkpoints
         committed = [step for step in checkpoints.steps() if not checkpoints.is_kept(step)]
         if not (steps := {*committed, *(step for _, step in checkpoints.pending())}):
             return
-        self._kept = _kept_by_history(read_events(self._run.journal), steps)
+        self._kept |= _kept_by_history(read_events(self._run.journal), steps)
         self._kept |= set(filter(self._policy.is_kept, committed))
-        if past.started:  # its agents may have saved steps that it never heard of
+        if past and past.started:  # its agents may have saved steps that it never heard of
             unheard = (step for step in steps if step > past.furthest_step)
-            self._kept |= set(filter(_policy_of(past.started).is_kept, unheard))
+            self._kept |= set(filter(_policy_of(past).is_kept, unheard))
         for step in self._kept.intersection(committed):
             with contextlib.suppress(OSError):  # each start finds it in the journal again
                 checkpoints.keep(step)
@@ -242,7 +269,7 @@ def _kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> s
     """
     wanted = set(steps)
     kept: set[int] = set()
-    policy = Checkpoint()
+    policy, starts = Checkpoint(), RunState()
     furthest = 0
     for event in events:
         match event:
@@ -250,16 +277,19 @@ def _kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> s
                 furthest = max(furthest, event.step)
                 if event.step in wanted and policy.is_kept(event.step):
                     kept.add(event.step)
-            case ev.Started():
-                policy = _policy_of(event)
+            case ev.Started() | ev.Adjusted():
+                starts.apply(event)
+                policy = _policy_of(starts)
                 kept |= {step for step in wanted if step <= furthest and policy.is_kept(step)}
             case ev.Rewound():
                 furthest, kept = event.step, {step for step in kept if step <= event.step}
     return kept
 
 
-def _policy_of(started: ev.Started) -> Checkpoint:
-    """Gives that start's two settings that keep a checkpoint for good. Every release has them."""
-    section = started.settings.get("checkpoint", {})
-    keys = section.keys() & {"keep_every_steps", "keep_steps"}
-    return Checkpoint.model_validate({key: section[key] for key in keys})
+def _policy_of(state: RunState) -> Checkpoint:
+    """Gives the two settings that keep a checkpoint for good in that state, in any release."""
+    values = dict(flatten(state.started.settings)) if state.started else {}
+    values |= {key: each.value for key, each in state.adjustments.items()}
+    return Checkpoint.model_validate(
+        {key.removeprefix("checkpoint."): values[key] for key in _KEEPING if key in values}
+    )

@@ -1,9 +1,11 @@
 """The settings that hold now: those that a start was given, with what the journal says since."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ..journal.state import RunState
 from ..settings import Settings
+from .values import OPERATIONAL, dotted, with_values
 
 type CurrentSettings = Callable[[], Settings]
 """Gives the settings in force. What outlives a change calls it at each use, and keeps no copy."""
@@ -17,12 +19,19 @@ def settings_in_force(given: Settings, state: RunState) -> Settings:
     """
     if not state.adjustments:
         return given
-    tree = given.model_dump(mode="json")
-    for key, adjustment in state.adjustments.items():
-        section, name = key.split(".")
-        if tree[section][name] == adjustment.instead_of:
-            tree[section][name] = adjustment.value
-    return Settings.model_validate(tree)
+    own = dotted(given)
+    values = {
+        key: adjustment.value
+        for key, adjustment in state.adjustments.items()
+        if key in OPERATIONAL and own[key] == adjustment.instead_of
+    }
+    return with_values(given, values, allowed=OPERATIONAL)
+
+
+def operational_values(settings: Settings) -> dict[str, Any]:
+    """Gives the settings that may change while ranks run, by dotted key."""
+    values = dotted(settings)
+    return {key: values[key] for key in OPERATIONAL}
 
 
 class SettingsInForce:

@@ -1,6 +1,6 @@
 """Settings as dotted keys, and the ones that may change in the middle of a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -29,6 +29,30 @@ CHANGEABLE = (
     "data.paths",
     "numerics.norms_every_steps",
 )
+# These say how a run is watched and saved, and never what it trains. They change at once, and not
+# from a step on. The same holds for them: none may name a command or a place to write.
+OPERATIONAL = (
+    "checkpoint.every_steps",
+    "checkpoint.memory_every_steps",
+    "checkpoint.keep",
+    "checkpoint.keep_every_steps",
+    "checkpoint.keep_steps",
+    "checkpoint.milestone_every_steps",
+    "data.validate_every_steps",
+    "data.validation_sequences",
+    "numerics.on_nan",
+    "numerics.spike_ratio",
+    "numerics.divergence_steps",
+    "numerics.matmul_every_steps",
+    "profile.steps",
+    "profile.ranks",
+    "watchdog.hang_seconds",
+    "watchdog.startup_seconds",
+    "watchdog.node_seconds",
+    "watchdog.storage_seconds",
+    "watchdog.straggler_ratio",
+    "watchdog.straggler_seconds",
+)
 
 
 def dotted(settings: Settings) -> dict[str, Any]:
@@ -45,13 +69,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield key, value
 
 
-def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+def with_values(
+    settings: Settings, values: Mapping[str, Any], allowed: Sequence[str] = CHANGEABLE
+) -> Settings:
     """Gives the settings with these dotted values, or raises UserError for one that is refused."""
     tree = settings.model_dump(mode="json")
     for key, value in values.items():
-        if key not in CHANGEABLE:
+        if key not in allowed:
             raise UserError(
-                f"{show(key)} cannot be changed from a step on. These can: {', '.join(CHANGEABLE)}."
+                f"{show(key)} cannot be changed like this. These can be, from a step on: "
+                f"{', '.join(CHANGEABLE)}. These can be, at once: {', '.join(OPERATIONAL)}."
             )
         section, name = key.split(".")
         tree[section][name] = value

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from ...run.journal.events import Evaluated
 from ...run.link.client import ControlClient
 from ...run.schedule import TrainingSchedule
+from ...run.settings import Settings
 from ..data.batches import Batches
 from ..data.corpus import Corpus
 from ..data.stream import Stream
-from ..step import StepInfo, StepTimer
+from ..step import StepFlags, StepInfo, StepResult, StepTimer
 from ..trainer import Trainer
 from .base import Callback
 
@@ -27,20 +28,30 @@ class Evaluator(Callback):
     batches: Batches
     stream: Stream
     timer: StepTimer
+    _is_agreed: bool = False
 
     def before_training(self, restored_step: int) -> None:
         # A stop or a failure may have come between that step and its evaluation.
-        if restored_step > self.client.assignment.config.evaluated_step:
-            self._evaluate_if_due(restored_step)
+        is_missing = restored_step > self.client.assignment.config.evaluated_step
+        if is_missing and self._is_due(self.schedule.base, restored_step):
+            self._evaluate(restored_step)
+
+    def after_update(self, step: StepInfo, flags: StepFlags) -> None:
+        flags.evaluation_due = self._is_due(self.client.in_force(self.schedule.base), step.number)
+
+    def before_report(self, step: StepInfo, result: StepResult) -> None:
+        self._is_agreed = result.flags.evaluation_due
 
     def after_step(self, step: StepInfo) -> None:
-        with self.timer.paused():
-            self._evaluate_if_due(step.number)
+        if self._is_agreed:
+            with self.timer.paused():
+                self._evaluate(step.number)
 
-    def _evaluate_if_due(self, step: int) -> None:
-        every = self.schedule.base.data.validate_every_steps
-        if not every or (step % every and step != self.schedule.last_step):
-            return
+    def _is_due(self, settings: Settings, step: int) -> bool:
+        every = settings.data.validate_every_steps
+        return every > 0 and (step % every == 0 or step == self.schedule.last_step)
+
+    def _evaluate(self, step: int) -> None:
         began = time.perf_counter()
         corpus = self.stream.corpus_at(step)
         losses = {source: self._loss(corpus, source) for source in corpus.validation_sizes}

@@ -8,6 +8,7 @@ import torch
 from ...run.control.rewinding import undo_steps_after
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.link.client import ControlClient
 from ...run.settings import Settings
 from ..failures import KnownFailure
 from ..known_answer import matmul_is_exact
@@ -24,13 +25,25 @@ class KnownAnswerCheck(Callback):
     """
 
     settings: Settings
+    client: ControlClient
     device: torch.device
+    _last_checked: int | None = None
+    """It is remembered, since the interval may change. None while the check is off."""
+
+    def before_training(self, restored_step: int) -> None:
+        if every := self.settings.numerics.matmul_every_steps:
+            self._last_checked = restored_step - restored_step % every
 
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
-        every = self.settings.numerics.matmul_every_steps
-        if not every or step.number % every or matmul_is_exact(self.device):
+        every = self.client.in_force(self.settings).numerics.matmul_every_steps
+        if not every:
+            self._last_checked = None
+        if not every or step.number % every:
             return
-        last_checked = step.number - every
+        if matmul_is_exact(self.device):
+            self._last_checked = step.number
+            return
+        last_checked = step.number - every if self._last_checked is None else self._last_checked
         run = RunDirectory.of(self.settings)
         try:
             undone = undo_steps_after(run, last_checked, self.settings.checkpoint.keep)

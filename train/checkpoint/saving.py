@@ -88,6 +88,7 @@ class Saver:
             disk_due=disk_due,
             buddy_behind=client.buddy_is_behind,
             disk_busy=bool(client.slots_being_written),
+            is_milestone=client.in_force(self._schedule.base).checkpoint.is_milestone(step),
         )
 
     def decide(self, step: int, flags: StepFlags) -> SaveDecision:
@@ -96,7 +97,7 @@ class Saver:
         A slow buddy or disk puts the copy off. Only a last step or a milestone waits for the disk.
         """
         is_last = flags.stop or step == self._schedule.last_step
-        is_required = is_last or self._schedule.base.checkpoint.is_milestone(step)
+        is_required = is_last or flags.is_milestone
         to_disk = is_required or (flags.disk_due and not flags.disk_busy)
         # A disk that missed the brief wait gets no more of them until a save is on time again.
         is_round_step = step % max(self._client.intervals.disk, 1) == 0

@@ -75,7 +75,7 @@ def _train(settings: Settings) -> None:
     if not client.open(device, notice):
         return
     try:
-        train(settings, client, store, None)
+        train(client.in_force(settings), client, store, None)
         client.finish()
     except Exception as error:
         client.fail(error)

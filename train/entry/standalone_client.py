@@ -32,6 +32,7 @@ from ...run.saving.missing import checkpoints_are_lost, explain_lost_checkpoints
 from ...run.saving.orphans import await_orphans
 from ...run.saving.store import CheckpointStore
 from ...run.schedule import TrainingSchedule
+from ...run.schedule.in_force import operational_values, settings_in_force
 from ...run.settings import Settings
 from ...run.system import linux
 from ...run.system.logs import log
@@ -56,17 +57,22 @@ class StandaloneClient(ControlClient):
         self._store = store
         self._rank = rank
         self._run = RunDirectory.of(settings)
-        self._tuner = IntervalTuner(lambda: self._settings, snapshots=False, with_buddies=False)
+        self._tuner = IntervalTuner(lambda: self._current, snapshots=False, with_buddies=False)
         self._journal: Journal | None = None
         """Only rank 0 has it."""
         self._last_step = 0
         self._save_error: str | None = None
         self._saves = itertools.count()
-        self._losses = LossMonitor(lambda: self._settings.numerics)
+        self._losses = LossMonitor(lambda: self._current.numerics)
         self._suspensions = Suspensions()
         self._divergence: str | None = None
         self._journal_lock = threading.Lock()
         self._checkpoints_lock = threading.Lock()
+
+    @property
+    def _current(self) -> Settings:
+        """The settings with the run's operational changes, once the rank has its assignment."""
+        return self.in_force(self._settings)
 
     def open(self, device: msg.Device, notice: str | None) -> bool:
         """Opens the run on rank 0, and assigns every rank. Gives False if it has finished."""
@@ -99,6 +105,8 @@ class StandaloneClient(ControlClient):
             self.fail(error)
             raise UserError(str(error)) from None
         state = self._journal.state
+        operational = operational_values(settings_in_force(settings, state))
+        self.receive(msg.SetOperational(operational))
         schedule = TrainingSchedule.of(settings, state)
         self._last_step = schedule.last_step
         self._blend_starts = {span.first_step for span in schedule.blends[1:]}
@@ -124,6 +132,7 @@ class StandaloneClient(ControlClient):
             edits=state.edits,
             evaluated_step=state.evaluated_step,
             known=None,
+            operational=operational,
         )
 
     def _recover(self, journal: Journal, past: RunState) -> None:
@@ -132,7 +141,7 @@ class StandaloneClient(ControlClient):
         if not past.ended:
             await_orphans(self._run.checkpoints, past.agents.values())
         store = self._checkpoints = CheckpointStore(settings, journal, starts_jobs=False)
-        timeout = settings.watchdog.storage_seconds
+        timeout = settings_in_force(settings, journal.state).watchdog.storage_seconds
         for event in once_storage_answers(lambda: store.recover(past), timeout):
             self._write(event)
         store.clear_pending()
@@ -242,7 +251,7 @@ class StandaloneClient(ControlClient):
 
     def _retry_last_save(self) -> None:
         """Has every rank write the last step again, until it is saved or rank 0 gives up."""
-        timeout = self._settings.watchdog.storage_seconds
+        timeout = self._current.watchdog.storage_seconds
         deadline = time.monotonic() + timeout
         for retry in itertools.count():
             self.wait_for_disk()
