@@ -11,6 +11,7 @@ from outlast.run import requests
 from outlast.run.checkpoint.folder import list_checkpoints
 from outlast.run.checkpoint.snapshot import Damaged, NewerFormat
 from outlast.run.checkpoint.stored import CheckpointReader
+from outlast.run.control.adjusting import plan_adjustment
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_state
@@ -187,3 +188,24 @@ def test_a_start_refuses_a_newer_releases_checkpoint_and_leaves_it_in_place(tmp_
     first.end("failed")
     assert checkpoints.steps() == [3, 4]
     assert not checkpoints.damaged.exists()
+
+
+def adjust(start, **values):
+    values = {f"checkpoint.{name}": value for name, value in values.items()}
+    settings = start.run.read_settings()
+    return start.write(plan_adjustment(settings, start.journal.state, values, by_owner=True))
+
+
+def test_lowering_retention_live_spares_what_was_kept_pinned_or_on_its_way(tmp_path):
+    start = Start(tmp_path, "{keep: 9, keep_every_steps: 5}").commit(3, 4, 5, 6, 7)
+    start.checkpoints.pin(4, "by hand")
+    adjust(adjust(start, keep_steps=[6]), keep_steps=[])
+    adjust(start.train(10), keep=1, keep_every_steps=0)
+    start.commit(10, 15, 16).end("stopped")
+    assert start.checkpoints.steps() == [4, 5, 6, 10, 16]
+    assert Start(tmp_path, "{keep: 1}").commit(17).end().checkpoints.steps() == [4, 5, 6, 10, 17]
+
+
+def test_a_step_that_was_made_before_it_became_a_milestone_is_not_missed(tmp_path):
+    start = adjust(Start(tmp_path, "{keep: 1}").commit(1).train(12), keep_every_steps=5)
+    assert start.commit(13, 15, 16).end().checkpoints.steps() == [15, 16]
