@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 from outlast.run.journal import events as ev
@@ -48,8 +49,9 @@ def test_a_live_run_is_changed_traced_and_dumped_and_its_losses_stay_the_same(ru
 
     in_process("change", run.path, "watchdog.storage_seconds=7200")  # torch's timeouts must follow
     later = run.until_step(attempt=2).step
-    with open(f"/proc/{run.rank_pids()[0]}/environ", "rb") as environment:  # noqa: PTH123
-        assert b"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=7800" in environment.read().split(b"\0")
+    assert (
+        psutil.Process(run.rank_pids()[0]).environ()["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"] == "7800"
+    )
     run.until(lambda: run.events(ev.Evaluated)[-1].step > later)
     in_process("stop", run.path)
     run.finish()
@@ -67,12 +69,13 @@ def test_a_live_run_is_changed_traced_and_dumped_and_its_losses_stay_the_same(ru
 
 
 def test_plain_torchrun_takes_up_a_change_that_was_made_while_it_was_stopped(run):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "-m"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m"]
     command = [*torchrun, "outlast.train", "toy", f"run.dir={run.path}", *ENDLESS]
-    run.spawn([*command, "train.steps=2"]).finish()
+    run.spawn([*command, "train.steps=2"], {"GLOO_SOCKET_IFNAME": "lo"}).finish()
     saving = "checkpoint={every_steps: 3, keep: 1, keep_steps: [5]}"
     in_process("change", run.path, saving, "data.validate_every_steps=4", "profile.steps=[4]")
-    run.spawn([*command, "train.steps=8"]).finish()
+    run.spawn([*command, "train.steps=8"], {"GLOO_SOCKET_IFNAME": "lo"}).finish()
     assert [each.step for each in run.events(ev.Evaluated)] == [4, 8]
     assert [each.step for each in run.events(ev.Saved)][:2] == [2, 3]
     assert run.directory.checkpoints.steps() == [5, 8]

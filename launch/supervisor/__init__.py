@@ -13,6 +13,6 @@ Each fact has one owner, and the others ask it:
 - `cluster`: what start-up found out, which never changes.
 - `checkpoints`: which checkpoints are on disk, and whether saving works.
 - `mover`: whether a full-size job is to take the run over.
-- `requests`: what people have asked for.
+- `requests`: what people have asked for. `operations` serves those that leave training as it is.
 - `shutdown`: whether the run is stopping, and why.
 """

@@ -3,11 +3,13 @@
 import msgspec
 from pydantic import ValidationError
 
+from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.journal.speed import Speed
 from ...run.model.arithmetic import attention_flops_per_token
 from ...run.model.layout import Layout
 from ...run.plan.stage import Stage
+from ...run.schedule.in_force import settings_in_force
 from ...run.settings import Settings
 from ..ledger import Ledger
 from ..ledger.interruptions import Interruption
@@ -74,10 +76,11 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
 
 
 def _settings(ledger: Ledger) -> Settings | None:
-    """Gives the last job's settings, or None if they are another release's and do not load."""
+    """Gives the settings in force, or None if they are another release's and do not load."""
     try:
-        return Settings.model_validate(ledger.job_started.settings) if ledger.job_started else None
-    except ValidationError:
+        started = ledger.job_started
+        return started and settings_in_force(Settings.model_validate(started.settings), ledger.run)
+    except (ValidationError, UserError):
         return None
 
 
