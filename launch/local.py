@@ -23,6 +23,7 @@ class LocalScheduler:
     host = "127.0.0.1"
     real_nodes = False
     job = None
+    spare_jobs = None
 
     def __init__(self, settings: Settings) -> None:
         cluster = settings.cluster

@@ -82,6 +82,8 @@ class Join(ControlMessage):
 
     node: str
     agent: ProcessId
+    job: str | None = None
+    """The Slurm job that it runs in, by which a spare job's agent is known."""
 
 
 class Prepare(ControlMessage):

@@ -1,5 +1,6 @@
 """What the supervisor needs from whatever gives it nodes."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -34,6 +35,18 @@ class JobStatus:
     """The nodes that the job still has."""
     drained: Mapping[str, str]
     """The nodes that the site is draining, each with its reason."""
+
+
+@dataclass(frozen=True)
+class SpareJobStatus:
+    """What the batch system says of a spare job that waits or runs."""
+
+    node: str | None
+    """None while it waits."""
+    is_ending: bool = False
+    seconds_left: float = math.inf
+    """It is infinite if the main job ends first."""
+    limit_seconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -96,11 +109,40 @@ class Job(ScheduledJob, Protocol):
         """Cancels that job, so that another may follow this one."""
 
 
+class SpareJobs(Protocol):
+    """Gets single nodes in jobs of their own, whose agents join by themselves, and gives any back.
+
+    Every call may block, and raises UserError if it fails. `Scheduler.close` ends all these jobs.
+    """
+
+    obstacle: str | None
+    """Why a node in such a job could never train with the others here, if it could not."""
+    most_nodes: int
+    """How many usable nodes the run may have."""
+    fixed_nodes: Collection[str]
+    """The nodes that the main job cannot give back."""
+
+    def submit(self, exclude: Exclusions) -> str:
+        """Queues a job for one node, and gives its id."""
+
+    def statuses(self) -> Mapping[str, SpareJobStatus]:
+        """Lists the jobs that wait or run, by id."""
+
+    def exclude(self, jobs: Sequence[str], exclude: Exclusions) -> None:
+        """Changes which nodes these waiting jobs may not have."""
+
+    def cancel(self, jobs: Sequence[str]) -> None:
+        """Ends these jobs, whether they wait or run."""
+
+    def release(self, nodes: Sequence[str]) -> None:
+        """Takes these nodes out of the main job."""
+
+
 class Scheduler(Protocol):
     """Starts and ends the agents on a run's nodes: local processes, or Slurm's tasks."""
 
     nodes: list[str]
-    """All of the run's nodes, spares included."""
+    """The nodes that the run starts with, spares included."""
     host: str
     """The address at which the nodes reach the supervisor."""
     real_nodes: bool
@@ -113,6 +155,10 @@ class Scheduler(Protocol):
     @property
     def job(self) -> Job | None:
         """The allocation, or None where the nodes have no time limit."""
+
+    @property
+    def spare_jobs(self) -> SpareJobs | None:
+        """The way to more nodes, or None where the run keeps to those that it starts with."""
 
     def start(self, supervisor: Address, secret: bytes) -> None:
         """Starts an agent on every node."""

@@ -21,6 +21,11 @@ trap : TERM
 OUTLAST_MAY_RESIZE=1 "${outlast[@]}" run "$@"
 status=$?
 
+# A supervisor that ends in order has cancelled its spare jobs. Those that run end with their agents.
+if ((status > 0)); then
+    timeout 60 scancel --user="$UID" --name="outlast-spare-$SLURM_JOB_ID" --state=PENDING
+fi
+
 # The supervisor died. Its agents are saving, and a sentinel then queues the next job.
 if ((status > 2)); then
     for _ in {1..90}; do

@@ -38,7 +38,7 @@ _decoder: msgspec.json.Decoder[wire.ToAgent] = msgspec.json.Decoder(wire.ToAgent
 async def serve_node(node: str, supervisor: Address, secret: bytes) -> None:
     """Joins the supervisor as `node`, and serves it until it says to shut down or is lost."""
     channel = await Channel.connect(supervisor, secret)
-    channel.send(wire.Join(node, ProcessId.current()))
+    channel.send(wire.Join(node, ProcessId.current(), os.environ.get("SLURM_JOB_ID")))
     log.info("%s joined the supervisor at %s, as process %d", node, supervisor[0], os.getpid())
     with contextlib.closing(channel):
         first = await _await_first_request(channel)

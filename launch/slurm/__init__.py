@@ -5,6 +5,7 @@
 `scheduler` starts the agents as `steps`, and a `sentinel` on a few nodes to queue the next job if
 the supervisor dies. `ending` records why a chain has ended when no supervisor can.
 
+`spare_jobs` get the run more nodes, each of which runs `spare_node`.
 A run that stays short of nodes moves to a job of `full_size`, which is then its one successor.
 
 `commands` calls Slurm's programs, and `queue` and `site` read their answers.

@@ -75,6 +75,11 @@ def resize_script(settings: Settings, folder: Path) -> str:
     return _render("resize.sbatch", **_frozen(settings, folder))
 
 
+def spare_script(settings: Settings, folder: Path) -> str:
+    """Gives the script of a job that lends the run one more node. See spare_jobs.py."""
+    return _render("spare.sbatch", **_frozen(settings, folder))
+
+
 def run_setup(commands: Sequence[str]) -> None:
     """Runs `slurm.setup` in a job whose batch script `outlast submit` did not write.
 

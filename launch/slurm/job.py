@@ -16,6 +16,7 @@ from .full_size import forecast_full_size
 from .job_chain import JobChain, forget_job_chain
 from .queue import JobRecord, find_job
 from .site import drained
+from .spare_jobs import SlurmSpareJobs
 from .submission import Submission
 
 
@@ -44,6 +45,8 @@ class SlurmJob:
         )
         self.agents_done = self._run.jobs / f"{self.id}-dismissed-{self.restarts}"
         """A file that tells the sentinels that the agents have nothing left to save."""
+        self.spare_jobs: SlurmSpareJobs | None = None
+        """The scheduler sets it, so that drains of those jobs' nodes are seen too."""
         self._job_chain = JobChain(settings, self.submission, self.id, self.restarts)
 
     def prepare(self, script: Sequence[str]) -> None:
@@ -83,7 +86,8 @@ class SlurmJob:
         limit = record.seconds("TimeLimit")
         if record["PreemptTime"] and record.is_live:  # it has only the grace time
             left = min(left, max(record.time("EndTime") - time.time(), 0.0))
-        draining = drained(nodes) if nodes and not ending else {}
+        lent = self.spare_jobs.nodes if self.spare_jobs else []
+        draining = drained([*nodes, *lent]) if nodes and not ending else {}
         return JobStatus(ending, left, limit, nodes, draining)
 
     def queue_successor(self, exclude: Exclusions) -> str:

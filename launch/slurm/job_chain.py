@@ -32,12 +32,13 @@ from ...run.system.files import is_there, names_in, write_atomically
 from ...run.system.logs import log
 from ...run.workload import Workload
 from ..scheduler import Exclusions, FullSizeState, JobCancelled, JobEndReason
-from .commands import CALL_SECONDS, SlurmBusy, SlurmRefused, call, call_once
+from .commands import CALL_SECONDS, SlurmBusy, SlurmRefused, call, call_once, retry
 from .full_size import waits_for_our_share
 from .images import fetch_image
 from .queue import JobRecord, find_job, jobs_from
 from .resizing import cancel_resizers, is_adjustable
 from .site import SiteConfig, with_architecture
+from .spare_jobs import cancel_spare_jobs
 from .submission import Submission, TooFewNodes, note_queued
 
 # The next job waits this long at most: with a dead node, this one takes SlurmdTimeout to complete.
@@ -81,6 +82,7 @@ def submit_first_job(settings: Settings, script: Sequence[str], exclude: Exclusi
     submission = Submission.next_of(run)
     submission.freeze(fetch_image(settings, run.jobs), script)
     forget_job_chain(run)
+    cancel_spare_jobs(run.jobs)
     try:
         job = submission.submit(exclude)
     except SlurmRefused:
@@ -96,6 +98,7 @@ def cancel_jobs(run: RunDirectory, state: str) -> bool:
     if not run.jobs.is_dir() or not (queued or shutil.which("squeue")):
         return False
     jobs = jobs_from(run.jobs)
+    cancel_spare_jobs(run.jobs)
     if state not in ("queued", "lost"):  # then one that still runs is just ending
         jobs = [job for job in jobs if job["State"] == "PENDING"]
     if jobs:
@@ -361,11 +364,7 @@ class JobChain:
         if job["State"] != "COMPLETING" or not job.was_requeued(self._restarts):
             return False
         # It looks the same if it has been cancelled since, but then refuses any change.
-        try:
-            call("scontrol", "update", f"JobId={job.address}", "Requeue=1")
-        except SlurmRefused as error:
-            return "already finished" in str(error)
-        return False
+        return retry(lambda: _has_finished(job))
 
     def _requeue(
         self, job: JobRecord, exclude: Exclusions, stalled_at: int | None, already: bool
@@ -459,6 +458,18 @@ def _update(job: str, *changes: str) -> None:
         log.warning(
             f"cannot set {' '.join(changes)} on job {job}, which may delay the run: {error}"
         )
+
+
+def _has_finished(job: JobRecord) -> bool:
+    """Tries a change that makes no difference, and gives whether Slurm says that it is too late."""
+    try:
+        call_once("scontrol", "update", f"JobId={job.address}", "Requeue=1")
+    except SlurmBusy as error:
+        if "DB index" not in str(error):  # which Slurm may say for good of a job that has shrunk
+            raise
+    except SlurmRefused as error:
+        return "already finished" in str(error)
+    return False
 
 
 def _final_state(job: str) -> str:

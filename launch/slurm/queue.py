@@ -22,6 +22,8 @@ ENDED_STATES = {
     *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE"),
 }
 
+SPARE_SCRIPT = "spare.sbatch"
+
 _QUICK_CALL_SECONDS = 10.0
 _SEPARATOR = "\x1f"
 _EMPTY_VALUES = ("(null)", "N/A", "n/a", "None", "NONE", "Unknown")
@@ -158,8 +160,17 @@ def job_states(job: str) -> list[str]:
 
 def jobs_from(folder: Path) -> list[JobRecord]:
     """Lists the user's waiting and running jobs of the submissions in this folder, oldest first."""
+    return _jobs_running(folder, "train.sbatch")
+
+
+def spare_jobs_from(folder: Path) -> list[JobRecord]:
+    """Does as `jobs_from` for the spare jobs, which that leaves out."""
+    return _jobs_running(folder, SPARE_SCRIPT)
+
+
+def _jobs_running(folder: Path, name: str) -> list[JobRecord]:
     jobs = _jobs(f"--user={os.getuid()}", "--all")
-    script = re.compile(rf"{re.escape(str(folder))}/\d+/train\.sbatch( |$)")
+    script = re.compile(rf"{re.escape(str(folder))}/\d+/{re.escape(name)}( |$)")
     ours = [job for job in jobs if script.match(job["Command"])]
     return sorted(
         (job for job in ours if job["State"] != "COMPLETING"), key=lambda job: int(job["JobID"])
@@ -179,6 +190,8 @@ def has_job(run: RunDirectory, last_job: str | None) -> bool | None:
     except (OSError, UserError):
         return None
     for job in jobs:
+        if f"/{SPARE_SCRIPT}" in job["Command"]:  # it cannot carry the run on
+            continue
         if job["JobID"] == last_job or folder in Path(os.path.realpath(job["Command"])).parents:
             return True
     return False if owner == os.getuid() else None  # a site may hide other people's jobs

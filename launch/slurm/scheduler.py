@@ -18,20 +18,21 @@ from ...run.system.logs import log
 from ...run.text import plural
 from ..channel import Address
 from ..local import LocalScheduler
-from ..protocol import OWN_NAME, SECRET
 from ..scheduler import Scheduler, StartReport
 from ..waiting import in_thread
+from .agent_step import agent_arguments, step_environment
 from .batch_script import SUBMISSION, run_setup
-from .commands import clean_environment, retry_forever
+from .commands import retry_forever
 from .ending import EndingJob, end_chain
-from .images import check_image, python_command
+from .images import check_image
 from .job import SlurmJob, with_job_options
 from .job_chain import submit_first_job
 from .preflight import check_job
 from .resizing import cancel_resizers
 from .sentinel import SentinelPool
 from .site import SiteConfig, excluded_by_history, node_lines
-from .steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
+from .spare_jobs import SlurmSpareJobs, cancel_spare_jobs
+from .steps import NO_GPUS, NODE, JobStep, logged_by_node
 
 # train.sbatch sets this, so that its one-node job submits one of the right size.
 _MAY_RESIZE = "OUTLAST_MAY_RESIZE"
@@ -94,7 +95,11 @@ class SlurmScheduler:
         self.job = job
         self.nodes = job.record.nodes
         self.host = _own_address(self.nodes)
-        self._site = SiteConfig.ask()
+        self._site = SiteConfig.ask(job.record["Partition"])
+        self.spare_jobs = None
+        if settings.slurm.replenish:
+            self.spare_jobs = SlurmSpareJobs(settings, job.submission, job.record, self._site)
+        job.spare_jobs = self.spare_jobs
         self._settings = settings
         self._script = script
         self._run = RunDirectory.of(settings)
@@ -107,17 +112,12 @@ class SlurmScheduler:
     def start(self, supervisor: Address, secret: bytes) -> None:
         self.job.prepare(self._script)
         self._run.node_log("").parent.mkdir(exist_ok=True)
-        self._supervisor = list(map(str, supervisor))
-        submission = self.job.submission
-        path = [str(submission.code), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self._environment = clean_environment() | {
-            SECRET: secret.hex(),
-            SUBMISSION: str(submission.folder),
-            "SLURM_RESTART_COUNT": str(self.job.restarts),
-            "PYTHONPATH": os.pathsep.join(dict.fromkeys(path)),
-            # A torch.py or outlast/ in the working folder must not shadow the real ones.
-            "PYTHONSAFEPATH": "1",
-        }
+        self._supervisor = supervisor
+        self._environment = step_environment(self.job.submission, secret)
+        self._environment["SLURM_RESTART_COUNT"] = str(self.job.restarts)
+        cancel_spare_jobs(self._run.jobs)  # an earlier supervisor's
+        if self.spare_jobs:
+            self.spare_jobs.open(supervisor, secret, self._script)
         # One step for all: an srun for each node would swamp the controller.
         self._start_agents(self.nodes)
         if self.job.is_batch:
@@ -147,26 +147,28 @@ class SlurmScheduler:
         self._start_agents([node])
 
     async def close(self) -> None:
-        """Ends the agents. The sentinels stay, since the run has yet to be handed over."""
+        """Ends the agents and spare jobs. The sentinels stay until the run is handed over."""
         if self._refilling:
             self._refilling.cancel()
         with contextlib.suppress(OSError):
             await in_thread(self.job.agents_done.touch)
+        if self.spare_jobs:
+            await in_thread(self.spare_jobs.close)
         running = [step for step in self._agent_steps if step.running]
         await asyncio.gather(*(in_thread(step.end) for step in running))
 
     def _start_agents(self, nodes: Sequence[str]) -> None:
-        options, python = python_command(self._settings, self._script, self.job.submission.code)
-        options += ["--job-name=agent", *gpu_options(self._settings, self.job.record)]
-        agent = [*python, "-m", "outlast.launch.agent", OWN_NAME, *self._supervisor]
-        agent = [*logged_by_node(self._run.node_log(NODE)), *agent]
+        options, agent = agent_arguments(
+            self._settings, self._script, self.job.submission, self.job.record, self._supervisor
+        )
         step = self._step(nodes, *options, *agent)
         self._agent_steps.append(step)
         self._agents |= dict.fromkeys(nodes, step)
 
     def _start_sentinel(self, node: str) -> JobStep:
         path = self.job.submission.folder.parent / f"{self.job.id}-sentinel-{NODE}.log"
-        sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *self._supervisor]
+        address = map(str, self._supervisor)
+        sentinel = [sys.executable, "-m", "outlast.launch.slurm.sentinel", *address]
         return self._step([node], "--job-name=sentinel", NO_GPUS, *logged_by_node(path), *sentinel)
 
     async def _refill_sentinels(self) -> None:

@@ -43,6 +43,7 @@ from .commands import SlurmBusy, retry_forever
 from .ending import EndingJob, end_chain
 from .job import SlurmJob
 from .site import excluded_by_history, history_folder
+from .spare_jobs import cancel_spare_jobs
 from .steps import JobStep
 from .submission import Submission
 
@@ -229,6 +230,8 @@ class Sentinel:
         log.warning(f"the supervisor on {self._batch_host} is gone")
         host_is_dead = self._batch_host_is_dead()
         status = self._job.status()
+        if status.ending:  # Slurm may not leave this process the time to wait for the agents
+            cancel_spare_jobs(self._run.jobs, of=self._job.id, only_waiting=True)
         if status.ending == "cancelled":
             self._job.end_run_here()
             return True
@@ -243,6 +246,7 @@ class Sentinel:
         self._await_flushes(agents, agents.keys() - state.excluded - exclude.nodes)
         if asyncio.run(self._supervisor_answers()):  # it was only stalled, and still has its agents
             return False
+        cancel_spare_jobs(self._run.jobs, of=self._job.id)
         if self._hand_over(exclude, state) != self._job.id:
             self._job.end()
         return True

@@ -31,6 +31,8 @@ class SiteConfig:
     """There each step has a network of its own, which a later step cannot join."""
     fewest_nodes: int
     """The partition's minimum job size. Slurm takes a smaller one, and never runs it."""
+    has_imex: bool = False
+    """There each job has an IMEX channel of its own, through which NVLink joins its nodes."""
 
     @classmethod
     def ask(cls, partition: str | None = None) -> "SiteConfig":
@@ -44,6 +46,7 @@ class SiteConfig:
             has_quotas="limits" in config.get("AccountingStorageEnforce", ""),
             has_epilog=bool(config.keys() & {"Epilog", "EpilogSlurmctld"}),
             has_slingshot="slingshot" in config.get("SwitchType", ""),
+            has_imex="imex" in config.get("SwitchType", ""),
             fewest_nodes=max(int(own.get("MinNodes", 1)), 1),
         )
 

@@ -21,9 +21,9 @@ from ...run.system.software import CODE, PACKAGES
 from ...run.text import natural_order
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
-from .batch_script import batch_script, resize_script, sbatch_options
+from .batch_script import batch_script, resize_script, sbatch_options, spare_script
 from .commands import SlurmRefused, call, call_once, retry
-from .queue import jobs_from
+from .queue import SPARE_SCRIPT, jobs_from
 from .resizing import RESIZE_SCRIPT, NodeRange, Resizer, is_adjustable
 from .site import SiteConfig, boot_times, node_lines
 
@@ -114,6 +114,8 @@ class Submission:
             write_atomically(self.script, text.encode(), private=True)
             resizer = resize_script(settings, self.folder).encode()
             write_atomically(self.folder / RESIZE_SCRIPT, resizer, private=True)
+            spare = spare_script(settings, self.folder).encode()
+            write_atomically(self.folder / SPARE_SCRIPT, spare, private=True)
         except OSError as error:
             raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
 
@@ -130,6 +132,10 @@ class Submission:
         )
         return self._with_the_users_own(exclude.unfit)
 
+    def strict_exclusion(self, exclude: Exclusions) -> str:
+        """Does as `exclusion` for a job that had better wait than have any of these nodes."""
+        return self.exclusion(Exclusions(exclude.nodes, identified_at=exclude.identified_at))
+
     def submit(
         self,
         exclude: Exclusions,
@@ -142,7 +148,7 @@ class Submission:
         A `full_size` job starts only with all the nodes that train, and gets no resizer.
         """
         # On the command line too, where SBATCH_* variables cannot override them.
-        command = ["sbatch", "--parsable", *self._frozen_options(), *options]
+        command = ["sbatch", "--parsable", *self.frozen_options(), *options]
         if excluded := self.exclusion(exclude):
             command.append(f"--exclude={excluded}")
         settings = self.read_settings()
@@ -185,7 +191,7 @@ class Submission:
         Raises `SlurmRefused` if sbatch would refuse the job.
         """
         without = [f"--exclude={excluded}"] if excluded else []
-        command = "sbatch", "--test-only", *self._frozen_options(), *without, *options
+        command = "sbatch", "--test-only", *self.frozen_options(), *without, *options
         found = _START.search(retry(lambda: call_once(*command, str(self.script), errors=True)))
         return float(found[1]) if found else None
 
@@ -216,7 +222,7 @@ class Submission:
         """Gives a hostlist of these nodes, and of those that `slurm.options` excludes."""
         chosen = [
             node
-            for option in self._frozen_options()
+            for option in self.frozen_options()
             if option.startswith("--exclude=")
             for node in expand(option.partition("=")[2])
         ]
@@ -246,7 +252,8 @@ class Submission:
     def _options_for(self, settings: Settings) -> list[str]:
         return sbatch_options(settings, self.folder.parent, str(NodeRange.of(settings)))
 
-    def _frozen_options(self) -> list[str]:
+    def frozen_options(self) -> list[str]:
+        """Gives sbatch's options for the jobs that train."""
         content = (self.folder / "options.json").read_bytes()
         return msgspec.json.decode(content, type=_Options).sbatch
 

@@ -10,6 +10,7 @@ Each fact has one owner, and the others ask it:
 
 - `connections`: which agents answer.
 - `nodes`: which nodes train, wait or are left out, and why.
+- `replenishing`: which spare jobs wait or run. `releasing` gives nodes back.
 - `cluster`: what start-up found out, which never changes.
 - `checkpoints`: which checkpoints are on disk, and whether saving works.
 - `mover`: whether a full-size job is to take the run over.

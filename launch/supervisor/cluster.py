@@ -18,7 +18,7 @@ class ClusterInfo:
     """What holds for the rest of the job, once its agents have been heard."""
 
     nodes: Sequence[str]
-    """All of them, in the scheduler's order."""
+    """Those that the job began with, in the scheduler's order."""
     real_nodes: bool
     """Otherwise they are processes on one machine."""
     device: Device
@@ -35,7 +35,8 @@ class ClusterInfo:
         if not self.snapshots:
             return {}
         groups = self.topology.group_names() if self.topology else {}
-        return choose_buddies(active, spares, {node: groups.get(node) for node in self.nodes})
+        switches = {node: groups.get(node) for node in (*active, *spares)}
+        return choose_buddies(active, spares, switches)
 
 
 async def assign_nodes(
@@ -45,7 +46,7 @@ async def assign_nodes(
     if cluster.topology is None:
         return list(nodes[:count])
     chosen = set(nodes)
-    in_order = [node for node in cluster.nodes if node in chosen]
+    in_order = [node for node in dict.fromkeys([*cluster.nodes, *nodes]) if node in chosen]
     placement = await in_thread(place, services.settings, cluster.topology, in_order, count)
     spares = f"; spare: {compress(placement.spares)}" if placement.spares else ""
     services.inform(f"placed {placement}. In rank order: {compress(placement.active)}{spares}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -72,6 +73,8 @@ class AgentConnections:
         self.on_message: Callable[[str, wire.FromAgent], None] = lambda node, message: None
         """Is given each message from a present node that answers no request."""
         self.on_sigterm: Callable[[str], None] = lambda node: None
+        self.on_stranger: Callable[[wire.Join], Awaitable[bool]] | None = None
+        """Says whether to keep an agent that is not awaited. Its node is lost until `admit`."""
         self.awake_since = clock.monotonic()
         """The end of the supervisor's own last stall. Silence before it proves nothing."""
         self.node_seconds: Callable[[], float] = lambda: node_seconds
@@ -228,7 +231,9 @@ class AgentConnections:
         join = await asyncio.wait_for(channel.receive(_joins), HANDSHAKE_SECONDS)
         node, agent = join.node, self._agents.get(join.node)
         if agent is None or not agent.is_awaited:
-            return
+            if not (self.on_stranger and await self.on_stranger(join)):
+                return
+            agent = self._agents[node] = _Agent(loss=_Loss("it has yet to be checked", -math.inf))
         agent.is_awaited = False
         agent.connection = connection = _Connection(channel, join.agent, clock.monotonic())
         self.changes.notify_all()

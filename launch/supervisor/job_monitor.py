@@ -116,8 +116,11 @@ class JobMonitor:
             return
         self._set_timer(status)
         pool.note_job_nodes(status.nodes)
-        pool.note_evicted(filter(None, sigterms))
-        pool.note_drained(status.drained, len(status.nodes))
+        for node in filter(None, sigterms):
+            spare_job = pool.spare_job_of(node)
+            what = f"its job, {spare_job}, is being ended" if spare_job else "it is being shut down"
+            pool.note_evicted([node], f"it got SIGTERM while the job goes on, so {what}")
+        pool.note_drained(status.drained, len(pool.held))
         agents, here = self._services.state.agents, socket.gethostname()
         if any(agents[node].host == here for node in pool.evicted if node in agents):
             why = f"the supervisor's host, {here}, is being shut down"

@@ -126,7 +126,7 @@ class SupervisedRun:
         if isinstance(started, Ended):
             ended = started
         else:
-            ended = await Supervisor(
+            supervisor = Supervisor(
                 services,
                 started,
                 self._connections,
@@ -137,7 +137,8 @@ class SupervisedRun:
                 store,
                 saved,
                 self._mover,
-            ).run()
+            )
+            ended = await supervisor.run(self._scheduler.spare_jobs)
 
         services.tasks.start(requests.poll())  # the last save may answer a request
         await milestones.detach()

@@ -1,5 +1,6 @@
 """What the run learns of its nodes goes to their lasting history, and to the site's drain hook."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -72,6 +73,13 @@ class NodeRecords:
             skipped = [f"node history cannot be read: {error}"]
         for line in skipped:
             self._services.warn(line)
+
+    async def refresh(self) -> None:
+        """Takes in what people and other runs have recorded since. `load` has warned of damage."""
+        if self.folder:
+            with contextlib.suppress(OSError):
+                stored, _ = await in_thread(history.read_records, self.folder)
+                self.known = list(dict.fromkeys([*self.known, *stored]))
 
     def in_state(self, *states: str) -> set[str]:
         """Gives the nodes whose standing in the history is one of these."""

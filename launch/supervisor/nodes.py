@@ -12,7 +12,7 @@ from ..channel import Address
 from ..health.findings import HealthFinding, Severity
 from ..history import Exclusions
 from ..policy.recovery import NodeSummary
-from ..protocol import Prepared
+from ..protocol import Prepared, Shutdown
 from ..scheduler import Scheduler
 from ..topology.hostlist import compress
 from . import clock
@@ -42,6 +42,8 @@ class NodeStatus(Flag):
     """The node history or its strikes are against it. It comes back if those are voided."""
     RESERVE = auto()
     """It is better than none, and comes back if the job runs short and it passes its checks."""
+    JOINING = auto()
+    """It has come in a spare job, and is being checked."""
 
 
 @dataclass
@@ -53,8 +55,10 @@ class _Node:
     """Set while the site is draining it."""
     is_evicted: bool = False
     """It got SIGTERM while the job goes on."""
-    is_taken_away: bool = False
-    """It is no longer the job's."""
+    is_released: bool = False
+    """It is no longer the run's."""
+    spare_job: str | None = None
+    """The job that it came in, unless that is the main one."""
 
     @property
     def is_wanted_back(self) -> bool:
@@ -75,7 +79,8 @@ class NodePool:
         connections: AgentConnections,
         history_folder: Path | None,
     ) -> None:
-        self.names: Sequence[str] = scheduler.nodes
+        self.names = list(scheduler.nodes)
+        """Every node that the run has had in this job."""
         self.active: list[str] = []
         """The nodes that have the ranks, in rank order."""
         self.findings = NodeFindings(services, len(self.names))
@@ -101,8 +106,19 @@ class NodePool:
     def is_present(self, node: str) -> bool:
         return self._connections.is_present(node)
 
-    def is_taken_away(self, node: str) -> bool:
-        return self._nodes[node].is_taken_away
+    def is_released(self, node: str) -> bool:
+        return self._nodes[node].is_released
+
+    def is_wanted_back(self, node: str) -> bool:
+        return self._nodes[node].is_wanted_back
+
+    def spare_job_of(self, node: str) -> str | None:
+        return self._nodes[node].spare_job
+
+    @property
+    def held(self) -> list[str]:
+        """The nodes that the run has now, of use or not."""
+        return [node for node in self.names if not self.is_released(node)]
 
     def peer_address(self, node: str) -> Address:
         """Gives where the node's agent listens for its buddies."""
@@ -203,6 +219,26 @@ class NodePool:
         self.records.note_return(node, reason)
         self.readmit(node, reason)
 
+    def add(self, node: str, spare_job: str) -> None:
+        """Takes in a spare job's node, which is left out until `admit`. It may have been here."""
+        if node not in self.names:
+            self.names.append(node)
+        self.findings.clear(node, lambda _: True)
+        self._nodes[node] = _Node(NodeStatus.EXCLUDED | NodeStatus.JOINING, spare_job=spare_job)
+
+    def admit(self, node: str) -> None:
+        """Makes a spare of a spare job's node that has passed its checks."""
+        if node in self._services.state.excluded:
+            self.readmit_revived(node)
+        self._nodes[node].status = NodeStatus.USABLE
+
+    def release(self, node: str, reason: str) -> None:
+        """Lets go of a node that does not train, and ends its agent. That is no loss."""
+        record = self._nodes[node]
+        record.status = record.status & ~NodeStatus.JOINING | NodeStatus.EXCLUDED
+        self._connections.send([node], Shutdown())
+        self._note_gone(node, reason)
+
     def use_reserves(self, wanted: int, gone: Iterable[str] = ()) -> list[str]:
         """Takes back nodes that are better than none, until there are `wanted`. Gives them."""
         missing = max(wanted - len(set(self.fit).difference(gone)), 0)
@@ -258,21 +294,24 @@ class NodePool:
                 self._clear(node, finding)
 
     def note_job_nodes(self, remaining: Iterable[str]) -> None:
-        """Takes in which nodes the job still has. The others are lost for good."""
-        gone = set(self.names).difference(remaining)
-        for node in self.names:
-            self._nodes[node].is_taken_away = node in gone
-            if node in gone:
-                self._connections.lose(node, "Slurm has taken it out of the job")
+        """Takes in which nodes the main job still has. The others are lost to it for good."""
+        for node in sorted(set(self.held).difference(remaining)):
+            if not self.spare_job_of(node):
+                self._note_gone(node, "Slurm has taken it out of the job")
+
+    def _note_gone(self, node: str, reason: str) -> None:
+        if not self.is_released(node):
+            self._nodes[node].is_released = True
+            self._services.journal.write(ev.NodeReleased(node, reason))
+            self._connections.lose(node, reason)
 
     @property
     def evicted(self) -> list[str]:
         return [name for name, node in self._nodes.items() if node.is_evicted]
 
-    def note_evicted(self, nodes: Iterable[str]) -> None:
-        """Takes in the nodes that got SIGTERM while the job goes on."""
+    def note_evicted(self, nodes: Iterable[str], message: str) -> None:
+        """Takes in the nodes that are about to go while the job goes on."""
         severity: Severity = "swap" if self._services.workload.stops_between_steps else "exclude"
-        message = "it got SIGTERM while the job goes on, so it is being shut down"
         for node in nodes:
             self._nodes[node].is_evicted = True
             finding = HealthFinding("evicted", severity, "node_lost", None, message)
@@ -291,7 +330,7 @@ class NodePool:
         if site_wide:
             reasons = {}
         for name, reason in reasons.items():
-            if (node := self._nodes[name]).drain is None:
+            if name in self.names and (node := self._nodes[name]).drain is None:
                 message = f"the site is draining it: {reason}"
                 node.drain = HealthFinding("drained", "swap", "node_lost", None, message)
                 self.note_findings(name, [node.drain])

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 from ...run.journal.events import NodeJoined
 from ...run.system.backoff import Backoff
-from .. import protocol as wire
+from .admission import Admission, NotAdmitted
 from .cluster import ClusterInfo
 from .connections import AgentConnections
-from .node_checks import NodeChecks
 from .nodes import NodePool, NodeStatus
 from .services import Services
 from .shutdown import GracefulShutdown
-from .startup import prepare_agents
 
 _USUAL_SECONDS = 60.0
 _LONGEST_SECONDS = 1800.0
@@ -29,7 +27,7 @@ class NodeReviver:
     connections: AgentConnections
     shutdown: GracefulShutdown
     pool: NodePool
-    checks: NodeChecks
+    admission: Admission
 
     async def run(self) -> None:
         """Runs beside training until it is cancelled."""
@@ -54,55 +52,30 @@ class NodeReviver:
             await self.services.changes.until(lambda: NodeStatus.LOST in self.pool.status(node))
             for pause in pauses:
                 await asyncio.sleep(pause)
-                if self.pool.is_taken_away(node) or self.shutdown.is_stopping:
+                has_left = self.pool.is_released(node) or self.pool.spare_job_of(node)
+                if has_left or self.shutdown.is_stopping:
                     return
                 if await self._bring_back(node):
                     break
                 self.connections.lose(node, "it did not pass its checks")
 
     async def _bring_back(self, node: str) -> bool:
-        connections, pool = self.connections, self.pool
-        facts = await self._start_agent(node)
-        if facts is None or not await self._passes_checks(node) or not await self._warm_up(node):
-            return False
-        connections.send([node], wire.Launch(None, None, None, excluded=False))
-        connections.admit(node)
-        pool.note_facts(node, facts)
-        pool.readmit_revived(node)
-        return True
-
-    @property
-    def _timeout(self) -> float:
-        return self.services.settings.watchdog.startup_seconds
-
-    async def _start_agent(self, node: str) -> wire.Prepared | None:
-        """Gives what the new agent says of its node, or None if no agent became ready."""
-        services, connections, cluster = self.services, self.connections, self.cluster
+        services, connections, admission = self.services, self.connections, self.admission
         try:
             await connections.revive(node)
         except OSError as error:
             services.warn(f"no new agent could be started: {error}", node)
-            return None
-        await services.changes.until(lambda: node not in connections.awaited, self._timeout)
-        facts = (await prepare_agents(services, connections, [node], cluster.data_files)).get(node)
-        if facts is None or facts.error or not connections.is_connected(node):
-            return None
-        services.journal.write(NodeJoined(node, connections.process_of(node), facts.peer_address))
-        configure = wire.Configure(cluster.device, cluster.standby)
-        await connections.ask({node: configure}, wire.Acknowledged, self._timeout)
-        return facts
-
-    async def _passes_checks(self, node: str) -> bool:
-        findings = self.pool.findings
-        findings.clear(node, lambda _: True)
-        if await self.checks.check([node], thorough=True) and not findings.of(node):
-            return True
-        findings.clear(node, lambda _: True)  # nothing will poll it until the next try
-        return False
-
-    async def _warm_up(self, node: str) -> bool:
-        """Has its ranks import now, so that the others will not have to wait for them."""
-        ask = self.connections.ask
-        warmed = await ask({node: wire.WarmUp(0, 0)}, wire.WarmedUp, self._timeout)
-        halted = await ask({node: wire.Halt()}, wire.Halted, self._timeout)
-        return bool(warmed and halted) and self.connections.is_connected(node)
+            return False
+        timeout = services.settings.watchdog.startup_seconds
+        await services.changes.until(lambda: node not in connections.awaited, timeout)
+        try:
+            facts = await admission.prepare(node)
+            process = connections.process_of(node)
+            services.journal.write(NodeJoined(node, process, facts.peer_address))
+            await admission.check(node)
+            await admission.warm_up(node)
+        except NotAdmitted:
+            return False
+        admission.admit(node, facts)
+        self.pool.readmit_revived(node)
+        return True

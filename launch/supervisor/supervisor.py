@@ -15,7 +15,9 @@ from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
 from ..policy.rules import Decision
 from ..policy.snapshots import CompleteSet
 from ..policy.verdict import Interruption, PlannedRestart, Verdict
+from ..scheduler import SpareJobs
 from . import clock
+from .admission import Admission
 from .attempt import Attempt, CrossAttemptState
 from .checkpoints import CheckpointCommitter
 from .cluster import ClusterInfo, assign_nodes, best_spares_first
@@ -27,6 +29,7 @@ from .node_blame import apply_decision
 from .node_checks import NodeChecks
 from .nodes import NodePool
 from .planned_restarts import RestartPlanner
+from .replenishing import Replenisher
 from .requests import RequestHandler
 from .revival import NodeReviver
 from .script import end_of_script
@@ -78,7 +81,8 @@ class Supervisor:
         self._checks = checks = NodeChecks(
             services, connections, shutdown, pool, cluster.data_files
         )
-        self._reviver = NodeReviver(services, cluster, connections, shutdown, pool, checks)
+        self._admission = admission = Admission(services, cluster, connections, pool, checks)
+        self._reviver = NodeReviver(services, cluster, connections, shutdown, pool, admission)
         self._launcher = AttemptLauncher(services, cluster, connections, pool, checks, saves)
         self._planner = RestartPlanner(
             services, connections, pool, requests, saves, self._may_swap, mover
@@ -88,10 +92,13 @@ class Supervisor:
         self._attempt = self._new_attempt(self._state.attempt + 1)
         connections.on_message = self._hear
 
-    async def run(self) -> ev.Ended:
+    async def run(self, spare_jobs: SpareJobs | None = None) -> ev.Ended:
         """Gives how the run ends in this job, with its newest state on disk if that can be."""
         tasks = self._services.tasks
-        beside = tasks.start(self._reviver.run()), tasks.start(self._checks.watch_idle_nodes())
+        beside = [tasks.start(self._reviver.run()), tasks.start(self._checks.watch_idle_nodes())]
+        if spare_jobs:
+            parts = self._services, self._connections, self._shutdown, self._pool, self._admission
+            beside.append(tasks.start(Replenisher(*parts, spare_jobs).run()))
         try:
             return await self._run_attempts()
         finally:

@@ -1,0 +1,208 @@
+"""Spare jobs: jobs of one node each, which lend that node to the supervisor of the run's main job.
+
+None may outlive that supervisor. It cancels them as it ends, and if it dies, so do the batch
+script, the sentinels, the next job and `outlast stop`. If none of those is left, a running job ends
+with its agent, and a waiting one ends as it starts, since it finds no supervisor (`spare_node`).
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ...run.errors import UserError
+from ...run.settings import Settings
+from ...run.system.files import write_atomically
+from ...run.system.logs import log
+from ..channel import Address
+from ..scheduler import Exclusions, SpareJobStatus
+from ..topology.hostlist import compress
+from .batch_script import log_pattern
+from .commands import SlurmRefused, call, call_once
+from .queue import SPARE_SCRIPT, JobRecord, find_job, spare_jobs_from
+from .site import SiteConfig
+from .submission import Submission
+
+# The options of the main job that do not apply to a spare job.
+_NOT_INHERITED = (
+    *("--job-name", "--nodes", "--segment", "--switches", "--contiguous", "--ntasks", "--gpus"),
+    *("--output", "--error", "--mail-user", "--mail-type", "--licenses", "--signal"),
+    *("--requeue", "--no-requeue", "--hold", "--begin", "--deadline", "--time-min", "--exclude"),
+)
+
+
+class Invitation(msgspec.Struct):
+    """What a spare job needs to join a supervisor. It lies in a file that only its owner can read.
+
+    Slurm stores a job's script, command line and environment, so none of those may hold the secret.
+    """
+
+    address: Address
+    secret: bytes
+    script: list[str]
+    """The workload's command, whose folders a container mounts."""
+    version: Literal[1] = 1
+
+    @classmethod
+    def read(cls, path: Path) -> "Invitation":
+        return msgspec.json.decode(path.read_bytes(), type=cls)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, msgspec.json.encode(self), private=True)
+
+
+class SlurmSpareJobs:
+    """Implements `SpareJobs` with sbatch, for the supervisor of the batch job `main`."""
+
+    def __init__(
+        self, settings: Settings, submission: Submission, main: JobRecord, site: SiteConfig
+    ) -> None:
+        cluster = settings.cluster
+        self.obstacle = why_no_spare_jobs(settings, site, is_batch=main.is_batch)
+        self.fixed_nodes: Collection[str] = {main["BatchHost"]}
+        self.nodes: list[str] = []
+        """Those that the jobs had when Slurm was last asked."""
+        self.most_nodes = cluster.nodes + cluster.spares
+        if any(map(settings.slurm.option, ("--nodes", "--ntasks", "--gpus"))):
+            self.most_nodes = min(self.most_nodes, len(main.nodes))  # the user has fixed the size
+        self._ranks_per_node = cluster.ranks_per_node
+        self._submission = submission
+        self._main = main
+        self._folder = submission.folder.parent
+        self._invitation_file = _invitation_file(self._folder, main["JobID"])
+        self._invitation: Invitation | None = None
+        self._submitting = threading.Lock()
+
+    def open(self, supervisor: Address, secret: bytes, script: Sequence[str]) -> None:
+        """Lets jobs be submitted for the supervisor at this address."""
+        self._invitation = Invitation(supervisor, secret, list(script))
+
+    def close(self) -> None:
+        """Cancels every job, one that is being submitted included, and lets no other follow."""
+        with self._submitting:
+            self._invitation = None
+            cancel_spare_jobs(self._folder, of=self._main["JobID"])
+
+    def submit(self, exclude: Exclusions) -> str:
+        command = ["sbatch", "--parsable", *self._options(), *self._time_options()]
+        if excluded := self._submission.strict_exclusion(exclude):
+            command.append(f"--exclude={excluded}")
+        command += [str(self._submission.folder / SPARE_SCRIPT), str(self._invitation_file)]
+        with self._submitting:
+            if self._invitation is None:
+                raise SlurmRefused("the run is leaving its job")
+            self._invitation.write(self._invitation_file)
+            # Only once: an sbatch that timed out may have been heard, which `statuses` then shows.
+            return call_once(*command).split()[-1].partition(";")[0]
+
+    def statuses(self) -> dict[str, SpareJobStatus]:
+        main_left = self._own_record().seconds("TimeLeft")
+        jobs = spare_jobs_from(self._folder)
+        ours = [job for job in jobs if job["Command"].endswith(str(self._invitation_file))]
+        self.nodes = [node for job in ours for node in job.nodes]
+        return {job["JobID"]: _status(job, main_left) for job in ours}
+
+    def exclude(self, jobs: Sequence[str], exclude: Exclusions) -> None:
+        change = f"ExcNodeList={self._submission.strict_exclusion(exclude)}"
+        for job in jobs:
+            with contextlib.suppress(SlurmRefused):  # it has just started
+                call_once("scontrol", "update", f"JobId={job}", change)
+
+    def cancel(self, jobs: Sequence[str]) -> None:
+        call("scancel", *jobs)
+
+    def release(self, nodes: Sequence[str]) -> None:
+        """Shrinks the main job. Slurm kills what runs on these nodes, and its steps go on."""
+        main = self._own_record()
+        kept = [node for node in main.nodes if node not in nodes]
+        if len(kept) < len(main.nodes):
+            call_once("scontrol", "update", f"JobId={main.address}", f"NodeList={compress(kept)}")
+
+    def _own_record(self) -> JobRecord:
+        record = find_job(self._main["JobID"])
+        if record is None or not record.is_live:
+            raise SlurmRefused(f"job {self._main['JobID']} is ending")
+        return record
+
+    def _options(self) -> list[str]:
+        frozen = self._submission.frozen_options()
+        options = [each for each in frozen if each.partition("=")[0] not in _NOT_INHERITED]
+        given = dict(each.partition("=")[::2] for each in frozen)
+        ranks = self._ranks_per_node
+        if total := given.get("--gpus"):  # [TYPE:]COUNT, for the whole job
+            options.append(f"--gpus-per-node={''.join(total.rpartition(':')[:2])}{ranks}")
+        if "--ntasks" in given:
+            options.append(f"--ntasks={ranks}")
+        return [
+            *options,
+            *(f"--job-name=outlast-spare-{self._main['JobID']}", "--nodes=1", "--no-requeue"),
+            f"--output={log_pattern(self._folder, '%j-spare.log')}",
+        ]
+
+    def _time_options(self) -> list[str]:
+        """Asks for as long as the main job lasts, and takes half if that lets it start sooner."""
+        left = self._own_record().seconds("TimeLeft")
+        if left == math.inf:
+            return []
+        # An administrator may have given the main job more time than a new one can have.
+        seconds = min(left + 60, self._main.seconds("TimeLimit"))
+        return [f"--time={math.ceil(seconds / 60)}", f"--time-min={math.ceil(seconds / 120)}"]
+
+
+def why_no_spare_jobs(settings: Settings, site: SiteConfig, *, is_batch: bool) -> str | None:
+    """Says why a node in a job of its own could not train with the others here, if it could not."""
+    if not is_batch:
+        return "a run in an interactive allocation keeps to that allocation"
+    if site.has_slingshot:
+        return "on Slingshot, each job has a network of its own"
+    if site.has_imex:
+        return "each job has an IMEX channel of its own, so NVLink cannot join two jobs' nodes"
+    if site.has_blocks and settings.cluster.ranks_per_node % settings.parallel.tensor:
+        return "tensor parallelism spans nodes, and Slurm may give a node in another NVLink block"
+    if site.fewest_nodes > 1:
+        return f"the partition runs no job of fewer than {site.fewest_nodes} nodes"
+    if settings.slurm.option("--nodelist") or settings.slurm.option("--nodefile"):
+        return "slurm.options names the run's nodes"
+    return None
+
+
+def cancel_spare_jobs(folder: Path, *, of: str = "*", only_waiting: bool = False) -> bool:
+    """Cancels the spare jobs in a run's `jobs` folder, or those `of` one job. Gives if any were.
+
+    It only warns of a failure, since each of them ends by itself once it finds no supervisor.
+    """
+    found = []
+    try:
+        # A job is submitted only once its invitation is there, so most runs need not ask Slurm.
+        files = list(folder.glob(_invitation_file(folder, of).name))
+        for job in spare_jobs_from(folder) if files else ():
+            is_meant = job["Command"].endswith(tuple(map(str, files)))
+            if is_meant and (job["State"] == "PENDING" or not only_waiting):
+                found.append(job["JobID"])
+        if found:
+            call("scancel", *found)
+        for file in () if only_waiting else files:
+            file.unlink(missing_ok=True)
+    except (UserError, OSError) as error:
+        log.warning(f"the run's spare jobs cannot be cancelled: {error}")
+    return bool(found)
+
+
+def _invitation_file(folder: Path, main_job: str) -> Path:
+    return folder / f"{main_job}-invitation.json"
+
+
+def _status(job: JobRecord, main_seconds_left: float) -> SpareJobStatus:
+    if job["State"] == "PENDING":
+        return SpareJobStatus(None)
+    left = job.seconds("TimeLeft")
+    return SpareJobStatus(
+        node=next(iter(job.nodes), None),
+        is_ending=job.ending(restarts=0) is not None,
+        seconds_left=left if left < main_seconds_left else math.inf,
+        limit_seconds=job.seconds("TimeLimit"),
+    )
