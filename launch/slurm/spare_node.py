@@ -61,7 +61,7 @@ async def _greet(invitation: Invitation) -> None:
 
 
 def _await_agent(step: JobStep, pid_file: Path) -> None:
-    """Waits for the agent's own process, and does without srun, which SIGTERM would make kill it."""
+    """Waits for the agent's own process. It ends srun, which on SIGTERM would kill the agent."""
     while step.running:
         step.wait(_POLL_SECONDS)
         with contextlib.suppress(OSError, ValueError, psutil.Error):

@@ -101,7 +101,7 @@ class NodeReleaser:
         return frozenset(node for node, until in self._avoided_until.items() if until > now)
 
     def _excluded(self) -> set[str]:
-        """Gives the excluded nodes that the run still has, less newcomers that are being checked."""
+        """Gives the excluded nodes that the run still has, less those that are joining."""
         pool = self._pool
         out = pool.having(NodeStatus.EXCLUDED) - pool.having(NodeStatus.JOINING)
         return out.intersection(pool.held)

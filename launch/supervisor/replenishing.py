@@ -76,9 +76,10 @@ class Replenisher:
         self._warned: set[str] = set()
 
     async def run(self) -> None:
-        """Runs until it is cancelled or the run stops. The scheduler ends the jobs that run then."""
+        """Runs until it is cancelled or the run stops. The scheduler ends the jobs left over."""
         if obstacle := self._scheduler.obstacle:
-            return await self._report_when_short(obstacle)
+            await self._report_when_short(obstacle)
+            return
         async with self._admissions:
             self._connections.on_stranger = self._welcome
             try:
@@ -95,7 +96,8 @@ class Replenisher:
     async def _report_when_short(self, obstacle: str) -> None:
         while not await self._shutdown.stops_within(_TICK_SECONDS):
             if self._jobs_to_submit():
-                return self._note_refusal(obstacle)
+                self._note_refusal(obstacle)
+                return
 
     async def _tend(self) -> None:
         await self._poll()

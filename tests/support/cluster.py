@@ -101,9 +101,21 @@ class Cluster:
         return self.login("squeue", "-h", "--states=all", f"--jobs={job}", f"--Format={column}:")
 
     def jobs(self, states="all"):
-        """Without those that only adjust another's size."""
+        """Without spare jobs, and those that only adjust another's size."""
+        return self._jobs(states, lambda name: not re.match("outlast-(resize|spare)-", name))
+
+    def spare_jobs(self, states="pending,running,completing"):
+        return self._jobs(states, lambda name: name.startswith("outlast-spare-"))
+
+    def _jobs(self, states, chosen):
         rows = self.login("squeue", "-h", f"--states={states}", "-o%i %j").splitlines()
-        return sorted((row.split()[0] for row in rows if "outlast-resize" not in row), key=int)
+        pairs = (row.split(maxsplit=1) for row in rows)
+        return sorted((job for job, name in pairs if chosen(name)), key=int)
+
+    def occupy(self, nodes, *options):
+        job = self.sbatch(f"--nodelist={nodes}", "--exclusive", *options, "--wrap=sleep infinity")
+        self.until(lambda: self.job(job, "State") == "RUNNING")
+        return job
 
     def excluded_from(self, job):
         return self.login("squeue", "-h", "--states=all", f"--jobs={job}", "--format=%x")

@@ -1,6 +1,7 @@
 """How the nodes reach each other. Jobs on the production profile train on dual-stack hosts."""
 
 import socket
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -9,6 +10,7 @@ import pytest
 from outlast.launch.agent.diagnostics import address_of
 from outlast.launch.slurm import scheduler, site
 from outlast.launch.slurm.commands import clean_environment
+from outlast.launch.slurm.submission import Submission
 from outlast.run.errors import UserError
 from outlast.run.link.messages import LISTEN_ADDRESS
 from outlast.run.settings import load_settings
@@ -62,7 +64,11 @@ def test_on_slingshot_steps_keep_the_jobs_network_and_no_agent_is_revived(monkey
     monkeypatch.setattr(site, "call", lambda *_: "SwitchType              = switch/hpe_slingshot\n")
     monkeypatch.setenv("SLURM_NETWORK", "disable_rdzv_get")
     assert clean_environment()["SLURM_NETWORK"] == "disable_rdzv_get"
-    record = type("Record", (dict,), {"nodes": ["n1"]})(BatchHost="n1")
-    agents = scheduler.SlurmScheduler(load_settings("toy"), (), SimpleNamespace(record=record))
+    record = type("Record", (dict,), {"nodes": ["n1"], "is_batch": True})
+    job = SimpleNamespace(
+        record=record(JobID="1", BatchHost="n1", Partition=""), submission=Submission(Path("0001"))
+    )
+    agents = scheduler.SlurmScheduler(load_settings("toy"), (), job)
+    assert "Slingshot" in agents.spare_jobs.obstacle
     with pytest.raises(OSError, match="Slingshot"):
         agents.revive("n1")
