@@ -132,6 +132,7 @@ def simulate(nodes: list[str], supervisor: Address, secret: bytes) -> None:
 
 class SimulatedScheduler:
     host, real_nodes, gpus_per_node, job = "127.0.0.1", False, 0, None
+    spare_jobs = None
 
     def __init__(self, count: int) -> None:
         self.nodes = [f"node{index}" for index in range(count)]

@@ -16,6 +16,7 @@ _GUARDS = [
     *("watchdog.startup_seconds=180", "watchdog.straggler_seconds=5", "watchdog.straggler_ratio=5"),
     *("recovery.revive_seconds=2", "slurm.poll_seconds=5", "slurm.save_seconds=20"),
     "health.poll_seconds=1",
+    "slurm.replenish=false",  # the faults and checks follow the nodes of one job
 ]
 _STEPS_BETWEEN_BURSTS = 25
 # About how many pass during a fault that does not halt the run.

@@ -37,6 +37,7 @@ def test_dead_and_drained_nodes_a_dead_batch_host_and_preemption_change_nothing(
             ENDLESS,
             "cluster.nodes=2",
             "cluster.spares=2",
+            "slurm.replenish=false",  # the free nodes are for the jobs that follow
             "checkpoint.memory_every_steps=1",
         )
         _, active = queued.until_training()
