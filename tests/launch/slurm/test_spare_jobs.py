@@ -80,7 +80,8 @@ def test_a_shrunken_run_grows_onto_a_spare_job_and_loses_no_step_to_its_preempti
         queued = ClusterRun(cluster)
         # One partition preempts with a warning to the steps, and the other with SIGTERM to all.
         partition = f"slurm.partition={'gentle' if production else 'train'}"
-        main = queued.submit(*ENDLESS, "cluster.min_nodes=1", partition)
+        stays = "slurm.options=[--nodes=2]"  # and so does not move to a full-size job
+        main = queued.submit(*ENDLESS, "cluster.min_nodes=1", partition, stays)
         queued.until_training()
         cluster.do("kill", "n2")
         assert queued.until_training() == (main, ["n1"])
