@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent, Notice
-from ..run.progress import ProgressPrinter
+from ..run.progress import ProgressPrinter, Shares
 from ..run.system.logs import log
 from .ledger import Ledger, read_ledger
 from .summary.figures import recovery_fields
@@ -21,7 +21,7 @@ class LiveReport:
 
     def __init__(self, run: RunDirectory) -> None:
         self._ledger: Ledger | None = Ledger()
-        self._printer = ProgressPrinter(lambda: self._ledger.ettr if self._ledger else None)
+        self._printer = ProgressPrinter(self._shares)
         self._ledger = self._with_ledger(lambda _: read_ledger(run))
 
     def observe(self, event: AnyEvent) -> None:
@@ -40,6 +40,9 @@ class LiveReport:
         if text := self._with_ledger(summary_text):
             log.info(text)
         return failure
+
+    def _shares(self) -> Shares:
+        return self._with_ledger(lambda ledger: Shares(ledger.ettr, ledger.goodput)) or Shares()
 
     def _with_ledger[T](self, use: Callable[[Ledger], T]) -> T | None:
         if self._ledger is None:

@@ -1,17 +1,26 @@
 """Puts the journal's events into words, for the terminal and for alerts and reports."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from .journal import events as ev
-from .journal.speed import Speed, step_seconds
+from .journal.recent import RecentSteps
 from .journal.writing import guarded
 from .system.logs import log
 from .text import at_step, duration, percent, plural, si, size
 
-_COLUMNS = {"step": 13, "loss": 8, "grad norm": 9, "tokens/s": 9, "MFU": 6, "ETTR": 6, "left": 9}
+_COLUMNS = {
+    "step": 13,
+    "loss": 8,
+    "grad norm": 9,
+    "tokens/s": 9,
+    "MFU": 6,
+    "ETTR": 6,
+    "goodput": 7,
+    "left": 9,
+}
 _LINE_SECONDS = 2.0
 ACTIONS: dict[ev.Action, str] = {
     "restart": "restarting in place",
@@ -49,19 +58,22 @@ def _cell(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
+class Shares(NamedTuple):
+    """The run's ETTR and goodput so far, where a ledger is kept."""
+
+    ettr: float | None = None
+    goodput: float | None = None
+
+
 class ProgressPrinter:
     """Prints a run's events as they happen, with the steps as rows of a table.
 
     It shows a step every two seconds at most, and repeats the heading after an incident.
     """
 
-    def __init__(self, ettr: Callable[[], float | None] = lambda: None) -> None:
-        self._ettr = ettr
-        self._last_step: int | None = None
-        self._ranks = 0
-        self._setup: ev.Restored | None = None
-        self._step_before = 0
-        self._recent: deque[Speed] = deque(maxlen=20)
+    def __init__(self, shares: Callable[[], Shares] = Shares) -> None:
+        self._shares = shares
+        self._recent = RecentSteps()
         self._shown_at = -math.inf
         self._heading_due = True
         # Output can block, after Ctrl-S or on stalled storage, and whoever reports must not.
@@ -82,8 +94,7 @@ class ProgressPrinter:
             case ev.Step():
                 return self._step(event)
             case ev.Launched():
-                self._ranks = event.ranks
-                self._last_step = event.last_step
+                self._recent.launch(event)
                 nodes = (
                     ", ".join(event.pids) if len(event.pids) <= 8 else f"{len(event.pids)} nodes"
                 )
@@ -123,46 +134,33 @@ class ProgressPrinter:
 
     def _restored(self, setup: ev.Restored) -> list[str]:
         lines = []
-        if self._setup is None:
+        if self._recent.setup is None:
             lines = [
                 f"{setup.device}, with {setup.kernels}",
                 f"MFU is against {si(setup.peak_flops, ' ')}FLOP/s per rank: {setup.peak_source}",
             ]
-        self._setup = setup
-        self._step_before = setup.step
-        self._recent.clear()
+        self._recent.restore(setup)
         if setup.step:
             lines.append(f"resumed after step {setup.step}, from {setup.source}")
         return lines
 
     def _step(self, step: ev.Step) -> list[str]:
-        if self._setup is None:
-            return []
-        speed = self._speed(step, self._setup)
-        self._recent.append(speed)
+        self._recent.add(step)
+        last = self._recent.last_step
         recently_shown = step.t - self._shown_at < _LINE_SECONDS and not self._heading_due
-        if recently_shown and step.step != self._last_step:
+        if (recently_shown and step.step != last) or not (latest := self._recent.latest()):
             return []
         heading = [_row(list(_COLUMNS))] if self._heading_due else []
         self._shown_at = step.t
         self._heading_due = False
-        last, rate = self._last_step, speed.tokens_per_second
-        usual = sum(each.step_seconds for each in self._recent) / len(self._recent)
+        rate, left = latest.speed.tokens_per_second, self._recent.seconds_left(step.step)
         cells = [
             f"{step.step}/{last}" if last else str(step.step),
             _cell(step.loss, ".4f"),
             _cell(step.grad_norm, ".3f"),
             si(rate) if rate else "-",
-            percent(speed.mfu),
-            percent(self._ettr()),
-            duration((last - step.step) * usual) if last else "-",
+            percent(latest.speed.mfu),
+            *map(percent, self._shares()),
+            "-" if left is None else duration(left),
         ]
         return [*heading, _row(cells)]
-
-    def _speed(self, step: ev.Step, setup: ev.Restored) -> Speed:
-        """Gives the speed since the last reported step, which for a script may be several ago."""
-        steps = max(step.step - self._step_before, 1)
-        self._step_before = step.step
-        tokens = steps * (step.tokens or setup.tokens_per_step)
-        flops, peak_flops = tokens * setup.flops_per_token, setup.peak_flops * self._ranks
-        return Speed(steps, tokens, flops, step_seconds(step), peak_flops)

@@ -10,19 +10,25 @@ from ...run.journal.state import RunState
 
 Role = Literal["active", "spare", "excluded"]
 ROLES: tuple[Role, ...] = get_args(Role)
+Holding = Literal[Role, "absent"]
+"""A node is absent before its spare job starts, and once it has been given back."""
 
 
 def present_roles(state: RunState) -> dict[str, Role]:
-    """Gives the role that each node of the run's last job has now."""
+    """Gives the role that each node of the run's last job has now.
+
+    A node that was given back has none, unless it was excluded.
+    """
     roles: dict[str, Role] = dict.fromkeys(state.agents, "spare")
     roles |= dict.fromkeys(state.active, "active")
+    roles = {node: role for node, role in roles.items() if node not in state.released}
     roles |= dict.fromkeys(sorted(state.excluded), "excluded")
     return roles
 
 
 @dataclass
 class JobNodes:
-    """The nodes of one job, and their roles over time. Times are the run's wall time.
+    """The nodes of one job and of its spare jobs, and their roles over the run's wall time.
 
     Only changes of role are kept, since nodes are many and most never change.
     """
@@ -35,26 +41,39 @@ class JobNodes:
     end: float | None = None
     peak_flops: float = 0.0
     first_active: Collection[str] = ()
-    changes: dict[str, list[tuple[float, Role]]] = field(default_factory=dict)
+    changes: dict[str, list[tuple[float, Holding]]] = field(default_factory=dict)
     """When each node took which role. It lists every node that was not active at first."""
+    latecomers: set[str] = field(default_factory=set)
+    """The nodes that the job did not begin with."""
     unnamed_nodes: int = 0
     """Under plain torchrun the journal names only rank 0's node. This counts the others."""
 
-    @property
-    def gpus(self) -> int:
-        """How many GPUs are paid for. Excluded nodes count, since they stay in the allocation."""
+    def paid_gpu_seconds(self, now: float) -> float:
+        """Gives the GPU time that was held. An excluded node counts until it is given back."""
         nodes = len(self.first_active) + sum(node not in self.first_active for node in self.changes)
-        nodes += self.unnamed_nodes
-        return (nodes or self.wanted_nodes + self.spares) * self.ranks_per_node
+        nodes = (nodes + self.unnamed_nodes) or self.wanted_nodes + self.spares
+        changed = (node for node, changes in self.changes.items() if changes)
+        absent = sum(self.seconds_as("absent", node, now) for node in changed)
+        return (nodes * (self.until(now) - self.start) - absent) * self.ranks_per_node
+
+    def seconds_as(self, holding: Holding, node: str, now: float) -> float:
+        periods = self.role_periods(node, now)
+        return sum(end - start for role, start, end in periods if role == holding)
+
+    def last_change(self, node: str) -> Holding | None:
+        changes = self.changes.get(node)
+        return changes[-1][1] if changes else None
 
     def until(self, now: float) -> float:
         """Gives the job's end, or `now` if it is still running."""
         return now if self.end is None else self.end
 
-    def role_periods(self, node: str, now: float) -> Iterator[tuple[Role, float, float]]:
+    def role_periods(self, node: str, now: float) -> Iterator[tuple[Holding, float, float]]:
         """Gives each role that the node had in this job, with its start and its end."""
         if node in self.first_active or node in self.changes:
-            first: Role = "active" if node in self.first_active else "spare"
+            first: Holding = "active" if node in self.first_active else "spare"
+            if node in self.latecomers:
+                first = "absent"
             changes = [(self.start, first), *self.changes.get(node, [])]
             ends = [*(at for at, _ in changes[1:]), self.until(now)]
             for (start, role), end in zip(changes, ends, strict=True):
@@ -67,6 +86,8 @@ class NodeUsage:
     def __init__(self) -> None:
         self.jobs: list[JobNodes] = []
         self._active: dict[str, list[int]] = {}
+        self._changed: set[str] = set()
+        """The nodes whose role has changed since the last launch."""
         self._released_at = 0.0
 
     def apply(self, event: ev.AnyEvent, at: float) -> None:
@@ -78,11 +99,19 @@ class NodeUsage:
                 per_node = cluster.get("ranks_per_node", 1)
                 self.jobs.append(JobNodes(self._released_at, at, nodes, spares, per_node))
                 self._active = {}
+                self._changed = set()
             case ev.NodeJoined():
                 self.jobs[-1].changes.setdefault(event.node, [])
-            case ev.NodeReadmitted():
+            case ev.SpareJobStarted():
+                job = self.jobs[-1]
+                if event.node not in job.first_active and event.node not in job.changes:
+                    job.latecomers.add(event.node)
                 self._assign(event.node, "spare", at)
-            case ev.NodeExcluded():
+            case ev.NodeReleased():
+                self._assign(event.node, "absent", at)
+            case ev.NodeReadmitted() if self.jobs[-1].last_change(event.node) != "absent":
+                self._assign(event.node, "spare", at)
+            case ev.NodeExcluded() if self.jobs[-1].last_change(event.node) != "absent":
                 self._assign(event.node, "excluded", at)
             case ev.Launched():
                 self._launch(event.pids, at)
@@ -101,20 +130,23 @@ class NodeUsage:
 
     def _launch(self, active: dict[str, list[int]], at: float) -> None:
         job = self.jobs[-1]
-        if self._active:
-            for node in set(active).symmetric_difference(self._active):
-                changes = job.changes.get(node)
-                if node in active or not changes or changes[-1][1] == "active":
-                    self._assign(node, "active" if node in active else "spare", at)
-        else:  # the first attempt's nodes have been starting it all along
-            job.first_active = active
+        if not self._active:  # the first attempt's nodes have been starting it all along
+            job.first_active = self._active = active
+        for node in self._changed | (active.keys() ^ self._active.keys()):
+            if node in active:
+                self._assign(node, "active", at)
+            elif job.last_change(node) in (None, "active"):
+                self._assign(node, "spare", at)
         self._active = active
+        self._changed = set()
 
-    def _assign(self, node: str, role: Role, at: float) -> None:
-        self.jobs[-1].changes.setdefault(node, []).append((at, role))
+    def _assign(self, node: str, role: Holding, at: float) -> None:
+        job = self.jobs[-1]
+        job.changes.setdefault(node, []).append((min(at, job.until(at)), role))
+        self._changed.add(node)
 
     def paid_gpu_seconds(self, now: float) -> float:
-        return sum(job.gpus * (job.until(now) - job.start) for job in self.jobs)
+        return sum(job.paid_gpu_seconds(now) for job in self.jobs)
 
     def possible_flops(self, now: float, usual_peak: float) -> float:
         """Gives the FLOPs that the wanted nodes could do at their peak in all the wall time."""
@@ -138,8 +170,5 @@ class NodeUsage:
                 if node not in job.changes:
                     seconds[node] += whole
             for node in job.changes:
-                role_periods = job.role_periods(node, now)
-                seconds[node] += sum(
-                    end - start for role, start, end in role_periods if role == "active"
-                )
+                seconds[node] += job.seconds_as("active", node, now)
         return seconds

@@ -39,7 +39,7 @@ class TimelineChart:
 
 
 def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> TimelineChart:
-    """Gives the timeline, with lanes for the nodes that had the most incidents."""
+    """Gives the timeline, with lanes for the nodes with most incidents, then changes of role."""
     axis, now = Axis.of_time(ledger.wall_seconds), ledger.wall_seconds
     spans = defaultdict(list)
     for period in sorted(_periods(ledger), key=lambda p: p.start - p.end)[:_MOST_PERIODS]:
@@ -50,13 +50,10 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> TimelineC
             marks[node][number] = axis.place(each.at)
 
     nodes = list(ledger.nodes.active_seconds(now))
-    exclusions = Counter(
-        node
-        for job in ledger.nodes.jobs
-        for node, changes in job.changes.items()
-        if changes and changes[-1][1] == "excluded"
+    changed = Counter(
+        node for job in ledger.nodes.jobs for node, changes in job.changes.items() for _ in changes
     )
-    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -exclusions[node], natural_order(node)))
+    nodes.sort(key=lambda node: (-len(marks.get(node, ())), -changed[node], natural_order(node)))
     lanes = [Lane("the run", {}, marks[None])]
     for node in sorted(nodes[:_SHOWN_NODES], key=natural_order):
         lanes.append(Lane(node, _covers(ledger, node, axis), marks[node]))
@@ -65,7 +62,7 @@ def timeline(ledger: Ledger, incidents: Mapping[int, Interruption]) -> TimelineC
 
 
 def _covers(ledger: Ledger, node: str, axis: Axis) -> dict[str, str]:
-    """Gives the paths for when a node was a spare, was excluded, or was not in the job."""
+    """Gives the paths for when a node was a spare, was excluded, or was not held."""
     spans = defaultdict(list)
     held_until = 0.0
     for job in ledger.nodes.jobs:

@@ -26,7 +26,7 @@ PLOTS = {
         "Step time and waits (s)": f"train/(step|data|save)_seconds{_BRANCHES}",
     },
     "Where the time went": {
-        "ETTR so far": "run/ettr",
+        "Goodput and ETTR so far": "run/(goodput|ettr)",
         "Time lost (s)": f"time/({'|'.join(name for name in CATEGORIES if name != 'productive')})",
         "Time to write a checkpoint (s)": "checkpoint/seconds",
     },

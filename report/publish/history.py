@@ -36,6 +36,7 @@ _LEDGER_EVENTS = (
     ev.Ended,
     ev.NodeExcluded,
     ev.NodeReadmitted,
+    ev.NodeReleased,
 )
 
 
@@ -166,12 +167,15 @@ class WandbHistory:
 
     def _ledger_values(self, event: ev.AnyEvent) -> Values:
         due = isinstance(event, ev.Step) and event.t - self._ledger_shown >= _LEDGER_SECONDS
-        if not due and not isinstance(event, _LEDGER_EVENTS):
+        if not (due or isinstance(event, _LEDGER_EVENTS) or self._is_new_spare(event)):
             return {}
         self._ledger_shown = event.t
         ledger, run = self.gauges.ledger, self.gauges.run
         values: Values = {f"time/{name}": seconds for name, seconds in ledger.seconds.items()}
         values |= {"run/failures": len(ledger.failures), "run/attempt": run.attempt}
+        if (goodput := ledger.goodput) is not None:
+            values["run/goodput"] = goodput
+            values["run/goodput_is_estimated"] = int(ledger.sizes.loss().is_estimated)
         if ledger.ettr is not None:
             values["run/ettr"] = ledger.ettr
             values["run/ettr_is_upper_bound"] = int(ledger.is_stepless)
@@ -179,6 +183,10 @@ class WandbHistory:
             roles = Counter(self.gauges.roles().values())
             values |= {f"cluster/{role}_nodes": roles[role] for role in ROLES}
         return values
+
+    def _is_new_spare(self, event: ev.AnyEvent) -> bool:
+        spare_jobs = self.gauges.run.spare_jobs
+        return isinstance(event, ev.NodeJoined) and event.node in spare_jobs.values()
 
     def _health_values(self, event: ev.NodeHealth) -> Values:
         """Gives the worst of each reading over all nodes, and the first nodes' own readings."""

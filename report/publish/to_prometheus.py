@@ -82,6 +82,11 @@ class RunCollector(Collector):
             "step": ("The last completed step; it falls in a rollback", ledger.step),
             "attempt": ("How often ranks have been launched", run.attempt),
             "rewinds_total": ("How often it was rewound", len(steering_fields(ledger)["rewinds"])),
+            "goodput": ("Tokens kept, over those of full size with nothing lost", ledger.goodput),
+            "goodput_is_estimated": (
+                "1 if the rate at full size was not measured",
+                ledger.sizes.loss().is_estimated,
+            ),
             "ettr": ("Productive time as a fraction of wall time", ledger.ettr),
             "ettr_is_upper_bound": ("1 for a script that reports no steps", ledger.is_stepless),
             "last_event_timestamp_seconds": ("When the journal last grew", gauges.time or None),

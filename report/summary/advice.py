@@ -1,4 +1,4 @@
-"""Advises the one change that would gain most: the remedy for the largest loss of time."""
+"""Advises the one change that would gain most: the remedy for the largest loss of goodput."""
 
 from collections import Counter
 
@@ -22,10 +22,20 @@ def best_advice(ledger: Ledger, settings: Settings | None) -> Advice | None:
     if max(slowed, seconds[worst]) < _WORTH_MENTIONING * wall:
         return None
     if slowed > seconds[worst]:
-        text = "Raise cluster.spares or cluster.min_nodes: steps on fewer nodes were slower."
+        text = _stay_at_full_size(ledger, settings or Settings())
         return Advice(loss="shrinking", share=slowed / wall, text=text)
     text = _remedy(worst, ledger, settings or Settings())
     return Advice(loss=worst, share=seconds[worst] / wall, text=text)
+
+
+def _stay_at_full_size(ledger: Ledger, settings: Settings) -> str:
+    cost = f"Training on fewer than cluster.nodes cost {duration(ledger.sizes.loss().seconds)}."
+    has_jobs = ledger.job_started is not None and ledger.job_started.job is not None
+    if has_jobs and not settings.slurm.replenish:
+        return f"{cost} Set slurm.replenish=true, or raise cluster.spares."
+    if not any(each.incident.action == "shrink" for each in ledger.interruptions):
+        return f"{cost} The run began short of nodes: raise cluster.min_nodes to wait for them."
+    return f"{cost} Raise cluster.spares (now {settings.cluster.spares})."
 
 
 def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:

@@ -184,7 +184,7 @@ class SteeringFields(TypedDict):
 
 
 class Advice(TypedDict):
-    """The remedy for the run's largest loss of time."""
+    """The remedy for the run's largest loss of goodput."""
 
     loss: Category | Literal["shrinking"]
     share: float

@@ -54,6 +54,7 @@ def figure_rows(report: Report) -> dict[str, list[str]]:
         "loss": [] if report["loss"] is None else [f"{report['loss']:.4f}"],
         "speed": _speed(report),
         "MFU": _mfu(report),
+        "goodput": _goodput(report),
         "ETTR": _ettr(report),
         "time": _time(report),
         "cost": _cost(report),
@@ -93,6 +94,12 @@ def _mfu(report: Report) -> list[str]:
         line += f"; {percent(report['mfu_full_attention'])} counting full attention"
         line += f"; hardware {percent(report['hfu'])}"
     return [line, f"on {wording.devices(report)}; {wording.mfu_basis(report)}"]
+
+
+def _goodput(report: Report) -> list[str]:
+    if report["goodput"] is None:
+        return ["unknown"]
+    return [f"{wording.goodput(report)} {wording.goodput_basis(report)}"]
 
 
 def _ettr(report: Report) -> list[str]:

@@ -69,6 +69,21 @@ def mttf_range(mttf: MttfFields) -> str:
     return f"{duration(mttf['low'])} to {duration(mttf['high'])}"
 
 
+def goodput(report: Report) -> str:
+    at_most = "at most " if report["ettr_is_upper_bound"] else ""
+    return at_most + percent(report["goodput"])
+
+
+def goodput_basis(report: Report) -> str:
+    """Says what the goodput is a share of, and what sets it below the ETTR."""
+    text = "of what full size would make"
+    if report["shrinking_seconds"] >= 0.05:
+        text += f"; fewer nodes cost {duration(report['shrinking_seconds'])}"
+    if report["goodput_is_estimated"]:
+        text += "; its rate at full size is estimated"
+    return text
+
+
 def mfu_basis(report: Report) -> str:
     """Says how the MFU was obtained: by which FLOP count, and against which peak."""
     peak = f"{si(report['peak_flops'] or 0.0, ' ')}FLOP/s per rank"
@@ -172,6 +187,7 @@ def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
             "tokens": "unknown" if report["tokens"] is None else si(report["tokens"]),
             "loss": "-" if report["loss"] is None else f"{report['loss']:.4f}",
             "wall time": duration(wall),
+            "goodput": goodput(report) + (" (estimated)" if report["goodput_is_estimated"] else ""),
             "ETTR": at_most + percent(report["ettr"]),
             "paid time used": at_most + percent(report["paid_share"]),
             "device": devices(report),

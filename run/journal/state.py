@@ -10,6 +10,7 @@ from ..workload import Workload
 from . import events as ev
 from .causes import Cause
 from .pace import Pace
+from .recent import RecentSteps
 
 FOLD = "fold.json"
 _FOLD_VERSION = 1
@@ -76,6 +77,12 @@ class RunState:
     `CheckpointFolder.steps`. The two differ after a kill between a commit and its event, and from
     the loss of the newest checkpoint until the ranks restore an older one.
     """
+    saved: ev.Saved | None = None
+    """The commit of the newest checkpoint, which is that of `saved_step` unless it was undone."""
+    recent: RecentSteps = field(default_factory=RecentSteps)
+    last_incident: ev.Incident | None = None
+    last_failure: ev.Incident | None = None
+    """The last incident that was not planned."""
     evaluated_step: int = 0
     norms: ev.Norms | None = None
     traces: dict[int, ev.Traced] = field(default_factory=dict)
@@ -128,8 +135,10 @@ class RunState:
         match event:
             case ev.Step():
                 self.step = event.step
-                self.furthest_step = max(self.furthest_step, event.step)
+                if event.step > self.furthest_step:
+                    self.furthest_step = event.step
                 self.step_seconds += event.seconds
+                self.recent.add(event)
             case ev.Started():
                 self._apply_start(event)
             case ev.NodeJoined():
@@ -160,12 +169,14 @@ class RunState:
                 self.pids = event.pids
                 self.traces = {}
                 self.active = list(event.pids)
+                self.recent.launch(event)
                 if self.known_step is None:  # it may never report a step
                     self.state = "training"
             case ev.Restored():
                 self.state = "training"
                 self.step = event.step
                 self.restored = event
+                self.recent.restore(event)
                 self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
                 self.software |= event.software
             case ev.Incident():
@@ -180,8 +191,9 @@ class RunState:
                 self.move = None
                 self.spare_jobs = {}
                 self.pids = {}
-            case ev.Saved():
-                self.saved_step = max(self.saved_step, event.step)
+            case ev.Saved() if event.step >= self.saved_step:
+                self.saved_step = event.step
+                self.saved = event
             case ev.Evaluated():
                 self.evaluated_step = event.step
             case ev.Norms():
@@ -190,6 +202,7 @@ class RunState:
                 self.traces[event.rank] = event
             case ev.Changed():
                 self.edits.append(event)
+                self.recent.change(event)
                 self._note_granted(event)
             case ev.Adjusted():
                 self._apply_adjustment(event)
@@ -247,7 +260,9 @@ class RunState:
     def _apply_incident(self, event: ev.Incident) -> None:
         self.state = "recovering"
         self.pids = {}
+        self.last_incident = event
         if not event.planned:
+            self.last_failure = event
             self.failures += 1
         if event.action in ("requeue", "stop"):
             self.leaving = None
