@@ -41,6 +41,8 @@ def status(
     from ..run.directory import RunDirectory
 
     statuses = _follow(RunDirectory.existing(run))
+    if not sys.stdout.isatty():  # a log gets each change of the run, but not of the ages shown
+        statuses = (each for each, _ in groupby(statuses))
     texts = (printable_lines(status_text(each)) for each in statuses)
     if as_json and watch:
         raise UserError("--json prints one document, so it cannot be combined with --watch")
@@ -49,27 +51,28 @@ def status(
     elif sys.stdout.isatty():
         _show_in_place(texts)
     else:
-        for text, _ in groupby(texts):
+        for text in texts:
             print(text, flush=True)
 
 
 def _follow(directory: "RunDirectory") -> Iterator["RunStatus"]:
     """Yields the status now, and every second until the run ends. It asks Slurm more rarely."""
-    from ..launch.slurm.queue import has_job, pending_reason
-    from ..report.status import RUNNING, read_status
+    from ..launch.slurm.queue import has_job, waiting_jobs
+    from ..report.status import ask_why_jobs_wait, read_status, with_waiting_jobs
 
-    found = read_status(directory, has_job, pending_reason)
-    asked = time.monotonic()
-    yield found
-    while found.state in ("queued", *RUNNING) or found.in_queue:
-        time.sleep(_WATCH_SECONDS)
-        before, found = found, read_status(directory)
-        if found.state != before.state or time.monotonic() - asked > _SLURM_SECONDS:
-            found = read_status(directory, has_job, pending_reason)
-            asked = time.monotonic()
-        else:
-            found.in_queue, found.pending_reason = before.in_queue, before.pending_reason
-        yield found
+    while True:
+        found = answered = read_status(directory, has_job)
+        reasons = ask_why_jobs_wait(directory, found, waiting_jobs)
+        asked = time.monotonic()
+        while (found.state, found.pending_jobs) == (answered.state, answered.pending_jobs):
+            found.in_queue = answered.in_queue
+            yield with_waiting_jobs(found, reasons)
+            if not found.may_go_on:
+                return
+            time.sleep(_WATCH_SECONDS)
+            if time.monotonic() - asked > _SLURM_SECONDS:
+                break
+            found = read_status(directory)
 
 
 def _show_in_place(texts: Iterator[str]) -> None:

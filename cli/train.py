@@ -137,7 +137,7 @@ def submit(
 
 def stop(run: Run) -> None:
     """Save a run at its next step and stop it, or cancel its queued job. Returns once it has."""
-    from ..report.status import read_status, status_text
+    from ..report.status import headline, read_status
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
 
@@ -147,11 +147,10 @@ def stop(run: Run) -> None:
         print(f"asked: its next job will stop as soon as it starts ({result.waiting_request})")
         return
     found = read_status(directory)
-    headline = status_text(found).splitlines()[0]
     if not result.was_active:
-        print(f"not running: {headline}")
+        print(f"not running: {headline(found)}")
         return
-    print(headline)
+    print(headline(found))
     state = read_state(directory.journal)
     if state.started and state.workload.has_snapshots:
         saved = max(directory.checkpoints.steps(), default=0)

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -197,16 +198,32 @@ def has_job(run: RunDirectory, last_job: str | None) -> bool | None:
     return False if owner == os.getuid() else None  # a site may hide other people's jobs
 
 
-def pending_reason(job: str) -> str | None:
-    """Explains why a job waits. None unless it does, and Slurm says why at the first asking."""
-    with contextlib.suppress(UserError):
-        if (record := _find_job_once(job)) and record["State"] == "PENDING" and record["Reason"]:
-            return _explained(record["Reason"])
-    return None
+def waiting_jobs(run: RunDirectory, known: Collection[str]) -> dict[str, str | None] | None:
+    """Explains why each waits, of the jobs that would train this run and of those that are `known`.
+
+    A job that Slurm has yet to consider has no reason. None if Slurm does not say at first asking.
+    """
+    try:
+        folder = run.jobs.resolve()
+        command = _squeue(f"--user={folder.stat().st_uid}", "--all", "--states=PENDING")
+        jobs = _records(call_once(*command, seconds=_QUICK_CALL_SECONDS))
+    except (OSError, UserError):
+        return None
+    return {
+        job["JobID"]: _explained(job["Reason"]) if job["Reason"] else None
+        for job in jobs
+        if job["JobID"] in known or _trains_from(folder, job)
+    }
+
+
+def _trains_from(folder: Path, job: JobRecord) -> bool:
+    """Whether the job's script is that of a submission in this folder, by whatever link."""
+    script = Path(os.path.realpath(job["Command"]))
+    return script.parent.parent == folder and script.name.split(" ")[0] == "train.sbatch"
 
 
 def first_pending_reason(job: str) -> str | None:
-    """Does as `pending_reason` for a new job, which Slurm takes a few seconds to consider."""
+    """Explains why a new job waits, if it does. Slurm takes a few seconds to consider it."""
     deadline = time.monotonic() + _FIRST_REASON_SECONDS
     with contextlib.suppress(UserError):
         while (record := _find_job_once(job)) and record["State"] == "PENDING":

@@ -71,7 +71,8 @@ def mttf_range(mttf: MttfFields) -> str:
 
 def goodput(report: Report) -> str:
     at_most = "at most " if report["ettr_is_upper_bound"] else ""
-    return at_most + percent(report["goodput"])
+    estimated = " (estimated)" if report["goodput_is_estimated"] else ""
+    return at_most + percent(report["goodput"]) + estimated
 
 
 def goodput_basis(report: Report) -> str:
@@ -79,8 +80,6 @@ def goodput_basis(report: Report) -> str:
     text = "of what full size would make"
     if report["shrinking_seconds"] >= 0.05:
         text += f"; fewer nodes cost {duration(report['shrinking_seconds'])}"
-    if report["goodput_is_estimated"]:
-        text += "; its rate at full size is estimated"
     return text
 
 
@@ -187,7 +186,7 @@ def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
             "tokens": "unknown" if report["tokens"] is None else si(report["tokens"]),
             "loss": "-" if report["loss"] is None else f"{report['loss']:.4f}",
             "wall time": duration(wall),
-            "goodput": goodput(report) + (" (estimated)" if report["goodput_is_estimated"] else ""),
+            "goodput": goodput(report),
             "ETTR": at_most + percent(report["ettr"]),
             "paid time used": at_most + percent(report["paid_share"]),
             "device": devices(report),

@@ -67,3 +67,13 @@ def test_a_run_with_one_step_or_none_has_a_page():
     failed = running().add(ev.Ended("failed", "no data"))
     assert "No step has been kept" in Page({"run": failed}).text
     assert len(Page({"run": running().train(1)}).paths("kept")) == 3
+
+
+def test_the_timeline_shows_nodes_come_and_go():
+    story = running().train(10).fail(0, "node_lost", "swap", ["node1"])
+    story.launch(0, ["node0", "node2"]).restore(10).train(10).add(ev.NodeReleased("node1", ""))
+    story.train(30).add(ev.SpareJobStarted("8", "late")).train(20).add(ev.NodeReleased("late", ""))
+    page = Page({"run": story.train(20).end()})
+    assert "late" in page.text and page.paths("excluded") == ["M20 0H30V1H20z"]
+    assert page.paths("spare") == ["M60 0H80V1H60z", "M0 0H20V1H0z"]
+    assert set(page.paths("absent")) == {"", "M0 0H60V1H0zM80 0H100V1H80z", "M30 0H100V1H30z"}

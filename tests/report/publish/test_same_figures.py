@@ -29,6 +29,17 @@ def scripted():
     return story.train(2, 10, every=5).end()
 
 
+def shrunken():
+    """Its last ten steps are on one node of two, and take twice as long."""
+    story = running().train(10).fail(0, "node_lost", "shrink", ["node1"])
+    return story.launch(10, ["node0"]).restore(10).train(10, 2).end()
+
+
+def never_full():
+    story = Story().start(script=["a.py"]).launch(10, ["node0"])
+    return story.restore(0, 0, "script").train(20, 2).end()
+
+
 class Places:
     """What each place makes of a story's journal."""
 
@@ -93,6 +104,12 @@ def test_each_figure_is_the_same_everywhere(
     assert report["ettr"] == summary["run/ettr"] == prometheus["ettr"] == ettr
     assert progress[-1][5] == f"{ettr:.1%}" and f"<b>{ettr:.1%}</b>" in shown.page
     assert f"ETTR       {ettr:.1%}" in shown.text
+    assert report["goodput"] == summary["run/goodput"] == prometheus["goodput"] == ettr
+    assert progress[-1][6] == f"{ettr:.1%}" and f"goodput    {ettr:.1%}" in shown.text
+    last = shown.steps[-1]
+    for name in ("loss", "tokens_per_second", "mfu"):
+        assert shown.status[name] == report[name] == last[name] == prometheus[name]
+    assert f"loss {last['loss']:.4f}, 5 tokens/s, MFU 25.0%" in shown.status_text
     for name, seconds in report["seconds"].items():
         assert summary[f"time/{name}"] == prometheus[name] == seconds
 
@@ -106,12 +123,32 @@ def test_each_figure_is_the_same_everywhere(
     assert shown.summary == shown.text
 
 
+@pytest.mark.parametrize(
+    ("story", "ettr", "is_estimated"), [(shrunken, 0.6, False), (never_full, 0.8, True)]
+)
+def test_goodput_shows_a_shrunken_run_everywhere(
+    story, ettr, is_estimated, tmp_path, outlast, capsys
+):
+    shown = Places(story(), tmp_path / "run", outlast, capsys)
+    report, summary, prometheus = shown.report, shown.wandb.summary(), shown.prometheus
+    for name, value in {"ettr": ettr, "goodput": 0.4, "goodput_is_estimated": is_estimated}.items():
+        assert report[name] == summary[f"run/{name}"] == prometheus[name] == value
+    progress = [line for line in shown.lines if line[0].isdecimal()]
+    assert progress[-1][5:7] == [f"{ettr:.1%}", "40.0%"]
+    assert "goodput    40.0%" in shown.text and "Goodput <b>40.0%</b>" in shown.page
+    assert [("(estimated)" in text) for text in (shown.text, shown.page)] == [is_estimated] * 2
+    assert shown.summary == shown.text
+
+
 def test_what_an_untracked_script_does_not_tell_is_unknown_everywhere(tmp_path, outlast, capsys):
     story = Story().start(script=["a.py"]).launch(10).fail(50).launch(5).end("stopped", 35)
     shown = Places(story, tmp_path / "run", outlast, capsys)
     report, (incident,) = shown.report, shown.report["incidents"]
     unknown = "steps", "tokens", "loss", "step_seconds", "tokens_per_second", "mfu"
     assert [report[name] for name in unknown] == [None] * 6
+    unknown_now = "loss", "tokens_per_second", "mfu", "seconds_left", "seconds_since_step"
+    assert [shown.status[name] for name in (*unknown_now, "checkpoint_step")] == [None] * 6
+    assert "goodput    at most 85.0%" in shown.text
     assert not {"step", *unknown} & shown.prometheus.keys()
     assert [incident[name] for name in ("step", "steps_lost", "recomputed_seconds")] == [None] * 3
     (row,) = shown.wandb.table("incidents")
