@@ -142,7 +142,8 @@ def _wanted_nodes(state: RunState) -> int | None:
 
 def _journalled_jobs(state: RunState) -> list[PendingJob]:
     """Lists the jobs that the supervisor has submitted, and whose nodes it does not have yet."""
-    return [
+    jobs = [PendingJob(state.move.job, "full_size", None)] if state.move else []
+    return jobs + [
         PendingJob(job, "spare", node and f"it has started, and {node} is being checked")
         for job, node in state.spare_jobs.items()
         if node is None or node not in state.agents or node in state.released

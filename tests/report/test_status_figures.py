@@ -128,6 +128,15 @@ def test_waiting_jobs_have_slurms_reasons(live, tmp_path):
     assert silent.slurm_is_silent and "spare job 10" in status_text(silent)
 
 
+def test_a_full_size_job_is_not_taken_for_the_successor(live):
+    status = live(running(job="7").add(ev.MoveQueued("9")))
+    jobs = with_waiting_jobs(status, {"8": "Dependency", "9": "Resources"}).pending_jobs
+    assert [(each.purpose, each.reason) for each in jobs] == [
+        ("full_size", "Resources"),
+        ("successor", "Dependency"),
+    ]
+
+
 def test_slurm_is_not_asked_about_a_run_that_can_have_no_job(live, tmp_path):
     assert ask_why_jobs_wait(RunDirectory(tmp_path), live(running()), None) == {}
 
