@@ -23,7 +23,7 @@ from .rank_events import RankEvents
 from .script import ScriptStop
 from .services import Services
 from .shutdown import GracefulShutdown
-from .watchdog import Watchdog
+from .watchdog import ProgressWatchdog
 
 # After an error that may be secondary, such as NCCL's, the root cause has so long to be reported.
 _GRACE_SECONDS = 2.0
@@ -70,7 +70,7 @@ class Attempt:
         self._launcher = launcher
         self._planner = planner
         self._tuner = learned.tuner
-        self._watchdog = Watchdog(
+        self._watchdog = ProgressWatchdog(
             services, connections, cluster.device, pool.active, learned.tuner, learned.limits
         )
         self.events = RankEvents(
@@ -172,7 +172,8 @@ class Attempt:
         return self.complete or self._has_failed()
 
     def _has_something_to_save(self) -> bool:
-        if self._services.workload.always_reports_steps:
+        """Whether a stop is worth waiting for. A script may never say that it has restored."""
+        if self._services.workload.stops_between_steps:
             return self.events.restored
         return self.events.restored or bool(self._services.state.pids)
 

@@ -41,8 +41,8 @@ class _Save:
 class CheckpointCommitter:
     """Commits each save once its shards are written, and knows which checkpoints can be loaded.
 
-    The journal's `saved_step` says how far the run has ever saved. It does not fall when the ranks
-    find a checkpoint damaged until they have restored another, so it cannot say what to load.
+    The journal's `saved_step` cannot say that. When the ranks find a checkpoint damaged, it falls
+    only once they have restored another, which is how a run knows that it must not start over.
     """
 
     def __init__(

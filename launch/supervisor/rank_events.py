@@ -15,7 +15,7 @@ from .launcher import pending_faults
 from .nodes import NodePool
 from .script import ScriptPauses
 from .services import Services
-from .watchdog import Watchdog
+from .watchdog import ProgressWatchdog
 
 
 class RankEvents:
@@ -27,7 +27,7 @@ class RankEvents:
         connections: AgentConnections,
         pool: NodePool,
         saves: CheckpointCommitter,
-        watchdog: Watchdog,
+        watchdog: ProgressWatchdog,
         tuner: IntervalTuner,
         losses: LossMonitor,
     ) -> None:

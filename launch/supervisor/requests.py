@@ -1,4 +1,4 @@
-"""Answers people's requests. Each stays in its file until it has been, so no failure loses one."""
+"""Answers people's requests. Each stays in its file until then, so that no failure loses one."""
 
 import asyncio
 import contextlib
@@ -91,7 +91,7 @@ class RequestHandler:
             try:
                 waiting = await in_thread(requests.waiting, self._services.run)
                 readers = await in_thread(self._readers_in_the_way, waiting)
-            except OSError:  # as above
+            except OSError:  # the journal's writer reports failing storage
                 return
             self._open = {a.name: self._open[a.name] for a in waiting if a.name in self._open}
             for asked in waiting:

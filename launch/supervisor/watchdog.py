@@ -29,7 +29,7 @@ _FROZEN_SECONDS = 120.0
 _SURVEY_SECONDS = 1.0
 
 
-class Watchdog:
+class ProgressWatchdog:
     """Finds hangs and stragglers in one attempt, and tells both from stalled storage."""
 
     def __init__(

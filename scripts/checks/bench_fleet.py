@@ -22,7 +22,7 @@ from outlast.launch.agent.agent import HEARTBEAT_SECONDS
 from outlast.launch.channel import Address, Channel, allow_many_connections
 from outlast.launch.scheduler import StartReport
 from outlast.launch.supervisor.main import supervise
-from outlast.launch.supervisor.watchdog import Watchdog
+from outlast.launch.supervisor.watchdog import ProgressWatchdog
 from outlast.run.journal import events as ev
 from outlast.run.link import messages as link
 from outlast.run.settings import load_settings
@@ -162,9 +162,9 @@ class SimulatedScheduler:
 def measure(count: int) -> dict[str, float]:
     clocks: dict[int, tuple[float, float]] = {}
     found: dict[str, float] = {"nodes": count}
-    look_for_hang = Watchdog.look_for_hang
+    look_for_hang = ProgressWatchdog.look_for_hang
 
-    async def timed(watchdog: Watchdog) -> object:
+    async def timed(watchdog: ProgressWatchdog) -> object:
         wall, cpu = time.monotonic(), time.process_time()
         if verdict := await look_for_hang(watchdog):
             found["verdict_seconds"] = time.monotonic() - wall
@@ -179,7 +179,7 @@ def measure(count: int) -> dict[str, float]:
                 raise RuntimeError(f"a wrong verdict: {event}")
             signal.raise_signal(signal.SIGINT)
 
-    Watchdog.look_for_hang = timed
+    ProgressWatchdog.look_for_hang = timed
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"run.dir={folder}", f"cluster.nodes={count}", "watchdog.hang_seconds=8"]
         overrides += [f"cluster.ranks_per_node={PER_NODE}", f"train.global_batch={count * 32}"]

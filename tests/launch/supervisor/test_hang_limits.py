@@ -8,7 +8,7 @@ import pytest
 from outlast.launch import protocol as wire
 from outlast.launch.policy.limits import HangLimits
 from outlast.launch.supervisor import clock
-from outlast.launch.supervisor.watchdog import Watchdog
+from outlast.launch.supervisor.watchdog import ProgressWatchdog
 from outlast.run.link.messages import CollectiveCounts, Heartbeat, ProbeReply
 from outlast.run.saving.intervals import IntervalTuner
 from outlast.run.settings import load_settings
@@ -39,7 +39,7 @@ class TwoNodes:
 
     def restart(self, step):
         parts = self._services, SimpleNamespace(awake_since=0.0, ask=self._answer), "cpu"
-        self.watchdog = Watchdog(*parts, ["a", "b"], self._tuner, self._limits)
+        self.watchdog = ProgressWatchdog(*parts, ["a", "b"], self._tuner, self._limits)
         self.traffic, self.silent, self.stalled_until = {0: BEHIND, 1: WAITING}, {}, 0.0
         self.step = step
         self.stand_at((step, "first_step"), (step, "first_step"))

@@ -22,8 +22,8 @@ from support.runs import TINY, Run, faults, outlast, wait_for
 pytestmark = pytest.mark.slow
 
 ENDLESS = "train.steps=1000000"
-COURSE = [*TINY, "train.global_batch=12", "recovery.standby=false"]
-EVERY_STEP = [*COURSE, "checkpoint.memory_every_steps=1"]
+TRAINING = [*TINY, "train.global_batch=12", "recovery.standby=false"]
+EVERY_STEP = [*TRAINING, "checkpoint.memory_every_steps=1"]
 
 
 def stop(run):
@@ -39,7 +39,7 @@ def undisturbed(tmp_path_factory):
         def after(steps):
             if steps > max(run.directory.checkpoints.steps(), default=0):
                 settings = ["cluster.ranks_per_node=2", "checkpoint.keep_every_steps=1"]
-                run.start("toy", *COURSE, *settings, f"train.steps={steps + 80}").finish()
+                run.start("toy", *TRAINING, *settings, f"train.steps={steps + 80}").finish()
             return run.losses()[:steps], run.state(steps)
 
         yield after
@@ -82,14 +82,14 @@ def flip_a_bit(path):
 
 def test_kills_in_a_snapshot_a_save_a_restore_and_at_a_random_instant(run, undisturbed):
     settings = [*EVERY_STEP, "cluster.ranks_per_node=2", "checkpoint.every_steps=5"]
-    rehearsed = faults(
+    injected = faults(
         {"kind": "slow_disk", "step": 2, "node": "node0", "seconds": 0.5},
         {"kind": "kill", "step": 3, "rank": 1, "during": "snapshot"},
         {"kind": "kill", "step": 2, "rank": 0, "during": "restore"},
         {"kind": "kill", "step": 11, "rank": 1},  # while step 10 is being written
     )
     buddy = ["cluster.spares=1", "recovery.max_exclusions=0"]
-    run.start("toy", *settings, *buddy, ENDLESS, rehearsed)
+    run.start("toy", *settings, *buddy, ENDLESS, injected)
     dice = random.Random(7)
     step = run.until_step(attempt=4).step + dice.randrange(1, 6)
     # The instant is random on purpose: nothing is being waited for.
@@ -112,11 +112,11 @@ def test_lost_nodes_with_a_slow_buddy_pair_and_a_delayed_copy(run):
     """Four ranks, since two hide bugs. Each node holds the copies of the one before."""
     settings = [*EVERY_STEP, "parallel.tensor=2", "parallel.pipeline=2", "train.precision=bf16"]
     settings += ["checkpoint.every_steps=1000000", "checkpoint.keep_steps=[2]"]
-    rehearsed = faults(
+    injected = faults(
         {"kind": "slow_buddy", "step": 3, "node": "node1", "seconds": 2},
         {"kind": "slow_copy", "step": 2, "rank": 3, "seconds": 0.05},
     )
-    run.start("toy", *settings, "cluster.nodes=4", "cluster.spares=4", ENDLESS, rehearsed)
+    run.start("toy", *settings, "cluster.nodes=4", "cluster.spares=4", ENDLESS, injected)
 
     def kill_nodes(*nodes):
         pids = [run.agent_pid(node) for node in nodes]
@@ -156,13 +156,13 @@ def test_a_killed_node_or_rank_costs_one_step_at_most_and_damage_is_caught(run, 
     cluster = ["cluster.nodes=2", "cluster.spares=1", "watchdog.hang_seconds=300"]
     # Steps that are long enough for buddies to keep up, however busy the machine is.
     slow = [{"kind": "slow", "step": step, "rank": 0, "seconds": 0.7} for step in (1, 4)]
-    rehearsed = faults(
+    injected = faults(
         *slow,
         {"kind": "kill_node", "step": 3, "node": "node0"},
         {"kind": "hang", "step": 6, "rank": 1},
         {"kind": "hang", "step": 12, "rank": 0},
     )
-    run.start("toy", *settings, *cluster, "train.steps=13", rehearsed)
+    run.start("toy", *settings, *cluster, "train.steps=13", injected)
     checkpoints = run.directory.checkpoints
 
     def damage_memory_at(step, nodes):

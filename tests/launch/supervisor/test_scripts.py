@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import time
 
@@ -30,9 +31,8 @@ def test_an_unchanged_script_is_watched_restarted_and_finished(run, tmp_path):
     assert outcomes(run) == [("hang", 1, [], "restart")]
     assert (tmp_path / "result").read_text() == "2 ['--lr=1', 'a b']"
     assert [each.step for each in run.events(ev.Incident)] == [None]
-    assert "at an unknown step" in run.output and "steps lost unknown" in " ".join(
-        run.output.split()
-    )
+    unwrapped = " ".join(re.sub(r"(?m)^[\d-]{10} [\d:]{8}", "", run.output).split())
+    assert "at an unknown step" in run.output and "steps lost unknown" in unwrapped
 
 
 def test_a_loss_that_is_not_finite_is_replayed_and_then_stops_the_run(run, script):
@@ -117,7 +117,7 @@ def test_a_second_strike_swaps_a_node_until_the_fault_follows_its_rank(run, scri
     assert report["tokens"] == 100 * report["steps"] and 0 < report["mfu"] < 1 > report["ettr"] > 0
 
 
-def test_a_silent_node_is_replaced_and_a_rehearsal_leaves_no_history(run, script, tmp_path):
+def test_a_silent_node_is_replaced_and_an_injected_fault_leaves_no_history(run, script, tmp_path):
     frozen = faults({"kind": "freeze_node", "step": 3, "node": "node0"})
     settings = ["cluster.spares=1", "watchdog.node_seconds=5", f"cluster.history={tmp_path / 'h'}"]
     run.start("toy", *settings, COLD, frozen, script=script.command).until_step(attempt=2)

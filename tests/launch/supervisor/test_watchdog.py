@@ -31,13 +31,13 @@ def stop(run):
     ],
 )
 def test_each_kind_of_hang_is_blamed_on_its_rank(run, layout, culprits):
-    rehearsed = [
-        {"kind": kind, "rank": rank, "step": 5 * turn}
-        for turn, (kind, rank) in enumerate(culprits.items(), 1)
+    injected = [
+        {"kind": kind, "rank": rank, "step": 5 * place}
+        for place, (kind, rank) in enumerate(culprits.items(), 1)
     ]
     steps = f"train.steps={5 * len(culprits)}"
     limits = [f"watchdog.hang_seconds={LIMIT}", "checkpoint.memory_every_steps=1"]
-    run.start("toy", *ONE_NODE, *layout, *limits, steps, faults(*rehearsed))
+    run.start("toy", *ONE_NODE, *layout, *limits, steps, faults(*injected))
     run.until(lambda: len(run.events(ev.Incident)) == len(culprits))
     stop(run)
     incidents = run.events(ev.Incident)
