@@ -1,0 +1,178 @@
+"""The real supervisor, through many orderings of failures, saves, requests and stops.
+
+OUTLAST_TEST_SEEDS=5000 tries more of them, and OUTLAST_TEST_SEEDS=4321:4322 only that one.
+"""
+
+import math
+import os
+import random
+import shutil
+from functools import partial
+
+import pytest
+
+from outlast.launch import protocol as wire
+from outlast.run import requests
+from outlast.run.journal import events as ev
+from outlast.run.link import messages as link
+from support.in_memory.invariants import check_invariants
+from support.in_memory.world import STEPS, Cue, World, step
+
+SEEDS = range(*map(int, os.environ.get("OUTLAST_TEST_SEEDS", "100").split(":")))
+CLUSTERS = [
+    "cluster.nodes=1 cluster.spares=1",
+    "cluster.nodes=2 cluster.spares=1",
+    "cluster.nodes=2 cluster.spares=2 cluster.ranks_per_node=2",
+    "cluster.nodes=3 cluster.spares=1 cluster.min_nodes=2",
+    "cluster.nodes=3 cluster.min_nodes=1 recovery.revive_seconds=0.5",
+    "cluster.nodes=2 cluster.spares=1 checkpoint.memory_every_steps=0",
+]
+# The moments of a recovery, a save and a stop, at which one mishap may follow another.
+DELICATE_MOMENTS = [
+    wire.Halt,
+    wire.Halted,
+    wire.FlushSnapshots,
+    wire.ShardWritten,
+    wire.WarmUp,
+    wire.FetchSnapshots,
+    wire.SnapshotsFetched,
+    wire.Launch,
+    wire.TellRanks,
+    ev.Incident,
+    ev.Restored,
+    ev.Answered,
+]
+
+
+def random_mishap(world, draw):
+    place = draw.randrange(12)
+    return draw.choice(
+        [
+            partial(world.crash_rank, place),
+            partial(world.hang_rank, place),
+            partial(world.lose_node, place),
+            partial(world.lose_node, place, silently=True),
+            partial(world.evict_node, place),
+            partial(world.fill_disk, draw.uniform(0.1, 5), draw.choice([None, place])),
+            partial(world.ask, requests.Save()),
+            partial(world.ask, requests.Change({"optimizer.lr": draw.uniform(1e-4, 1e-3)})),
+            partial(world.ask, requests.Change({"train.steps": STEPS + draw.randint(1, 3)})),
+            partial(world.ask_to_swap, place),
+            world.ask_to_rewind,
+            world.ask_to_stop,
+            world.send_sigterm,
+            world.kill_supervisor,
+        ]
+    )
+
+
+def random_world(folder, seed):
+    """Gives a cluster with a few mishaps at random steps, each with more in its wake."""
+    draw = random.Random(f"schedule {seed}")
+    job_seconds = draw.choice([None, None, math.inf, 6.0])
+    world = World(folder, *draw.choice(CLUSTERS).split(), seed=seed, job_seconds=job_seconds)
+    for _ in range(draw.randint(1, 3)):
+        first = Cue(step(draw.randint(1, STEPS)), random_mishap(world, draw), draw.uniform(0, 0.2))
+        later = [
+            Cue(moment, random_mishap(world, draw), draw.choice([0, draw.uniform(0, 0.1)]))
+            for moment in draw.choices(DELICATE_MOMENTS, k=draw.randint(0, 2))
+        ]
+        world.plan(first, *later)
+    return world
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_invariants_hold_in_a_random_ordering(tmp_path, seed):
+    world = random_world(tmp_path, seed)
+    world.run_to_the_end()
+    check_invariants(world)
+
+
+def test_the_same_seed_gives_the_same_journal(tmp_path):
+    def journal(seed):
+        world = random_world(tmp_path / "world", seed)
+        world.run_to_the_end()
+        events = world.events()
+        shutil.rmtree(tmp_path / "world")
+        return events
+
+    assert journal(1) == journal(1) != journal(2)
+
+
+def restores(world):
+    return [(each.step, each.source) for each in world.events(ev.Restored)]
+
+
+def incidents(world):
+    return [(each.cause, each.action, each.planned) for each in world.events(ev.Incident)]
+
+
+def is_stop(seen):
+    return isinstance(seen, wire.TellRanks) and isinstance(seen.message, link.Stop)
+
+
+def test_a_spare_that_is_lost_as_it_takes_over_is_replaced_by_the_next(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2", "cluster.spares=2")
+    world.plan(
+        Cue(step(9), partial(world.lose_node, 1), delay=0.15),
+        Cue(wire.FetchSnapshots, partial(world.lose_node, 2)),
+    )
+    world.run_to_the_end()
+    check_invariants(world)
+    assert incidents(world) == [("node_lost", "swap", False)] * 2
+    assert [step for step, _ in restores(world)] == [0, 9]
+
+
+def test_a_shrinking_run_waits_for_a_full_disk_to_take_the_buddys_copy(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2", "cluster.min_nodes=1")
+    world.plan(
+        Cue(step(9), partial(world.lose_node, 1), delay=0.15),
+        Cue(wire.Halt, partial(world.fill_disk, 10.0)),
+    )
+    world.run_to_the_end()
+    check_invariants(world)
+    assert incidents(world) == [("node_lost", "shrink", False)]
+    assert restores(world) == [(0, "start"), (9, "disk")]
+
+
+def test_a_stop_in_a_preempted_job_saves_and_lets_no_job_follow(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2", job_seconds=math.inf)
+    world.plan(
+        Cue(step(7), partial(world.fill_disk, 2.0)),
+        Cue(step(8), world.send_sigterm),
+        Cue(wire.FlushSnapshots, world.ask_to_stop),
+    )
+    life = world.supervise()
+    assert (life.ended.state, life.ended.asked) == ("stopped", True)
+    assert len(world.events(ev.Leaving)) == 1 and life.scheduler.job.successor is None
+    assert world.run.checkpoints.steps()[-1] == world.events(ev.Step)[-1].step > 8
+
+
+def test_a_rank_that_crashes_as_it_is_asked_to_stop_costs_no_step(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2")
+    world.plan(Cue(step(8), world.ask_to_stop), Cue(is_stop, partial(world.crash_rank, 0)))
+    assert world.supervise().ended.asked
+    assert incidents(world) == [("crash", "restart", False)]
+    assert world.run.checkpoints.steps()[-1] == world.events(ev.Step)[-1].step >= 8
+
+
+def test_a_rewind_is_made_once_if_the_supervisor_is_killed_before_its_answer(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2")
+    world.plan(
+        Cue(step(13), partial(world.ask, requests.Rewind(6))),
+        Cue(ev.Rewound, world.kill_supervisor),
+    )
+    world.run_to_the_end()
+    check_invariants(world)
+    assert [each.step for each in world.events(ev.Rewound)] == [6]
+    assert restores(world) == [(0, "start"), (6, "disk")]
+    assert requests.waiting(world.run) == []
+
+
+def test_a_stop_fails_if_storage_never_takes_the_last_step(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2", "watchdog.storage_seconds=10")
+    world.plan(Cue(ev.Saved, partial(world.fill_disk, math.inf)), Cue(step(9), world.ask_to_stop))
+    ended = world.supervise().ended
+    assert (ended.state, ended.asked) == ("failed", False)
+    assert ended.t - world.events(ev.Step)[-1].t > 10
+    assert world.run.checkpoints.steps() == [6]
