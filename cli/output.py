@@ -23,6 +23,7 @@ def without_megatrons_warnings() -> Iterator[None]:
     from ..train.engine import hide_engine
 
     hide_engine()
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for library in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         yield

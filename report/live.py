@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..run.directory import RunDirectory
 from ..run.journal.events import AnyEvent, Notice
 from ..run.progress import ProgressPrinter
-from ..run.system.logs import log
+from ..run.system.logs import log, log_report
 from .ledger import Ledger, read_ledger
 from .summary.figures import recovery_fields
 from .summary.text import drill_failure, summary_text
@@ -38,7 +38,7 @@ class LiveReport:
         """Prints the summary. Gives why the run has failed as a drill, if it has."""
         failure = self._with_ledger(drill_failure)
         if text := self._with_ledger(summary_text):
-            log.info(text)
+            log_report(text)
         return failure
 
     def _with_ledger[T](self, use: Callable[[Ledger], T]) -> T | None:

@@ -25,6 +25,11 @@ def configure_logging(*, times: bool) -> None:
     log.setLevel(logging.INFO)
 
 
+def log_report(text: str) -> None:
+    """Logs a report that is laid out in columns and wrapped, so its lines get no times."""
+    log.info(text, extra={"is_report": True})
+
+
 class _Formatter(logging.Formatter):
     """Escapes control characters, since messages quote other programs' and users' words."""
 
@@ -38,7 +43,7 @@ class _Formatter(logging.Formatter):
             text = f"warning: {text}"
         if record.levelno >= logging.WARNING:
             text = f"outlast: {text}"
-        if not self._times:
+        if not self._times or getattr(record, "is_report", False):
             return text
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         return "\n".join(line and f"{time} {line}" for line in text.split("\n"))

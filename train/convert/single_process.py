@@ -21,7 +21,8 @@ def start_single_process(settings: Settings) -> tuple[Settings, torch.device]:
     for library in ("GLOO", "NCCL"):
         os.environ[f"{library}_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for library in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     hide_engine()  # the model is built from torch's layers
     kind: Device = "cuda" if settings.train.device != "cpu" and torch.cuda.is_available() else "cpu"
     if kind == "cpu":

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import time
 
@@ -31,7 +30,7 @@ def test_an_unchanged_script_is_watched_restarted_and_finished(run, tmp_path):
     assert outcomes(run) == [("hang", 1, [], "restart")]
     assert (tmp_path / "result").read_text() == "2 ['--lr=1', 'a b']"
     assert [each.step for each in run.events(ev.Incident)] == [None]
-    unwrapped = " ".join(re.sub(r"(?m)^[\d-]{10} [\d:]{8}", "", run.output).split())
+    unwrapped = " ".join(run.output.split())
     assert "at an unknown step" in run.output and "steps lost unknown" in unwrapped
 
 

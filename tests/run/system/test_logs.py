@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from outlast.run.system.logs import configure_logging, log
+from outlast.run.system.logs import configure_logging, log, log_report
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +27,12 @@ def test_a_kept_log_has_a_time_on_each_line(capsys):
     log.info("one\ntwo")
     time = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
     assert re.fullmatch(f"{time} one\n{time} two\n", capsys.readouterr().out)
+
+
+def test_a_report_in_a_kept_log_keeps_its_layout(capsys):
+    configure_logging(times=True)
+    log_report("steps lost\n  unknown")
+    assert capsys.readouterr().out == "steps lost\n  unknown\n"
 
 
 def test_quoted_text_cannot_command_the_terminal(capsys):
