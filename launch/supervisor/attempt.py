@@ -230,6 +230,7 @@ class Attempt:
         """Ends every rank, hears how each ended, and gives the snapshots that can be resumed."""
         connections, state = self._connections, self._services.state
         earlier_deaths = dict(self._deaths)
+        is_only_for_a_stop = self._shutdown.is_stopping and not (self._deaths or self._has_failed())
         if self._suspicion and self._suspicion.cause == "hang" and state.pids:
             await self._collect_evidence()
         request = wire.Halt(drop_unready=self._suspicion is not None)
@@ -244,6 +245,8 @@ class Attempt:
                 self._deaths[node, rank_exit.rank] = read_rank_exit(node, rank_exit)
         if self.kept_evidence:
             self._deaths = not_from_the_dump(earlier_deaths, self._deaths)
+        if is_only_for_a_stop and all(death.collateral for death in self._deaths.values()):
+            self._deaths = {}  # these ranks only lost the peers that were halted before them
         self._services.journal.ranks.clear()
         held = complete_sets({node: halt.held for node, halt in halts.items()})
         return [each for each in held if not state.is_void(each.attempt)]

@@ -70,7 +70,8 @@ def random_world(folder, seed):
     """Gives a cluster with a few mishaps at random steps, each with more in its wake."""
     draw = random.Random(f"schedule {seed}")
     job_seconds = draw.choice([None, None, math.inf, 6.0])
-    world = World(folder, *draw.choice(CLUSTERS).split(), seed=seed, job_seconds=job_seconds)
+    overrides = [*draw.choice(CLUSTERS).split(), f"slurm.queue_ahead={seed % 2 == 1}"]
+    world = World(folder, *overrides, seed=seed, job_seconds=job_seconds)
     for _ in range(draw.randint(1, 3)):
         first = Cue(step(draw.randint(1, STEPS)), random_mishap(world, draw), draw.uniform(0, 0.2))
         later = [
@@ -154,6 +155,22 @@ def test_a_rank_that_crashes_as_it_is_asked_to_stop_costs_no_step(tmp_path):
     assert world.supervise().ended.asked
     assert incidents(world) == [("crash", "restart", False)]
     assert world.run.checkpoints.steps()[-1] == world.events(ev.Step)[-1].step >= 8
+
+
+def test_a_rank_whose_peer_is_halted_first_for_a_stop_has_not_failed(tmp_path):
+    def lose_peer():
+        agent = world.life.scheduler.agents[world.node(1)]
+        agent.ranks.lose_connection(agent)
+
+    world = World(tmp_path, "cluster.nodes=2")
+    world.plan(
+        Cue(step(3), world.press_ctrl_c),
+        Cue(ev.Notice, world.press_ctrl_c),
+        Cue(wire.Halt, lose_peer),
+    )
+    assert world.supervise().ended.asked
+    assert (incidents(world), world.errors) == ([], [])
+    assert world.run.checkpoints.steps() == [3]
 
 
 def test_a_rewind_is_made_once_if_the_supervisor_is_killed_before_its_answer(tmp_path):

@@ -326,22 +326,23 @@ class MemoryRanks:
 
     def lose(self, agent):
         """Ends an agent's ranks. Each of the others' may raise an error for it, or only wait."""
+        loop = asyncio.get_running_loop()
         was_running = not (self._is_stalled or self.is_done)
         self._stall()
         for other in self.agents:
             if was_running and other is not agent and self._world.random.random() < 0.5:
-                self._tasks.start(self._lose_connection(other))
+                loop.call_later(self._world.delay(0.02), self.lose_connection, other)
+
+    def lose_connection(self, agent):
+        """Has an agent's rank raise the error of one whose peer has gone."""
+        if agent.ranks is self:
+            failed = link.Failed("Connection closed by peer", "interconnect", collateral=True)
+            agent.report_failure(wire.RankExit(agent.own_ranks[0], failed))
 
     def _stall(self):
         self._is_stalled = True
         if self._training:
             self._training.cancel()
-
-    async def _lose_connection(self, agent):
-        await asyncio.sleep(self._world.delay(0.02))
-        if agent.ranks is self:
-            failed = link.Failed("Connection closed by peer", "interconnect", collateral=True)
-            agent.report_failure(wire.RankExit(agent.own_ranks[0], failed))
 
     async def _train(self):
         world, attempt = self._world, self.config.attempt
@@ -389,7 +390,8 @@ class MemoryRanks:
         self._moved_at = self._world.clock.now
 
     def _last_step(self):
-        changes = [edit.values for edit in self.config.edits if isinstance(edit, ev.Changed)]
+        edits = [edit for edit in self.config.edits if isinstance(edit, ev.Changed)]
+        changes = [edit.values for edit in sorted(edits, key=lambda edit: edit.step)]
         steps = [values["train.steps"] for values in changes if "train.steps" in values]
         return steps[-1] if steps else self._world.settings.train.steps
 

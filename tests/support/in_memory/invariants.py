@@ -85,6 +85,8 @@ def _only_failed_nodes_are_held_to_account(world, events):
 def _each_kept_step_was_made_once_in_order(world, events, ledger):
     """The steps that the ledger keeps are the very ones that went into the last checkpoint."""
     last_step = _of(events, ev.Launched)[-1].last_step
+    journalled = Counter((each.attempt, each.step) for each in _of(events, ev.Step))
+    assert set(journalled.values()) == {1}
     assert ledger.state == "finished"
     assert [each.step for each in ledger.kept_steps] == list(range(1, last_step + 1))
     assert world.run.checkpoints.steps()[-1] == last_step

@@ -303,6 +303,9 @@ class World:
     def ask_to_stop(self):
         self.run.stop_request.touch()
 
+    def press_ctrl_c(self):
+        self._supervisor.shutdown.interrupt()
+
     def send_sigterm(self):
         """In a job, that is its preemption, of which every process hears."""
         if self.life.scheduler.job:
