@@ -59,3 +59,11 @@ def test_the_pages_that_the_code_cites_exist():
     cited = set(re.findall(r"docs/([a-z-]+\.md)", sources))
     assert cited
     assert cited <= {page.name for page in MANUAL}
+
+
+def test_each_class_in_the_map_is_in_the_file_that_it_links_to():
+    page = ROOT / "docs" / "architecture.md"
+    links = re.findall(r"\[`([A-Z]\w+)`\]\((\S+\.py)\)", page.read_text())
+    assert links
+    for name, path in links:
+        assert re.search(rf"^class {name}\b", (page.parent / path).read_text(), re.MULTILINE), name
