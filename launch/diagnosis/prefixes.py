@@ -63,7 +63,8 @@ class Prefixes:
         if label := _SRUN_LABEL.match(text):
             self.task = int(label[1])
         elif label := _HYDRA_LABEL.match(text) or _OPEN_MPI_LABEL.search(text):
-            self.task, self.facts["mpi"] = int(label[1]), "label"
+            self.task = int(label[1])
+            self.facts["mpi"] = "label"
         elif label := _PDSH_LABEL.match(text):
             self.facts["label"] = short_name(label[1])
         if rank := _RANK.search(text):

@@ -58,8 +58,11 @@ class LogScanner:
 
     def scan(self, file: str, blocks: Iterable[bytes]) -> None:
         """Reads one file, whose blocks each end at the end of a line."""
-        self._file, self._progress_line, self._exception_line = file, 0, 0
-        self._messages, self._tracebacks = MultilineMessages(), TracebackFinder()
+        self._file = file
+        self._progress_line = 0
+        self._exception_line = 0
+        self._messages = MultilineMessages()
+        self._tracebacks = TracebackFinder()
         line, has_lf = 1, False
         last_lines: list[tuple[int, bytes]] = []
         for raw in blocks:
@@ -73,7 +76,8 @@ class LogScanner:
             for begin, end in _last_progress(block, self._numbered):
                 line = self._search(block, start, begin, line)
                 self._add(PROGRESS, block[begin:end][: 2 * _LINE_BYTES], line)
-                self._progress_line, start = line, end
+                self._progress_line = line
+                start = end
             line = self._search(block, start, len(block), line)
             last_lines = [*last_lines, *self._last_lines(block, line)][-_LAST_LINES:]
         self._add_last_lines(last_lines)
@@ -84,7 +88,8 @@ class LogScanner:
         flood = FloodFilter()
         for raised in self._tracebacks.exceptions(block, start, stop):
             line += self._numbered.count(b"\n", start, raised.begin)
-            start, self._exception_line = raised.begin, line
+            start = raised.begin
+            self._exception_line = line
             text = block[raised.begin : min(raised.end, raised.begin + 2 * _LINE_BYTES)]
             if wording(text) not in flood.stale_wordings:
                 was_new = self._add_exception(text, raised, line)

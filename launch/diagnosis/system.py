@@ -38,7 +38,9 @@ class SystemLogs:
     """Finds the kernel's and the controller's messages that concern this job's failure."""
 
     def __init__(self, job: JobEvidence) -> None:
-        self._job, self._timeline, self._places = job, job.timeline, job.places
+        self._job = job
+        self._timeline = job.timeline
+        self._places = job.places
         everything = self._timeline.everything
         self._clues = [clue for clue in everything if clue.role is Role.SYSTEM]
         self._reloads = {c.file: c.line for c in everything if c.rule.name == "driver loaded"}

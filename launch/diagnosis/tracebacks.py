@@ -68,15 +68,18 @@ class TracebackFinder:
         is_header, frame_prefix = _kind_of(line)
         if is_header:
             if not self._open:
-                self._indented, self._names = {}, set()
+                self._indented = {}
+                self._names = set()
             self._open = self._open + 1 if self._header_seen else 1
-            self._header_seen, self._lines_left = True, _LINES_WITHOUT_A_FRAME
+            self._header_seen = True
+            self._lines_left = _LINES_WITHOUT_A_FRAME
         elif frame_prefix is not None:
             if frame_prefix in self._indented or len(self._indented) < _MOST_PREFIXES:
                 self._indented[frame_prefix] = True
             self._lines_left = _LINES_WITHOUT_A_FRAME
         elif self._lines_left <= 0:
-            self._open, self._header_seen = 0, True
+            self._open = 0
+            self._header_seen = True
         else:
             self._lines_left -= 1
             if self._open:
@@ -92,7 +95,8 @@ class TracebackFinder:
             return None
         self._indented[prefix] = False
         self._names.add(name)
-        self._open, self._lines_left = self._open - 1, _LINES_WITHOUT_A_FRAME
+        self._open -= 1
+        self._lines_left = _LINES_WITHOUT_A_FRAME
         return prefix
 
 
