@@ -21,7 +21,7 @@ SHORT += ["data={validate_every_steps: 4, validation_sequences: 4}"]
 
 
 def steer(run, extra):
-    """Trains ten steps, and sets a course to step 30."""
+    """Trains ten steps, and extends the schedule to step 30."""
     run.start("toy", *SHORT).finish()
     in_process("change", run.path, "train.steps=30", "optimizer.lr=1e-2", "optimizer.clip=0.1")
     in_process("change", run.path, "--from", 16, "train.global_batch=12")

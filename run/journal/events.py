@@ -285,7 +285,7 @@ class Ended(Event, tag="ended"):
     outages: list[str] = []
     """The health checks that an outage was failing, which the next job may meet on one node."""
     asked: bool | None = None
-    """A person asked for this stop. Only stored events lack it, and decoding fills it in."""
+    """A person asked for this stop. Make such an event with `as_asked`. It never stays None."""
 
     def __post_init__(self) -> None:
         if self.asked is None:  # journals without the field said so in the reason's first words

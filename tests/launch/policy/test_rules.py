@@ -90,7 +90,9 @@ def test_errors_with_good_steps_between_them_stop_the_run_only_if_one_keeps_comi
     assert decide(settings(), other, replace(soon, stalls=1)).action == "restart", "in redone steps"
     assert decide(settings(), first, soon).action == "restart"
     again = replace(soon, incidents=soon.incidents * 2)
-    assert "three times in an hour" in decide(settings(), first, again).reason
+    third = decide(settings(), first, again)
+    assert (third.action, third.short_of_nodes) == ("stop", False)
+    assert "three times in an hour" in third.reason
     assert decide(settings(), first, replace(again, now=4000)).action == "restart"
 
 

@@ -72,7 +72,7 @@ def test_a_script_has_until_the_time_limit_and_its_kill_is_in_the_hand_over(empt
         assert began + 840 <= parts.shutdown.job_ends_at <= time.monotonic() + 840
         assert parts.services.state.leaving == "time_limit"
         parts.shutdown.note_killed_script("the script was killed")
-        return await job_monitor.conclude(ev.Ended("stopped", "as asked"))
+        return await job_monitor.conclude(ev.Ended.as_asked())
 
     ended = follow(site, scenario, events := [])
     (incident,) = (each for each in events if isinstance(each, ev.Incident))

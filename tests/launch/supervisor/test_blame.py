@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from outlast.launch.health.findings import HealthFinding
+from outlast.launch.health.findings import PEERS, HealthFinding
 from outlast.launch.history import NodeRecord, write_record
 from outlast.launch.policy.verdict import PlannedRestart
 from outlast.run.link.messages import Failed
@@ -114,6 +114,7 @@ async def test_a_node_that_is_worse_than_its_peers_from_the_start_is_found(clust
     cluster.ports["n0"] = ports
     job = await cluster.start(cluster.nodes[:5], FOUR)
     assert job.pool.active == ["n1", "n2", "n3", "n4"]
+    assert [finding.check for finding in job.pool.findings.of("n0")] == [PEERS]
     assert "where most nodes have 8 compute ports active, with 3200 Gb/s" in job.notices()
     cluster.ports["n0"] = [400.0] * 8
     await job.train(60)

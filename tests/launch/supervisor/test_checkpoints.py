@@ -224,7 +224,9 @@ async def test_a_save_is_answered_only_by_a_save_after_a_fall_back(tmp_path, sto
     assert live.connections.sent == [wire.TellRanks(Requested("save", 3))]
     await live.train(save=True)
     await live.handler.poll()
-    assert (live.state.answers[name].text, live.run.checkpoints.steps()) == ("saved step 4", [2, 4])
+    assert live.state.answers[name].granted
+    assert (live.state.saved_step, live.run.checkpoints.steps()) == (4, [2, 4])
+    assert live.state.answers[name].text == "saved step 4", "`outlast save` prints it"
     await live.close()
 
 
@@ -249,6 +251,7 @@ async def test_the_next_save_stands_in_for_a_milestone_that_the_disk_refused(tmp
     for _ in range(3):
         await live.train(save=True)
     assert live.run.checkpoints.steps() == [8, 10]
+    assert live.run.checkpoints.is_pinned(8)
     assert "step 6 was lost before it reached the disk. Step 8 is pinned" in live.notices()
     await live.close()
 
@@ -261,7 +264,7 @@ async def test_a_live_run_whose_checkpoints_have_gone_does_not_start_over(tmp_pa
         for replicator in live.connections.replicators.values():
             replicator.buffers.keep_only(None, ())
         verdict = await live.restart()
-    assert verdict.final
+    assert (verdict.cause, verdict.final) == ("storage", True)
     assert f"outlast rewind {live.run.root} --to 0" in verdict.evidence[0]
     assert "step 2 has vanished" in live.notices()
     assert live.state.attempt == 2

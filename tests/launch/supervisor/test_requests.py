@@ -55,7 +55,9 @@ def test_a_change_whose_data_never_answers_is_refused(tmp_path):
     asyncio.run(serve_once(handler))
     os.close(os.open(tmp_path / "stuck.idx", os.O_RDWR))
     services.journal.close()
-    assert "could not be read within" in services.journal.state.answers[name].text
+    answer = services.journal.state.answers[name]
+    assert not answer.granted
+    assert "could not be read within" in answer.text
 
 
 def test_the_schedule_is_built_again_only_after_a_change(tmp_path):

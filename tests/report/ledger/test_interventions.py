@@ -77,7 +77,8 @@ def test_an_offline_command_takes_no_time_and_is_no_job(ending):
 def test_a_failure_that_a_command_repeats_raises_no_second_alert():
     story, history = running().end("failed").offline(ending="failed"), WandbHistory()
     rows = [row for event in story.events for row in history.rows(event)]
-    assert [row.alert.title for row in rows if row.alert] == ["The run has failed"]
+    (alert,) = (row.alert for row in rows if row.alert)
+    assert (alert.kind, alert.title) == ("failed", "The run has failed")
 
 
 def test_a_command_that_stops_a_queued_run_ends_its_wait():
