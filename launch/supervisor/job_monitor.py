@@ -75,8 +75,9 @@ class JobMonitor:
         """
         shutdown = self._shutdown
         is_leaving = shutdown.departure and not shutdown.is_final
-        # With no incident, it is the last save that failed. An older checkpoint carries on.
-        if is_leaving and ended.state == "failed" and self._services.state.state == "training":
+        # If only the last save failed, as it must have with no incident, an older one carries on.
+        is_sound = shutdown.only_the_save_failed or self._services.state.state == "training"
+        if is_leaving and ended.state == "failed" and is_sound:
             self._services.warn(ended.reason)
             ended = ev.Ended("stopped", ended.reason)
         if ended.state == "stopped" and shutdown.unexplained_sigterms and not shutdown.is_final:

@@ -32,6 +32,8 @@ class GracefulShutdown:
     """The one owner of the run's stop. Other components report to it and read its properties."""
 
     def __init__(self, services: Services, job: Job | None) -> None:
+        self.only_the_save_failed = False
+        """The run ends for want of its last save, and the policy has not given up on it."""
         self._services = services
         self._job = job
         self._state = StopState.RUNNING

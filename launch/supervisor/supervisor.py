@@ -102,6 +102,7 @@ class Supervisor:
                     why = self._attempt.judge()
                 if why is None or ended.state == "finished":
                     return ended
+                self._shutdown.only_the_save_failed = False
             why = await self._checks.investigate(why)
             decision = await self._decide(why)
             self._record(why, decision)
@@ -236,6 +237,7 @@ class Supervisor:
         if attempt.complete and workload.has_snapshots:
             due = self._state.step
         if self._saves.newest < due:
+            self._shutdown.only_the_save_failed = True
             return ev.Ended("failed", self._saves.problem or f"step {due} was not saved")
         if not workload.stops_between_steps:
             return end_of_script(

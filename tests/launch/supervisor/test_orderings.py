@@ -173,6 +173,19 @@ def test_a_rank_whose_peer_is_halted_first_for_a_stop_has_not_failed(tmp_path):
     assert world.run.checkpoints.steps() == [3]
 
 
+def test_a_job_that_ends_in_a_recovery_passes_the_run_on_though_its_last_save_fails(tmp_path):
+    world = World(tmp_path, "cluster.nodes=2", job_seconds=math.inf)
+    world.plan(
+        Cue(step(9), partial(world.crash_rank, 0), delay=0.15),
+        Cue(wire.Halt, partial(world.fill_disk, math.inf)),
+        Cue(ev.Incident, world.send_sigterm),
+    )
+    life = world.supervise()
+    assert restores(world) == [(0, "start")]
+    assert (life.ended.state, life.scheduler.job.successor) == ("queued", "2")
+    assert world.run.checkpoints.steps() == [6]
+
+
 def test_a_rewind_is_made_once_if_the_supervisor_is_killed_before_its_answer(tmp_path):
     world = World(tmp_path, "cluster.nodes=2")
     world.plan(
