@@ -115,6 +115,7 @@ class SupervisedRun:
 
         started = await self._start_nodes()
         if started is None:
+            milestones.cancel()
             return Ended.as_asked()
         if isinstance(started, Ended):
             ended = started

@@ -70,6 +70,11 @@ class Milestones:
                     "Have checkpoint.milestone_command submit a job of its own"
                 )
 
+    def cancel(self) -> None:
+        """Stops following the jobs at once. The next start takes them up again."""
+        for task in self._followed.values():
+            task.cancel()
+
     def _forget(self, step: int, task: asyncio.Task[None]) -> None:
         if self._followed.get(step) is task:
             del self._followed[step]

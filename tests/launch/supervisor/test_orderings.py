@@ -1,6 +1,6 @@
 """The real supervisor, through many orderings of failures, saves, requests and stops.
 
-OUTLAST_TEST_SEEDS=5000 tries more of them, and OUTLAST_TEST_SEEDS=4321:4322 only that one.
+OUTLAST_TEST_SEEDS=5000 tries more of them, and OUTLAST_TEST_SEEDS=4321:4322 another one.
 """
 
 import math
@@ -19,6 +19,7 @@ from support.in_memory.invariants import check_invariants
 from support.in_memory.world import STEPS, Cue, World, step
 
 SEEDS = range(*map(int, os.environ.get("OUTLAST_TEST_SEEDS", "100").split(":")))
+SEEDS_THAT_FOUND_FAULTS = [456, 977, 1968]
 CLUSTERS = [
     "cluster.nodes=1 cluster.spares=1",
     "cluster.nodes=2 cluster.spares=1",
@@ -82,7 +83,7 @@ def random_world(folder, seed):
     return world
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *SEEDS_THAT_FOUND_FAULTS}))
 def test_the_invariants_hold_in_a_random_ordering(tmp_path, seed):
     world = random_world(tmp_path, seed)
     world.run_to_the_end()
