@@ -25,7 +25,7 @@ from .rank_events import RankEvents
 from .script import ScriptStop
 from .services import Services
 from .shutdown import GracefulShutdown
-from .watchdog import Watchdog
+from .watchdog import ProgressWatchdog
 
 # After an error that may be secondary, such as NCCL's, the root cause has so long to be reported.
 _GRACE_SECONDS = 2.0
@@ -72,7 +72,7 @@ class Attempt:
         self._launcher = launcher
         self._planner = planner
         self._tuner = learned.tuner
-        self._watchdog = Watchdog(
+        self._watchdog = ProgressWatchdog(
             services, connections, cluster.device, pool.active, learned.tuner, learned.limits
         )
         self.events = RankEvents(
@@ -177,7 +177,8 @@ class Attempt:
         return self.complete or self._has_failed()
 
     def _has_something_to_save(self) -> bool:
-        if self._services.workload.always_reports_steps:
+        """Whether a stop is worth waiting for. A script may never say that it has restored."""
+        if self._services.workload.stops_between_steps:
             return self.events.restored
         return self.events.restored or bool(self._services.state.pids)
 
@@ -246,6 +247,7 @@ class Attempt:
         """Ends every rank, hears how each ended, and gives the snapshots that can be resumed."""
         connections, state = self._connections, self._services.state
         earlier_deaths = dict(self._deaths)
+        is_only_for_a_stop = self._shutdown.is_stopping and not (self._deaths or self._has_failed())
         if self._suspicion and self._suspicion.cause == "hang" and state.pids:
             await self._collect_evidence()
         request = wire.Halt(drop_unready=self._suspicion is not None)
@@ -260,6 +262,8 @@ class Attempt:
                 self._deaths[node, rank_exit.rank] = read_rank_exit(node, rank_exit)
         if self.kept_evidence:
             self._deaths = not_from_the_dump(earlier_deaths, self._deaths)
+        if is_only_for_a_stop and all(death.collateral for death in self._deaths.values()):
+            self._deaths = {}  # these ranks only lost the peers that were halted before them
         self._services.journal.ranks.clear()
         held = complete_sets({node: halt.held for node, halt in halts.items()})
         return [each for each in held if not state.is_void(each.attempt)]
