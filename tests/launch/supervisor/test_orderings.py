@@ -16,6 +16,7 @@ from outlast.run import requests
 from outlast.run.journal import events as ev
 from outlast.run.link import messages as link
 from support.in_memory.invariants import check_invariants
+from support.in_memory.spare_jobs import Site
 from support.in_memory.world import STEPS, Cue, World, step
 
 SEEDS = range(*map(int, os.environ.get("OUTLAST_TEST_SEEDS", "100").split(":")))
@@ -59,6 +60,7 @@ def random_mishap(world, draw):
             partial(world.ask, requests.Change({"optimizer.lr": draw.uniform(1e-4, 1e-3)})),
             partial(world.ask, requests.Change({"train.steps": STEPS + draw.randint(1, 3)})),
             partial(world.ask_to_swap, place),
+            world.preempt_spare_job,
             world.ask_to_rewind,
             world.ask_to_stop,
             world.send_sigterm,
@@ -72,7 +74,8 @@ def random_world(folder, seed):
     draw = random.Random(f"schedule {seed}")
     job_seconds = draw.choice([None, None, math.inf, 6.0])
     overrides = [*draw.choice(CLUSTERS).split(), f"slurm.queue_ahead={seed % 2 == 1}"]
-    world = World(folder, *overrides, seed=seed, job_seconds=job_seconds)
+    site = draw.choice([None, Site(wait_seconds=0.2), Site(wait_seconds=0.2)])
+    world = World(folder, *overrides, seed=seed, job_seconds=job_seconds, site=site)
     for _ in range(draw.randint(1, 3)):
         first = Cue(step(draw.randint(1, STEPS)), random_mishap(world, draw), draw.uniform(0, 0.2))
         later = [

@@ -6,6 +6,7 @@ ordering that fails can be run again.
 - `clock`: the event loop, whose time jumps to the next timer.
 - `agents`: agents that speak launch/protocol.py, and the ranks that they run.
 - `scheduler`: the nodes of one supervisor's life, with or without a batch job.
+- `spare_jobs`: the further nodes that such a job can get, and the `Site` that lends them.
 - `world`: `World`, which tests use. It starts supervisors, and has a method for each mishap.
 - `invariants`: what must hold in every ordering.
 

@@ -143,7 +143,9 @@ class MemoryAgent:
     async def _serve(self):
         await asyncio.sleep(self._world.delay(0.1))
         self._channel = self._scheduler.connect()
-        self.tell(wire.Join(self.node, ProcessId(self.node, 0, "in memory", 0)))
+        spare_jobs = self._scheduler.spare_jobs
+        job = spare_jobs and spare_jobs.job_on(self.node)
+        self.tell(wire.Join(self.node, ProcessId(self.node, 0, "in memory", 0), job))
         self._tasks.start(self._send_heartbeats())
         try:
             while not isinstance(request := await self._channel.receive(_requests), wire.Shutdown):
@@ -170,7 +172,10 @@ class MemoryAgent:
         per_node = self._world.settings.cluster.ranks_per_node
         match request:
             case wire.Prepare():
-                return wire.Prepared(free_memory=10**12, peer_address=(self.node, 0))
+                is_small = self._world.site and self.node in self._world.site.small_nodes
+                return wire.Prepared(
+                    free_memory=10**6 if is_small else 10**12, peer_address=(self.node, 0)
+                )
             case wire.CheckHealth():
                 await asyncio.sleep(self._world.delay(0.05))
                 return wire.HealthReport([])

@@ -9,6 +9,7 @@ from outlast.launch import protocol as wire
 from outlast.launch.scheduler import JobStatus, StartReport
 from outlast.launch.waiting import Tasks
 from support.in_memory.agents import MemoryAgent, MemoryChannel, MemoryRanks
+from support.in_memory.spare_jobs import MemorySpareJobs
 
 
 class MemoryJob:
@@ -23,12 +24,12 @@ class MemoryJob:
         self.ends_at = clock.now + limit_seconds
         self.successor = None
         self._clock = clock
-        self._nodes = nodes
+        self.nodes = list(nodes)
         self._limit_seconds = limit_seconds
 
     def status(self):
         left = self.ends_at - self._clock.now
-        return JobStatus(self.ending, left, self._limit_seconds, self._nodes, {})
+        return JobStatus(self.ending, left, self._limit_seconds, list(self.nodes), {})
 
     def outlives(self, job):
         return True
@@ -59,6 +60,7 @@ class MemoryScheduler:
         """What runs outside the supervisor and belongs to no one agent."""
         self._world = world
         self._attempts = {}
+        self.spare_jobs = job and world.site and MemorySpareJobs(world, self, world.site)
 
     async def listen(self, host, secret, serve):
         self._serve = serve
@@ -106,6 +108,8 @@ class MemoryScheduler:
         self.agents[node] = MemoryAgent(self._world, self, node)
 
     async def close(self):
-        for node in self.nodes:
+        for node in self.agents:
             self.fence(node)
+        if self.spare_jobs:
+            self.spare_jobs.cancel(list(self.spare_jobs.jobs))
         await asyncio.sleep(0)

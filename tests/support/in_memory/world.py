@@ -93,9 +93,11 @@ class World:
     """Runs supervisors one after another in one folder, and lets cues disturb them.
 
     With `job_seconds`, each runs in a batch job with that time limit, which may be infinite.
+    With a `site` too, it can have spare jobs.
     """
 
-    def __init__(self, folder, *overrides, seed=0, job_seconds=None):
+    def __init__(self, folder, *overrides, seed=0, job_seconds=None, site=None):
+        self.site = site
         self.random = random.Random(seed)
         self.clock = VirtualClock()
         self.settings = _settings_in(folder, overrides)
@@ -153,7 +155,7 @@ class World:
         loop, scheduler = asyncio.get_running_loop(), self.life.scheduler
         loop.set_exception_handler(lambda _, context: self.errors.append(context))
         self._main = asyncio.current_task()
-        connections = AgentConnections(
+        self._connections = connections = AgentConnections(
             scheduler, self.settings.watchdog.node_seconds, waiting.Condition(), scheduler.listen
         )
         self._supervisor = SupervisedRun(
@@ -219,7 +221,9 @@ class World:
         """Is given each message as it is sent, and each event as it is journalled."""
         if not self._supervisor:
             return
-        if isinstance(seen, ev.Launched | ev.Restored | ev.Answered | ev.Rewound | wire.Shutdown):
+        if isinstance(seen, ev.Launched | ev.Restored | ev.Answered | ev.Rewound):
+            self._note_moment(seen)
+        elif isinstance(seen, wire.Shutdown) and self._connections._dismissed:  # and no release
             self._note_moment(seen)
         for cues in self._chains:
             if cues and cues[0].fits(seen):
@@ -252,10 +256,10 @@ class World:
         assert counters.step == step
         return self.lineages[step, counters.attempt]
 
-    # What can happen. A node is named by its place among the job's nodes.
+    # What can happen. A node is named by its place among those that have had agents.
 
     def node(self, place):
-        nodes = self.life.scheduler.nodes
+        nodes = list(self.life.scheduler.agents)
         return nodes[place % len(nodes)]
 
     def crash_rank(self, place):
@@ -283,6 +287,14 @@ class World:
         self.life.got_sigterm |= not self.life.scheduler.job
         self.life.scheduler.signal_agents([self.node(place)])
         self._later(seconds, self.lose_node, place)
+
+    def preempt_spare_job(self, node=None):
+        """Preempts the job on this node, or else the oldest that runs."""
+        spare_jobs = self.life.scheduler.spare_jobs
+        running = [job.node for job in spare_jobs.jobs.values() if job.node] if spare_jobs else []
+        if node := node or next(iter(running), None):
+            self.life.evicted.add(node)
+            spare_jobs.preempt(node, _GRACE_SECONDS)
 
     def fill_disk(self, seconds, place=None):
         """Makes the shards' writes fail for so long, on one node or on all."""
