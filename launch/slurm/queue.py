@@ -164,13 +164,17 @@ def jobs_from(folder: Path) -> list[JobRecord]:
     return _jobs_running(folder, "train.sbatch")
 
 
-def spare_jobs_from(folder: Path) -> list[JobRecord]:
-    """Does as `jobs_from` for the spare jobs, which that leaves out."""
-    return _jobs_running(folder, SPARE_SCRIPT)
+def spare_jobs_from(folder: Path, main_job: str) -> list[JobRecord]:
+    """Does as `jobs_from` for the spare jobs of one main job, which that leaves out."""
+    return _jobs_running(folder, SPARE_SCRIPT, f"--name={spare_job_name(main_job)}")
 
 
-def _jobs_running(folder: Path, name: str) -> list[JobRecord]:
-    jobs = _jobs(f"--user={os.getuid()}", "--all")
+def spare_job_name(main_job: str) -> str:
+    return f"outlast-spare-{main_job}"
+
+
+def _jobs_running(folder: Path, name: str, *filters: str) -> list[JobRecord]:
+    jobs = _jobs(f"--user={os.getuid()}", "--all", *filters)
     script = re.compile(rf"{re.escape(str(folder))}/\d+/{re.escape(name)}( |$)")
     ours = [job for job in jobs if script.match(job["Command"])]
     return sorted(

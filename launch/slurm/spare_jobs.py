@@ -23,10 +23,11 @@ from ..scheduler import Exclusions, SpareJobStatus
 from ..topology.hostlist import compress
 from .batch_script import log_pattern
 from .commands import SlurmRefused, call, call_once
-from .queue import SPARE_SCRIPT, JobRecord, find_job, spare_jobs_from
+from .queue import SPARE_SCRIPT, JobRecord, find_job, spare_job_name, spare_jobs_from
 from .site import SiteConfig
 from .submission import Submission
 
+_INVITATION = "-invitation.json"
 # The options of the main job that do not apply to a spare job.
 _NOT_INHERITED = (
     *("--job-name", "--nodes", "--segment", "--switches", "--contiguous", "--ntasks", "--gpus"),
@@ -73,7 +74,7 @@ class SlurmSpareJobs:
         self._submission = submission
         self._main = main
         self._folder = submission.folder.parent
-        self._invitation_file = _invitation_file(self._folder, main["JobID"])
+        self._invitation_file = self._folder / f"{main['JobID']}{_INVITATION}"
         self._invitation: Invitation | None = None
         self._submitting = threading.Lock()
 
@@ -101,8 +102,7 @@ class SlurmSpareJobs:
 
     def statuses(self) -> dict[str, SpareJobStatus]:
         main_left = self._own_record().seconds("TimeLeft")
-        jobs = spare_jobs_from(self._folder)
-        ours = [job for job in jobs if job["Command"].endswith(str(self._invitation_file))]
+        ours = spare_jobs_from(self._folder, self._main["JobID"])
         self.nodes = [node for job in ours for node in job.nodes]
         return {job["JobID"]: _status(job, main_left) for job in ours}
 
@@ -113,7 +113,8 @@ class SlurmSpareJobs:
                 call_once("scontrol", "update", f"JobId={job}", change)
 
     def cancel(self, jobs: Sequence[str]) -> None:
-        call("scancel", *jobs)
+        ours = spare_jobs_from(self._folder, self._main["JobID"])
+        _cancel([job for job in ours if job["JobID"] in jobs])
 
     def release(self, nodes: Sequence[str]) -> None:
         """Shrinks the main job. Slurm kills what runs on these nodes, and its steps go on."""
@@ -139,7 +140,7 @@ class SlurmSpareJobs:
             options.append(f"--ntasks={ranks}")
         return [
             *options,
-            *(f"--job-name=outlast-spare-{self._main['JobID']}", "--nodes=1", "--no-requeue"),
+            *(f"--job-name={spare_job_name(self._main['JobID'])}", "--nodes=1", "--no-requeue"),
             f"--output={log_pattern(self._folder, '%j-spare.log')}",
         ]
 
@@ -170,30 +171,25 @@ def why_no_spare_jobs(settings: Settings, site: SiteConfig, *, is_batch: bool) -
     return None
 
 
-def cancel_spare_jobs(folder: Path, *, of: str = "*", only_waiting: bool = False) -> bool:
-    """Cancels the spare jobs in a run's `jobs` folder, or those `of` one job. Gives if any were.
+def cancel_spare_jobs(folder: Path, *, of: str = "*", only_waiting: bool = False) -> None:
+    """Cancels the spare jobs in a run's `jobs` folder, or those `of` one main job.
 
     It only warns of a failure, since each of them ends by itself once it finds no supervisor.
     """
-    found = []
     try:
         # A job is submitted only once its invitation is there, so most runs need not ask Slurm.
-        files = list(folder.glob(_invitation_file(folder, of).name))
-        for job in spare_jobs_from(folder) if files else ():
-            is_meant = job["Command"].endswith(tuple(map(str, files)))
-            if is_meant and (job["State"] == "PENDING" or not only_waiting):
-                found.append(job["JobID"])
-        if found:
-            call("scancel", *found)
-        for file in () if only_waiting else files:
-            file.unlink(missing_ok=True)
+        for invitation in sorted(folder.glob(f"{of}{_INVITATION}")):
+            jobs = spare_jobs_from(folder, invitation.name.removesuffix(_INVITATION))
+            _cancel([job for job in jobs if job["State"] == "PENDING" or not only_waiting])
+            if not only_waiting:
+                invitation.unlink(missing_ok=True)
     except (UserError, OSError) as error:
         log.warning(f"the run's spare jobs cannot be cancelled: {error}")
-    return bool(found)
 
 
-def _invitation_file(folder: Path, main_job: str) -> Path:
-    return folder / f"{main_job}-invitation.json"
+def _cancel(jobs: Sequence[JobRecord]) -> None:
+    if jobs:
+        call("scancel", *(job["JobID"] for job in jobs))
 
 
 def _status(job: JobRecord, main_seconds_left: float) -> SpareJobStatus:

@@ -156,6 +156,8 @@ def test_slurm_stores_no_secret_and_jobs_end_by_themselves_if_nothing_is_left(cl
     assert any(b"spare_node" in path.read_bytes() for path in files)
     assert not any(form in path.read_bytes() for path in files for form in forms)
 
-    cluster.login("scancel", "--signal=KILL", "--full", small.job)
-    cluster.until(lambda: cluster.jobs("running,completing") == [small.on_n3])
+    cluster.do("kill", "n1")  # with the supervisor, the batch script and the only sentinel
+    cluster.login("scancel", small.job)
     cluster.until(lambda: cluster.spare_jobs() == [])
+    assert [cluster.job(job, "State") for job in small.spare_jobs] == ["COMPLETED"] * 2
+    cluster.do("boot", "n1")
