@@ -32,7 +32,8 @@ _INVITATION = "-invitation.json"
 _NOT_INHERITED = (
     *("--job-name", "--nodes", "--segment", "--switches", "--contiguous", "--ntasks", "--gpus"),
     *("--output", "--error", "--mail-user", "--mail-type", "--licenses", "--signal"),
-    *("--requeue", "--no-requeue", "--hold", "--begin", "--deadline", "--time-min", "--exclude"),
+    *("--requeue", "--no-requeue", "--hold", "--begin", "--deadline", "--time-min"),
+    *("--exclude", "--partition"),
 )
 
 
@@ -141,6 +142,8 @@ class SlurmSpareJobs:
         return [
             *options,
             *(f"--job-name={spare_job_name(self._main['JobID'])}", "--nodes=1", "--no-requeue"),
+            # The main job may have been offered several, each with its own network or GPUs.
+            f"--partition={self._main['Partition']}",
             f"--output={log_pattern(self._folder, '%j-spare.log')}",
         ]
 

@@ -6,6 +6,7 @@ import math
 from types import SimpleNamespace
 
 from outlast.launch import protocol as wire
+from outlast.launch.policy.moving import QueueForecast
 from outlast.launch.scheduler import JobStatus, StartReport
 from outlast.launch.waiting import Tasks
 from support.in_memory.agents import MemoryAgent, MemoryChannel, MemoryRanks
@@ -43,6 +44,9 @@ class MemoryJob:
 
     def end_run_here(self):
         self.successor = None
+
+    def forecast_full_size(self, held, exclude, within_quota):
+        return QueueForecast(can_start_beside=False)
 
 
 class MemoryScheduler:
