@@ -91,7 +91,7 @@ class SlurmSpareJobs:
 
     def submit(self, exclude: Exclusions) -> str:
         command = ["sbatch", "--parsable", *self._options(), *self._time_options()]
-        if excluded := self._submission.strict_exclusion(exclude):
+        if excluded := self._submission.exclusion(exclude):
             command.append(f"--exclude={excluded}")
         command += [str(self._submission.folder / SPARE_SCRIPT), str(self._invitation_file)]
         with self._submitting:
@@ -108,7 +108,7 @@ class SlurmSpareJobs:
         return {job["JobID"]: _status(job, main_left) for job in ours}
 
     def exclude(self, jobs: Sequence[str], exclude: Exclusions) -> None:
-        change = f"ExcNodeList={self._submission.strict_exclusion(exclude)}"
+        change = f"ExcNodeList={self._submission.exclusion(exclude)}"
         for job in jobs:
             with contextlib.suppress(SlurmRefused):  # it has just started
                 call_once("scontrol", "update", f"JobId={job}", change)

@@ -132,10 +132,6 @@ class Submission:
         )
         return self._with_the_users_own(exclude.unfit)
 
-    def strict_exclusion(self, exclude: Exclusions) -> str:
-        """Does as `exclusion` for a job that had better wait than have any of these nodes."""
-        return self.exclusion(Exclusions(exclude.nodes, identified_at=exclude.identified_at))
-
     def submit(
         self,
         exclude: Exclusions,

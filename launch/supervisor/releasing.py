@@ -16,6 +16,7 @@ from .connections import AgentConnections
 from .nodes import NodePool, NodeStatus
 from .services import Services
 
+_FLUSH_SECONDS = 10.0
 _RETRIES = Backoff(10.0, 3600.0)
 # A node that keeps coming and going is kept out for ever longer.
 _AVOIDED_FOR = Backoff(1800.0, 7 * 86_400.0)
@@ -58,18 +59,17 @@ class NodeReleaser:
         ]
         if not due or not self.is_safe():
             return
-        # They may still be writing their shards of a checkpoint.
-        flushes = dict.fromkeys(filter(pool.is_present, due), FlushSnapshots([]))
-        timeout = self._services.settings.watchdog.storage_seconds
-        await self._connections.ask(flushes, Acknowledged, timeout)
-        due = [node for node in due if node in self._excluded() and self.is_safe()]
+        done = await self._done_writing(due)
+        due = sorted(self._excluded().intersection(done)) if self.is_safe() else []
         own = [node for node in due if not pool.spare_job_of(node)]
         if own and not await self._shrink_main_job(own):
             due = [node for node in due if node not in own]
         for node in due:
-            # With no flag it was sent away, or failed a test that a newcomer does not take.
             if not pool.is_wanted_back(node):
-                self.avoid(node, for_good=pool.status(node) is NodeStatus.EXCLUDED)
+                has_no_record = node not in self._by_history().nodes  # as after `outlast swap`
+                self.avoid(
+                    node, for_good=has_no_record and pool.status(node) is NodeStatus.EXCLUDED
+                )
             pool.release(node, "it is excluded, and has been given back")
 
     def avoid(self, node: str, *, for_good: bool = False) -> None:
@@ -80,7 +80,7 @@ class NodeReleaser:
 
     def barred(self) -> frozenset[str]:
         """Gives the nodes that may not join, even if they would pass their checks."""
-        return self._by_history().unfit | self._avoided()
+        return self._by_history().nodes | self._avoided()
 
     def exclusions(self) -> Exclusions:
         """Gives the nodes that a spare job should not be given."""
@@ -89,12 +89,16 @@ class NodeReleaser:
         if not self._services.settings.slurm.exclusive:
             own = own.union(pool.held)
         identified_at = {node: at for node, at in history.identified_at.items() if node not in own}
-        # The scheduler offers a lost node only once it is up again, and it may be the only one.
-        lost = {each.node for each in pool.records.known if each.cause == "node_lost"}
-        return Exclusions(history.unfit | own, history.avoided - lost - own, identified_at)
+        return Exclusions(history.nodes | own, identified_at=identified_at)
 
     def _by_history(self) -> Exclusions:
-        return Exclusions.of(self._pool.records.known, clock.unix_time())
+        """Gives what the history excludes for more than a loss.
+
+        A lost node is offered only once it is up again, and it may be the only one to be had.
+        """
+        known = self._pool.records.known
+        records = [each for each in known if (each.kind, each.cause) != ("exclude", "node_lost")]
+        return Exclusions.of(records, clock.unix_time())
 
     def _avoided(self) -> frozenset[str]:
         now = clock.monotonic()
@@ -116,6 +120,13 @@ class NodeReleaser:
             is_needed=is_short and bool(status & (NodeStatus.UNBLAMED | NodeStatus.RESERVE)),
             seconds_out=clock.monotonic() - self._out_since[node],
         )
+
+    async def _done_writing(self, nodes: list[str]) -> list[str]:
+        """Gives those that have written their shards of checkpoints, or have had long enough."""
+        flushes = dict.fromkeys(filter(self._pool.is_present, nodes), FlushSnapshots([]))
+        done = await self._connections.ask(flushes, Acknowledged, _FLUSH_SECONDS)
+        long_ago = clock.monotonic() - self._services.settings.watchdog.storage_seconds
+        return [n for n in nodes if n in done or n not in flushes or self._out_since[n] < long_ago]
 
     async def _shrink_main_job(self, nodes: list[str]) -> bool:
         try:
