@@ -221,9 +221,8 @@ class World:
         """Is given each message as it is sent, and each event as it is journalled."""
         if not self._supervisor:
             return
-        if isinstance(seen, ev.Launched | ev.Restored | ev.Answered | ev.Rewound):
-            self._note_moment(seen)
-        elif isinstance(seen, wire.Shutdown) and self._connections._dismissed:  # and no release
+        is_the_end = isinstance(seen, wire.Shutdown) and self._connections._dismissed
+        if is_the_end or isinstance(seen, ev.Launched | ev.Restored | ev.Answered | ev.Rewound):
             self._note_moment(seen)
         for cues in self._chains:
             if cues and cues[0].fits(seen):
