@@ -22,7 +22,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     ],
     "Train": [train.run, train.submit, train.stop],
     "Follow": [follow.status, follow.watch, follow.report, follow.publish, follow.dashboard],
-    "Steer": [steer.save, steer.swap, steer.change, steer.rewind, steer.fork],
+    "Steer": [steer.save, steer.swap, steer.change, steer.restart, steer.rewind, steer.fork],
     "Investigate": [
         investigate.diagnose,
         investigate.stacks,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..run.errors import UserError
+from ..run.system.logs import log
 from ..run.text import plural
 from .arguments import CoolDown, DryRun, Overrides, Run, Wait, local_path
 from .output import echo
@@ -120,6 +121,28 @@ def _plan_adjustment(
     state = after_pending_adjustments(run, settings, state)
     adjusted = plan_adjustment(settings, state, values, by_owner=run.owner() == os.geteuid())
     return Adjust(adjusted.values), preview_adjustment(settings, state, adjusted)
+
+
+def restart(run: Run, overrides: Overrides = None, wait: Wait = True) -> None:
+    """Give the ranks the present code and these settings, in the same allocation.
+
+    If they make no step, the run goes back to the old ones, and this ends with status 1.
+    """
+    from ..launch.new_code import freeze_restart
+    from ..run.directory import RunDirectory
+    from ..run.requests import Restart
+
+    directory = RunDirectory.existing(run)
+    frozen = freeze_restart(directory, overrides or [])
+    log.info(f"The code and settings have passed their checks, and are frozen in {frozen.folder}.")
+    try:
+        reply = request_client(directory).send(Restart(frozen.number), wait=wait)
+        if wait and not reply.done:
+            raise UserError("the run's supervisor ended before the new code had made a step")
+    except UserError as error:
+        log.error(error)
+        raise typer.Exit(1) from None
+    echo(reply.text)
 
 
 def rewind(

@@ -104,8 +104,11 @@ def submit(
 ) -> None:
     """Check a run, freeze its code and settings, and queue it with sbatch. The same resumes.
 
+    If the run is training in a job, that goes on, and these are staged for its next job.
+
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
     """
+    from ..launch.new_code import freeze_next_job, has_batch_job
     from ..launch.slurm.job_chain import submit_first_job
     from ..launch.slurm.preflight import check_submission
     from ..launch.slurm.queue import first_pending_reason
@@ -114,11 +117,13 @@ def submit(
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
     from ..run.pretrained.resolving import resolve_settings
+    from ..run.requests import Stage
 
     overrides, script = _split_off_script(overrides or [])
     settings = resolve_settings(config, overrides)
     run = RunDirectory.of(settings)
-    preflight = check_submission(settings, script)
+    is_live = has_batch_job(run)
+    preflight = check_submission(settings, script, is_live=is_live)
     for warning in preflight.warnings:
         log.warning(warning)
     excluded = excluded_by_history(settings)
@@ -127,7 +132,11 @@ def submit(
     if dry_run:
         print(Submission.next_of(run).render(settings, script), end="")
     preflight.raise_problems()
-    if not dry_run:
+    if is_live and not dry_run:
+        staged = freeze_next_job(settings, script, excluded)
+        reply = request_client(run).send(Stage(staged.number), wait=True)
+        print(f"{run.root} trains on, and {reply.text}" if reply.done else reply.text)
+    elif not dry_run:
         job = submit_first_job(settings, script, excluded)
         print(f"Submitted job {job}. Its output goes to {run.jobs / f'{job}.log'}")
         if reason := first_pending_reason(job):

@@ -60,6 +60,15 @@ class SilentRank(msgspec.Struct):
     phase: link.Phase
 
 
+class Program(msgspec.Struct, frozen=True):
+    """What the ranks run. An agent replaces any standby that was started for something else."""
+
+    folder: str
+    """The folder of frozen code."""
+    settings: str
+    """As JSON. They decide the ranks' environment."""
+
+
 class ControlMessage(msgspec.Struct, tag=True, kw_only=True):
     """The base of all these messages.
 
@@ -97,6 +106,8 @@ class Prepare(ControlMessage):
     """The node's last agent, which the new one kills if it is still there."""
     data_files: list[str] = []
     """The node must be able to open these."""
+    program: Program | None = None
+    """Unless set, the ranks run the agent's own code."""
 
 
 class Prepared(ControlMessage):
@@ -144,6 +155,7 @@ class WarmUp(ControlMessage):
 
     attempt: int
     first_rank: int
+    program: Program | None = None
 
 
 class WarmedUp(ControlMessage):
@@ -164,6 +176,21 @@ class Launch(ControlMessage):
     buddy: Address | None
     excluded: bool
     """Whether the node is out of use, so that it need keep no standby."""
+    program: Program | None = None
+    """What a spare's standby should wait with."""
+
+
+class Preload(ControlMessage):
+    """Has the standby import new code while the old ranks train. `Preloaded` answers it."""
+
+    program: Program
+
+
+class Preloaded(ControlMessage):
+    """An agent's answer to `Preload`."""
+
+    error: str | None = None
+    """Why the imports failed, if they did."""
 
 
 class TellRanks(ControlMessage):
@@ -358,6 +385,7 @@ ToAgent = (
     | SetSettings
     | CheckHealth
     | WarmUp
+    | Preload
     | FetchSnapshots
     | Launch
     | SetBuddy
@@ -377,6 +405,7 @@ FromAgent = (
     Prepared
     | HealthReport
     | WarmedUp
+    | Preloaded
     | SnapshotsFetched
     | Heartbeat
     | RankMessage

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from ..run.control.opening import ScheduledJob
 from ..run.errors import UserError
+from ..run.frozen import FrozenRun
 from .channel import Address
 from .history import Exclusions as Exclusions
 from .policy.moving import QueueForecast
@@ -67,6 +68,10 @@ class Job(ScheduledJob, Protocol):
 
     is_batch: bool
     """Whether another job can follow it."""
+
+    @property
+    def submission(self) -> FrozenRun:
+        """The code and settings that it began with. They are frozen by `Scheduler.start`."""
 
     def status(self) -> JobStatus:
         """Asks how the job stands now."""

@@ -7,8 +7,8 @@ from .checkpoint.folder import CheckpointFolder
 from .errors import UserError
 from .pretrained.copies import load_stored_settings
 from .settings import Settings
-from .settings.stored import SETTINGS
-from .system.files import is_folder, names_in
+from .settings.stored import BATCH_SCRIPT, SETTINGS
+from .system.files import is_folder, is_there, names_in
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class RunDirectory:
 
     @property
     def jobs(self) -> Path:
-        """The submissions, and the logs and records of the Slurm jobs that ran them."""
+        """The frozen code and settings, and the logs and records of the Slurm jobs that ran it."""
         return self.root / "jobs"
 
     @property
@@ -68,6 +68,10 @@ class RunDirectory:
         return self.root / "submitted.json"
 
     def submissions(self) -> list[Path]:
+        """Lists those of the `frozen` folders that a Slurm job can run."""
+        return [folder for folder in self.frozen() if is_there(folder / BATCH_SCRIPT)]
+
+    def frozen(self) -> list[Path]:
         """Lists the folders of frozen code and settings, oldest first."""
         return [self.jobs / name for name in names_in(self.jobs) if name.isdecimal()]
 

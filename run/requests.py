@@ -24,6 +24,7 @@ MAX_BYTES = 1_000_000
 _NAME = re.compile(r"\d{1,20}-[0-9a-f]{8}\.json")
 
 StepNumber = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
+FolderNumber = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 
 
 class _Request(msgspec.Struct, tag_field="kind", tag=str.lower, kw_only=True, frozen=True):
@@ -76,6 +77,18 @@ class DumpStacks(_Request, tag="stacks", frozen=True):
     """Asks for the Python stacks of every rank."""
 
 
+class Restart(_Request, frozen=True):
+    """Asks for the ranks to go on with the code and settings in this folder of `jobs/`."""
+
+    submission: FolderNumber
+
+
+class Stage(_Request, frozen=True):
+    """Asks for the run's next job to run this folder of `jobs/`."""
+
+    submission: FolderNumber
+
+
 class Rewind(_Request, frozen=True):
     """Asks to go back to a checkpoint, and perhaps to skip the batches of a range of steps."""
 
@@ -83,7 +96,19 @@ class Rewind(_Request, frozen=True):
     skip: tuple[StepNumber, StepNumber] | None = None
 
 
-Request = Save | RecordNorms | Swap | StopJob | Change | Rewind | Adjust | Profile | DumpStacks
+Request = (
+    Save
+    | RecordNorms
+    | Swap
+    | StopJob
+    | Change
+    | Rewind
+    | Adjust
+    | Profile
+    | DumpStacks
+    | Restart
+    | Stage
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +120,7 @@ class PendingRequest:
     request: Request | str
     """The request, or else the reason why the file holds none."""
     is_owners: bool = False
-    """Whether that user is the run's owner, and not a teammate."""
+    """Whether that user is the run's owner, and no teammate could have written to the file."""
 
     @property
     def is_edit(self) -> bool:
@@ -173,7 +198,9 @@ def _read(run: RunDirectory, name: str) -> PendingRequest:
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             request = msgspec.json.decode(file.read(MAX_BYTES), type=Request)
             # It asks the open file, since a teammate could put another under its name meanwhile.
-            is_owners = os.fstat(file.fileno()).st_uid == found.st_uid == run.owner()
+            opened = os.fstat(file.fileno())
+            is_private = not opened.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            is_owners = is_private and opened.st_uid == found.st_uid == run.owner()
             return PendingRequest(name, by, request, is_owners)
     except (PermissionError, msgspec.MsgspecError, ValueError, RecursionError) as error:
         return PendingRequest(name, by, f"it cannot be read: {str(error)[:200]}")

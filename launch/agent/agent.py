@@ -139,6 +139,8 @@ class Agent:
                 return await in_thread(diagnostics.check_health, self._monitor, request)
             case wire.WarmUp():
                 return await self._workers.warm_up(request)
+            case wire.Preload():
+                return await self._workers.preload(request.program)
             case wire.FetchSnapshots():
                 return wire.SnapshotsFetched(await self._replicator.fetch(request))
             case wire.Launch():
@@ -169,6 +171,7 @@ class Agent:
         return None
 
     async def _prepare(self, prepare: wire.Prepare) -> wire.Prepared:
+        self._workers.use(prepare.program)
         if prepare.previous_agent:
             await in_thread(self._replace_agent, prepare.previous_agent)
         interface = self._settings.checkpoint.interface

@@ -6,8 +6,10 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ...run.directory import RunDirectory
+from ...run.frozen import FrozenRun
 from ...run.journal.events import Step
 from ...run.link import messages as link
 from ...run.runtime.environment import training_environment, watch_environment
@@ -22,7 +24,7 @@ from ..health.gpus import used_memory
 from ..topology import numa
 from ..waiting import Tasks, in_thread
 from . import diagnostics
-from .processes import ForkServer
+from .processes import ForkServer, python_path
 from .snapshots import SnapshotReplicator
 from .stacks import read_stacks
 from .workers import WorkerGroup
@@ -65,6 +67,7 @@ class WorkerManager:
         self._run = RunDirectory.of(settings)
         self._size = settings.cluster.ranks_per_node
         self._fork_server = ForkServer(self._size, workload.command, self._warn)
+        self._frozen: FrozenRun | None = None
 
         # `configure` sets these.
         self._device: link.Device | None = None
@@ -76,7 +79,7 @@ class WorkerManager:
         self._current: WorkerGroup | None = None
         self._standby: WorkerGroup | None = None
         self._standby_is_outdated = False
-        """It and the fork server were started for other settings."""
+        """It and the fork server were started for other code or settings."""
         self._standby_lock = asyncio.Lock()
         self._stacks_lock = asyncio.Lock()
         self._restart_standby_at = 0.0
@@ -106,10 +109,34 @@ class WorkerManager:
             self._environment = wanted
             self._standby_is_outdated = True
 
+    def use(self, program: wire.Program | None) -> None:
+        """Has all workers that start from now on run this program, if one is given."""
+        if program:
+            self._frozen = FrozenRun(Path(program.folder))
+            self.adopt(Settings.model_validate_json(program.settings))
+
+    async def preload(self, program: wire.Program) -> wire.Preloaded:
+        """Replaces the standby while the ranks train, and answers once it is warm or has failed."""
+        if not (self._current and self._current.is_launched):  # `warm_up` will say what to run
+            return wire.Preloaded()
+        self.use(program)
+        async with self._standby_lock:
+            await self._drop_outdated()
+            if self._standby is None:  # at the usual priority, since a person waits for it
+                self._standby = await self._start_group(standby=False)
+            group = self._standby
+        await group.changed.until(lambda: group.is_warm or group.has_failed)
+        if not group.has_failed:
+            return wire.Preloaded()
+        told = [worker.failure.text for worker in group.workers.values() if worker.failure]
+        last_line = told[0].strip().rpartition("\n")[2] if told else "its ranks died"
+        return wire.Preloaded(f"{last_line} (see {self._run.node_log(self._node)})")
+
     async def warm_up(self, request: wire.WarmUp) -> wire.WarmedUp | None:
         """Gets a group ready to launch. Gives None if it fails first, which it reports itself."""
         self._warming_up = asyncio.current_task()
         self._is_spare = False
+        self.use(request.program)
         group = await self._assign_warm_group(request)
         if not group.is_warm:
             return None
@@ -122,6 +149,7 @@ class WorkerManager:
 
     async def launch(self, request: wire.Launch) -> None:
         """Begins an attempt, in which this node trains, is a spare, or is excluded."""
+        self.use(request.program)
         self._replicator.buddy = request.buddy
         self._replicator.begin(request.resumed, self.ranks)
         self._is_spare = request.config is None and not request.excluded
@@ -273,6 +301,10 @@ class WorkerManager:
                 required[WITHOUT_ENGINE] = "1"
         if not self._workload.stops_between_steps:
             required[link.HEED_SIGTERM] = "1"
+        if self._frozen:
+            required["PYTHONPATH"] = python_path(self._frozen.code)
+            if text := self._frozen.script_text(self._workload.command):
+                required[link.SCRIPT_TEXT] = str(text)
         return {**defaults, **os.environ, **required}
 
     def _bind_to_cores(self, pids: Sequence[int]) -> None:

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from ...run.link.messages import ForkServerReady, Wake
 from ...run.system import linux
@@ -25,6 +27,16 @@ _IGNORING_SIGTERM = (
 def is_in_a_job() -> bool:
     """Whether Slurm runs this. There SIGTERM is a warning to every process, with time to save."""
     return "SLURM_JOB_ID" in os.environ
+
+
+@functools.cache
+def python_path(code: Path) -> str:
+    """Gives a PYTHONPATH on which this folder comes first."""
+    first = str(code)
+    if os.pathsep in first:  # which cannot be quoted, so the folder needs another name
+        first = f"/proc/{os.getpid()}/fd/{os.open(code, os.O_RDONLY | os.O_DIRECTORY)}"
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(dict.fromkeys(filter(None, [first, *inherited])))
 
 
 class WatchedProcess:

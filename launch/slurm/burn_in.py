@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ...run.errors import UserError
+from ...run.frozen import copy_code
 from ...run.settings import Settings
 from .. import history
 from ..health.burn_in import STARTUP_SECONDS
@@ -24,7 +25,6 @@ from .images import check_image, fetch_image, python_command
 from .queue import find_job
 from .site import history_folder
 from .steps import NODE, JobStep, gpu_options, gpus_of_a_node, logged_by_node
-from .submission import copy_code
 
 _OUTLAST = "from outlast.cli.main import main; main()"
 

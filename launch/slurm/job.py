@@ -1,13 +1,18 @@
 """The Slurm job that this process runs in."""
 
 import os
+import sys
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.journal.reading import read_state
 from ...run.settings import Settings
+from ...run.system.files import is_there
+from ...run.system.logs import log
+from ...run.system.outages import once_storage_answers
 from ..policy.moving import QueueForecast
 from ..scheduler import Exclusions, FullSizeState, JobCancelled, JobStatus
 from .batch_script import SUBMISSION
@@ -127,6 +132,32 @@ class SlurmJob:
             raise JobCancelled(
                 "an interactive allocation has no next job; `outlast submit` goes on"
             )
+
+
+def become_newest_submission(settings: Settings) -> None:
+    """Replaces this process by the batch script of the run's newest submission, if it has a newer.
+
+    So a job that was queued before a restart or a `submit` keeps its place, and runs the new code.
+    """
+    run, timeout = RunDirectory.of(settings), settings.watchdog.storage_seconds
+    if newer := once_storage_answers(lambda: _newer_submission(run), timeout):
+        log.info(f"the run has been given new code since this job was queued: {newer.folder}")
+        os.chdir(newer.read_origin().working_folder)
+        sys.stdout.flush()
+        os.execvp("bash", ["bash", str(newer.script)])
+
+
+def _newer_submission(run: RunDirectory) -> Submission | None:
+    if (folder := Path(os.environ.get(SUBMISSION, ""))).parent == run.jobs:
+        newest = Submission(folder).newest()
+        return None if newest.folder == folder else newest
+    # A job from plain sbatch has no submission of its own, and meets one only if it is requeued.
+    state = read_state(run.journal) if is_requeued_batch_script() else None
+    if not (state and state.started and state.started.job == os.environ["SLURM_JOB_ID"]):
+        return None
+    newest = Submission.numbered(run, state.newest_submission or 0)
+    is_new = state.restarted is not None or newest.number == state.staged
+    return newest if is_new and is_there(newest.script) else None
 
 
 def restart_count() -> int:

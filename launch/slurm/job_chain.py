@@ -68,6 +68,16 @@ class SuccessorRecord(msgspec.Struct):
     version: Literal[1] = 1
 
 
+def freeze_submission(settings: Settings, script: Sequence[str]) -> Submission:
+    """Fetches the weights and the image that a job will need, and freezes a new submission."""
+    run, settings = RunDirectory.of(settings), with_architecture(settings)
+    if Workload.of(script).uses_recipe:  # compute nodes often have no network
+        fetch_weights(settings)
+    submission = Submission.next_of(run)
+    submission.freeze(fetch_image(settings, run.jobs), script)
+    return submission
+
+
 def submit_first_job(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
     """Freezes a new submission, begins a chain with a job that runs it, and gives the job's id."""
     run = RunDirectory.of(settings)
@@ -76,11 +86,7 @@ def submit_first_job(settings: Settings, script: Sequence[str], exclude: Exclusi
             f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
             "Stop it with `outlast stop`, or choose another run.dir."
         )
-    settings = with_architecture(settings)
-    if Workload.of(script).uses_recipe:  # compute nodes often have no network
-        fetch_weights(settings)
-    submission = Submission.next_of(run)
-    submission.freeze(fetch_image(settings, run.jobs), script)
+    submission = freeze_submission(settings, script)
     forget_job_chain(run)
     cancel_spare_jobs(run.jobs)
     try:
@@ -95,7 +101,7 @@ def submit_first_job(settings: Settings, script: Sequence[str], exclude: Exclusi
 def cancel_jobs(run: RunDirectory, state: str) -> bool:
     """Cancels the jobs of a run that has no supervisor. Gives whether it was waiting for one."""
     queued = state == "queued"
-    if not run.jobs.is_dir() or not (queued or shutil.which("squeue")):
+    if not run.submissions() or not (queued or shutil.which("squeue")):
         return False
     jobs = jobs_from(run.jobs)
     cancel_spare_jobs(run.jobs)
@@ -237,7 +243,11 @@ class JobChain:
         """Makes sure that a successor can follow this job without these nodes, and gives its id."""
         with self._lock:
             record = self._claim_or_read()
-            if record.successor and record.move:
+            if record.successor and self._is_outdated(record.successor):
+                self._write(SuccessorRecord())  # first, or the scancel would pass for the user's
+                call("scancel", record.successor)
+                cancel_resizers([record.successor])
+            elif record.successor and record.move:
                 if self._keep_full_size(record.successor, record, exclude):
                     return record.successor
                 call("scancel", record.successor)
@@ -324,7 +334,17 @@ class JobChain:
         # A job that has handed the run on may linger, as when its nodes have died.
         earlier = [job for job, record in self._records().items() if record.successor]
         besides = [self._job, *earlier, *filter(None, [replacing])]
-        return self._submission.submit(exclude, *options, besides=besides, full_size=full_size)
+        return self._submission.newest().submit(
+            exclude, *options, besides=besides, full_size=full_size
+        )
+
+    def _is_outdated(self, successor: str) -> bool:
+        """Whether it waits with options that have been replaced. New code alone is no cause."""
+        if (newest := self._submission.newest()) == self._submission:
+            return False
+        if (job := find_job(successor)) is None or not job.is_pending:
+            return False
+        return newest.needs_another_job_than(Submission(Path(job["Command"]).parent))
 
     def _dependency(self) -> str:
         own = find_job(self._job)

@@ -36,17 +36,20 @@ class Preflight:
             raise UserError("\n".join(self.problems))
 
 
-def check_job(settings: Settings, script: Sequence[str]) -> Preflight:
-    """Checks the run's folder, data, image, size, GPU memory and disk. It needs no Slurm."""
+def check_job(settings: Settings, script: Sequence[str], *, is_live: bool = False) -> Preflight:
+    """Checks the run's folder, data, image, size, GPU memory and disk. It needs no Slurm.
+
+    `is_live` says that the job is to follow one that the run is training in.
+    """
     run = RunDirectory.of(settings)
     workload = Workload.of(script)
     checks: list[Callable[[], list[str] | None]] = [
-        lambda: _check_run(settings, script, run),
+        lambda: _check_run(settings, script, run, is_live),
         lambda: check_image(settings),
         lambda: _check_node_count(settings),
     ]
     if workload.uses_recipe:
-        checks += [lambda: check_kernels(settings), lambda: _check_gpu(settings)]
+        checks += [lambda: check_kernels(settings), lambda: check_gpu(settings)]
     if workload.has_snapshots:
         checks.append(lambda: _check_disk(settings, run))
     found = Preflight()
@@ -60,9 +63,11 @@ def check_job(settings: Settings, script: Sequence[str]) -> Preflight:
     return found
 
 
-def check_submission(settings: Settings, script: Sequence[str]) -> Preflight:
+def check_submission(
+    settings: Settings, script: Sequence[str], *, is_live: bool = False
+) -> Preflight:
     """Does `check_job`, and also checks that the ranks will have the packages that they need."""
-    found = check_job(settings, script)
+    found = check_job(settings, script, is_live=is_live)
     needed = ["torch"]
     if needs_engine(settings) and Workload.of(script).uses_recipe:
         needed.append("transformer_engine")
@@ -79,11 +84,14 @@ def check_submission(settings: Settings, script: Sequence[str]) -> Preflight:
     return found
 
 
-def _check_run(settings: Settings, script: Sequence[str], run: RunDirectory) -> list[str]:
+def _check_run(
+    settings: Settings, script: Sequence[str], run: RunDirectory, is_live: bool
+) -> list[str]:
     """Refuses a run that could not start or resume. Gives what would change, and data warnings."""
     if not settings.slurm.enabled:
         raise UserError("slurm.enabled=false: a job would use only one of its nodes")
-    refuse_if_live(run.journal)
+    if not is_live:
+        refuse_if_live(run.journal)
     refuse_if_foreign(run)
     past = read_state(run.journal)
     refuse_to_lose_work(run, past, settings, script)
@@ -101,7 +109,8 @@ def _check_node_count(settings: Settings) -> None:
             raise UserError(f"slurm.options has {option}, and the run needs {least} nodes")
 
 
-def _check_gpu(settings: Settings) -> None:
+def check_gpu(settings: Settings) -> None:
+    """Refuses settings that the card in `slurm.gpu` cannot run, or has too little memory for."""
     name = settings.slurm.gpu
     if name == "unknown" or settings.train.device == "cpu":
         return

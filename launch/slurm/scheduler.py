@@ -25,7 +25,7 @@ from .batch_script import SUBMISSION, run_setup
 from .commands import retry_forever
 from .ending import EndingJob, end_chain
 from .images import check_image
-from .job import SlurmJob, with_job_options
+from .job import SlurmJob, become_newest_submission, with_job_options
 from .job_chain import submit_first_job
 from .preflight import check_job
 from .resizing import cancel_resizers
@@ -65,6 +65,7 @@ def _choose_in_job(settings: Settings, script: Sequence[str]) -> Scheduler | Non
             ended = Ended.as_asked(f": the job before job {job.id} was cancelled")
             end_chain(settings, EndingJob.current(supervisor_is_gone=False), ended)
         return None
+    become_newest_submission(settings)
     count = len(job.record.nodes)
     least = cluster.fewest_nodes
     if count >= least or job.was_submitted:

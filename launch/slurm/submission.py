@@ -1,7 +1,6 @@
 """Freezes a run's code and settings, and submits jobs that run them."""
 
 import re
-import shutil
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ import msgspec
 
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.pretrained.copies import load_stored_settings
-from ...run.settings import Settings, store_settings
-from ...run.settings.stored import SETTINGS
-from ...run.system.files import write_atomically
+from ...run.frozen import FrozenRun, Origin
+from ...run.journal.reading import read_state
+from ...run.settings import Settings
+from ...run.settings.stored import BATCH_SCRIPT
+from ...run.system.files import is_there, write_atomically
 from ...run.system.logs import log
-from ...run.system.software import CODE, PACKAGES
 from ...run.text import natural_order
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
@@ -29,6 +28,8 @@ from .site import SiteConfig, boot_times, node_lines
 
 _TOO_FEW = re.compile("node configuration is not available|node not available|node count", re.I)
 _START = re.compile(r"to start at (\d+) ")
+# The job that is running counts towards such a limit, and will not once it has ended.
+_OVER_THE_LIMIT = re.compile("MaxSubmit|GrpSubmit", re.I)
 _UNKNOWN_NODE = re.compile("invalid node name", re.I)
 
 
@@ -48,14 +49,6 @@ def is_too_few(refusal: str) -> bool:
     return bool(_TOO_FEW.search(refusal))
 
 
-def copy_code(folder: Path) -> None:
-    """Copies Outlast into a folder that can then lead PYTHONPATH."""
-    for package in PACKAGES:
-        shutil.copytree(CODE / package, folder / "outlast" / package)
-    # A regular package hides the installed one, where a namespace would merge with it.
-    (folder / "outlast/__init__.py").touch()
-
-
 def note_queued(run: RunDirectory, job: str) -> None:
     """Records the job that the run waits for, which `outlast status` reads."""
     record = {"version": 1, "job": job, "time": time.time(), "run": str(run.root)}
@@ -65,59 +58,60 @@ def note_queued(run: RunDirectory, job: str) -> None:
 
 
 @dataclass(frozen=True)
-class Submission:
+class Submission(FrozenRun):
     """A folder with code, settings and a batch script, shared by the jobs of one chain.
 
     They are frozen so that nothing which the user edits or upgrades later changes a queued job.
     """
-
-    folder: Path
 
     @classmethod
     def all_of(cls, run: RunDirectory) -> list["Submission"]:
         """Lists a run's submissions, oldest first."""
         return list(map(cls, run.submissions()))
 
-    @classmethod
-    def next_of(cls, run: RunDirectory) -> "Submission":
-        """Gives the run's next submission, which does not exist until it is frozen."""
-        last = max((int(each.folder.name) for each in cls.all_of(run)), default=0)
-        return cls(run.jobs / f"{last + 1:04d}")
-
-    @property
-    def code(self) -> Path:
-        return self.folder / "code"
-
     @property
     def script(self) -> Path:
-        return self.folder / "train.sbatch"
+        return self.folder / BATCH_SCRIPT
 
-    def read_settings(self) -> Settings:
-        return load_stored_settings(self.folder / SETTINGS)
+    def newest(self) -> "Submission":
+        """Gives what the next job should run: this, or what `restart` or `submit` has put after it.
+
+        The journal alone says which, so a supervisor, a sentinel and that job itself all agree.
+        """
+        run = RunDirectory(self.folder.parents[1])
+        number = read_state(run.journal).newest_submission or 0
+        newest = Submission.numbered(run, number)
+        return newest if number > self.number and is_there(newest.script) else self
+
+    def needs_another_job_than(self, other: "Submission") -> bool:
+        """Whether a job that was queued for `other` would have other nodes, limits or set-up."""
+        mine, theirs = self.read_known_settings(), other.read_known_settings()
+        return mine.slurm != theirs.slurm or self.frozen_options() != other.frozen_options()
+
+    def refuse_if_sbatch_would(self, exclude: Exclusions) -> None:
+        """Raises UserError if no job of this submission could be queued, now or later."""
+        refusal = self._refusal(self.exclusion(exclude))
+        if refusal and not _OVER_THE_LIMIT.search(refusal):
+            raise UserError(refusal)
 
     def render(self, settings: Settings, script: Sequence[str]) -> str:
         """Gives the batch script, and writes nothing."""
         return batch_script(settings, script, self._options_for(settings), self.folder)
 
-    def freeze(self, settings: Settings, script: Sequence[str]) -> None:
-        """Creates the folder, with all that a job needs."""
-        text = self.render(settings, script)
-        options = _Options(self._options_for(settings))
-        try:
-            self.folder.mkdir(parents=True)
-            copy_code(self.code)
-            store_settings(self.folder, settings)
-            # These may hold tokens: in slurm.setup, slurm.options or a script's arguments.
-            write_atomically(
-                self.folder / "options.json", msgspec.json.encode(options), private=True
-            )
-            write_atomically(self.script, text.encode(), private=True)
-            resizer = resize_script(settings, self.folder).encode()
-            write_atomically(self.folder / RESIZE_SCRIPT, resizer, private=True)
-            spare = spare_script(settings, self.folder).encode()
-            write_atomically(self.folder / SPARE_SCRIPT, spare, private=True)
-        except OSError as error:
-            raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
+    def _fill(self, settings: Settings, origin: Origin) -> None:
+        """Adds all that a job needs."""
+        super()._fill(settings, origin)
+        slurm = settings.slurm.model_copy(update={"python": settings.slurm.python or origin.python})
+        settings = settings.model_copy(update={"slurm": slurm})
+        files = {
+            "options.json": msgspec.json.encode(_Options(self._options_for(settings))).decode(),
+            BATCH_SCRIPT: self.render(settings, origin.script),
+            RESIZE_SCRIPT: resize_script(settings, self.folder),
+            SPARE_SCRIPT: spare_script(settings, self.folder),
+        }
+        # These may hold tokens: in slurm.setup, slurm.options or a script's arguments.
+        for name, text in files.items():
+            write_atomically(self.folder / name, text.encode(), private=True)
 
     def exclusion(self, exclude: Exclusions) -> str:
         """Gives a value for sbatch's --exclude, with which the job can still start."""
@@ -147,7 +141,7 @@ class Submission:
         command = ["sbatch", "--parsable", *self.frozen_options(), *options]
         if excluded := self.exclusion(exclude):
             command.append(f"--exclude={excluded}")
-        settings = self.read_settings()
+        settings = self.read_known_settings()
         site = SiteConfig.ask(settings.slurm.chosen_partition) if is_adjustable(settings) else None
         if site and full_size:
             command.append(f"--nodes={_full_size(settings, site)}")
@@ -197,7 +191,7 @@ class Submission:
         `resized` says whether the job has a resizer, which can lower its size later.
         """
         excluded = self.exclusion(exclude)
-        settings = self.read_settings()
+        settings = self.read_known_settings()
         changes = [f"ExcNodeList={excluded}"]
         if is_adjustable(settings) and SiteConfig.ask(settings.slurm.chosen_partition).has_blocks:
             if resized:

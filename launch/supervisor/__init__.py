@@ -15,5 +15,6 @@ Each fact has one owner, and the others ask it:
 - `checkpoints`: which checkpoints are on disk, and whether saving works.
 - `mover`: whether a full-size job is to take the run over.
 - `requests`: what people have asked for. `operations` serves those that leave training as it is.
+- `versions`: which code and settings the ranks run, and which are on trial.
 - `shutdown`: whether the run is stopping, and why.
 """

@@ -12,6 +12,7 @@ from .node_checks import NodeChecks
 from .nodes import NodePool
 from .services import Services
 from .startup import prepare_agents
+from .versions import program_of
 
 
 class NotAdmitted(Exception):
@@ -72,7 +73,9 @@ class Admission:
     async def warm_up(self, node: str) -> None:
         """Has its ranks import now, so that the others will not have to wait for them."""
         ask = self.connections.ask
-        warmed = await ask({node: wire.WarmUp(0, 0)}, wire.WarmedUp, self._timeout)
+        warmed = await ask(
+            {node: wire.WarmUp(0, 0, program_of(self.services))}, wire.WarmedUp, self._timeout
+        )
         halted = await ask({node: wire.Halt()}, wire.Halted, self._timeout)
         if not (warmed and halted and self.connections.is_connected(node)):
             raise NotAdmitted("its ranks did not start")

@@ -25,6 +25,7 @@ from .rank_events import RankEvents
 from .script import ScriptStop
 from .services import Services
 from .shutdown import GracefulShutdown
+from .versions import Versions
 from .watchdog import ProgressWatchdog
 
 # After an error that may be secondary, such as NCCL's, the root cause has so long to be reported.
@@ -57,6 +58,7 @@ class Attempt:
         saves: CheckpointCommitter,
         launcher: AttemptLauncher,
         planner: RestartPlanner,
+        versions: Versions,
         learned: CrossAttemptState,
     ) -> None:
         self.number = number
@@ -71,6 +73,7 @@ class Attempt:
         self._pool = pool
         self._launcher = launcher
         self._planner = planner
+        self._versions = versions
         self._tuner = learned.tuner
         self._watchdog = ProgressWatchdog(
             services, connections, cluster.device, pool.active, learned.tuner, learned.limits
@@ -108,6 +111,7 @@ class Attempt:
             self._tend()
             await services.changes.until(self._is_over, TICK_SECONDS)
         watching.cancel()
+        self._versions.note_halt()
         self.noticed = services.journal.now()
         if self._script_stop and not self.events.not_finite:
             self._script_stop.report(self._ranks_not_heard_of())
@@ -149,13 +153,15 @@ class Attempt:
                 self._watchdog.finished(message.rank)
                 if self.complete:
                     self._services.changes.notify_all()
-            case wire.RankMessage():
+            case wire.RankMessage() if self._versions.heeds(message.message):
                 self.events.hear(message)
 
     @property
     def _suspicion(self) -> Verdict | None:
         """The failure that the supervisor has found by itself, which no rank or node reports."""
-        return self.events.divergence or self._launch_failure_or_hang
+        trial = self._versions.trial
+        in_trial = trial.failure if trial else None
+        return self.events.divergence or in_trial or self._launch_failure_or_hang
 
     async def _launch_and_watch(self, in_memory: Sequence[CompleteSet]) -> None:
         verdict = await self._launcher.launch(self.number, in_memory, self._intervals)
@@ -210,10 +216,15 @@ class Attempt:
         if (intervals := self._best_intervals()) != self._intervals:
             self._intervals = intervals
             self._connections.send(self._pool.active, wire.TellRanks(rank.SetIntervals(intervals)))
-        if self.events.restored and self._services.workload.uses_recipe:
+        if (
+            self.events.restored
+            and self._services.workload.uses_recipe
+            and not self._versions.trial
+        ):
             self._update_settings()
-        if self.events.restored and not self._planned:
-            self._planned = self._planner.plan(self._watchdog.look_for_straggler())
+        self._versions.review(complete=False)
+        if not (self._planned or self._versions.trial):
+            self._planned = self._plan()
         if (self._shutdown.is_stopping or self._planned) and not self._asked_to_stop:
             self._asked_to_stop = True
             if not self._services.workload.stops_between_steps:
@@ -229,6 +240,16 @@ class Attempt:
         self._connections.send(self._pool.active, wire.TellRanks(message))
         if not self._planned and needs_new_ranks(self._launched_with, settings):
             self._planned = PlannedRestart("a change of operational settings needs new ranks")
+
+    def _plan(self) -> PlannedRestart | None:
+        """Gives a reason to end the attempt. New code is one for a script with no steps too."""
+        planned = None
+        if self.events.restored:
+            planned = self._planner.plan(self._watchdog.look_for_straggler())
+        may_stop = self.events.restored or not self._services.state.reports_steps
+        if planned is None and may_stop and not self._shutdown.is_stopping:
+            planned = self._versions.needed_restart(self._pool.active)
+        return planned
 
     def _update_buddy(self) -> None:
         """Tells a lone node of its new buddy. Only that has a spare for one, which may change."""

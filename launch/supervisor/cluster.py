@@ -40,14 +40,23 @@ class ClusterInfo:
 
 
 async def assign_nodes(
-    services: Services, cluster: ClusterInfo, nodes: Sequence[str], count: int
+    services: Services,
+    cluster: ClusterInfo,
+    nodes: Sequence[str],
+    count: int,
+    settings: Settings | None = None,
 ) -> list[str]:
-    """Chooses and orders `count` of the nodes, for when every rank starts anew anyway."""
+    """Chooses and orders `count` of the nodes, for when every rank starts anew anyway.
+
+    It goes by the layout in `settings`, or else by the run's own.
+    """
     if cluster.topology is None:
         return list(nodes[:count])
     chosen = set(nodes)
     in_order = [node for node in dict.fromkeys([*cluster.nodes, *nodes]) if node in chosen]
-    placement = await in_thread(place, services.settings, cluster.topology, in_order, count)
+    placement = await in_thread(
+        place, settings or services.settings, cluster.topology, in_order, count
+    )
     spares = f"; spare: {compress(placement.spares)}" if placement.spares else ""
     services.inform(f"placed {placement}. In rank order: {compress(placement.active)}{spares}")
     if placement.notice:

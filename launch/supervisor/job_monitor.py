@@ -53,9 +53,16 @@ class JobMonitor:
     async def follow(self) -> NoReturn:
         """Polls beside training, and at once after a SIGTERM. It keeps the next job queued."""
         shutdown, slurm = self._shutdown, self._services.settings.slurm
-        queued = False
+        state = self._services.state
+        queued, staged = False, state.staged
+
+        def has_news() -> bool:
+            return bool(shutdown.unexplained_sigterms) or state.staged != staged
+
         while True:
             await self._poll()
+            if state.staged != staged:  # a job that waits may have to be replaced
+                queued, staged = queued and shutdown.is_final, state.staged
             # Before the save, since Slurm may not wait for the end of that.
             if (slurm.queue_ahead or shutdown.departure) and not (queued or shutdown.is_final):
                 queued = True
@@ -63,9 +70,7 @@ class JobMonitor:
             elif queued and shutdown.is_final:
                 queued = False
                 await self._end_run_here()
-            if await self._services.changes.until(
-                lambda: shutdown.unexplained_sigterms, slurm.poll_seconds
-            ):
+            if await self._services.changes.until(has_news, slurm.poll_seconds):
                 await asyncio.sleep(_GATHER_SECONDS)
 
     async def conclude(self, ended: ev.Ended) -> ev.Ended:

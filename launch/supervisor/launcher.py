@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...run.journal.events import Launched
+from ...run.journal.events import Launched, Restored
 from ...run.journal.state import RunState
 from ...run.link.messages import AttemptConfig
 from ...run.model.layout import Layout
 from ...run.saving.intervals import Intervals
 from ...run.saving.missing import explain_lost_checkpoints
+from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
 from .. import protocol as wire
 from ..channel import Address
@@ -24,6 +25,7 @@ from .connections import AgentConnections
 from .node_checks import NodeChecks
 from .nodes import NodePool
 from .services import Services
+from .versions import Versions, program_of, running_folder
 
 
 def pending_faults(settings: Settings, state: RunState) -> list[int]:
@@ -52,6 +54,7 @@ class AttemptLauncher:
     pool: NodePool
     checks: NodeChecks
     saves: CheckpointCommitter
+    versions: Versions
 
     async def launch(
         self, attempt: int, in_memory: Sequence[CompleteSet], intervals: Intervals
@@ -59,7 +62,11 @@ class AttemptLauncher:
         """Launches the ranks, or gives the reason that it cannot."""
         settings, pool, active = self.services.settings, self.pool, self.pool.active
         per_node, timeout = settings.cluster.ranks_per_node, settings.watchdog.startup_seconds
-        claims = {node: wire.WarmUp(attempt, place * per_node) for place, node in enumerate(active)}
+        program = program_of(self.services, self.versions.trial)
+        claims = {
+            node: wire.WarmUp(attempt, place * per_node, program)
+            for place, node in enumerate(active)
+        }
         is_first = not self.services.state.active  # the job's nodes have just been checked
         warmed, resumed, _ = await asyncio.gather(
             self.connections.ask(claims, wire.WarmedUp, timeout),
@@ -121,10 +128,23 @@ class AttemptLauncher:
         self.services.warn(f"not every rank can get step {snapshots.step} from memory")
         return False
 
+    @property
+    def _settings(self) -> Settings:
+        """The settings that the ranks get."""
+        trial = self.versions.trial
+        return trial.settings if trial else self.services.settings
+
+    def _known_device(self) -> Restored | None:
+        """Gives this job's account of the device, unless its peak may be for another precision."""
+        state, trial = self.services.state, self.versions.trial
+        if not (state.active and state.restored) or state.restored.attempt in state.unproven:
+            return None
+        return None if trial and trial.changes("train.precision") else state.restored
+
     def _config(
         self, attempt: int, store: Address, resumed: CompleteSet | None, intervals: Intervals
     ) -> AttemptConfig:
-        settings, state, cluster = self.services.settings, self.services.state, self.cluster
+        settings, state, cluster = self._settings, self.services.state, self.cluster
         crosses_network = len(self.pool.active) > 1 and cluster.real_nodes
         return AttemptConfig(
             settings=settings.model_dump_json(),
@@ -139,7 +159,7 @@ class AttemptLauncher:
             faults=pending_faults(settings, state),
             edits=state.edits,
             evaluated_step=state.evaluated_step,
-            known=state.restored if state.active else None,
+            known=self._known_device(),
             # NCCL chooses its transport anew in each attempt.
             measure_network=crosses_network and (cluster.device == "cuda" or not state.active),
         )
@@ -148,15 +168,20 @@ class AttemptLauncher:
         self, config: AttemptConfig, pids: dict[str, list[int]], resumed: CompleteSet | None
     ) -> None:
         """Journals the launch, and tells every node, since spares hold snapshots too."""
-        services, pool = self.services, self.pool
+        services, pool, trial = self.services, self.pool, self.versions.trial
         launched = Launched(config.attempt, config.ranks, pids, "the script's own layout")
         if services.workload.uses_recipe:
-            launched.layout = str(Layout.of(services.settings, config.ranks))
-            launched.last_step = services.schedule.last_step
+            launched.layout = str(Layout.of(self._settings, config.ranks))
+            schedule = TrainingSchedule.of(trial.settings, services.state) if trial else None
+            launched.last_step = (schedule or services.schedule).last_step
+        if frozen := trial.candidate.frozen if trial else running_folder(services):
+            launched.submission, launched.on_trial = frozen.number, trial is not None
         services.journal.write(launched)
         buddies, kept = self.buddies(), resumed.set_id if resumed else None
+        program = program_of(services, trial)
         for node in self.connections.present:
             buddy = pool.peer_address(buddies[node]) if node in buddies else None
             its_config = config if node in pids else None
             launch = wire.Launch(its_config, kept, buddy, pool.is_excluded(node))
+            launch.program = None if its_config else program
             self.connections.send([node], launch)

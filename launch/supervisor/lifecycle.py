@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...run.errors import UserError
+from ...run.frozen import FrozenRun
 from ...run.journal.events import Ended
 from ...run.journal.state import RunState
 from ...run.journal.writing import Journal
@@ -46,10 +47,12 @@ class SupervisedRun:
         scheduler: Scheduler,
         journal: Journal,
         connections: AgentConnections,
+        frozen: FrozenRun | None = None,
     ) -> None:
         self._bug: asyncio.Future[Ended] = asyncio.get_running_loop().create_future()
         tasks = Tasks(self._note_bug)
-        self.services = services = Services(settings, workload, journal, connections.changes, tasks)
+        services = Services(settings, workload, journal, connections.changes, tasks, frozen)
+        self.services = services
         self.shutdown = GracefulShutdown(services, scheduler.job)
         self._scheduler = scheduler
         self._connections = connections

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from ...run.control.opening import open_run
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
+from ...run.frozen import FrozenRun
 from ...run.journal.events import AnyEvent, Ended, Notice
 from ...run.journal.writing import Observer, guarded
 from ...run.runtime.devices import choose_device
@@ -48,16 +49,18 @@ def supervise(
         for each in observers:
             each(event)
 
-    opened = open_run(settings, observe, script, scheduler.job)
+    job, directory = scheduler.job, RunDirectory.of(settings)
+    script_text = job.submission.script_text(script) if job else None
+    opened = open_run(settings, observe, script, job, script_text)
     if opened is None:
         return None
     journal, past = opened
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    folder = FolderWatch(RunDirectory.of(settings))
+    folder = FolderWatch(directory)
 
-    async def main() -> Ended:
+    async def main(frozen: FrozenRun) -> Ended:
         connections = AgentConnections(scheduler, settings.watchdog.node_seconds, Condition())
-        run = SupervisedRun(settings, workload, scheduler, journal, connections)
+        run = SupervisedRun(settings, workload, scheduler, journal, connections, frozen)
         _handle_signals(run.shutdown)
         watching = asyncio.create_task(folder.stop_if_moved(run.services, run.shutdown))
         try:
@@ -66,7 +69,7 @@ def supervise(
             watching.cancel()
 
     try:
-        ended = asyncio.run(main())
+        ended = asyncio.run(main(job.submission if job else _freeze(settings, script)))
         if problem := folder.take_checkpoints_along():
             ended = Ended("failed", problem)
         journal.write(ended)
@@ -81,6 +84,13 @@ def supervise(
         journal.close()
         notifier.close()
         folder.close()
+
+
+def _freeze(settings: Settings, script: Sequence[str]) -> FrozenRun:
+    """Freezes a local run as a job is, so that edits reach its ranks only by `outlast restart`."""
+    frozen = FrozenRun.next_of(RunDirectory.of(settings))
+    frozen.freeze(settings, script)
+    return frozen
 
 
 def _handle_signals(shutdown: GracefulShutdown) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -244,7 +243,7 @@ class NodeRecords:
     def _now(self) -> _Moment:
         return _Moment(clock.unix_time(), self._services.state.step_seconds)
 
-    @cached_property
+    @property
     def _work(self) -> str:
         """A digest of the code and settings. Once a bug is fixed, it is no longer the same work."""
         services, started = self._services, self._services.state.started

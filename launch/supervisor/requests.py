@@ -23,6 +23,7 @@ from .nodes import NodePool
 from .operations import Operations
 from .services import Services
 from .shutdown import GracefulShutdown
+from .versions import Versions
 
 
 @dataclass
@@ -61,6 +62,7 @@ class RequestHandler:
         self._shutdown = shutdown
         self._pool = pool
         self._state = services.state
+        self.versions = Versions(services, connections)
         self._open: dict[str, _Open] = {}
         self._lock = asyncio.Lock()
 
@@ -98,6 +100,8 @@ class RequestHandler:
                 readers = await in_thread(self._readers_in_the_way, waiting)
             except OSError:  # the journal's writer reports failing storage
                 return
+            for name in self._open.keys() - {asked.name for asked in waiting}:
+                self.versions.withdraw(name)
             self._open = {a.name: self._open[a.name] for a in waiting if a.name in self._open}
             for asked in waiting:
                 if asked.name not in self._open:
@@ -212,6 +216,8 @@ class RequestHandler:
             outcome = await self._consider(asked)
             if isinstance(outcome, ev.Answered):
                 return await self._answer(asked, False, outcome.text)
+        ranks = len(self._pool.active) * self._services.settings.cluster.ranks_per_node
+        await self.versions.admit(asked, ranks)
         self._open[asked.name] = _Open(asked, self._state.step)
         return None
 
@@ -225,6 +231,8 @@ class RequestHandler:
                 return False, f"{each.asked.name} is no request: {request}"
             case requests.Adjust() | requests.Profile() | requests.DumpStacks():
                 return self.operations.pursue(each.asked)
+            case requests.Restart() | requests.Stage():
+                return self.versions.take_answer(each.asked.name)
             case requests.StopJob():
                 this_job = state.started.job if state.started else None
                 if not self._shutdown.can_requeue or request.job not in (None, this_job):

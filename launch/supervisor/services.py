@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...run.directory import RunDirectory
+from ...run.frozen import FrozenRun
 from ...run.journal.events import Notice
 from ...run.journal.state import RunState
 from ...run.journal.writing import Journal
@@ -27,6 +28,8 @@ class Services:
     changes: Condition
     """Whoever changes something that another component may be waiting for notifies it."""
     tasks: Tasks
+    frozen: FrozenRun | None = None
+    """The code that the ranks begin with. Unless set, that of their agents."""
 
     @property
     def settings(self) -> Settings:

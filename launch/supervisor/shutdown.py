@@ -143,6 +143,10 @@ class GracefulShutdown:
         """Notes when the job ends. The earliest time given stands."""
         self._job_ends_at = min(at, self._job_ends_at or math.inf)
 
+    def forget_killed_script(self) -> None:
+        """Call it when the run goes on after the kill, which then says nothing of its end."""
+        self._killed_script = None
+
     def note_killed_script(self, description: str) -> None:
         self._killed_script = description
         self._services.warn(description)

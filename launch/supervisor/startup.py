@@ -28,6 +28,7 @@ from .node_checks import NodeChecks
 from .nodes import NodePool
 from .services import Services
 from .shutdown import GracefulShutdown
+from .versions import program_of
 
 _QUOTED_BYTES = 500
 
@@ -194,9 +195,10 @@ async def prepare_agents(
 ) -> dict[str, wire.Prepared]:
     """Gives new agents the settings, and gives the facts from those that answer in time."""
     settings, previous = services.settings.model_dump_json(), services.state.agents
-    script = list(services.workload.command)
+    script, program = list(services.workload.command), program_of(services)
     requests = {
-        node: wire.Prepare(settings, script, previous.get(node), data_files) for node in nodes
+        node: wire.Prepare(settings, script, previous.get(node), data_files, program)
+        for node in nodes
     }
     timeout = services.settings.watchdog.startup_seconds
     return await connections.ask(requests, wire.Prepared, timeout)

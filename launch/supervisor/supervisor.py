@@ -9,11 +9,13 @@ from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.saving.intervals import IntervalTuner
 from ...run.saving.store import CheckpointStore
+from ...run.settings import Settings
 from .. import protocol as wire
 from ..policy.limits import HangLimits
 from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
 from ..policy.rules import Decision
 from ..policy.snapshots import CompleteSet
+from ..policy.trials import explain_failed_trial, is_hardwares
 from ..policy.verdict import Interruption, PlannedRestart, Verdict
 from ..scheduler import SpareJobs
 from . import clock
@@ -32,7 +34,7 @@ from .planned_restarts import RestartPlanner
 from .replenishing import Replenisher
 from .requests import RequestHandler
 from .revival import NodeReviver
-from .script import end_of_script
+from .script import end_of_script, with_killed_script
 from .services import Services
 from .shutdown import GracefulShutdown
 
@@ -62,6 +64,7 @@ class Supervisor:
         self._pool = pool
         self._requests = requests
         requests.operations.keeps_snapshots = cluster.snapshots
+        self._versions = versions = requests.versions
         self._policy = RecoveryPolicy(current, services.workload, can_requeue=shutdown.can_requeue)
         with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
         tuner = IntervalTuner(current, cluster.snapshots, with_buddies)
@@ -83,7 +86,9 @@ class Supervisor:
         )
         self._admission = admission = Admission(services, cluster, connections, pool, checks)
         self._reviver = NodeReviver(services, cluster, connections, shutdown, pool, admission)
-        self._launcher = AttemptLauncher(services, cluster, connections, pool, checks, saves)
+        self._launcher = AttemptLauncher(
+            services, cluster, connections, pool, checks, saves, versions
+        )
         self._planner = RestartPlanner(
             services, connections, pool, requests, saves, self._may_swap, mover
         )
@@ -99,16 +104,18 @@ class Supervisor:
         if spare_jobs:
             parts = self._services, self._connections, self._shutdown, self._pool, self._admission
             beside.append(tasks.start(Replenisher(*parts, spare_jobs).run()))
+        self._versions.open(can_preload=self._cluster.standby)
         try:
             return await self._run_attempts()
         finally:
+            self._versions.close()
             for task in beside:
                 task.cancel()
 
     async def _run_attempts(self) -> ev.Ended:
         while True:
             why = await self._run_attempt()
-            if why is None or self._has_reached_the_end():
+            if why is None or self._has_reached_the_end(why):
                 ended = await self._end()
                 if ended.state == "failed":  # a node may have been lost during the last save
                     why = self._attempt.judge()
@@ -123,6 +130,7 @@ class Supervisor:
             if await self._shutdown.stops_within(decision.pause_seconds):
                 return await self._end()
             await self._apply_edits()
+            await self._begin_trial()
             self._attempt = self._new_attempt(self._attempt.number + 1)
 
     def _new_attempt(self, number: int) -> Attempt:
@@ -136,6 +144,7 @@ class Supervisor:
             saves=self._saves,
             launcher=self._launcher,
             planner=self._planner,
+            versions=self._versions,
             learned=self._learned,
         )
 
@@ -145,13 +154,50 @@ class Supervisor:
         why = self._attempt.judge()
         after, seconds = self._state.furthest_step, clock.monotonic() - began
         progressed = has_progressed(self._services.workload, before, after, seconds)
-        self._policy.note_attempt(progressed=progressed)
+        self._versions.review(complete=self._attempt.complete and not self._shutdown.is_stopping)
+        if self._versions.trial:
+            why = await self._go_back(why)
+        else:
+            self._policy.note_attempt(progressed=progressed)
         if not self._shutdown.job_is_ending:
             self._pool.drop_unfit_spares()
         return why
 
-    def _has_reached_the_end(self) -> bool:
+    async def _begin_trial(self) -> None:
+        """Has the next attempt try the code that waits, once the newest step is safe on disk."""
+        if self._versions.waiting is None:
+            return None
+        if not await self._flush_to_disk(wait=False):
+            why = f"{self._saves.problem}, so there would be nothing sure to go back to"
+            return self._versions.refuse(f"{why}. Ask again once the run can save.")
+        ranks = len(self._pool.active) * self._services.settings.cluster.ranks_per_node
+        trial = await self._versions.begin_trial(self._saves.newest, ranks)
+        if trial and trial.changes("parallel."):
+            await self._change_layout(trial.settings)
+        return None
+
+    async def _go_back(self, why: Interruption | None) -> Interruption | None:
+        """Ends a trial that made no step. Gives what to record, which blames no node for it."""
+        trial = self._versions.trial
+        assert trial
+        reason = explain_failed_trial(why, is_stopping=self._shutdown.is_stopping)
+        self._versions.refuse("\n  ".join([reason, *self._where_to_look(why)]))
+        if trial.changes("parallel."):
+            await self._change_layout(self._services.settings)
+        if why is None and self._shutdown.is_stopping:
+            return None
+        return why if why and is_hardwares(why) else PlannedRestart(reason)
+
+    async def _change_layout(self, settings: Settings) -> None:
+        """Places the nodes for another layout, which only the disk can serve."""
+        self._in_memory, active = (), self._pool.active
+        placed = await assign_nodes(self._services, self._cluster, active, len(active), settings)
+        self._pool.activate(placed)
+
+    def _has_reached_the_end(self, why: Interruption) -> bool:
         """Whether the ranks have done all there is to do, and no waiting edit may add to it."""
+        if isinstance(why, PlannedRestart) and not self._services.workload.stops_between_steps:
+            return False  # the script has exited because it was asked to
         may_move = self._requests.has_edits and not self._shutdown.is_stopping
         return self._attempt.complete and self._is_at_last_step() and not may_move
 
@@ -204,15 +250,18 @@ class Supervisor:
             rehearsed=injected,
             pointers=self._where_to_look(why),
         )
+        if self._shutdown.killed_script and not self._shutdown.is_stopping:
+            incident = with_killed_script(incident)
+            self._shutdown.forget_killed_script()
         self._services.journal.write(incident)
         self._policy.record(incident)
         apply_decision(pool, decision, why, incident.step or 1, injected)
 
-    def _where_to_look(self, why: Interruption) -> list[str]:
+    def _where_to_look(self, why: Interruption | None) -> list[str]:
         run, attempt = self._services.run, self._attempt
         if attempt.kept_evidence:
             return [f"stacks and flight-recorder dumps: {run.evidence(attempt.number)}"]
-        if why.rank is not None:
+        if why and why.rank is not None:
             return [f"log: {run.rank_log(attempt.number, why.rank)}"]
         return []
 

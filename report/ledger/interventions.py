@@ -10,9 +10,9 @@ from ...run.text import duration, plural
 
 @dataclass(frozen=True)
 class Intervention:
-    """A fork, a rewind or a change of settings, with what it cost."""
+    """A fork, a rewind, or a change of settings or code, with what it cost."""
 
-    event: ev.Forked | ev.Rewound | ev.Changed
+    event: ev.Forked | ev.Rewound | ev.Changed | ev.Restarted
     at: float
     """The run's wall time when it was made."""
     steps_discarded: int = 0
@@ -28,6 +28,9 @@ class Intervention:
                 return f"forked from {event.source} at step {event.step:,}"
             case ev.Changed():
                 return f"from step {event.step:,}: {describe_values(event.values)}"
+            case ev.Restarted():
+                given = describe_values({**event.software, **event.values})
+                return f"restarted after step {event.step:,}: {given}"
             case ev.Rewound():
                 steps, seconds = plural(self.steps_discarded, "step"), self.discarded_seconds
                 text = f"rewound to step {event.step:,}: {steps} ({duration(seconds)}) discarded"

@@ -44,7 +44,7 @@ class Ledger:
         self.state: ev.Ending | Literal["unfinished"] = "unfinished"
         self.ranks = 0
         self.job_started: ev.Started | None = None
-        """The last job's first event. A command that edits a stopped run is not a job."""
+        """The last job's first event, as restarts have left it. An offline command is not a job."""
         self._job_ended: ev.Ended | None = None
         self._offline = False
         """Whether the present segment is such a command's."""
@@ -124,6 +124,8 @@ class Ledger:
         elif self.job_started and not self._offline:
             self._step(event)
         self.run.apply(event)
+        if isinstance(event, ev.Restarted):
+            self.job_started = self.run.started
         if self.run.step < self.steps.head:  # an incident has voided a step that was reported
             self._go_to(self.run.step)
 
@@ -145,7 +147,7 @@ class Ledger:
             case ev.Forked():
                 self.steps.head = event.step
                 self.interventions.append(Intervention(event, self.wall_seconds))
-            case ev.Changed():
+            case ev.Changed() | ev.Restarted():
                 self.interventions.append(Intervention(event, self.wall_seconds))
 
     def _spend_offline(self, event: ev.AnyEvent) -> None:
@@ -265,7 +267,8 @@ class Ledger:
         is_of_last_job = self._downtime.supervisor_died_at is not None
         interruption = self._downtime.add(event, self.wall_seconds)
         self.interruptions.append(interruption)
-        until_noticed = self._activity or ("saving" if event.planned else "undetected")
+        planned: Category = "restart" if event.attempt in self.run.unproven else "saving"
+        until_noticed = self._activity or (planned if event.planned else "undetected")
         seconds = self._spend(min(event.noticed, event.t), until_noticed)
         interruption.undetected_seconds = seconds if until_noticed == "undetected" else 0.0
         interruption.at = self.wall_seconds

@@ -12,7 +12,7 @@ from ..ledger.interruptions import Interruption
 from ..ledger.interventions import Intervention
 from .axes import Axis
 
-_STYLES = {ev.Forked: "fork", ev.Rewound: "rewind", ev.Changed: "change"}
+_STYLES = {ev.Forked: "fork", ev.Rewound: "rewind", ev.Changed: "change", ev.Restarted: "change"}
 _MOST_LINES = 60
 
 

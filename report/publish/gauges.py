@@ -35,7 +35,9 @@ class Gauges:
                 self.readings = {}
             case ev.Saved():
                 self.saved = event
-            case ev.Restored() | ev.Changed() if self.run.started and self.run.edits:
+            case ev.Restored() | ev.Changed() | ev.Restarted() if (
+                self.run.started and self.run.edits
+            ):
                 settings = Settings.model_validate(self.run.started.settings)
                 self._schedule = TrainingSchedule.of(settings, self.run)
             case ev.Rewound():

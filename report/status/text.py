@@ -157,6 +157,10 @@ def _describe_request(pending: requests.PendingRequest) -> str:
             return f"no request: {problem}"
         case requests.Swap(node=node):
             return f"swap {node}"
+        case requests.Restart(submission=number):
+            return f"restart with jobs/{number:04d}"
+        case requests.Stage(submission=number):
+            return f"stage jobs/{number:04d} for the next job"
         case requests.Rewind(step=step, skip=skip):
             skipping = f", skipping the batches of {skip[0]:,} to {skip[1]:,}" if skip else ""
             return f"rewind to step {step:,}{skipping}"

@@ -171,8 +171,13 @@ def _failure_rate(count: int, node_seconds: float) -> schema.FailureRate:
 
 
 def steering_fields(ledger: Ledger) -> schema.SteeringFields:
-    """Gives the run's fork, its rewinds and its changes of settings."""
-    fields: schema.SteeringFields = {"forked_from": None, "rewinds": [], "changes": []}
+    """Gives the run's fork, its rewinds, its changes of settings and its restarts with new code."""
+    fields: schema.SteeringFields = {
+        "forked_from": None,
+        "rewinds": [],
+        "changes": [],
+        "restarts": [],
+    }
     for intervention in ledger.interventions:
         match event := intervention.event:
             case ev.Forked():
@@ -185,6 +190,16 @@ def steering_fields(ledger: Ledger) -> schema.SteeringFields:
             case ev.Changed():
                 fields["changes"].append(
                     {"step": event.step, "made_at": event.t, "values": event.values, "by": event.by}
+                )
+            case ev.Restarted():
+                fields["restarts"].append(
+                    {
+                        "step": event.step,
+                        "made_at": event.t,
+                        "values": event.values,
+                        "software": event.software,
+                        "by": event.by,
+                    }
                 )
             case ev.Rewound(skip=skip):
                 fields["rewinds"].append(

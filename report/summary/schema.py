@@ -175,12 +175,19 @@ class ChangeFields(TypedDict):
     by: str
 
 
+class RestartFields(ChangeFields):
+    """A restart with new code and settings, after `step`."""
+
+    software: dict[str, str]
+
+
 class SteeringFields(TypedDict):
     """What people did to the run."""
 
     forked_from: ForkFields | None
     rewinds: list[RewindFields]
     changes: list[ChangeFields]
+    restarts: list[RestartFields]
 
 
 class Advice(TypedDict):

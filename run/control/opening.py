@@ -60,11 +60,13 @@ def open_run(
     observer: Observer,
     script: Sequence[str] = (),
     job: ScheduledJob | None = None,
+    script_text: Path | None = None,
 ) -> tuple[Journal, RunState] | None:
     """Checks a run, claims its journal's next epoch and writes the `Started` event.
 
     Gives the journal and the state that the last supervisor left, or None if the run is finished.
-    A refusal raises UserError, and changes nothing on disk.
+    A refusal raises UserError, and changes nothing on disk. `script_text` is where the script is
+    frozen, or will be.
     """
     run = RunDirectory.of(settings)
     # A job waits out an outage of the storage, since its exit would end the chain of jobs.
@@ -94,7 +96,8 @@ def open_run(
         raise UserError(f"run.dir={run.root}: {error.strerror} ({error.filename})") from None
     past, dumped = found.past, settings.model_dump(mode="json")
     started = _first_event(run, past, found.cuts, job, dumped, found.fingerprint, script)
-    started.software = supervisor_software(script, in_image=bool(job and settings.slurm.image))
+    hashed = [str(script_text)] if script_text and is_there(script_text) else script
+    started.software = supervisor_software(hashed, in_image=bool(job and settings.slurm.image))
     journal.write(started, at=journal.process_began)
     for change in found.changes:
         journal.write(ev.Notice("info", change))

@@ -146,6 +146,10 @@ class Launched(Event, tag="launched"):
     layout: str
     last_step: int | None = None
     """Where the run ends, with the changes so far. A script's is not known."""
+    submission: int | None = None
+    """The folder in `jobs/` that has the ranks' code. Earlier releases did not say."""
+    on_trial: bool = False
+    """That code has yet to make a step. The attempt is void unless `Restarted` follows."""
 
 
 class Starting(Event, tag="starting"):
@@ -308,6 +312,28 @@ class Adjusted(Event, tag="adjusted"):
     request: str = ""
 
 
+class Restarted(Event, tag="restarted"):
+    """New code and settings have made their first step, and are the run's from now on."""
+
+    submission: int
+    """Their folder in `jobs/`."""
+    step: Whole
+    """The last step that the old ones made."""
+    values: dict[str, Any]
+    """The dotted settings that differ."""
+    software: dict[str, str]
+    """The hashes of the new code."""
+    by: str = ""
+    request: str = ""
+
+
+class Staged(Event, tag="staged"):
+    """The run's next job is to run this folder in `jobs/`."""
+
+    submission: int
+    by: str = ""
+
+
 class Skipped(Event, tag="skipped"):
     """The samples that these steps would have had until now are never trained on."""
 
@@ -393,6 +419,8 @@ AnyEvent = (
     | Notice
     | Changed
     | Adjusted
+    | Restarted
+    | Staged
     | Rewound
     | Forked
     | Answered

@@ -5,6 +5,9 @@ from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+import msgspec
+
+from ..settings.stored import with_dotted
 from ..system.processes import ProcessId
 from ..workload import Workload
 from . import events as ev
@@ -67,6 +70,14 @@ class RunState:
     """The operational settings that were changed, by dotted key. See `settings_in_force`."""
     settings_revision: int = 0
     """Counts the events that may have altered the settings in force."""
+    submission: int | None = None
+    """The folder in `jobs/` whose code and settings the ranks last had, other than on trial."""
+    staged: int | None = None
+    """The folder that was last staged for a next job."""
+    restarted: ev.Restarted | None = None
+    """The last restart under this supervisor, with the values of all of them."""
+    unproven: set[int] = field(default_factory=set)
+    """The attempts whose new code has made no step."""
     rewound: ev.Rewound | None = None
     answers: dict[str, ev.Answered] = field(default_factory=dict)
     """The answers to the latest requests, by the request's name."""
@@ -125,9 +136,17 @@ class RunState:
         """The step after `step`, or None if the run does not report steps."""
         return None if self.known_step is None else self.step + 1
 
+    @property
+    def newest_submission(self) -> int | None:
+        """The folder in `jobs/` that a next job should run."""
+        return max(filter(None, (self.submission, self.staged)), default=None)
+
     def is_void(self, attempt: int) -> bool:
-        """Whether a rewind has discarded that attempt's snapshots and unfinished saves."""
-        return self.rewound is not None and attempt <= self.rewound.attempt
+        """Whether that attempt's snapshots and unfinished saves must never be loaded.
+
+        That is so after a rewind, and for as long as its code is on trial.
+        """
+        return attempt in self.unproven or bool(self.rewound and attempt <= self.rewound.attempt)
 
     def apply(self, event: ev.AnyEvent) -> None:
         """Brings the state up to date with the journal's next event."""
@@ -170,6 +189,10 @@ class RunState:
                 self.traces = {}
                 self.active = list(event.pids)
                 self.recent.launch(event)
+                if event.on_trial:
+                    self.unproven.add(event.attempt)
+                else:
+                    self.submission = event.submission
                 if self.known_step is None:  # it may never report a step
                     self.state = "training"
             case ev.Restored():
@@ -206,6 +229,10 @@ class RunState:
                 self._note_granted(event)
             case ev.Adjusted():
                 self._apply_adjustment(event)
+            case ev.Restarted():
+                self._apply_restart(event)
+            case ev.Staged():
+                self.staged = event.submission
             case ev.Rewound():
                 self._go_to(event.step)
                 self.rewound = event
@@ -224,6 +251,7 @@ class RunState:
         """Forgets the last supervisor's nodes and ranks. The run's progress stays."""
         self.state = "starting"
         self.started = event
+        self.restarted = None
         self.ended = None
         self.move = None
         self.leaving = None
@@ -237,6 +265,20 @@ class RunState:
         self.spare_jobs_refused = None
         self.software |= event.software
         self._drop_overridden(event.settings)
+
+    def _apply_restart(self, event: ev.Restarted) -> None:
+        """Goes on as if the supervisor had started with the restart's code and settings."""
+        earlier = self.restarted.values if self.restarted else {}
+        self.restarted = msgspec.structs.replace(event, values=earlier | event.values)
+        self.submission = event.submission
+        self.unproven.discard(self.attempt)
+        self.software |= event.software
+        if started := self.started:
+            settings = with_dotted(started.settings, event.values)
+            software = started.software | event.software
+            self.started = msgspec.structs.replace(started, settings=settings, software=software)
+            self._drop_overridden(settings)
+        self._note_granted(event)
 
     def _apply_adjustment(self, event: ev.Adjusted) -> None:
         self.adjustments = self.adjustments | {
@@ -277,7 +319,7 @@ class RunState:
         self.step = self.furthest_step = self.saved_step = self.evaluated_step = step
         self.norms = None
 
-    def _note_granted(self, event: ev.Changed | ev.Adjusted | ev.Rewound) -> None:
+    def _note_granted(self, event: ev.Changed | ev.Adjusted | ev.Restarted | ev.Rewound) -> None:
         """Counts the request as answered, so that a kill before `Answered` cannot repeat it."""
         if event.request:
             self.answers[event.request] = ev.Answered(event.request, event.by, True, "done")

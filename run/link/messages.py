@@ -21,6 +21,7 @@ DEVICE = "OUTLAST_DEVICE"
 STANDBY = "OUTLAST_STANDBY"
 FORK_RANKS = "OUTLAST_FORK_RANKS"
 HEED_SIGTERM = "OUTLAST_HEED_SIGTERM"
+SCRIPT_TEXT = "OUTLAST_SCRIPT_TEXT"
 # Makes a rank write its stacks. Slurm and users' scripts have their own uses for SIGUSR1
 # and SIGUSR2.
 STACKS_SIGNAL = signal.SIGRTMIN + 7

@@ -5,10 +5,19 @@ from typing import Any
 
 from ..journal.state import RunState
 from ..settings import Settings
+from ..settings.stored import with_dotted
 from .values import OPERATIONAL, dotted, with_values
 
 type CurrentSettings = Callable[[], Settings]
 """Gives the settings in force. What outlives a change calls it at each use, and keeps no copy."""
+
+
+def with_restarts(given: Settings, state: RunState) -> Settings:
+    """Gives a supervisor's own settings, as `outlast restart` has changed them since it began."""
+    if state.restarted is None:
+        return given
+    tree = with_dotted(given.model_dump(mode="json"), state.restarted.values)
+    return Settings.model_validate(tree)
 
 
 def settings_in_force(given: Settings, state: RunState) -> Settings:
@@ -17,6 +26,7 @@ def settings_in_force(given: Settings, state: RunState) -> Settings:
     A value holds only while the given settings have the one that it replaced. So a job with older
     frozen settings cannot undo it, and a user who edits that key in their file can.
     """
+    given = with_restarts(given, state)
     if not state.adjustments:
         return given
     own = dotted(given)

@@ -15,6 +15,8 @@ Tree = dict[str, Any]
 
 SETTINGS = "settings.yaml"
 SHARED_SETTINGS = "settings-shared.yaml"
+FROZEN = "frozen.json"
+BATCH_SCRIPT = "train.sbatch"
 
 # The settings that name a place to write. A copied run may read what only its original has, but it
 # never writes there.
@@ -34,6 +36,15 @@ def store_tree(folder: Path, tree: Tree) -> None:
     write_atomically(folder / SETTINGS, _as_yaml(tree).encode(), private=private)
     if not private:
         (folder / SHARED_SETTINGS).unlink(missing_ok=True)
+
+
+def with_dotted(tree: Tree, values: Tree) -> Tree:
+    """Gives a copy of the tree with these values, each named as `section.name` or as `name`."""
+    changed = dict(tree)
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        changed[section] = changed.get(section, {}) | {name: value} if name else value
+    return changed
 
 
 def _as_yaml(tree: Tree) -> str:
@@ -57,7 +68,8 @@ def run_holding(path: Path) -> Path | None:
     if path.name not in (SETTINGS, SHARED_SETTINGS):
         return None
     folder = path.parent
-    if folder.parent.name == "jobs" and is_there(folder / "train.sbatch"):
+    is_frozen = is_there(folder / FROZEN) or is_there(folder / BATCH_SCRIPT)
+    if folder.parent.name == "jobs" and is_frozen:
         return folder.parent.parent
     signs = ("journal/0001", "checkpoints/step-*/manifest.json")
     return folder if any(matching_in(folder, sign) for sign in signs) else None

@@ -23,7 +23,12 @@ def rank_software() -> dict[str, str]:
 
 def supervisor_software(script: Sequence[str], *, in_image: bool) -> dict[str, str]:
     """Gives the versions that a supervisor can see. An image's are the ranks' to report."""
-    found = {"code": _own_code()} | ({} if in_image else _installed())
+    return source_hashes(script) | ({} if in_image else _installed())
+
+
+def source_hashes(script: Sequence[str]) -> dict[str, str]:
+    """Gives the hashes of Outlast's source, and of a user's script, as their files are now."""
+    found = {"code": _own_code()}
     if script and Path(script[0]).is_file():
         found["script"] = _digest([Path(script[0])])
     return found

@@ -26,18 +26,28 @@ def restore(
 ) -> tuple[Counters, RestoredFrom]:
     """Fills the state and rebuilds the model's weights. Every rank must call it."""
     source: RestoredFrom
+    config = client.assignment.config
+    if config.memory_step in config.disk_steps and not _all_fit(state, in_memory):
+        in_memory = None  # new code or settings share the state out in another way
     if in_memory is not None:
         if not state.fits(in_memory):
             raise RuntimeError("the snapshot in memory was taken in another layout")
         state.load_own(in_memory)
         counters, source = in_memory.counters, "memory"
-    elif client.assignment.config.disk_steps:
+    elif config.disk_steps:
         counters, source = _load_newest(state, settings, client), "disk"
     else:
         state.load_part("master", _initial_weights(settings).read)
         counters, source = Counters(0, 0, 0), "start"
     state.resume(counters.step)
     return counters, source
+
+
+def _all_fit(state: ShardedState, in_memory: Snapshot | None) -> bool:
+    """Whether every rank has a snapshot in memory that it can load as it is."""
+    everyone = [False] * dist.get_world_size()
+    dist.all_gather_object(everyone, in_memory is not None and state.fits(in_memory))
+    return all(everyone)
 
 
 def _initial_weights(settings: Settings) -> WeightSource:

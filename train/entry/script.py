@@ -5,13 +5,15 @@ import contextlib
 import gc
 import io
 import logging
+import os
 import runpy
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from ...run.link.client import AgentClient
-from ...run.link.messages import Done
+from ...run.link.messages import SCRIPT_TEXT, Done
 from .joining import connect, join_attempt, report_failure, wait_to_be_killed
 
 
@@ -24,7 +26,18 @@ def _run(command: list[str]) -> None:
     else:
         sys.argv = command
         sys.path.insert(0, str(Path(command[0]).resolve().parent))
-        runpy.run_path(command[0], run_name="__main__")
+        _run_file(command[0], os.environ.pop(SCRIPT_TEXT, command[0]))
+
+
+def _run_file(name: str, frozen: str) -> None:
+    """Runs the text that the script had when it was frozen, as if it still lay at `name`."""
+    text = Path(frozen).read_bytes()
+    if Path(name).is_file() and Path(name).read_bytes() == text:
+        runpy.run_path(name, run_name="__main__")
+        return
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = name
+    exec(compile(text, frozen, "exec"), vars(module))
 
 
 def _finish(client: AgentClient) -> None:

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from outlast.launch import protocol as wire
 from outlast.launch.policy.limits import HangLimits
 from outlast.launch.supervisor.attempt import Attempt, CrossAttemptState
+from outlast.launch.supervisor.versions import Versions
 from outlast.run.journal.events import Step
 from outlast.run.link.messages import JournalEvent
 from outlast.run.saving.intervals import IntervalTuner
@@ -40,6 +41,7 @@ def test_a_loss_that_diverges_while_the_watchdog_looks_for_a_hang_ends_the_attem
             saves=None,
             launcher=SimpleNamespace(launch=launch, buddies=dict),
             planner=None,
+            versions=Versions(parts.services, parts.connections),
             learned=CrossAttemptState(tuner, losses, HangLimits(lambda: settings.watchdog)),
         )
         attempt._watchdog.look_for_hang = find_no_hang

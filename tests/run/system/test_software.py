@@ -5,7 +5,7 @@ import subprocess
 import sys
 from importlib import metadata
 
-from outlast.launch.slurm.submission import copy_code
+from outlast.run.frozen import copy_code
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
 from outlast.run.system.software import rank_software, supervisor_software

@@ -1,0 +1,158 @@
+"""A run's code and settings, frozen in a numbered folder so that later edits cannot reach them."""
+
+import functools
+import hashlib
+import json
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+
+from .checkpoint.snapshot import VERSION as SNAPSHOT_VERSION
+from .directory import RunDirectory
+from .errors import UserError
+from .link import messages as link
+from .pretrained.copies import load_stored_settings
+from .schedule.values import dotted
+from .settings import Settings, store_settings
+from .settings.loading import checked, read_tree, section_of
+from .settings.stored import FROZEN, SETTINGS
+from .system.files import is_file, write_atomically
+from .system.software import CODE, PACKAGES, source_hashes
+
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+
+
+class Origin(msgspec.Struct):
+    """How a folder came to be frozen. It is private, since a script's arguments may hold tokens."""
+
+    script: list[str]
+    """The workload's command."""
+    working_folder: str
+    python: str
+    software: dict[str, str]
+    """The hashes of the frozen code and script."""
+    interface: str
+    """What `interface` gives in the frozen code."""
+    replaces: int | None = None
+    """For a restart, the folder whose settings it began with."""
+    version: Literal[1] = 1
+
+    @classmethod
+    def here(cls, script: Sequence[str]) -> "Origin":
+        """Describes what this process would freeze."""
+        hashes = source_hashes(script)
+        return cls(list(script), str(Path.cwd()), sys.executable, hashes, interface())
+
+
+@dataclass(frozen=True)
+class FrozenRun:
+    """A numbered folder in `jobs/`, with Outlast's code, the settings and a user's script."""
+
+    folder: Path
+
+    @classmethod
+    def numbered(cls, run: RunDirectory, number: int) -> Self:
+        return cls(run.jobs / f"{number:04d}")
+
+    @classmethod
+    def next_of(cls, run: RunDirectory) -> Self:
+        """Gives the run's next folder, which does not exist until it is frozen."""
+        last = max((int(folder.name) for folder in run.frozen()), default=0)
+        return cls.numbered(run, last + 1)
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    @property
+    def code(self) -> Path:
+        """The folder that leads PYTHONPATH."""
+        return self.folder / "code"
+
+    def script_text(self, script: Sequence[str]) -> Path | None:
+        """Gives where the copy of a user's script lies. A module that `-m` names has none."""
+        if not script or script[0] == "-m":
+            return None
+        return self.folder / "script" / Path(script[0]).name
+
+    def read_settings(self) -> Settings:
+        return load_stored_settings(self.folder / SETTINGS)
+
+    def read_known_settings(self) -> Settings:
+        """Gives the settings without any that this code lacks, as a later submission's may have."""
+        tree = read_tree(str(self.folder / SETTINGS))
+        for name, known in Settings().model_dump(mode="json").items():
+            if isinstance(known, dict):
+                tree[name] = {k: v for k, v in section_of(tree, name).items() if k in known}
+        return checked({name: tree[name] for name in tree.keys() & Settings.model_fields.keys()})
+
+    def read_origin(self) -> Origin:
+        try:
+            return msgspec.json.decode((self.folder / FROZEN).read_bytes(), type=Origin)
+        except (OSError, msgspec.MsgspecError) as error:
+            raise UserError(f"{self.folder / FROZEN} cannot be read: {error}") from None
+
+    def freeze(
+        self, settings: Settings, script: Sequence[str], origin: Origin | None = None
+    ) -> None:
+        """Creates the folder, which only its owner can write to. A failure leaves nothing."""
+        try:
+            self.folder.mkdir(parents=True)
+            try:
+                self._fill(settings, origin or Origin.here(script))
+                for path, found in self._contents():
+                    if found.st_mode & _WRITABLE_BY_OTHERS:
+                        path.chmod(stat.S_IMODE(found.st_mode) & ~_WRITABLE_BY_OTHERS)
+            except BaseException:
+                self.remove()
+                raise
+        except OSError as error:
+            raise UserError(f"cannot freeze the code in {self.folder}: {error}") from None
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def refuse_unless_mine(self) -> None:
+        """Raises UserError if anyone but this user could have put something in the folder."""
+        for path, found in self._contents():
+            # A link has every permission, and so is refused too.
+            if found.st_uid != os.geteuid() or found.st_mode & _WRITABLE_BY_OTHERS:
+                raise UserError(f"{path} can be written by others than the run's owner")
+
+    def _fill(self, settings: Settings, origin: Origin) -> None:
+        copy_code(self.code)
+        store_settings(self.folder, settings)
+        if (copy := self.script_text(origin.script)) and is_file(file := Path(origin.script[0])):
+            copy.parent.mkdir()
+            write_atomically(copy, file.read_bytes(), private=True)
+        write_atomically(self.folder / FROZEN, msgspec.json.encode(origin), private=True)
+
+    def _contents(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for path in (self.folder, *self.folder.rglob("*")):
+            yield path, path.lstat()
+
+
+def copy_code(folder: Path) -> None:
+    """Copies Outlast into a folder that can then lead PYTHONPATH."""
+    # Python writes a compiled file under a name like this first, and may be doing so now.
+    drafts = shutil.ignore_patterns("*.pyc.*", ".*")
+    for package in PACKAGES:
+        shutil.copytree(CODE / package, folder / "outlast" / package, ignore=drafts)
+    # A regular package hides the installed one, where a namespace would merge with it.
+    (folder / "outlast/__init__.py").touch()
+
+
+@functools.cache
+def interface() -> str:
+    """Gives a hash of what ranks and agents must agree on: messages, settings and snapshots."""
+    _, types = msgspec.json.schema_components([link.FromRank, link.ToRank, link.Wake])
+    messages = {name: {**each, "description": None} for name, each in types.items()}
+    agreed = [messages, sorted(dotted(Settings())), SNAPSHOT_VERSION]
+    return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()[:12]
