@@ -165,7 +165,8 @@ class Attempt:
 
     async def _launch_and_watch(self, in_memory: Sequence[CompleteSet]) -> None:
         verdict = await self._launcher.launch(self.number, in_memory, self._intervals)
-        self._launched_with = self._told = self._services.settings
+        trial = self._versions.trial
+        self._launched_with = self._told = trial.settings if trial else self._services.settings
         self._watchdog.moved()
         while verdict is None:
             await asyncio.sleep(TICK_SECONDS)

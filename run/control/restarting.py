@@ -8,7 +8,7 @@ from ..frozen import FrozenRun
 from ..journal.events import Restarted
 from ..journal.state import RunState
 from ..schedule import check_schedule
-from ..schedule.values import dotted
+from ..schedule.values import OPERATIONAL, dotted
 from ..settings import Settings
 from ..text import plural
 
@@ -20,18 +20,14 @@ _RESTARTABLE = (
     "train.",
     "parallel.",
     "optimizer.schedule_steps",
-    "data.validate_every_steps",
-    "data.validation_sequences",
-    "checkpoint.every_steps",
-    "checkpoint.keep",
-    "numerics.",
-    "watchdog.",
-    "profile.",
+    *OPERATIONAL,
+    "numerics.norms_every_steps",
     "recovery.fork_ranks",
     "slurm.gpu",
     "faults",
 )
 _SETTLED_AT_START = ("train.device",)
+_MEMORY = "checkpoint.memory_every_steps"
 
 
 def plan_restart(running: FrozenRun, new: FrozenRun, state: RunState, ranks: int) -> Restarted:
@@ -63,6 +59,8 @@ def changed_values(
     values = {key: value for key, value in dotted(after).items() if value != old.get(key)}
     if fixed := [k for k in values if not k.startswith(_RESTARTABLE) or k in _SETTLED_AT_START]:
         raise UserError(f"only a new job can change {', '.join(fixed)}. {USE_SUBMIT}")
+    if _MEMORY in values:  # only the supervisor knows whether the nodes have room
+        raise UserError(f"{_MEMORY} needs no restart: `outlast change` sets it")
     if state.workload.uses_recipe and ranks % (replica := after.parallel.replica_ranks):
         raise UserError(
             f"the run has {plural(ranks, 'rank')} now, which cannot hold replicas of {replica}. "
