@@ -183,6 +183,9 @@ class MemoryAgent:
                 self.own_ranks = range(request.first_rank, request.first_rank + per_node)
                 await asyncio.sleep(self._world.delay(0.1))
                 return wire.WarmedUp([0] * per_node, (self.node, 0))
+            case wire.Preload():
+                await asyncio.sleep(self._world.delay(0.1))
+                return wire.Preloaded(self._world.import_error)
             case wire.FetchSnapshots():
                 return wire.SnapshotsFetched(await self._fetch(request.holders))
             case wire.Launch():

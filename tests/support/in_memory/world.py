@@ -19,7 +19,7 @@ from outlast.launch.policy.snapshots import complete_sets
 from outlast.launch.supervisor import clock as supervisors_clock
 from outlast.launch.supervisor.connections import AgentConnections
 from outlast.launch.supervisor.lifecycle import SupervisedRun
-from outlast.run import requests
+from outlast.run import frozen, requests
 from outlast.run.checkpoint.snapshot import Snapshot
 from outlast.run.checkpoint.stored import shard_name
 from outlast.run.control import opening
@@ -94,9 +94,10 @@ class World:
 
     With `job_seconds`, each runs in a batch job with that time limit, which may be infinite.
     With a `site` too, it can have spare jobs.
+    With `freezes`, each freezes its settings as it starts, and so can be asked to restart.
     """
 
-    def __init__(self, folder, *overrides, seed=0, job_seconds=None, site=None):
+    def __init__(self, folder, *overrides, seed=0, job_seconds=None, site=None, freezes=False):
         self.site = site
         self.random = random.Random(seed)
         self.clock = VirtualClock()
@@ -110,6 +111,10 @@ class World:
         """By a state's step and attempt, the attempt that made each of the steps in it."""
         self.errors = []
         """The exceptions that reached the loop, or that an agent raised."""
+        self.import_error = None
+        """What new code raises as the agents preload it."""
+        self._freezes = freezes
+        self._overrides = overrides
         self._job_seconds = job_seconds
         self._chains: list[deque[Cue]] = []
         self._full_until = {}
@@ -158,8 +163,9 @@ class World:
         self._connections = connections = AgentConnections(
             scheduler, self.settings.watchdog.node_seconds, waiting.Condition(), scheduler.listen
         )
+        first = self.freeze() if self._freezes else None
         self._supervisor = SupervisedRun(
-            self.settings, TRAINER, scheduler, self._journal, connections
+            self.settings, TRAINER, scheduler, self._journal, connections, first
         )
         if scheduler.job and scheduler.job.ends_at < math.inf:
             self._later(scheduler.job.ends_at - self.clock.now, self._end_job, "time_limit")
@@ -187,6 +193,7 @@ class World:
         """Leaves out what takes most of a start's time, and bears on no ordering."""
         patch.setattr(opening, "supervisor_software", lambda script, in_image: {})
         patch.setattr(opening, "store_settings", lambda folder, settings: None)
+        patch.setattr(frozen, "copy_code", lambda folder: None)
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(writing, "_RESERVE_BYTES", 1)
 
@@ -240,7 +247,8 @@ class World:
         held = {node: agent.held for node, agent in self.life.scheduler.agents.items()}
         state, saved = self._journal.state, self.run.checkpoints.steps()
         in_memory = [each.step for each in complete_sets(held) if not state.is_void(each.attempt)]
-        if state.is_void(state.attempt):  # the later checkpoints may have yet to be set aside
+        # After a rewind, the later checkpoints may have yet to be set aside.
+        if state.rewound and state.attempt <= state.rewound.attempt:
             saved = [each for each in saved if each <= state.rewound.step]
         self.moments.append(Moment(seen, max([0, *in_memory, *saved]), saved))
 
@@ -310,6 +318,18 @@ class World:
 
     def ask_to_rewind(self):
         self.ask(requests.Rewind(self.random.choice([0, *self.run.checkpoints.steps()])))
+
+    def freeze(self, *overrides, **origin):
+        """Freezes the run's first settings with these overrides, and no code."""
+        settings = _settings_in(self.run.root.parent, (*self._overrides, *overrides))
+        folder = frozen.FrozenRun.next_of(self.run)
+        usual = {"software": {"code": str(folder.number)}, "interface": ""}
+        folder.freeze(settings, [], frozen.Origin([], "", "", **usual | origin))
+        return folder
+
+    def ask_to_restart(self, *overrides, **origin):
+        origin = {"replaces": self._journal.state.submission} | origin
+        self.ask(requests.Restart(self.freeze(*overrides, **origin).number))
 
     def ask_to_stop(self):
         self.run.stop_request.touch()
