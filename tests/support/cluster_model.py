@@ -17,6 +17,7 @@ from outlast.launch.supervisor import clock, node_blame, node_records
 from outlast.launch.supervisor.connections import AgentConnections
 from outlast.launch.supervisor.node_checks import NodeChecks
 from outlast.launch.supervisor.nodes import NodePool, NodeStatus
+from outlast.launch.supervisor.requests import RequestHandler
 from outlast.launch.supervisor.services import Services
 from outlast.launch.supervisor.shutdown import GracefulShutdown
 from outlast.launch.supervisor.supervisor import Supervisor
@@ -116,7 +117,8 @@ class Job:
         await self.checks.check(pool.spares, thorough=True)
         await self.checks.gather_fit_nodes()
         pool.activate(arrange(services.settings, [], [], pool.spares) or [])
-        requests, milestones = SimpleNamespace(note_failed_save=None), SimpleNamespace(follow=None)
+        requests = RequestHandler(services, self.connections, self._parts[1], pool)
+        milestones = SimpleNamespace(follow=None)
         parts = *self._parts, requests, milestones
         self.supervisor = Supervisor(services, self._info, *parts, None, [])
         self.supervisor._flush_to_disk = lambda wait: _at_once(lambda: True)
