@@ -1,6 +1,6 @@
 """What it means when new code, given to a run by `outlast restart`, has made no step."""
 
-from .verdict import Interruption, Verdict
+from .verdict import Interruption, PlannedRestart, Verdict
 
 
 def is_hardwares(why: Interruption) -> bool:
@@ -11,10 +11,8 @@ def is_hardwares(why: Interruption) -> bool:
     return isinstance(why, Verdict) and (why.cause == "node_lost" or why.by_health_check)
 
 
-def explain_failed_trial(why: Interruption | None, *, is_stopping: bool) -> str:
-    """Says why the run goes back to its old code. `why` is None if no rank has failed."""
-    if why is None:
-        what = "the run is stopping" if is_stopping else "its ranks ended"
-    else:
-        what = f"{why.cause}: {'; '.join(why.evidence)}"
-    return f"the new code made no step, so the run has gone back to the old ({what})"
+def going_back(why: Interruption | None, *, is_stopping: bool) -> PlannedRestart:
+    """Gives the restart that goes back to the old code. With no `why`, no rank failed."""
+    what = why.cause if why else "the run is stopping" if is_stopping else "its ranks ended"
+    reason = f"the new code made no step ({what}), so the run has gone back to the old"
+    return PlannedRestart(reason, details=why.evidence if why else ())

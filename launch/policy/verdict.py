@@ -1,6 +1,6 @@
 """Why an attempt ended: a failure with its verdict, or a restart that was planned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ...run.journal.causes import Cause
@@ -58,6 +58,8 @@ class PlannedRestart:
     """The slow rank, if the node is swapped for one."""
     by_health_check: bool = False
     """The node is swapped for a finding."""
+    details: tuple[str, ...] = field(default=(), kw_only=True)
+    """Further lines of evidence."""
     leaves_job: bool = False
     """The run moves to a full-size job."""
 
@@ -67,7 +69,7 @@ class PlannedRestart:
 
     @property
     def evidence(self) -> tuple[str, ...]:
-        return (self.reason,)
+        return (self.reason, *self.details)
 
     @property
     def removes_nodes(self) -> bool:

@@ -15,7 +15,7 @@ from ..policy.limits import HangLimits
 from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
 from ..policy.rules import Decision
 from ..policy.snapshots import CompleteSet
-from ..policy.trials import explain_failed_trial, is_hardwares
+from ..policy.trials import going_back, is_hardwares
 from ..policy.verdict import Interruption, PlannedRestart, Verdict
 from ..scheduler import SpareJobs
 from . import clock
@@ -180,13 +180,13 @@ class Supervisor:
         """Ends a trial that made no step. Gives what to record, which blames no node for it."""
         trial = self._versions.trial
         assert trial
-        reason = explain_failed_trial(why, is_stopping=self._shutdown.is_stopping)
-        self._versions.refuse("\n  ".join([reason, *self._where_to_look(why)]))
+        back = going_back(why, is_stopping=self._shutdown.is_stopping)
+        self._versions.refuse("\n  ".join([*back.evidence, *self._where_to_look(why)]))
         if trial.changes("parallel."):
             await self._change_layout(self._services.settings)
         if why is None and self._shutdown.is_stopping:
             return None
-        return why if why and is_hardwares(why) else PlannedRestart(reason)
+        return why if why and is_hardwares(why) else back
 
     async def _change_layout(self, settings: Settings) -> None:
         """Places the nodes for another layout, which only the disk can serve."""
