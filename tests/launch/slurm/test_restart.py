@@ -60,5 +60,16 @@ def test_new_code_takes_over_in_the_same_job_and_broken_code_does_not():
         assert run.until_training()[0] == successor
         assert "a one-line fix" in output_of(5)
         assert run.events(ev.Started)[-1].settings["train"]["gc_every_steps"] == 7
+
+        # A submission waits for the next job, which is queued anew for its other time limit.
+        (waiting,) = run.until(lambda: cluster.jobs("pending"))
+        assert ask("submit", *run.arguments(*SETTINGS, "slurm.partition=none")).endswith("\n2")
+        assert ask("submit", *run.arguments(*SETTINGS, "slurm.time=77")).endswith("\n0")
+        (staged,) = run.events(ev.Staged)
+        (replaced,) = run.until(lambda: set(cluster.jobs("pending")) - {waiting})
+        assert cluster.jobs("pending") == [replaced]
+        assert cluster.job(replaced, "TimeLimit") == "1:17:00"
+        assert run.events(ev.Launched)[-1].submission < staged.submission
+        assert run.status()["attempt"] == 5
         cluster.login(OUTLAST, "stop", run.path)
         cluster.until_empty()
