@@ -19,9 +19,12 @@ ENDLESS = [*SETTINGS, "train.steps=1000000", "checkpoint.memory_every_steps=1", 
 on_both_profiles = pytest.mark.parametrize("production", [False, True], ids=["basic", "production"])
 
 
-def undisturbed_losses(run, steps):
-    size = "cluster.ranks_per_node=2", f"train.steps={steps}"
-    return run.start("toy", *SETTINGS, *size, "recovery.standby=false").finish().losses()
+def undisturbed_losses(cluster, steps):
+    """On the same cluster, since each profile has libraries of its own."""
+    run = ClusterRun(cluster, "undisturbed")
+    run.submit(*ENDLESS, f"train.steps={steps}")
+    run.until(lambda: run.events(ev.Ended))
+    return run.losses()
 
 
 def until_joined(run, count):
@@ -40,7 +43,7 @@ def released(run):
 
 
 @on_both_profiles
-def test_a_run_with_one_spare_loses_three_nodes_and_ends_at_full_size(run, production):
+def test_a_run_with_one_spare_loses_three_nodes_and_ends_at_full_size(production):
     with start_cluster(nodes=6, conf="SlurmdTimeout=10", production=production) as cluster:
         queued = ClusterRun(cluster)
         main = queued.submit(*ENDLESS, "cluster.spares=1", "slurm.time=2:00:00")
@@ -70,7 +73,7 @@ def test_a_run_with_one_spare_loses_three_nodes_and_ends_at_full_size(run, produ
         assert queued.story() == [("node_lost", "swap")] * 3
         assert {each.ranks for each in queued.events(ev.Launched)} == {2}
         losses = queued.losses()
-    assert losses == undisturbed_losses(run, len(losses))
+        assert losses == undisturbed_losses(cluster, len(losses))
 
 
 @on_both_profiles
@@ -112,7 +115,7 @@ def test_a_shrunken_run_grows_onto_a_spare_job_and_loses_no_step_to_its_preempti
         assert cluster.spare_jobs("pending,running") == []
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cluster():
     with start_cluster(nodes=3) as cluster:
         shutil.copy(SCRIPTS / "steps.py", cluster.work)
@@ -120,25 +123,22 @@ def cluster():
 
 
 @pytest.fixture
-def small(cluster, request):
+def small(cluster):
     """A run that began on one node of three, with a spare job that runs and one that waits."""
-    run = ClusterRun(cluster, request.node.name[-20:].strip("[]").replace("[", "-"))
-    run.inputs = Path(f"{run.path}-inputs")
-    run.inputs.mkdir()
-    on_n2, run.on_n3 = cluster.occupy("n2"), cluster.occupy("n3")
-    run.job = run.submit("cluster.spares=2", script=[cluster.work / "steps.py", run.inputs])
+    run = ClusterRun(cluster)
+    on_n2, _ = map(cluster.occupy, ["n2", "n3"])
+    run.job = run.submit("cluster.spares=2", script=[cluster.work / "steps.py", cluster.work])
     run.until(lambda: len(cluster.spare_jobs("pending")) == 2)
     cluster.login("scancel", on_n2)
     assert until_joined(run, 1) == "n2"
     run.spare_jobs = cluster.spare_jobs()
-    yield run
-    cluster.clear()
+    return run
 
 
 @pytest.mark.parametrize("end", ["finish", "dead_supervisor"])
 def test_no_spare_job_outlives_its_supervisor(cluster, small, end):
     if end == "finish":
-        (small.inputs / "finish").touch()
+        (cluster.work / "finish").touch()
     else:
         cluster.do("on", "n1", "kill", "-KILL", small.status()["supervisor_pid"])
     cluster.until(lambda: small.job not in cluster.jobs("running,completing"))
@@ -160,4 +160,3 @@ def test_slurm_stores_no_secret_and_jobs_end_by_themselves_if_nothing_is_left(cl
     cluster.login("scancel", small.job)
     cluster.until(lambda: cluster.spare_jobs() == [])
     assert [cluster.job(job, "State") for job in small.spare_jobs] == ["COMPLETED"] * 2
-    cluster.do("boot", "n1")
