@@ -145,7 +145,7 @@ class ProgressPrinter:
         return lines
 
     def _step(self, step: ev.Step) -> list[str]:
-        self._recent.add(step)
+        self._recent.add([step])
         last = self._recent.last_step
         recently_shown = step.t - self._shown_at < _LINE_SECONDS and not self._heading_due
         if (recently_shown and step.step != last) or not (latest := self._recent.latest()):

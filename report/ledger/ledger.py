@@ -1,8 +1,9 @@
 """Interprets each event of the journal as time spent, steps kept or lost, and nodes held."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from itertools import batched, groupby
+from typing import Literal, cast
 
 from msgspec.structs import replace
 
@@ -19,6 +20,8 @@ from .starts import AttemptStart, FirstStepExcess
 from .steps import StepHistory, StepRecord
 from .suspensions import InferredSuspensions
 from .time_account import Category, TimeAccount, share
+
+_BATCH_STEPS = 1024
 
 
 class Ledger:
@@ -58,9 +61,15 @@ class Ledger:
 
     @classmethod
     def of(cls, events: Iterable[ev.AnyEvent]) -> "Ledger":
+        """Gives the ledger of these events. It takes steps in batches, since there are millions."""
         ledger = cls()
-        for event in events:
-            ledger.apply(event)
+        for kind, group in groupby(events, type):
+            if kind is ev.Step:
+                for steps in batched(cast(Iterable[ev.Step], group), _BATCH_STEPS):
+                    ledger._apply_steps(steps)
+            else:
+                for event in group:
+                    ledger.apply(event)
         return ledger
 
     @property
@@ -119,15 +128,21 @@ class Ledger:
 
     def apply(self, event: ev.AnyEvent) -> None:
         """Accounts for the next event. While it does, `run` is still the state before the event."""
-        if not isinstance(event, ev.Step):
-            self._apply_other(event)
-        elif self.job_started and not self._offline:
-            self._step(event)
+        if isinstance(event, ev.Step):
+            self._apply_steps([event])
+            return
+        self._apply_other(event)
         self.run.apply(event)
         if isinstance(event, ev.Restarted):
             self.job_started = self.run.started
         if self.run.step < self.steps.head:  # an incident has voided a step that was reported
             self._go_to(self.run.step)
+
+    def _apply_steps(self, steps: Sequence[ev.Step]) -> None:
+        if self.job_started and not self._offline:
+            for step in steps:
+                self._step(step)
+        self.run.apply_steps(steps)
 
     def _apply_other(self, event: ev.AnyEvent) -> None:
         if isinstance(event, ev.Started):
@@ -304,12 +319,11 @@ class Ledger:
         self.interventions.append(Intervention(event, self.wall_seconds, count, seconds))
 
     def _step(self, event: ev.Step) -> None:
-        steps, first_step, restored = self.steps, self._first_step, self.run.restored
+        steps, first_step = self.steps, self._first_step
         # A step journalled for a dead supervisor ran in time that is already counted.
         productive = self.time.spend_on_step(event) if self._activity is None else 0.0
         # Where a script restored its own state, its first step shows where it really resumed.
-        resumed = first_step and not first_step.steps and restored and restored.source == "script"
-        if event.step <= steps.head or resumed:
+        if event.step <= steps.head or (first_step and self._is_scripts_first(first_step)):
             self._go_to(event.step - 1)
         step = steps.add(event, productive)
         if self._inferred_suspensions:
@@ -320,6 +334,10 @@ class Ledger:
             first_step.steps.append(step)
             if first_step.has_enough_steps:
                 self._discount_warm_up()
+
+    def _is_scripts_first(self, first_step: FirstStepExcess) -> bool:
+        restored = self.run.restored
+        return not first_step.steps and restored is not None and restored.source == "script"
 
     def _discount_warm_up(self) -> None:
         if self._first_step:

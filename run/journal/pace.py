@@ -1,5 +1,6 @@
 """What a run's steps, starts and hand-overs have taken, from which it decides whether to move."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from . import events as ev
@@ -30,9 +31,8 @@ class Pace:
     """When the last step ended, unless a failure has come since."""
 
     def apply(self, event: ev.AnyEvent) -> None:
+        """Takes in any event but a step."""
         match event:
-            case ev.Step():
-                self._count_step(event)
             case ev.Started():
                 self.started_at = event.t
                 self.stepped_at = None
@@ -49,15 +49,21 @@ class Pace:
             case ev.Ended() if self.stepped_at is not None:
                 self.ending = event.t - self.stepped_at
 
-    def _count_step(self, step: ev.Step) -> None:
+    def count_steps(self, steps: Sequence[ev.Step]) -> None:
+        """Takes in one or more steps in a row."""
         if self.started_at is not None:
-            self.startup = step.t - self.started_at
+            self.startup = steps[0].t - self.started_at
             self.started_at = None
         if self.nodes >= self.full_nodes:
             self.failed_moves = 0
-        if self.steps_counted:  # an attempt's first step has the warm-up in it
-            mean = self.step_by_nodes.get(self.nodes, step.seconds)
-            weight = 1 / min(self.steps_counted, _STEPS_REMEMBERED)
-            self.step_by_nodes[self.nodes] = mean + weight * (step.seconds - mean)
-        self.steps_counted += 1
-        self.stepped_at = step.t
+        counted, mean = self.steps_counted, self.step_by_nodes.get(self.nodes, 0.0)
+        for step in steps:
+            if counted >= _STEPS_REMEMBERED:
+                mean += (step.seconds - mean) / _STEPS_REMEMBERED
+            elif counted:  # an attempt's first step has the warm-up in it
+                mean += (step.seconds - mean) / counted
+            counted += 1
+        if counted > 1:
+            self.step_by_nodes[self.nodes] = mean
+        self.steps_counted = counted
+        self.stepped_at = steps[-1].t

@@ -1,5 +1,6 @@
 """The run's latest steps: how fast it goes now, and how long the rest will take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from . import events as ev
@@ -51,19 +52,18 @@ class RecentSteps:
         if isinstance(last_step := event.values.get("train.steps"), int):
             self.last_step = last_step
 
-    def add(self, step: ev.Step) -> None:
-        steps = self.steps
-        steps.append(step)
-        if len(steps) == 2 * _WINDOW:
-            self.step_before = steps[_WINDOW - 1].step
-            del steps[:_WINDOW]
+    def add(self, steps: Sequence[ev.Step]) -> None:
+        self.steps += steps
+        if len(self.steps) > _WINDOW:
+            self.step_before = self.steps[-_WINDOW - 1].step
+            del self.steps[:-_WINDOW]
 
     def latest(self) -> LatestStep | None:
         """Gives the last step and its speed, or None if the run has made none."""
         if not (self.steps and self.setup):
             return self.earlier
         befores = [self.step_before, *(step.step for step in self.steps)]
-        window = list(zip(befores, self.steps, strict=False))[-_WINDOW:]
+        window = zip(befores, self.steps, strict=False)
         speeds = [self._speed(self.setup, before, step) for before, step in window]
         usual = sum(speed.step_seconds for speed in speeds) / len(speeds)
         return LatestStep(self.steps[-1], speeds[-1], usual)

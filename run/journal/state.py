@@ -1,6 +1,6 @@
 """Where a run stands, as worked out from its journal. A supervisor and `status` share it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -33,7 +33,7 @@ class Adjustment:
 class RunState:
     """The result of applying each of a journal's events in order.
 
-    Unlike the ledger's accounts, it does not grow with the number of steps. Only `apply` changes
+    Unlike the ledger's accounts, it does not grow with the number of steps. Only events change
     it, so the journal's writer and every reader arrive at the same state.
     """
 
@@ -150,14 +150,25 @@ class RunState:
 
     def apply(self, event: ev.AnyEvent) -> None:
         """Brings the state up to date with the journal's next event."""
+        if isinstance(event, ev.Step):
+            self.apply_steps([event])
+        else:
+            self._apply_other(event)
+
+    def apply_steps(self, steps: Sequence[ev.Step]) -> None:
+        """Does as `apply` for one or more steps in a row, which is quicker than one at a time."""
+        furthest, seconds = self.furthest_step, self.step_seconds
+        for step in steps:
+            seconds += step.seconds
+            if step.step > furthest:
+                furthest = step.step
+        self.step, self.furthest_step, self.step_seconds = steps[-1].step, furthest, seconds
+        self.recent.add(steps)
+        self.pace.count_steps(steps)
+
+    def _apply_other(self, event: ev.AnyEvent) -> None:
         self.pace.apply(event)
         match event:
-            case ev.Step():
-                self.step = event.step
-                if event.step > self.furthest_step:
-                    self.furthest_step = event.step
-                self.step_seconds += event.seconds
-                self.recent.add(event)
             case ev.Started():
                 self._apply_start(event)
             case ev.NodeJoined():

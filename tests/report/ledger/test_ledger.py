@@ -178,6 +178,16 @@ def test_a_journal_cut_anywhere_accounts_for_the_time_on_its_clock(seed):
             )
 
 
+def test_steps_taken_in_batches_give_what_they_give_one_at_a_time():
+    long = running().train(1500, 2).train(700, 3, every=2).fail().launch().restore(90).train(70)
+    for story in (long, *(random_story(random.Random(seed)) for seed in range(30))):
+        singly = Ledger()
+        for event in story.events:
+            singly.apply(event)
+        assert story.ledger().run == singly.run == RunState.of(story.events)
+        assert build_report(story.ledger()) == build_report(singly)
+
+
 def test_a_journal_cut_at_any_byte_is_that_of_its_whole_lines(tmp_path):
     story = running().train(2).fail(1).launch(1).restore(1).train(1).end(after=1)
     story.events[0].settings = {}
