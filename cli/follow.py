@@ -36,7 +36,7 @@ def status(
         bool, typer.Option("--watch", help="Keep it up to date until the run ends.")
     ] = False,
 ) -> None:
-    """Show where a run stands."""
+    """Show where a run stands: its loss, speed, checkpoint, spares and last incident."""
     from ..report.status import status_text
     from ..run.directory import RunDirectory
 
@@ -164,7 +164,7 @@ def report(
     ] = False,
     price: Price = None,
 ) -> None:
-    """Show where a run's time went: MFU, ETTR, MTTF and incidents."""
+    """Show where a run's time went: goodput, MFU, ETTR, MTTF and incidents."""
     from ..report.ledger import read_ledger
     from ..report.summary.figures import build_report, step_fields
     from ..report.summary.text import drill_failure, summary_text, table_text

@@ -222,8 +222,8 @@ def waiting_jobs(run: RunDirectory, known: Collection[str]) -> dict[str, str | N
 
 def _trains_from(folder: Path, job: JobRecord) -> bool:
     """Whether the job's script is that of a submission in this folder, by whatever link."""
-    script = Path(os.path.realpath(job["Command"]))
-    return script.parent.parent == folder and script.name.split(" ")[0] == "train.sbatch"
+    submission, found, _ = job["Command"].partition("/train.sbatch")
+    return bool(found) and Path(os.path.realpath(submission)).parent == folder
 
 
 def first_pending_reason(job: str) -> str | None:

@@ -7,7 +7,7 @@ import msgspec
 from pydantic import ValidationError
 
 from ...run.journal import events as ev
-from ...run.model.layout import Layout
+from ...run.model.layout import slowdown
 from ...run.settings import Settings
 from ...run.workload import TRAINER, Workload
 from .steps import KeptTotals
@@ -129,19 +129,12 @@ class Sizes:
     def _estimated_share(self, tokens: int) -> float:
         """Estimates full size's time for a step, as a share of its time on the present ranks.
 
-        The trainer keeps its batch, so a step takes as long as a replica's micro-batches, whose
-        number is rounded up. Whatever else runs is taken to scale with its ranks.
+        A script, whose layout is not known, is taken to scale with its ranks.
         """
         settings = self._recipe()
         if settings is None or self._ranks < settings.parallel.replica_ranks:
             return self._ranks / self._full_ranks
-        train = settings.train
-        samples = max(tokens // train.seq_len, 1)
-        full, now = (
-            Layout.of(settings, ranks).for_batch(samples, train.micro_batch).micro_batches
-            for ranks in (self._full_ranks, self._ranks)
-        )
-        return full / now
+        return 1 / slowdown(settings, self._ranks, tokens // settings.train.seq_len)
 
     def _recipe(self) -> Settings | None:
         """Gives the trainer's settings. None for a script, or if another release's do not load."""

@@ -77,9 +77,10 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
 
 def _settings(ledger: Ledger) -> Settings | None:
     """Gives the settings in force, or None if they are another release's and do not load."""
+    if (started := ledger.job_started) is None:
+        return None
     try:
-        started = ledger.job_started
-        return started and settings_in_force(Settings.model_validate(started.settings), ledger.run)
+        return settings_in_force(Settings.model_validate(started.settings), ledger.run)
     except (ValidationError, UserError):
         return None
 

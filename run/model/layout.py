@@ -63,6 +63,20 @@ class Layout:
         return ", ".join([*parts, f"DP {self.data}"])
 
 
+def slowdown(settings: Settings, ranks: int, samples: int | None = None) -> float:
+    """Estimates how many times longer a step takes on these ranks than at full size.
+
+    A shrunken run keeps its batch, so each replica has more micro-batches. `samples` is the batch,
+    if a change has replaced that of the settings.
+    """
+    train = settings.train
+    shrunken, full = (
+        Layout.of(settings, size).for_batch(samples or train.global_batch, train.micro_batch)
+        for size in (ranks, settings.ranks)
+    )
+    return shrunken.micro_batches / full.micro_batches
+
+
 @cache
 def _split(layers: int, pipeline: int, virtual_stages: int) -> tuple[int, ...]:
     """Divides the layers so that chunks differ by one layer at most, and so do stages.

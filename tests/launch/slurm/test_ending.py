@@ -50,7 +50,7 @@ def test_it_is_recorded_once_and_the_run_can_be_resumed(settings, told, tmp_path
     end_chain(settings, job_7(), FAILED)
     end_chain(settings, job_7(supervisor_is_gone=True), ev.Ended("failed", "status 2"))
     assert told.read_text() == f"{run.root}: failed: the reason\n"
-    assert in_process("status", run.root) == "failed at step 5, attempt 1: the reason\n"
+    assert in_process("status", run.root).startswith("failed at step 5, attempt 1: the reason\n")
     assert json.loads(outlast("report", run.root, "--json").stdout)["steps"] == 5
     ScriptedRun(settings).end("stopped")
 

@@ -6,6 +6,7 @@ import pytest
 
 from outlast.launch.slurm import queue
 from outlast.launch.slurm.commands import SlurmRefused
+from outlast.run.directory import RunDirectory
 
 
 def refusing(message):
@@ -37,3 +38,24 @@ def test_a_users_own_script_in_the_jobs_folder_is_no_job_of_the_run(monkeypatch)
     ]
     monkeypatch.setattr(queue, "_jobs", lambda *filters: list(map(queue.JobRecord, rows)))
     assert [job["JobID"] for job in queue.jobs_from(Path("/run/jobs"))] == ["0", "3"]
+
+
+def test_only_the_runs_own_waiting_jobs_are_explained(tmp_path, monkeypatch):
+    (tmp_path / "run/jobs").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("run")
+    run = RunDirectory(tmp_path / "link")
+    jobs = {
+        "1": ("run/jobs/0001/train.sbatch /a/b", "Licenses"),
+        "2": ("run/jobs/0001/resize.sbatch", "BeginTime"),
+        "3": ("other/jobs/0001/train.sbatch", "Priority"),
+        "4": ("run/jobs/0001/spare.sbatch", "None"),
+    }
+    records = [
+        queue.JobRecord({"JobID": job, "Command": f"{tmp_path}/{script}", "Reason": reason})
+        for job, (script, reason) in jobs.items()
+    ]
+    monkeypatch.setattr(queue, "call_once", lambda *command, seconds: "")
+    monkeypatch.setattr(queue, "_records", lambda output: records)
+    assert queue.waiting_jobs(run, ["4"]) == {"1": "Licenses", "4": None}
+    monkeypatch.setattr(queue, "call_once", lambda *command, seconds: refusing("down")())
+    assert queue.waiting_jobs(run, ["4"]) is None

@@ -38,6 +38,11 @@ def until_joined(run, count):
     return newcomers()[count - 1]
 
 
+def explained_jobs(run):
+    """Gives the jobs for whose wait `status` has Slurm's reason, by purpose."""
+    return {each["purpose"]: each["job"] for each in run.status()["pending_jobs"] if each["reason"]}
+
+
 def released(run):
     return [each.node for each in run.events(ev.NodeReleased)]
 
@@ -90,6 +95,8 @@ def test_a_shrunken_run_grows_onto_a_spare_job_and_loses_no_step_to_its_preempti
         assert queued.until_training() == (main, ["n1"])
         (waiting,) = queued.until(lambda: cluster.spare_jobs("pending"))
         assert cluster.excluded_from(waiting) == "n2"
+        queued.until(lambda: explained_jobs(queued).get("spare") == waiting)
+        assert explained_jobs(queued)["successor"] in cluster.jobs("pending")
 
         cluster.login("scancel", others)
         newcomer = until_joined(queued, 1)

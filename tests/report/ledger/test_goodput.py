@@ -8,9 +8,6 @@ from outlast.run.settings import Settings
 from support.journals import Story, running
 
 ONE = ["node0"]
-TWO_SEQUENCES = Settings.model_validate(
-    {"cluster": {"nodes": 2}, "train": {"seq_len": 5, "global_batch": 2}}
-)
 
 
 def figures(story):
@@ -53,7 +50,7 @@ def test_fewer_nodes_that_prove_faster_gain_nothing():
 
 
 def test_a_run_that_starts_small_is_estimated_until_it_has_grown():
-    story = Story(TWO_SEQUENCES).start().launch(10, ONE).restore(0, 0, "start").train(30, 3)
+    story = Story().start().launch(10, ONE).restore(0, 0, "start").train(30, 3)
     assert figures(story) == estimated(45 / 100)
     story.fail(0, "none", "grow", planned=True).launch(10).restore(30).train(1, 20)
     assert figures(story) == estimated(65 / 130), "one step, with its warm-up, is no rate"
@@ -79,7 +76,7 @@ def test_each_batch_has_its_own_rate():
 
 
 def test_another_device_or_size_of_cluster_has_its_own_rate():
-    story = Story(TWO_SEQUENCES).start().launch(10).restore(0).train(30).end("stopped")
+    story = running().train(30).end("stopped")
     story.start(1000).launch(10, ONE).restore(30, 0, "disk", device="slower").train(10, 5)
     assert figures(story) == estimated(55 / 100)
     story = running().train(30).end("stopped")
