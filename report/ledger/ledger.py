@@ -133,8 +133,10 @@ class Ledger:
             return
         self._apply_other(event)
         self.run.apply(event)
-        if isinstance(event, ev.Restarted):
+        if isinstance(event, ev.Restarted) and self.run.started:
             self.job_started = self.run.started
+            self.sizes.follow(self.job_started)
+            self.steps.regroup()
         if self.run.step < self.steps.head:  # an incident has voided a step that was reported
             self._go_to(self.run.step)
 
@@ -198,7 +200,6 @@ class Ledger:
             case _ if self._activity and not self._job_ended:
                 self._spend(event.t, self._activity)
         self.nodes.apply(event, self.wall_seconds)
-        self.sizes.apply(event)
 
     def _start_job(self, event: ev.Started) -> None:
         """Divides the gap since the last job into time stopped, down and queued."""
@@ -226,6 +227,7 @@ class Ledger:
         self.time.clock = event.t
         self._activity = "startup"
         self.job_started = event
+        self.sizes.follow(event)
         self._job_ended = None
         self.starts.append(AttemptStart())
 
@@ -248,6 +250,7 @@ class Ledger:
         self._unlaunched_start().attempt = event.attempt
         self._spend(event.t, self._start_category)
         self.ranks = event.ranks
+        self.sizes.launch(event.ranks)
         self._downtime.supervisor_died_at = None
         self._activity = "productive" if self.is_stepless else self._start_category
 

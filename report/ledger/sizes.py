@@ -38,13 +38,14 @@ class _Shrunk:
 class Sizes:
     """Totals the kept steps by the number of ranks that made them, and compares with full size.
 
-    Steps are compared only with those of the same kind: the same device, kernels, layout, batch and
-    `cluster.nodes`. So a change of those alters the full-size rate, and is no loss. Reading the
-    loss takes a time that does not grow with the steps.
+    Steps are compared only with those of the same kind: the same device, code, kernels, layout,
+    batch and `cluster.nodes`. So a change of those alters the full-size rate, and is no loss.
+    Reading the loss takes a time that does not grow with the steps.
     """
 
     def __init__(self) -> None:
         self._settings: dict[str, Any] = {}
+        self._software: dict[str, str] = {}
         self._workload = TRAINER
         self._ranks = 0
         self._setup: ev.Restored | None = None
@@ -53,14 +54,14 @@ class Sizes:
         self._shrunk: list[_Shrunk] = []
         self._stepless_loss = 0.0
 
-    def apply(self, event: ev.AnyEvent) -> None:
-        """Notes the settings and the number of ranks for the steps that follow."""
-        match event:
-            case ev.Started():
-                self._settings = event.settings
-                self._workload = Workload.of(event.script)
-            case ev.Launched():
-                self._ranks = event.ranks
+    def follow(self, started: ev.Started) -> None:
+        """Takes the code and settings of a job, at its start or as a restart has left them."""
+        self._settings = started.settings
+        self._software = started.software
+        self._workload = Workload.of(started.script)
+
+    def launch(self, ranks: int) -> None:
+        self._ranks = ranks
 
     def begin_attempt(self, setup: ev.Restored) -> None:
         self._setup = setup
@@ -110,7 +111,7 @@ class Sizes:
         them, its steps at different sizes may be different amounts of work.
         """
         setup, settings = self._setup, self._settings
-        kind: list[Any] = [self._full_ranks, bool(tokens)]
+        kind: list[Any] = [self._full_ranks, bool(tokens), self._software]
         if setup:
             kind += [setup.device, setup.kernels, setup.flops_per_token]
         if self._workload.uses_recipe:

@@ -156,6 +156,11 @@ class StepHistory:
         constants = AttemptConstants.of(setup, ranks, clock_offset, totals)
         self._constants = self._changed_constants = constants
 
+    def regroup(self) -> None:
+        """Asks anew for the totals of the steps to come, since what decides them has changed."""
+        constants = replace(self._constants, totals=self._totals_for(self._constants.tokens))
+        self._constants = self._changed_constants = constants
+
     def add(self, event: Step, productive: float) -> StepRecord:
         """Records a step, which stands for all the steps since `head`."""
         number = event.step

@@ -85,6 +85,14 @@ def test_another_device_or_size_of_cluster_has_its_own_rate():
     assert figures(story) == measured(80 / 100)
 
 
+@pytest.mark.parametrize(
+    ("values", "software"), [({"train.recompute": "full"}, {}), ({}, {"code": "new"})]
+)
+def test_a_restart_that_makes_steps_faster_hides_no_loss(values, software):
+    story = shrunk(running().train(20)).add(ev.Restarted(2, 20, values, software)).train(60)
+    assert figures(story) == estimated(50 / 100)
+
+
 def test_steps_that_were_undone_or_discarded_count_for_nothing():
     story = shrunk(running().train(20)).train(20, 2).fail().launch(0, ONE).restore(30)
     assert figures(story) == measured(30 / 80)
