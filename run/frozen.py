@@ -141,10 +141,20 @@ class FrozenRun:
 
 def copy_code(folder: Path) -> None:
     """Copies Outlast into a folder that can then lead PYTHONPATH."""
-    # Python writes a compiled file under a name like this first, and may be doing so now.
-    drafts = shutil.ignore_patterns("*.pyc.*", ".*")
+    copy = folder.resolve()
+
+    def is_no_code(path: Path) -> bool:
+        # Editors and Python write drafts under such names, which may be gone in a moment.
+        is_draft = path.name.startswith(".") or ".pyc." in path.name
+        # A run's folder may lie among the code, if it was started from there.
+        is_a_run = path.is_dir() and is_file(path / SETTINGS) and (path / "journal").is_dir()
+        return is_draft or is_a_run or (path.is_dir() and copy.is_relative_to(path.resolve()))
+
+    def ignore(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if is_no_code(Path(parent, name))]
+
     for package in PACKAGES:
-        shutil.copytree(CODE / package, folder / "outlast" / package, ignore=drafts)
+        shutil.copytree(CODE / package, folder / "outlast" / package, ignore=ignore)
     # A regular package hides the installed one, where a namespace would merge with it.
     (folder / "outlast/__init__.py").touch()
 

@@ -88,6 +88,17 @@ def test_a_folder_is_frozen_for_its_owner_alone_whatever_the_umask(live):
     frozen.refuse_unless_mine()
 
 
+def test_runs_that_lie_among_the_code_are_not_frozen_with_it(tmp_path, monkeypatch):
+    code = Checkout(tmp_path / "checkout").folder / "outlast"
+    monkeypatch.setattr("outlast.run.frozen.CODE", code)
+    (code / "configs/earlier/journal").mkdir(parents=True)
+    (code / "configs/earlier/settings.yaml").touch()
+    settings = load_settings("toy", [f"run.dir={code / 'configs/runs/toy'}"])
+    (frozen := FrozenRun.next_of(RunDirectory.of(settings))).freeze(settings, [])
+    copied = {path.name for path in (frozen.code / "outlast/configs").iterdir()}
+    assert copied & {"toy.yaml", "earlier", "runs"} == {"toy.yaml"}
+
+
 def test_a_running_job_can_submit_one_with_settings_that_it_does_not_know(live):
     run, journal = live
     first, staged = (Submission.numbered(run, number) for number in (2, 3))
