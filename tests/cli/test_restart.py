@@ -46,7 +46,7 @@ def test_refused_settings_leave_nothing_behind(live, override, says):
     assert len(run.frozen()) == 1
 
 
-def test_only_the_owner_of_a_live_run_of_this_release_can_restart_it(live, monkeypatch):
+def test_only_the_owner_of_a_run_of_this_release_can_restart_it(live, monkeypatch):
     run, journal = live
     with monkeypatch.context() as patch, pytest.raises(UserError, match="only its owner"):
         patch.setattr(os, "geteuid", lambda: run.owner() + 1)
@@ -55,9 +55,14 @@ def test_only_the_owner_of_a_live_run_of_this_release_can_restart_it(live, monke
     journal.sync()
     with pytest.raises(UserError, match="earlier Outlast"):
         freeze_restart(run, [])
+
+
+def test_a_run_that_has_ended_is_pointed_to_the_commands_that_resume_it(tmp_path):
+    settings = load_settings("toy", [f"run.dir={tmp_path}"])
+    journal, _ = open_run(settings, lambda event: None)
     journal.close()
     with pytest.raises(UserError, match="not running"):
-        freeze_restart(run, [])
+        freeze_restart(RunDirectory.of(settings), [])
 
 
 @pytest.mark.parametrize(
