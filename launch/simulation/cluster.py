@@ -3,34 +3,52 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from ...run.journal import events as ev
+from ...run.journal.causes import Cause
 from ...run.settings import Settings
+from ...run.system.processes import ProcessId
 from ..history import NodeRecord
 from ..policy.recovery import NodeSummary
 from ..policy.rules import Decision, arrange, may_grow
 from ..policy.snapshots import choose_buddies
+from .costs import Costs
 from .faults import Fault
+from .spares import SimulatedSpareJobs, SpareJob
+from .timeline import Timeline
 from .training import TrainingPeriod
+
+NO_PROCESS = ProcessId("simulation", 0, "", 0)
 
 
 class SimulatedNodes:
-    """One job's nodes, as the faults and the policy's decisions leave them."""
+    """One job's nodes, as the faults, the spare jobs and the policy's decisions leave them.
+
+    Faults are drawn for a fixed number of slots, which bear the first nodes' names. A node that
+    joins takes a vacant slot, and with it the faults to come, so every policy meets the same ones.
+    """
 
     def __init__(
-        self, settings: Settings, names: Sequence[str], faults: deque[Fault], repair_seconds: float
+        self, settings: Settings, costs: Costs, names: Sequence[str], faults: deque[Fault]
     ) -> None:
-        """All begin sound. An excluded node is back after `repair_seconds`, unless that is 0."""
+        """All begin sound."""
         self._settings = settings
+        self._costs = costs
         self._faults = faults
-        self._repair_seconds = repair_seconds
-        self._repairs: deque[tuple[float, str]] = deque()
-        self._fit = dict.fromkeys(names)
-        """The nodes that are not excluded, in the order in which they became so."""
+        self.timeline = Timeline()
+        self._spare_jobs = SimulatedSpareJobs(settings, costs, self.timeline, self._admit)
+        self._batch_host = names[0]
+        self._occupants = dict(zip(names, names, strict=True))
+        self._fit = dict(self._occupants)
+        """The slot of each node that is not excluded, in the order in which they became so."""
+        self._vacant: deque[str] = deque()
+        self._job_of: dict[str, str] = {}
+        self._repaired_at: dict[str, float] = {}
         self._excluded: set[str] = set()
         self._strikes: list[NodeRecord] = []
-        self._events: list[ev.AnyEvent] = []
         self._activate(arrange(settings, [], [], names) or [])
 
     @property
@@ -38,28 +56,37 @@ class SimulatedNodes:
         """The fit nodes that do not train."""
         return [node for node in self._fit if node not in self._training]
 
+    @property
+    def is_short(self) -> bool:
+        return len(self.active) < self._settings.cluster.nodes
+
     def next_fault(self, before: float) -> Fault | None:
         """Gives the next fault of a node that trains. Spares fail too, but interrupt nothing."""
         while self._faults and self._faults[0].at < before:
-            if self.suffer(fault := self._faults.popleft()):
+            fault = self._faults.popleft()
+            self.timeline.advance(fault.at)
+            fault = replace(fault, node=self._occupants.get(fault.node, fault.node))
+            if self.suffer(fault):
                 return fault
         return None
 
     def suffer(self, fault: Fault) -> bool:
         """Takes in a fault, and gives whether it interrupts the training."""
-        self._readmit_repaired(fault.at)
+        self.timeline.advance(fault.at)
         if fault.node in self._training:
             return True
         if fault.is_hardware and fault.node in self._fit:
             self._exclude(fault.node, fault.cause, fault.at)
         return False
 
-    def could_grow_at(self) -> float:
-        """Gives the time of the repair after which a shrunken run may grow."""
-        if len(self.active) == self._settings.cluster.nodes:
+    def could_grow_at(self, now: float) -> float:
+        """Gives when a shrunken run may grow, on nodes that have joined or been repaired."""
+        if not self.is_short:
             return math.inf
-        spares = self.spares
-        for at, node in self._repairs:
+        coming = [(job.joins_at, job.node) for job in self._spare_jobs.coming]
+        repairs = [(at, node) for node, at in self._repaired_at.items()]
+        spares = []
+        for at, node in sorted([*((now, node) for node in self.spares), *coming, *repairs]):
             spares.append(node)
             if may_grow(self._settings, self.active, spares):
                 return at
@@ -67,7 +94,7 @@ class SimulatedNodes:
 
     def summary(self, now: float) -> NodeSummary:
         """Gives what the recovery policy needs to know."""
-        self._readmit_repaired(now)
+        self.timeline.advance(now)
         return NodeSummary(
             active=self.active,
             spares=self.spares,
@@ -86,35 +113,56 @@ class SimulatedNodes:
             for node in decision.strike
         ]
         for node in decision.exclude:
-            self._exclude(node, decision.reason or incident.cause, incident.t)
+            self._exclude(node, incident.cause, incident.t)
         if decision.active != self.active:
             self._activate(decision.active)
-
-    def take_events(self, now: float) -> list[ev.AnyEvent]:
-        """Gives the exclusions and readmissions since the last call."""
-        events, self._events = self._events, []
-        for event in events:
-            event.t = now
-        return events
 
     def _activate(self, nodes: Sequence[str]) -> None:
         self.active = list(nodes)
         self._training = set(nodes)
 
-    def _exclude(self, node: str, reason: str, at: float) -> None:
-        del self._fit[node]
+    def _exclude(self, node: str, cause: Cause, now: float) -> None:
+        """Leaves the node out until it is repaired or given back, whichever comes first."""
+        self._vacant.append(self._fit.pop(node))
         self._excluded.add(node)
-        self._events.append(ev.NodeExcluded(node, reason))
-        if self._repair_seconds:
-            self._repairs.append((at + self._repair_seconds, node))
+        self.timeline.record(ev.NodeExcluded(node, cause), now)
+        repair = self._costs.repair or math.inf
+        kept = self._spare_jobs.seconds_kept(may_return=cause == "node_lost")
+        if node == self._batch_host:  # Slurm takes no job's first node back
+            kept = math.inf
+        if repair < kept:
+            self._repaired_at[node] = now + repair
+            self.timeline.schedule(now + repair, partial(self._readmit, node))
+        elif kept < math.inf:
+            self.timeline.schedule(now + kept, partial(self._release, node))
+        self._spare_jobs.replenish(len(self._fit), now)
 
-    def _readmit_repaired(self, now: float) -> None:
-        while self._repairs and self._repairs[0][0] <= now:
-            _, node = self._repairs.popleft()
-            self._fit[node] = None
-            self._excluded.remove(node)
-            self._strikes = [strike for strike in self._strikes if strike.node != node]
-            self._events.append(ev.NodeReadmitted(node, "repaired"))
+    def _release(self, node: str, now: float) -> None:
+        self.timeline.record(ev.NodeReleased(node, "given back"), now)
+        if job := self._job_of.pop(node, None):
+            self.timeline.record(ev.SpareJobEnded(job, "its node was excluded"), now)
+
+    def _readmit(self, node: str, now: float) -> None:
+        del self._repaired_at[node]
+        if not self._vacant:  # it has been replaced
+            self._release(node, now)
+            return
+        self._excluded.remove(node)
+        self._strikes = [strike for strike in self._strikes if strike.node != node]
+        self.timeline.record(ev.NodeReadmitted(node, "repaired"), now)
+        self._fill_slot(node, now)
+
+    def _admit(self, job: SpareJob, now: float) -> None:
+        self._job_of[job.node] = job.id
+        self.timeline.record(ev.NodeJoined(job.node, NO_PROCESS), now)
+        self._fill_slot(job.node, now)
+
+    def _fill_slot(self, node: str, now: float) -> None:
+        slot = node if node in self._vacant else self._vacant[0]
+        self._vacant.remove(slot)
+        self._fit[node] = slot
+        self._occupants[slot] = node
+        self._spare_jobs.replenish(len(self._fit), now)
 
 
 class RestorePoints:

@@ -92,8 +92,8 @@ def settle_costs(
         "write": (write, f"estimated at {_rate(DISK_RATE)} per node"),
         "load": (write, "assumed equal to write"),
         "startup": (300.0, "assumed"),
-        "restart": (30.0, "assumed"),
-        "nccl": (15 * math.sqrt(settings.ranks / 1024), "assumed: 15 s · √(GPUs / 1,024)"),
+        "restart": (65.0, "assumed"),
+        "nccl": (25 * math.sqrt(settings.ranks / 1024), "assumed: 25 s · √(GPUs / 1,024)"),
         "notice": (5.0, "assumed"),
         "notice_hang": (
             HangLimits(lambda: watchdog).seconds(["training"], 1, step),

@@ -4,23 +4,25 @@ import math
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ...run.journal import events as ev
 from ...run.model.arithmetic import flops_per_token
 from ...run.model.layout import Layout
 from ...run.settings import Settings
-from ...run.system.processes import ProcessId
 from ...run.workload import TRAINER
+from ..policy.moving import Prospects, slowdown
 from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
 from ..policy.rules import Decision
 from ..policy.verdict import Interruption, PlannedRestart
-from .cluster import RestorePoints, SimulatedNodes
+from .cluster import NO_PROCESS, RestorePoints, SimulatedNodes
 from .costs import Costs
 from .faults import Fault, injected_fault, node_names, verdict_on
+from .moves import SimulatedMove
 from .training import TrainingPeriod, tuner_for
 
-_NO_PROCESS = ProcessId("simulation", 0, "", 0)
 _GROWING = PlannedRestart("enough nodes are back to grow again")
+_MOVING = PlannedRestart("a full-size job has started", leaves_job=True)
 _TIME_LIMIT = PlannedRestart("the job's time is nearly up", "time_limit")
 
 type Events[Result] = Generator[ev.AnyEvent, None, Result]
@@ -74,27 +76,38 @@ class _Replay:
         while True:
             jobs += 1
             yield ev.Started(
-                ev.VERSION, {}, _NO_PROCESS, dumped, "", [], str(jobs), eligible_at, t=self._now
+                ev.VERSION, {}, NO_PROCESS, dumped, "", [], str(jobs), eligible_at, t=self._now
             )
-            ending, reason = yield from self._run_job()
-            self._restore_points.flush_to_disk()
-            self._now += self._costs.ending
-            yield ev.Ended(ending, reason, t=self._now)
-            if ending == "finished" or self._now >= self._scenario.seconds:
+            while self._faults and self._faults[0].at < self._now:
+                self._faults.popleft()
+            nodes = SimulatedNodes(self._settings, self._costs, self._names, self._faults)
+            move = SimulatedMove(self._settings, self._costs)
+            for event in self._run_job(nodes, move):
+                yield from nodes.timeline.events_until(event.t)
+                yield event
+            assert isinstance(event, ev.Ended)
+            if event.state == "finished" or self._now >= self._scenario.seconds:
                 return
-            if ending == "failed":
+            if event.state == "failed":
                 self._now += self._costs.operator
+                move.withdraw()
             eligible_at = self._now
-            self._now += self._costs.queue
+            # A full-size job that has been waiting keeps its place in the queue.
+            self._now = max(self._now, min(move.queued_at, self._now) + self._costs.queue)
 
-    def _run_job(self) -> Events[tuple[ev.Ending, str]]:
+    def _run_job(self, nodes: SimulatedNodes, move: SimulatedMove) -> Iterator[ev.AnyEvent]:
+        yield from (ev.NodeJoined(node, NO_PROCESS, t=self._now) for node in nodes.spares)
+        ending, reason = yield from self._run_attempts(nodes, move)
+        self._restore_points.flush_to_disk()
+        self._now += self._costs.ending
+        yield ev.Ended(ending, reason, t=self._now)
+
+    def _run_attempts(
+        self, nodes: SimulatedNodes, move: SimulatedMove
+    ) -> Events[tuple[ev.Ending, str]]:
         """Runs attempts as the supervisor's loop does, and gives how the job ends, and why."""
         costs, last_step = self._costs, self._scenario.last_step
-        while self._faults and self._faults[0].at < self._now:
-            self._faults.popleft()
         policy = RecoveryPolicy(lambda: self._settings, can_requeue=True)
-        nodes = SimulatedNodes(self._settings, self._names, self._faults, costs.repair)
-        yield from (ev.NodeJoined(node, _NO_PROCESS, t=self._now) for node in nodes.spares)
         limit = self._now + (costs.time_limit or math.inf) - costs.ending
         horizon = self._scenario.seconds - costs.ending
         end = min(limit, horizon)
@@ -102,30 +115,49 @@ class _Replay:
         warm = ready
         while True:
             furthest, began = self._furthest_step, self._now
-            faults = yield from self._run_attempt(nodes, max(ready, warm), end)
+            if nodes.is_short:
+                move.plan(self._now, partial(self._prospects, len(nodes.active), limit))
+            else:
+                move.withdraw()
+            restart_at = min(grows_at := nodes.could_grow_at(self._now), move.starts_at)
+            faults = yield from self._run_attempt(nodes, max(ready, warm), restart_at, end)
             if not faults and (self._now >= end or self._step == last_step):
                 break
             progressed = has_progressed(TRAINER, furthest, self._furthest_step, self._now - began)
             policy.note_attempt(progressed=progressed)
             size = len(nodes.active)
-            decision = yield from self._decide(policy, nodes, faults)
+            planned = _GROWING if restart_at == grows_at else _MOVING
+            decision = yield from self._decide(policy, nodes, faults, planned)
             if decision.action in ("requeue", "stop"):
                 return "queued" if decision.action == "requeue" else "failed", decision.reason
             ready = self._now + decision.pause_seconds + costs.restart
             # A run of another size can load only from disk.
             if len(nodes.active) != size and self._restore_points.flush_to_disk():
                 ready += costs.write
-        yield from nodes.take_events(self._now)
         if self._step == last_step or horizon <= limit:
             return "finished", ""
         yield self._incident(_TIME_LIMIT, Decision("requeue"), injected=False)
         return "queued", "the time limit"
 
+    def _prospects(self, nodes: int, limit: float, at: float) -> Prospects:
+        """Gives what a run that stays on so many nodes would know at that time."""
+        costs, scenario = self._costs, self._scenario
+        step = costs.step * slowdown(self._settings, nodes) + costs.data
+        steps_left = (scenario.seconds - at) / step
+        if scenario.last_step is not None:
+            steps_left = scenario.last_step - self._step - (at - self._now) / step
+        handover = costs.ending + costs.startup + costs.nccl + costs.load
+        return Prospects(step, costs.step + costs.data, handover, int(steps_left), limit - at)
+
     def _decide(
-        self, policy: RecoveryPolicy, nodes: SimulatedNodes, faults: Sequence[Fault]
+        self,
+        policy: RecoveryPolicy,
+        nodes: SimulatedNodes,
+        faults: Sequence[Fault],
+        planned: PlannedRestart,
     ) -> Events[Decision]:
-        """Asks the policy about the faults, or about growing if there are none, and obeys it."""
-        why: Interruption = _GROWING
+        """Asks the policy about the faults, or else about the planned restart, and obeys it."""
+        why: Interruption = planned
         if faults:
             why = verdict_on(faults)
             self._failures += 1
@@ -133,15 +165,17 @@ class _Replay:
         decision = policy.decide(why, nodes.summary(self._now), now=self._now, step=self._step + 1)
         incident = self._incident(why, decision, any(each.injected_kind for each in faults))
         policy.record(incident)
-        nodes.apply(decision, incident)
         yield incident
-        yield from nodes.take_events(self._now)
+        nodes.apply(decision, incident)
         return decision
 
     def _run_attempt(
-        self, nodes: SimulatedNodes, ready: float, until: float
+        self, nodes: SimulatedNodes, ready: float, restart_at: float, until: float
     ) -> Events[list[Fault]]:
-        """Gives the faults that ended the attempt. There are none if it saved and stopped."""
+        """Gives the faults that ended the attempt. There are none if it saved and stopped.
+
+        It does so at `until`, or at a planned restart, for which it makes at least one step.
+        """
         settings, costs, scenario = self._settings, self._costs, self._scenario
         self._attempt += 1
         layout = Layout.of(settings, len(nodes.active) * settings.cluster.ranks_per_node)
@@ -168,15 +202,12 @@ class _Replay:
             t=ready,
         )
         self._restore_points.note_restored(nodes.active, nodes.spares)
-        # A shrunken run keeps its batch, so each replica has more micro-batches.
-        slowdown = layout.micro_batches / Layout.of(settings, settings.ranks).micro_batches
+        step_seconds = costs.step * slowdown(settings, len(nodes.active))
         intervals = self._tuner.intervals(self._failures, self._trained_seconds)
         evaluate_every = settings.data.validate_every_steps if costs.evaluation else 0
-        period = TrainingPeriod(
-            ready, step, costs.step * slowdown, intervals, evaluate_every, costs
-        )
-        grows_at = max(nodes.could_grow_at(), period.end_of(step + 1))
-        return (yield from self._train(nodes, period, min(until, grows_at)))
+        period = TrainingPeriod(ready, step, step_seconds, intervals, evaluate_every, costs)
+        restart_at = max(restart_at, period.end_of(step + 1))
+        return (yield from self._train(nodes, period, min(until, restart_at)))
 
     def _train(
         self, nodes: SimulatedNodes, period: TrainingPeriod, until: float

@@ -23,7 +23,7 @@ PACED = "paced for this MTTF"
 
 _DAYS = 30
 _MOST_DAYS = 10**6
-_SPARE_SHARES = (0.01, 0.03, 0.08)
+_SPARE_SHARES = (0.005, 0.01, 0.03, 0.08)
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,7 @@ def _policies(
         "disk only": changed(checkpoint={"memory_every_steps": 0}),
         "memory snapshots": changed(checkpoint={"memory_every_steps": "auto"}),
         "no spares or shrinking": changed(cluster={"spares": 0, "min_nodes": None}),
+        "no spare jobs": changed(slurm={"replenish": False}),
         "no shrinking": changed(cluster={"min_nodes": None}),
         **{plural(count, "spare"): changed(cluster={"spares": count}) for count in spare_counts},
     }

@@ -18,10 +18,13 @@ from support.journals import running
 FREE = replace(Costs(**dict.fromkeys(NAMES, 0.0)), step=1.0)
 # Meta's example: 2,000 nodes, 6.5 failures per 1,000 node-days, 5 minutes to restart.
 MTTF, RESTART = DAY * 1000 / 6.5 / 2000, 300
+# A job of a fixed size, with no spare jobs, keeps to its own nodes.
+OWN_NODES = "slurm.replenish=false slurm.options=[--nodes=4]"
+MOVING = "slurm.options=[] cluster.min_nodes=2"
 
 
 def simulate(faults, overrides="", seconds=1000, **costs):
-    base = "cluster.nodes=4 checkpoint.every_steps=100 checkpoint.memory_every_steps=10"
+    base = f"cluster.nodes=4 checkpoint.every_steps=100 checkpoint.memory_every_steps=10 {OWN_NODES}"
     settings = load_settings("toy", f"{base} {overrides}".split())
     faults = [Fault(*fault) for fault in faults]
     return build_report(
@@ -117,6 +120,48 @@ def test_a_shrunken_run_grows_when_its_node_is_repaired():
     assert (found["ranks"], found["steps"]) == (4, 100 + 100 + 700)
 
 
+def test_a_used_spare_is_replaced_and_its_successor_fails_in_turn():
+    faults = [(at, "node1", "gpu_hardware") for at in (100, 300)]
+    faults += [(500, "node4", "gpu_hardware"), (700, "node1", "gpu_hardware")]
+    found = simulate(faults, "cluster.spares=1 slurm.replenish=true", queue=50, startup=10)
+    assert [(each["action"], each["nodes"]) for each in found["incidents"]] == [
+        ("swap", [node]) for node in ("node1", "node4", "new2")
+    ]
+    # Each of four nodes is given back at once, and the next is paid for once its job has started.
+    assert found["gpu_hours"]["paid"] * 3600 == pytest.approx(5 * 1000 - 4 * 50)
+
+
+@pytest.mark.parametrize(
+    ("node", "cause", "kept"),
+    [("node1", "gpu_hardware", 0), ("node1", "node_lost", 3660), ("node0", "gpu_hardware", 9900)],
+)
+def test_a_lost_node_is_waited_for_and_the_batch_host_is_never_given_back(node, cause, kept):
+    found = simulate([(100, node, cause)], "cluster.spares=1 slurm.replenish=true", 10_000)
+    assert found["gpu_hours"]["paid"] * 3600 == pytest.approx(5 * 10_000 + kept)
+
+
+def test_a_shrunken_run_grows_onto_a_spare_job():
+    faults = [(100, "node1", "gpu_hardware")]
+    found = simulate(faults, "cluster.min_nodes=2 slurm.replenish=true", queue=200)
+    assert outcomes(found) == [("shrink", 0), ("grow", 0)]
+    assert (found["ranks"], found["steps"]) == (4, 100 + 100 + 700)
+
+
+def test_with_no_node_to_come_a_run_moves_and_trains_while_the_job_waits():
+    found = simulate([(110, "node1", "gpu_hardware")], MOVING, startup=10, queue=300)
+    assert outcomes(found) == [("shrink", 0), ("requeue", 0)]
+    # At half speed, it has lost a start-up's 10 s after 20 s. Then the job waits for 300 s.
+    assert found["incidents"][1]["noticed_at"] == 110 + 20 + 300
+    assert (found["seconds"]["queued"], found["steps"]) == (0, 100 + 160 + 560)
+
+
+def test_a_run_does_not_move_once_it_is_whole_again_or_nearly_done():
+    costs = {"startup": 10, "queue": 300}
+    found = simulate([(110, "node1", "gpu_hardware")], MOVING, repair=200, **costs)
+    assert outcomes(found) == [("shrink", 0), ("grow", 0)]
+    assert outcomes(simulate([(670, "node1", "gpu_hardware")], MOVING, **costs)) == [("shrink", 0)]
+
+
 def test_time_limits_cost_a_save_a_wait_and_a_start_but_no_step():
     found = simulate([], time_limit=300, startup=10, ending=5, queue=50)
     assert outcomes(found) == [("requeue", 0)] * 2
@@ -143,7 +188,7 @@ def test_any_costs_give_a_sound_journal(seed):
     costs = Costs(**{name: draw.choice([0, 1, 9]) * draw.random() for name in NAMES})
     costs = replace(costs, step=0.5, time_limit=draw.choice([0, 300]), repair=costs.repair * 50)
     overrides = f"cluster.nodes=4 cluster.spares={seed % 3} cluster.min_nodes={2 + seed % 2 * 2}"
-    settings = load_settings("toy", [*overrides.split(), "data.validate_every_steps=7"])
+    settings = load_settings("toy", [*overrides.split(), f"slurm.replenish={seed % 4 > 0}", "data.validate_every_steps=7"])
     events = list(replay(Scenario(settings, costs, random_faults(6, 200, 3000, seed), 3000)))
     times = [event.t for event in events]
     assert times == sorted(times)

@@ -7,10 +7,14 @@ import pytest
 
 from outlast.launch.simulation.costs import parse_costs, settle_costs
 from outlast.launch.simulation.faults import DAY, read_trace
-from outlast.launch.simulation.study import Failures, load_at_any_size, plan_study
+from outlast.launch.simulation.study import AS_CONFIGURED, Failures, load_at_any_size, plan_study
+from outlast.launch.simulation.replay import replay
+from outlast.report.ledger import Ledger
 from outlast.run.errors import UserError
 from outlast.run.plan.cards import find_card
 from support.journals import running
+
+FIXED_SIZE = "slurm.options=[--nodes=132]"
 
 
 def simulate(*arguments):
@@ -52,13 +56,24 @@ def test_a_trace_keeps_its_rate_on_more_nodes_and_for_longer(trace):
 
 def test_the_policies_meet_the_same_faults_and_differ_as_they_should():
     costs = "--assume", "snapshot=1", "--assume", "write=120", "--assume", "queue=1800"
-    found = json.loads(simulate("llama3-30b", "--mttf-days", "0.33", *costs, "--json"))
+    own_nodes = "cluster.spares=4", "slurm.replenish=false", FIXED_SIZE
+    found = json.loads(simulate("llama3-30b", *own_nodes, "--mttf-days", "0.33", *costs, "--json"))
     ettr = {each["policy"]: each["ettr"] for each in found["policies"]}
     assert found["ettr"] == ettr["as configured"] > ettr["disk only"] + 0.005
     assert ettr["as configured"] > ettr["no shrinking"] > ettr["no spares or shrinking"]
     assert found["mttf_seconds"]["low"] < 0.33 * DAY < found["mttf_seconds"]["high"]
     assert found["assumptions"]["costs"]["queue"] == {"seconds": 1800, "source": "given"}
     assert sum(found["seconds"].values()) == pytest.approx(found["wall_seconds"])
+
+
+def test_the_30b_keeps_its_goodput_with_spare_jobs_and_most_of_it_by_moving():
+    def goodput(*overrides):
+        settings = load_at_any_size("llama3-30b", overrides)
+        study = plan_study(settings, find_card("h100"), parse_costs(["queue=1800"]), Failures(0.33))
+        return Ledger.of(replay(study.scenarios[AS_CONFIGURED])).goodput
+
+    moving, staying = goodput("slurm.replenish=false"), goodput("slurm.replenish=false", FIXED_SIZE)
+    assert goodput() > 0.99 > moving > 0.95 > staying
 
 
 def test_the_drill_is_simulated_with_a_runs_costs_which_are_printed(tmp_path):
