@@ -33,7 +33,7 @@ parallel:
   virtual_stages: 5
 cluster:
   nodes: 128
-  spares: 4
+  spares: 1  # a used one is replaced; docs/benchmarks.md weighs more
   min_nodes: 120
   ranks_per_node: 8
 checkpoint:

@@ -6,7 +6,9 @@ TRACE is fault_trace.json from github.com/stepfun-ai/InfiniteHBD-Trace.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from outlast.launch.simulation.costs import parse_costs
 from outlast.launch.simulation.replay import replay
@@ -19,7 +21,7 @@ from outlast.run.settings import load_settings
 # The larger job is the recipe sixteen times over.
 SIZES = {
     1024: "",
-    16_384: "cluster.nodes=2048 cluster.spares=64 cluster.min_nodes=1920 train.global_batch=16384",
+    16_384: "cluster.nodes=2048 cluster.spares=16 cluster.min_nodes=1920 train.global_batch=16384",
 }
 # Long enough for at least 1,000 random failures, so that the seed hardly matters.
 COLUMNS = {
@@ -32,28 +34,39 @@ if sys.argv[1:]:
 COLUMNS = dict(sorted(COLUMNS.items()))
 
 DISK_ONLY, NO_SHRINKING = "checkpoint.memory_every_steps=0", "cluster.min_nodes=null"
+NO_SPARE_JOBS, NO_MOVING = "slurm.replenish=false", "slurm.options=[--nodes={nodes}]"
 # Their 90 s is taken to cover everything from noticing to training, with a node always at hand.
 COREWEAVE = "snapshot=17 restart=90 nccl=0 load=0 ending=0 queue=0 startup=90"
 ROWS = {
     "The recipe": ("", ""),
-    "Disk only": (DISK_ONLY, ""),
+    "Restarts of 45 s": ("", "restart=45 nccl=0"),
+    "Restarts of 170 s": ("", "restart=170 nccl=0"),
+    "A 24-hour time limit": ("", "time_limit=86400"),
+    "The same, with waits of 2 minutes": ("", "time_limit=86400 queue=120"),
+    "Waits of 4 hours": ("", "queue=14400"),
+    "Twice the spares": ("cluster.spares={twice}", ""),
+    "Twice the spares, waits of 4 hours": ("cluster.spares={twice}", "queue=14400"),
+    "Four times the spares": ("cluster.spares={four_times}", ""),
+    "No spares": ("cluster.spares=0", ""),
+    "No spare jobs": (NO_SPARE_JOBS, ""),
+    "No spare jobs or moves": (f"{NO_SPARE_JOBS} {NO_MOVING}", ""),
     "`write` 60 s": ("", "write=60"),
     "Disk only, `write` 60 s": (DISK_ONLY, "write=60"),
-    "No shrinking": (NO_SHRINKING, ""),
-    "No spares or shrinking": (f"{NO_SHRINKING} cluster.spares=0", ""),
-    "Nodes repaired in a day": ("", "repair=86400"),
-    "`nccl` 120 s": ("", "nccl=120"),
-    "`nccl` 600 s": ("", "nccl=600"),
-    "24 h limit, 2 min queue": ("", "time_limit=86400"),
-    "24 h limit, 30 min queue": ("", "time_limit=86400 queue=1800"),
     "CoreWeave's costs": (f"{DISK_ONLY} {NO_SHRINKING}", COREWEAVE),
 }
+EVERY_JOB_WAITS = "queue=1800"
 
 
 def simulate(gpus, failures, overrides="", costs=""):
+    """Gives the run's ledger, and its goodput and share of paid time."""
+    cluster = load_settings("llama3-30b", SIZES[gpus].split()).cluster
+    spares = cluster.spares
+    overrides = overrides.format(
+        nodes=cluster.nodes + spares, twice=2 * spares, four_times=4 * spares
+    )
     settings = load_settings("llama3-30b", f"{SIZES[gpus]} {overrides}".split())
-    study = plan_study(settings, find_card("h100"), parse_costs(costs.split()), failures)
-    scenario = study.scenarios[AS_CONFIGURED]
+    known = parse_costs([EVERY_JOB_WAITS, *costs.split()])
+    scenario = plan_study(settings, find_card("h100"), known, failures).scenarios[AS_CONFIGURED]
     ledger = Ledger.of(replay(scenario))
     return ledger, policy_result("", ledger, first_intervals(scenario))
 
@@ -63,20 +76,25 @@ def downtime(ledger):
     return sum(seconds) / len(seconds)
 
 
-print("| ETTR (goodput), % |", " | ".join(f"{gpus:,} GPUs, {name}" for gpus, name in COLUMNS), "|")
+def cell(*results):
+    goodput, paid = (fmean(each[name] for each in results) for name in ("goodput", "paid_share"))
+    return f"{100 * goodput:.2f} ({100 * paid:.1f})"
+
+
+names = (f"{gpus:,} GPUs, {name}" for gpus, name in COLUMNS)
+print("| Goodput (productive share of paid time), % |", " | ".join(names), "|")
 print("|---" * (len(COLUMNS) + 1) + "|")
 for name, row in ROWS.items():
-    results = (simulate(gpus, failures, *row)[1] for (gpus, _), failures in COLUMNS.items())
-    cells = (f"{100 * each['ettr']:.2f} ({100 * each['goodput']:.1f})" for each in results)
+    cells = (cell(simulate(gpus, failures, *row)[1]) for (gpus, _), failures in COLUMNS.items())
     print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 goal = COLUMNS[1024, "0.33 d"]
-ledger, _ = simulate(1024, goal)
+ledger, result = simulate(1024, goal)
 shares = (f"{name} {s / ledger.wall_seconds:.3%}" for name, s in ledger.seconds.items() if s)
 print(f"\n1,024 GPUs at 0.33 d: {downtime(ledger):.0f} s down per failure;", ", ".join(shares))
-low, high = 0.0, 300.0
-while high - low > 0.5:
-    middle = (low + high) / 2
-    ledger, result = simulate(1024, goal, costs=f"restart={middle} nccl=0")
-    low, high = (middle, high) if result["ettr"] >= 0.995 else (low, middle)
-print(f"99.5% breaks at {downtime(ledger):.0f} s down per failure: restart + nccl = {low:.0f} s")
+print(f"ETTR {result['ettr']:.2%}")
+by_seed = [simulate(1024, replace(goal, seed=seed))[1] for seed in range(1, 11)]
+by_seed.sort(key=lambda each: each["goodput"])
+print(f"Ten seeds: {cell(*by_seed)}, from {cell(by_seed[0])} to {cell(by_seed[-1])}")
+short = [simulate(1024, replace(goal, days=8, seed=seed))[1] for seed in range(1, 101)]
+print(f"A hundred runs of the recipe's own eight days: {cell(*short)}")

@@ -24,7 +24,9 @@ MOVING = "slurm.options=[] cluster.min_nodes=2"
 
 
 def simulate(faults, overrides="", seconds=1000, **costs):
-    base = f"cluster.nodes=4 checkpoint.every_steps=100 checkpoint.memory_every_steps=10 {OWN_NODES}"
+    base = (
+        f"cluster.nodes=4 checkpoint.every_steps=100 checkpoint.memory_every_steps=10 {OWN_NODES}"
+    )
     settings = load_settings("toy", f"{base} {overrides}".split())
     faults = [Fault(*fault) for fault in faults]
     return build_report(
@@ -188,7 +190,10 @@ def test_any_costs_give_a_sound_journal(seed):
     costs = Costs(**{name: draw.choice([0, 1, 9]) * draw.random() for name in NAMES})
     costs = replace(costs, step=0.5, time_limit=draw.choice([0, 300]), repair=costs.repair * 50)
     overrides = f"cluster.nodes=4 cluster.spares={seed % 3} cluster.min_nodes={2 + seed % 2 * 2}"
-    settings = load_settings("toy", [*overrides.split(), f"slurm.replenish={seed % 4 > 0}", "data.validate_every_steps=7"])
+    settings = load_settings(
+        "toy",
+        [*overrides.split(), f"slurm.replenish={seed % 4 > 0}", "data.validate_every_steps=7"],
+    )
     events = list(replay(Scenario(settings, costs, random_faults(6, 200, 3000, seed), 3000)))
     times = [event.t for event in events]
     assert times == sorted(times)

@@ -7,8 +7,8 @@ import pytest
 
 from outlast.launch.simulation.costs import parse_costs, settle_costs
 from outlast.launch.simulation.faults import DAY, read_trace
-from outlast.launch.simulation.study import AS_CONFIGURED, Failures, load_at_any_size, plan_study
 from outlast.launch.simulation.replay import replay
+from outlast.launch.simulation.study import AS_CONFIGURED, Failures, load_at_any_size, plan_study
 from outlast.report.ledger import Ledger
 from outlast.run.errors import UserError
 from outlast.run.plan.cards import find_card
@@ -73,7 +73,7 @@ def test_the_30b_keeps_its_goodput_with_spare_jobs_and_most_of_it_by_moving():
         return Ledger.of(replay(study.scenarios[AS_CONFIGURED])).goodput
 
     moving, staying = goodput("slurm.replenish=false"), goodput("slurm.replenish=false", FIXED_SIZE)
-    assert goodput() > 0.99 > moving > 0.95 > staying
+    assert goodput() > 0.993 > moving > 0.98 > 0.95 > staying
 
 
 def test_the_drill_is_simulated_with_a_runs_costs_which_are_printed(tmp_path):

@@ -1,6 +1,6 @@
 #!/bin/bash
 #SBATCH --job-name=llama3-30b
-#SBATCH --nodes=120-132
+#SBATCH --nodes=120-129
 #SBATCH --gpus-per-node=8
 #SBATCH --account=lab
 #SBATCH --time=4:00:00

@@ -115,4 +115,6 @@ def test_a_run_that_gave_up_its_nodes_settles_for_fewer_after_the_limit(empty_si
     assert site.chain().hand_over(NONE, None) == job
     site.chain().end_job()
     assert site.cluster.job(site.running(job), "NodeList") == "n1"
-    assert site.cluster.login("date", "+%s", "-d", site.cluster.job(job, "StartTime")) >= str(began + 6)
+    assert site.cluster.login("date", "+%s", "-d", site.cluster.job(job, "StartTime")) >= str(
+        began + 6
+    )

@@ -18,7 +18,7 @@ THE_30B = NodeRange(120, 132)
     ],
 )
 def test_the_range_holds_whole_segments_and_leaves_a_chosen_size_alone(options, nodes, adjustable):
-    settings = load_settings("llama3-30b", [f"slurm.options=[{options}]"])
+    settings = load_settings("llama3-30b", ["cluster.spares=4", f"slurm.options=[{options}]"])
     assert (str(NodeRange.of(settings)), is_adjustable(settings)) == (nodes, adjustable)
 
 

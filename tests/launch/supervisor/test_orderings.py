@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from outlast.launch import protocol as wire
+from outlast.launch.policy.moving import QueueForecast
 from outlast.run import requests
 from outlast.run.journal import events as ev
 from outlast.run.link import messages as link
@@ -138,6 +139,104 @@ def test_a_shrinking_run_waits_for_a_full_disk_to_take_the_buddys_copy(tmp_path)
     check_invariants(world)
     assert incidents(world) == [("node_lost", "shrink", False)]
     assert restores(world) == [(0, "start"), (9, "disk")]
+
+
+def shrinking_world(folder, *overrides, seed=0):
+    """Gives a run that loses one of its two nodes early on, and so slows to a third."""
+    usual = "cluster.nodes=2 cluster.min_nodes=1 train.steps=36 recovery.revive_seconds=1000"
+    quick = "slurm.poll_seconds=0.1 slurm.full_size_seconds=0.1 slurm.replenish=false"
+    world = World(folder, *f"{usual} {quick}".split(), *overrides, seed=seed, job_seconds=math.inf)
+    world.slowdown = lambda ranks: 3.0 if ranks == 1 else 1.0
+    world.plan(Cue(step(4), partial(world.lose_node, 1)))
+    return world
+
+
+def full_size_job(world, state, delay=0.0):
+    return Cue(ev.MoveQueued, partial(world.turn_full_size_job, state), delay)
+
+
+SHRANK, MOVED = ("node_lost", "shrink", False), ("none", "requeue", True)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_the_invariants_hold_whatever_befalls_a_move(tmp_path, seed):
+    draw = random.Random(f"move {seed}")
+    world = shrinking_world(tmp_path, f"slurm.queue_ahead={seed % 2 == 1}", seed=seed)
+    world.plan(full_size_job(world, "started", 0.3))
+    moment = draw.choice([ev.MoveQueued, wire.Halt, wire.ShardWritten, ev.Incident])
+    first = [] if moment is ev.MoveQueued else [Cue(ev.MoveQueued, lambda: None)]
+    mishap = draw.choice(
+        [
+            partial(world.crash_rank, 0),
+            partial(world.fill_disk, draw.uniform(0.1, 5)),
+            partial(world.ask, requests.Save()),
+            partial(world.turn_full_size_job, "ended"),
+            world.ask_to_rewind,
+            world.ask_to_stop,
+            world.send_sigterm,
+            world.kill_supervisor,
+        ]
+    )
+    world.plan(*first, Cue(moment, mishap, draw.choice([0, draw.uniform(0, 0.5)])))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert world.events(ev.MoveQueued)
+
+
+def test_a_shrunken_run_trains_until_its_full_size_job_starts_and_loses_no_step(tmp_path):
+    world = shrinking_world(tmp_path)
+    world.plan(full_size_job(world, "started", delay=2.0))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert incidents(world) == [SHRANK, MOVED]
+    (queued,), steps = world.events(ev.MoveQueued), world.events(ev.Step)
+    shrunken = [each for each in steps if each.attempt == 2]
+    assert sum(each.t > queued.t for each in shrunken) >= 2
+    assert restores(world)[-1] == (shrunken[-1].step, "disk")
+
+
+def test_a_run_that_is_no_slower_for_shrinking_stays(tmp_path):
+    world = shrinking_world(tmp_path)
+    world.slowdown = lambda ranks: 3.0 * ranks
+    world.run_to_the_end()
+    assert world.events(ev.MoveQueued) == []
+
+
+def test_the_full_size_job_is_withdrawn_when_the_node_comes_back(tmp_path):
+    world = shrinking_world(tmp_path, "recovery.revive_seconds=5")
+    world.run_to_the_end()
+    check_invariants(world)
+    assert incidents(world) == [SHRANK, ("none", "grow", True)]
+    assert [len(world.events(kind)) for kind in (ev.MoveQueued, ev.MoveWithdrawn)] == [1, 1]
+
+
+@pytest.mark.parametrize("state", ["cancelled", "over_quota"])
+def test_a_job_that_is_cancelled_or_over_quota_is_not_queued_again(tmp_path, state):
+    world = shrinking_world(tmp_path)
+    world.plan(full_size_job(world, state))
+    assert world.supervise().ended.state == "finished"
+    assert [len(world.events(kind)) for kind in (ev.MoveQueued, ev.MoveWithdrawn)] == [1, 1]
+
+
+def test_a_run_that_cannot_save_keeps_its_job_and_lets_the_other_go(tmp_path):
+    world = shrinking_world(tmp_path, "checkpoint.every_steps=100")
+    world.plan(full_size_job(world, "started"))
+    world.plan(Cue(ev.MoveQueued, partial(world.fill_disk, 6.0)))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert incidents(world)[:2] == [SHRANK, ("none", "restart", True)]
+    assert restores(world)[2][1] == "memory" and world.events(ev.MoveWithdrawn)
+
+
+@pytest.mark.parametrize(("wait", "moves"), [(0.1, True), (60.0, False), (None, False)])
+def test_a_run_gives_up_its_nodes_first_only_for_a_short_wait(tmp_path, wait, moves):
+    world = shrinking_world(tmp_path)
+    world.plan(Cue(ev.Launched, partial(world.expect_wait, QueueForecast(False, wait))))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert incidents(world) == [SHRANK, MOVED][: 1 + moves]
+    limits = [each.wait_limit for each in world.events(ev.MoveQueued)]
+    assert limits == [pytest.approx(0.3)] * moves
 
 
 def test_a_stop_in_a_preempted_job_saves_and_lets_no_job_follow(tmp_path):

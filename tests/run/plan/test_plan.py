@@ -197,4 +197,4 @@ def test_milestones_count_once():
 
 def test_spares_are_paid_for():
     estimate = plan_of("llama3-30b").estimate
-    assert estimate.cost == pytest.approx(2 * 132 * 8 * estimate.run_seconds / 3600)
+    assert estimate.cost == pytest.approx(2 * 129 * 8 * estimate.run_seconds / 3600)

@@ -356,8 +356,9 @@ class MemoryRanks:
         world, attempt = self._world, self.config.attempt
         await asyncio.sleep(world.delay(0.1))
         lineage = self._restore()
+        usual = STEP_SECONDS * world.slowdown(self.config.ranks)
         while self._step < self._last_step():
-            await asyncio.sleep(seconds := STEP_SECONDS * world.random.uniform(0.9, 1.1))
+            await asyncio.sleep(seconds := usual * world.random.uniform(0.9, 1.1))
             self._move_to(self._step + 1)
             lineage = world.lineages[self._step, attempt] = (*lineage, attempt)
             for agent in self.agents:

@@ -54,7 +54,7 @@ def _it_ended_in_the_right_state(world, life):
             assert ended.asked
         case "queued":
             assert job and not told_to_stop
-            assert is_short or _of(life.events, ev.Leaving)
+            assert is_short or _of(life.events, ev.Leaving | ev.MoveQueued)
         case "failed":
             # A node that goes while the run is stopping may take the last step along.
             is_cut_short = life.lost and (told_to_stop or life.got_sigterm)

@@ -24,6 +24,9 @@ class MemoryJob:
         self.ending = None
         self.ends_at = clock.now + limit_seconds
         self.successor = None
+        self.forecast = QueueForecast(can_start_beside=True)
+        self.full_size = None
+        """How the successor stands, if it is a full-size job."""
         self._clock = clock
         self.nodes = list(nodes)
         self._limit_seconds = limit_seconds
@@ -46,7 +49,20 @@ class MemoryJob:
         self.successor = None
 
     def forecast_full_size(self, held, exclude, within_quota):
-        return QueueForecast(can_start_beside=False)
+        return self.forecast if within_quota else QueueForecast(False, self.forecast.wait)
+
+    def queue_full_size(self, exclude, wait_limit):
+        self.full_size = self.full_size or "waiting"
+        return self.queue_successor(exclude)
+
+    def full_size_state(self):
+        return self.full_size
+
+    def successor_has_started(self):
+        return self.full_size == "started"
+
+    def withdraw_full_size(self):
+        self.full_size = self.successor = None
 
 
 class MemoryScheduler:

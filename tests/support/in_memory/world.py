@@ -115,6 +115,8 @@ class World:
         """What new code raises as the agents preload it."""
         self._freezes = freezes
         self._overrides = overrides
+        self.slowdown = lambda ranks: 1.0
+        """Gives how many times longer a step takes on so many ranks."""
         self._job_seconds = job_seconds
         self._chains: list[deque[Cue]] = []
         self._full_until = {}
@@ -309,6 +311,14 @@ class World:
 
     def refuses_writes(self, node):
         return any(self.clock.now < self._full_until.get(where, 0.0) for where in (None, node))
+
+    def expect_wait(self, forecast):
+        self.life.scheduler.job.forecast = forecast
+
+    def turn_full_size_job(self, state):
+        """Has the full-size job start, be cancelled or the like, if there is one."""
+        if (job := self.life.scheduler.job).full_size:
+            job.full_size = state
 
     def ask(self, request):
         self.asked[requests.leave(self.run, request)] = request, len(self.lineages)
