@@ -83,7 +83,8 @@ class _Replay:
             nodes = SimulatedNodes(self._settings, self._costs, self._names, self._faults)
             move = SimulatedMove(self._settings, self._costs)
             for event in self._run_job(nodes, move):
-                yield from nodes.timeline.events_until(event.t)
+                just_before = math.nextafter(event.t, 0)
+                yield from nodes.timeline.events_until(just_before)
                 yield event
             assert isinstance(event, ev.Ended)
             if event.state == "finished" or self._now >= self._scenario.seconds:
@@ -218,12 +219,15 @@ class _Replay:
         faults = []
         if fault := self._first_fault(nodes, period, until):
             self._step = period.step_at(fault.at)
+            until = fault.at
             faults = self._notice(nodes, fault)
             points.note_copies(period, faults)
         else:
             self._now = until
             self._step = points.disk = period.step_at(until)
-        yield from period.events(self._attempt, [points.disk, points.memory, self._step])
+        # A report dates a node's coming or going by the step before it, so that must be there too.
+        marks = map(period.step_at, nodes.timeline.times_until(until))
+        yield from period.events(self._attempt, [points.disk, points.memory, self._step, *marks])
         self._trained_seconds += period.end_of(self._step) - period.began
         self._furthest_step = max(self._furthest_step, self._step)
         return faults

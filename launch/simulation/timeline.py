@@ -30,6 +30,11 @@ class Timeline:
         event.t = at
         self._events.append(event)
 
+    def times_until(self, now: float) -> list[float]:
+        """Gives the times of the events that `events_until` would yield."""
+        self.advance(now)
+        return [event.t for event in self._events if event.t <= now]
+
     def events_until(self, now: float) -> Iterator[ev.AnyEvent]:
         """Yields each event that has happened by now, once."""
         self.advance(now)

@@ -23,18 +23,13 @@ SIZES = {
     1024: "",
     16_384: "cluster.nodes=2048 cluster.spares=16 cluster.min_nodes=1920 train.global_batch=16384",
 }
-# Long enough for at least 1,000 random failures, so that the seed hardly matters.
-COLUMNS = {
-    (gpus, f"{mttf} d"): Failures(mttf, 1024, days=max(1000 * mttf * 1024 / gpus, 90))
-    for gpus in SIZES
-    for mttf in (0.33, 3.66)
-}
+# Long enough for 1,000 random failures, so that the seed hardly matters.
+COLUMNS = {f"{mttf} days": Failures(mttf, 1024, days=1000 * mttf) for mttf in (0.33, 3.66)}
 if sys.argv[1:]:
-    COLUMNS |= {(gpus, "trace"): Failures(trace=Path(sys.argv[1])) for gpus in SIZES}
-COLUMNS = dict(sorted(COLUMNS.items()))
+    COLUMNS["The trace"] = Failures(trace=Path(sys.argv[1]))
 
 DISK_ONLY, NO_SHRINKING = "checkpoint.memory_every_steps=0", "cluster.min_nodes=null"
-NO_SPARE_JOBS, NO_MOVING = "slurm.replenish=false", "slurm.options=[--nodes={nodes}]"
+NO_SPARE_JOBS, NO_MOVING = "slurm.replenish=false", "slurm.options=[--nodes=129]"
 # Their 90 s is taken to cover everything from noticing to training, with a node always at hand.
 COREWEAVE = "snapshot=17 restart=90 nccl=0 load=0 ending=0 queue=0 startup=90"
 ROWS = {
@@ -44,9 +39,9 @@ ROWS = {
     "A 24-hour time limit": ("", "time_limit=86400"),
     "The same, with waits of 2 minutes": ("", "time_limit=86400 queue=120"),
     "Waits of 4 hours": ("", "queue=14400"),
-    "Twice the spares": ("cluster.spares={twice}", ""),
-    "Twice the spares, waits of 4 hours": ("cluster.spares={twice}", "queue=14400"),
-    "Four times the spares": ("cluster.spares={four_times}", ""),
+    "2 spares": ("cluster.spares=2", ""),
+    "2 spares, waits of 4 hours": ("cluster.spares=2", "queue=14400"),
+    "4 spares": ("cluster.spares=4", ""),
     "No spares": ("cluster.spares=0", ""),
     "No spare jobs": (NO_SPARE_JOBS, ""),
     "No spare jobs or moves": (f"{NO_SPARE_JOBS} {NO_MOVING}", ""),
@@ -59,11 +54,6 @@ EVERY_JOB_WAITS = "queue=1800"
 
 def simulate(gpus, failures, overrides="", costs=""):
     """Gives the run's ledger, and its goodput and share of paid time."""
-    cluster = load_settings("llama3-30b", SIZES[gpus].split()).cluster
-    spares = cluster.spares
-    overrides = overrides.format(
-        nodes=cluster.nodes + spares, twice=2 * spares, four_times=4 * spares
-    )
     settings = load_settings("llama3-30b", f"{SIZES[gpus]} {overrides}".split())
     known = parse_costs([EVERY_JOB_WAITS, *costs.split()])
     scenario = plan_study(settings, find_card("h100"), known, failures).scenarios[AS_CONFIGURED]
@@ -81,20 +71,22 @@ def cell(*results):
     return f"{100 * goodput:.2f} ({100 * paid:.1f})"
 
 
-names = (f"{gpus:,} GPUs, {name}" for gpus, name in COLUMNS)
-print("| Goodput (productive share of paid time), % |", " | ".join(names), "|")
+print("| Goodput (productive share of paid time), % |", " | ".join(COLUMNS), "|")
 print("|---" * (len(COLUMNS) + 1) + "|")
 for name, row in ROWS.items():
-    cells = (cell(simulate(gpus, failures, *row)[1]) for (gpus, _), failures in COLUMNS.items())
+    cells = (cell(simulate(1024, failures, *row)[1]) for failures in COLUMNS.values())
     print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
-goal = COLUMNS[1024, "0.33 d"]
+goal = COLUMNS["0.33 days"]
 ledger, result = simulate(1024, goal)
 shares = (f"{name} {s / ledger.wall_seconds:.3%}" for name, s in ledger.seconds.items() if s)
 print(f"\n1,024 GPUs at 0.33 d: {downtime(ledger):.0f} s down per failure;", ", ".join(shares))
 print(f"ETTR {result['ettr']:.2%}")
-by_seed = [simulate(1024, replace(goal, seed=seed))[1] for seed in range(1, 11)]
+by_seed = [simulate(1024, replace(goal, seed=seed))[1] for seed in range(1, 6)]
 by_seed.sort(key=lambda each: each["goodput"])
-print(f"Ten seeds: {cell(*by_seed)}, from {cell(by_seed[0])} to {cell(by_seed[-1])}")
-short = [simulate(1024, replace(goal, days=8, seed=seed))[1] for seed in range(1, 101)]
-print(f"A hundred runs of the recipe's own eight days: {cell(*short)}")
+print(f"Five seeds: {cell(*by_seed)}, from {cell(by_seed[0])} to {cell(by_seed[-1])}")
+short = [simulate(1024, replace(goal, days=8, seed=seed))[1] for seed in range(1, 51)]
+print(f"Fifty runs of the recipe's own eight days: {cell(*short)}")
+for mttf in (0.33, 3.66):
+    _, result = simulate(16_384, Failures(mttf, 1024, days=300 * mttf / 16))
+    print(f"16,384 GPUs at {mttf} days per 1,024, over 300 failures: {cell(result)}", flush=True)

@@ -24,7 +24,7 @@ def occupy(cluster, nodes, *options):
 
 def start_small(site, *overrides):
     """Starts a run of two nodes on n1. Another job has n2 and n3, and n4 is left out."""
-    other = occupy(site.cluster, "n[2-3]", "--time=10")
+    other = occupy(site.cluster, "n[2-3]", "--time=60")
     site.start("cluster.nodes=2", "cluster.min_nodes=1", *overrides)
     assert site.cluster.job(site.job, "NodeList") == "n1"
     return other
@@ -66,7 +66,7 @@ def test_slurm_says_whether_the_job_needs_our_nodes_and_when_the_missing_ones_ar
     for exclude, within_quota in [(without_n3, True), (NONE, False)]:
         forecast = forecast_full_size(site.submission, ["n1"], exclude, within_quota)
         assert not forecast.can_start_beside
-        assert 0 < forecast.wait <= 700  # the other job's ten minutes
+        assert 0 < forecast.wait <= 3700  # the other job's hour
     nowhere = Exclusions(frozenset({"n2", "n3"}))
     assert forecast_full_size(site.submission, ["n1"], nowhere, True) == QueueForecast(False)
 
