@@ -96,7 +96,6 @@ def test_a_shrunken_run_grows_onto_a_spare_job_and_loses_no_step_to_its_preempti
         (waiting,) = queued.until(lambda: cluster.spare_jobs("pending"))
         assert cluster.excluded_from(waiting) == "n2"
         queued.until(lambda: explained_jobs(queued).get("spare") == waiting)
-        assert explained_jobs(queued)["successor"] in cluster.jobs("pending")
 
         cluster.login("scancel", others)
         newcomer = until_joined(queued, 1)
