@@ -127,7 +127,7 @@ def test_it_listens_on_loopback_only_and_leaves_no_shared_memory(drill):
 
 def test_the_hang_leaves_stacks_and_flight_records(drill):
     evidence = drill.directory.evidence(2)
-    assert "faults.py" in (evidence / "rank-0.stacks.txt").read_text()
+    assert "fault_injection.py" in (evidence / "rank-0.stacks.txt").read_text()
     assert "entries" in (evidence / "rank-1.flight.json").read_text()
 
 
@@ -140,7 +140,7 @@ def test_the_same_command_leaves_a_finished_run_alone(drill):
 @pytest.mark.parametrize(
     "change", ["run.seed=2", "model.ffn=128", "optimizer.lr=1e-4", "train.global_batch=8"]
 )
-def test_a_changed_course_is_refused_by_name(drill, change):
+def test_a_changed_training_setting_is_refused_by_name(drill, change):
     before = drill.directory.settings.read_text()
     result = outlast("run", "drill", f"run.dir={drill.path}", change, status=2)
     assert f"{change.partition('=')[0]} was" in result.stderr
