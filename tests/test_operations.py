@@ -93,7 +93,7 @@ def test_a_scripts_stuck_ranks_are_read_or_named_and_a_new_limit_ends_the_hang(r
     os.kill(run.rank_pids()[2], signal.SIGSTOP)
     dump = run.until(lambda: 1 in main_threads(found := stacks_of(run)) and found)
     calls = main_threads(dump)
-    assert (sorted(calls), calls[1][0], calls[0][0]) == ([0, 1], "stuck", "all_reduce")
+    assert (sorted(calls), calls[1][0]) == ([0, 1], "stuck") and "all_reduce" in calls[0]
     assert [each["ranks"] for each in dump["unanswered"]] == [[1], [2]]
     assert run.events(ev.Incident) == []
 

@@ -84,6 +84,7 @@ class SupervisedRun:
         if self._mover:
             duties.append(self._mover.run())
         first = await self._first_to_end(duties)
+        self._requests.operations.close()
         error = first.exception()
         # After a bug the agents are not dismissed: they see the supervisor go, and save.
         if error and not isinstance(error, UserError):

@@ -43,6 +43,11 @@ class Operations:
         async with self._adjusting:
             pass
 
+    def close(self) -> None:
+        """Gives up what is under way. Its requests stay in their files, for the next supervisor."""
+        for task in self._serving.values():
+            task.cancel()
+
     async def _serve(self, asked: PendingRequest) -> tuple[bool, str]:
         try:
             match asked.request:

@@ -164,6 +164,8 @@ def _describe_request(pending: requests.PendingRequest) -> str:
         case requests.Rewind(step=step, skip=skip):
             skipping = f", skipping the batches of {skip[0]:,} to {skip[1]:,}" if skip else ""
             return f"rewind to step {step:,}{skipping}"
+        case requests.Adjust(values=values):
+            return f"change at once: {describe_values(values)}"
         case requests.Change(step=step, values=values, cool_down=cool_down):
             parts = [describe_values(values)] if values else []
             if cool_down:

@@ -10,9 +10,11 @@ import torch
 
 from outlast.run.directory import RunDirectory
 from outlast.run.link.client import ControlClient
+from outlast.run.link.messages import SetOperational, TraceStep
 from outlast.run.schedule import TrainingSchedule
+from outlast.train.callbacks import numerics
 from outlast.train.callbacks.base import Callback, CallbackList
-from outlast.train.callbacks.numerics import FiniteCheck
+from outlast.train.callbacks.numerics import FiniteCheck, KnownAnswerCheck
 from outlast.train.callbacks.profiling import Profiler
 from outlast.train.checkpoint.saving import SaveDecision
 from outlast.train.failures import KnownFailure
@@ -99,3 +101,27 @@ def test_the_profiler_has_a_phase_of_its_own(notes, tmp_path):
         run(rank, notes, Profiler(rank.settings, notes))
     assert notes.calls.count("profiling") == 2 and "saving" not in notes.calls
     assert (RunDirectory(tmp_path).profiles / "step-1-rank-0.json.gz").exists()
+
+
+def test_a_trace_that_cannot_be_written_is_reported_and_training_goes_on(notes, tmp_path):
+    RunDirectory(tmp_path).profiles.touch()
+    notes.receive(TraceStep([0]))
+    notes.send = (sent := []).append
+    with one_rank("train.steps=3", f"run.dir={tmp_path}") as rank:
+        run(rank, notes, Profiler(rank.settings, notes))
+    (traced,) = [each.event for each in sent if hasattr(getattr(each, "event", None), "error")]
+    assert (traced.step, bool(traced.error), notes.step) == (2, True, 3)
+
+
+def test_a_wrong_matmul_doubts_the_steps_since_the_last_check_at_any_interval(notes, monkeypatch):
+    answers, doubted = iter([True, False]), []
+
+    def matmul_is_exact(device):
+        notes.receive(SetOperational({"numerics.matmul_every_steps": 5}))
+        return next(answers)
+
+    monkeypatch.setattr(numerics, "matmul_is_exact", matmul_is_exact)
+    monkeypatch.setattr(numerics, "undo_steps_after", lambda run, step, keep: doubted.append(step))
+    with one_rank("numerics.matmul_every_steps=2") as rank, pytest.raises(KnownFailure):
+        run(rank, notes, KnownAnswerCheck(rank.settings, notes, rank.trainer.device))
+    assert (doubted, notes.step) == ([2], 4)

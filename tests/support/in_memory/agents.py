@@ -197,6 +197,8 @@ class MemoryAgent:
             case wire.ProbeRanks():
                 answers, silent = self.ranks.probe(self.own_ranks) if self.ranks else ({}, {})
                 return wire.ProbeResults(answers, silent, storage_answers=True)
+            case wire.ReadStacks():
+                return wire.StacksRead([], {}) if self.ranks else None
             case wire.Halt():
                 return await self._halt()
             case wire.FlushSnapshots():
@@ -206,6 +208,8 @@ class MemoryAgent:
             case wire.RunPairTest():
                 return wire.PairTestResult(True, "")
             case wire.Configure() | wire.CollectEvidence() | wire.SigtermReceived():
+                pass
+            case wire.SetSettings():
                 pass
             case wire.TellRanks():  # it has no ranks to tell
                 pass
