@@ -309,3 +309,46 @@ def test_a_stop_fails_if_storage_never_takes_the_last_step(tmp_path):
     assert (ended.state, ended.asked) == ("failed", False)
     assert ended.t - world.events(ev.Step)[-1].t > 10
     assert world.run.checkpoints.steps() == [6]
+
+
+def adjusting(world, values):
+    return partial(world.ask, requests.Adjust(values))
+
+
+@pytest.mark.parametrize(
+    ("key", "mishap"),
+    [
+        ("watchdog.node_seconds", partial(World.lose_node, place=1, silently=True)),
+        ("watchdog.hang_seconds", partial(World.hang_rank, place=1)),
+    ],
+)
+@pytest.mark.parametrize("in_the_next_job", [False, True])
+def test_a_new_limit_decides_when_a_silence_is_noticed(tmp_path, key, mishap, in_the_next_job):
+    other = ({"watchdog.node_seconds", "watchdog.hang_seconds"} - {key}).pop()
+    world = World(tmp_path, "cluster.nodes=2", "cluster.spares=1", f"{other}=20")
+    between = [Cue(ev.Answered, world.ask_to_stop)] if in_the_next_job else []
+    world.plan(
+        Cue(step(1), adjusting(world, {key: 9})), *between, Cue(step(12), partial(mishap, world))
+    )
+    world.run_to_the_end()
+    check_invariants(world)
+    (incident,) = world.events(ev.Incident)
+    stepped = [each.t for each in world.events(ev.Step) if each.t < incident.noticed]
+    assert 8 < incident.noticed - stepped[-1] < 12
+    assert len(world.lives) == 1 + in_the_next_job
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_invariants_hold_when_operational_requests_come_amid_mishaps(tmp_path, seed):
+    world, draw = random_world(tmp_path, seed), random.Random(f"operations {seed}")
+    asked = [
+        requests.DumpStacks(),
+        requests.Adjust({"checkpoint.keep": 1, "checkpoint.every_steps": 2}),
+        requests.Adjust({"checkpoint.memory_every_steps": draw.choice([0, 2])}),
+        requests.Adjust({"watchdog.storage_seconds": 60}),
+    ]
+    for request in asked:
+        moment = draw.choice([step(draw.randint(1, STEPS)), draw.choice(DELICATE_MOMENTS)])
+        world.plan(Cue(moment, partial(world.ask, request), draw.uniform(0, 0.1)))
+    world.run_to_the_end()
+    check_invariants(world)
