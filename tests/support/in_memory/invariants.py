@@ -114,7 +114,9 @@ def _no_whole_state_was_lost(world):
 
 def _each_request_was_answered_once(world, events):
     answers = Counter(each.request for each in _of(events, ev.Answered))
-    edits = Counter(each.request for each in _of(events, ev.Changed | ev.Adjusted | ev.Rewound | ev.Restarted))
+    edits = Counter(
+        each.request for each in _of(events, ev.Changed | ev.Adjusted | ev.Rewound | ev.Restarted)
+    )
     still_waiting = {each.name for each in requests.waiting(world.run)}
     for name, (request, steps_made) in world.asked.items():
         assert answers[name] <= 1 and edits[name] <= 1
