@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,7 +35,8 @@ class Live:
         settings, self.agents = settings_for(folder), Agents()
         journal = ScriptedRun(settings).launch().train(20).journal
         self.services = services = Services(settings, TRAINER, journal, Condition(), None)
-        self.handler = RequestHandler(services, self.agents, GracefulShutdown(services, None), None)
+        pool = SimpleNamespace(active=["node0", "node1"])
+        self.handler = RequestHandler(services, self.agents, GracefulShutdown(services, None), pool)
 
     def answer(self, **request):
         """Writes a request's file by hand, as a teammate could, and gives the answer."""

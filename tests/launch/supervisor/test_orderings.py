@@ -334,7 +334,7 @@ def test_a_new_limit_decides_when_a_silence_is_noticed(tmp_path, key, mishap, in
     check_invariants(world)
     (incident,) = world.events(ev.Incident)
     stepped = [each.t for each in world.events(ev.Step) if each.t < incident.noticed]
-    assert 8 < incident.noticed - stepped[-1] < 12
+    assert 8 < incident.t - stepped[-1] < 12
     assert len(world.lives) == 1 + in_the_next_job
 
 
