@@ -17,6 +17,7 @@ import msgspec
 from .checkpoint.snapshot import VERSION as SNAPSHOT_VERSION
 from .directory import RunDirectory
 from .errors import UserError
+from .journal.reading import read_state
 from .link import messages as link
 from .pretrained.copies import load_stored_settings
 from .schedule.values import dotted
@@ -63,9 +64,12 @@ class FrozenRun:
 
     @classmethod
     def next_of(cls, run: RunDirectory) -> Self:
-        """Gives the run's next folder, which does not exist until it is frozen."""
-        last = max((int(folder.name) for folder in run.frozen()), default=0)
-        return cls.numbered(run, last + 1)
+        """Gives the run's next folder, which does not exist until it is frozen.
+
+        The journal still names folders that were deleted, so their numbers are not used again.
+        """
+        named = read_state(run.journal).newest_submission or 0
+        return cls.numbered(run, max([named, *(int(each.name) for each in run.frozen())]) + 1)
 
     @property
     def number(self) -> int:

@@ -156,8 +156,10 @@ def _newer_submission(run: RunDirectory) -> Submission | None:
     if not (state and state.started and state.started.job == os.environ["SLURM_JOB_ID"]):
         return None
     newest = Submission.numbered(run, state.newest_submission or 0)
-    is_new = state.restarted is not None or newest.number == state.staged
-    return newest if is_new and is_there(newest.script) else None
+    if not is_there(newest.script):
+        return None
+    is_new = newest.number == state.staged or newest.read_origin().replaces is not None
+    return newest if is_new else None
 
 
 def restart_count() -> int:

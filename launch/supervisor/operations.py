@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ...run.control.adjusting import describe, plan_adjustment
+from ...run.control.staging import refuse_if_staged_otherwise
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.link import messages as rank
@@ -67,7 +68,9 @@ class Operations:
         timeout = settings.watchdog.startup_seconds
 
         def plan() -> ev.Adjusted:
-            return plan_adjustment(settings, state, request.values, by_owner=asked.is_owners)
+            planned = plan_adjustment(settings, state, request.values, by_owner=asked.is_owners)
+            refuse_if_staged_otherwise(services.run, state, planned)
+            return planned
 
         try:
             adjusted = await asyncio.wait_for(in_thread(plan), timeout)

@@ -19,6 +19,7 @@ from ..settings import Settings
 from .adjusting import describe, plan_adjustment
 from .changing import plan_change
 from .rewinding import finish_rewind, plan_rewind
+from .staging import refuse_if_staged_otherwise
 
 
 @overload
@@ -133,6 +134,8 @@ class EditApplier:
             edit = plan_edit(self.run, self.settings, self.journal.state, asked.request)
             if isinstance(edit, ev.Rewound) and (readers := readers_after(self.run, edit.step)):
                 raise UserError(f"{readers[0]}. Rewind once that has ended.")
+            if isinstance(edit, ev.Changed):
+                refuse_if_staged_otherwise(self.run, self.journal.state, edit)
         except (UserError, OSError) as error:
             return ev.Answered(asked.name, asked.by, False, str(error))
         edit.request, edit.by = asked.name, asked.by

@@ -42,7 +42,7 @@ class Pace:
                 self.steps_counted = 0
             case ev.Incident(planned=False):
                 self.stepped_at = None
-            case ev.Changed():  # the batch may be another
+            case ev.Changed() | ev.Restarted():  # the batch, layout or code may be another
                 self.step_by_nodes = {}
             case ev.MoveQueued():
                 self.failed_moves += 1

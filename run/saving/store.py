@@ -58,7 +58,7 @@ class CheckpointStore:
         self._pinned: set[int] = set()
         """Both are also marked on disk, but a full disk must not cost a checkpoint its place."""
         self._rewound = journal.state.rewound
-        self._kept_as_of = self._adjustments_of(_KEEPING)
+        self._kept_as_of = self._changes_of_keeping()
         self._device = self._run.root.stat().st_dev
 
     @property
@@ -156,12 +156,17 @@ class CheckpointStore:
         adjustments = self._journal.state.adjustments
         return [adjustments[key] for key in keys if key in adjustments]
 
+    def _changes_of_keeping(self) -> list[Adjustment | ev.Restarted]:
+        restarted = self._journal.state.restarted
+        restarts = [restarted] if restarted and restarted.values.keys() & _KEEPING else []
+        return [*self._adjustments_of(_KEEPING), *restarts]
+
     def _follow_adjustments(self, saving: float = math.inf) -> None:
-        """Marks what was kept for good before `outlast change` altered that, or is kept since.
+        """Marks what was kept for good before a change or restart altered that, or is kept since.
 
         That includes a save which was under way at the time. `saving` is about to be committed.
         """
-        now = self._adjustments_of(_KEEPING)
+        now = self._changes_of_keeping()
         is_new = [*map(id, now)] != [*map(id, self._kept_as_of)]  # an equal one may hide another
         if is_new or any(saving <= each.step for each in now):
             if not self._journal.sync():
@@ -277,7 +282,7 @@ def _kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> s
                 furthest = max(furthest, event.step)
                 if event.step in wanted and policy.is_kept(event.step):
                     kept.add(event.step)
-            case ev.Started() | ev.Adjusted():
+            case ev.Started() | ev.Adjusted() | ev.Restarted():
                 starts.apply(event)
                 policy = _policy_of(starts)
                 kept |= {step for step in wanted if step <= furthest and policy.is_kept(step)}

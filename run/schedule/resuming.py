@@ -44,7 +44,7 @@ def check_schedule(
         owner = "a recipe" if past.workload.uses_recipe else "a script"
         raise UserError(f"{settings.run.dir} belongs to {owner}. Choose another run.dir.")
     changes = changed_settings(past.started, settings)
-    if past.workload.uses_recipe and (refused := _refusals(past, settings, data, changes)):
+    if past.workload.uses_recipe and (refused := refusals(past, settings, data, changes)):
         is_changeable = any(key in CHANGEABLE for key in changes)
         hint = " `outlast change` alters settings from a step on." if is_changeable else ""
         raise UserError(
@@ -66,7 +66,7 @@ def changed_settings(started: Started, settings: Settings) -> dict[str, str]:
     }
 
 
-def _refusals(past: RunState, settings: Settings, data: str, changes: dict[str, str]) -> list[str]:
+def refusals(past: RunState, settings: Settings, data: str, changes: dict[str, str]) -> list[str]:
     """Gives each reason why the run cannot go on with these settings and this data."""
     assert past.started is not None
     refused = [change for key, change in changes.items() if key.startswith(_FIXED)]

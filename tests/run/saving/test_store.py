@@ -209,3 +209,16 @@ def test_lowering_retention_live_spares_what_was_kept_pinned_or_on_its_way(tmp_p
 def test_a_step_that_was_made_before_it_became_a_milestone_is_not_missed(tmp_path):
     start = adjust(Start(tmp_path, "{keep: 1}").commit(1).train(12), keep_every_steps=5)
     assert start.commit(13, 15, 16).end().checkpoints.steps() == [15, 16]
+
+
+def restart(start, **values):
+    values = {f"checkpoint.{name}": value for name, value in values.items()}
+    return start.write(ev.Restarted(2, start.journal.state.step, values, {}))
+
+
+def test_what_a_restart_has_kept_for_good_stays_and_what_it_has_not_goes(tmp_path):
+    start = Start(tmp_path, "{keep: 9, keep_every_steps: 5}").commit(3, 4, 5)
+    restart(start, keep_steps=[3], keep_every_steps=0).commit(6)
+    restart(start, keep_steps=[], keep=1).commit(10).end("stopped")
+    assert start.checkpoints.steps() == [3, 5, 10]
+    assert Start(tmp_path, "{keep: 1}").commit(11).end().checkpoints.steps() == [3, 5, 11]
