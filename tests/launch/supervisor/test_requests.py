@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from types import SimpleNamespace
 
 from outlast.launch.supervisor.requests import RequestHandler
 from outlast.launch.supervisor.services import Services
@@ -18,7 +19,8 @@ def handler_of(folder, observer=lambda event: None, *overrides):
     settings = settings_for(folder, *overrides)
     journal = ScriptedRun(settings, observer).launch().train(20).journal
     services = Services(settings, TRAINER, journal, Condition(), None)
-    return RequestHandler(services, None, GracefulShutdown(services, None), None), services
+    pool = SimpleNamespace(active=["node0", "node1"])
+    return RequestHandler(services, None, GracefulShutdown(services, None), pool), services
 
 
 async def serve_once(handler):
