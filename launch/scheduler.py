@@ -48,6 +48,8 @@ class SpareJobStatus:
     seconds_left: float = math.inf
     """It is infinite if the main job ends first."""
     limit_seconds: float = math.inf
+    held_by: str | None = None
+    """The site's rule that keeps it waiting, whether or not a node is free."""
 
 
 @dataclass(frozen=True)

@@ -62,10 +62,12 @@ class PlannedRestart:
     """Further lines of evidence."""
     leaves_job: bool = False
     """The run moves to a full-size job."""
+    along: tuple[str, ...] = ()
+    """Further nodes that are swapped out with the suspect."""
 
     @property
     def nodes(self) -> tuple[str, ...]:
-        return (self.suspect,) if self.suspect else ()
+        return (self.suspect, *self.along) if self.suspect else ()
 
     @property
     def evidence(self) -> tuple[str, ...]:

@@ -2,18 +2,22 @@
 
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ..policy.moving import QueueForecast
 from ..scheduler import Exclusions
 from ..topology.hostlist import compress, expand
 from .commands import SlurmRefused
-from .queue import is_quota
+from .queue import JobRecord, is_quota
 from .resizing import NodeRange, is_adjustable
 from .site import SiteConfig
 from .submission import Submission, is_too_few
 
 _JOB_LIMIT = re.compile(r"(Assoc|QOS)?(Grp|Max)Jobs")
+# Reasons for which a job of one node waits, and a large job that follows this one would not.
+_ONLY_FOR_SPARE_JOBS = re.compile(
+    rf"{_JOB_LIMIT.pattern}|QOSMin|Partition(Node|Time)Limit|BadConstraints"
+)
 
 
 def forecast_full_size(
@@ -48,4 +52,23 @@ def forecast_full_size(
 
 def waits_for_our_share(reason: str) -> bool:
     """Whether this Reason names a limit on nodes or jobs, which the running job counts towards."""
-    return is_quota(reason) or bool(_JOB_LIMIT.match(reason))
+    return (is_quota(reason) and "PerJob" not in reason) or bool(_JOB_LIMIT.match(reason))
+
+
+def keeps_spare_job_waiting(reason: str) -> bool:
+    """Whether this Reason is a rule of the site's, so that no free node would start the job."""
+    return is_quota(reason) or bool(_ONLY_FOR_SPARE_JOBS.match(reason))
+
+
+def may_gain_by_leaving(main: JobRecord, spare_jobs: Sequence[JobRecord], full: int) -> bool:
+    """Whether giving up its nodes could bring the run its `full` size sooner than spare jobs do.
+
+    Those that wait for free nodes get them as soon, and risk nothing. And a quota that has no room
+    for one more node has room for no more than the run pays for now.
+    """
+    paid = sum(len(job.nodes) for job in (main, *spare_jobs) if not job.is_pending)
+    return all(
+        paid >= full if is_quota(job["Reason"]) else keeps_spare_job_waiting(job["Reason"])
+        for job in spare_jobs
+        if job.is_pending
+    )

@@ -17,9 +17,9 @@ from ..policy.moving import QueueForecast
 from ..scheduler import Exclusions, FullSizeState, JobCancelled, JobStatus
 from .batch_script import SUBMISSION
 from .commands import retry_forever
-from .full_size import forecast_full_size
+from .full_size import forecast_full_size, may_gain_by_leaving
 from .job_chain import JobChain, forget_job_chain
-from .queue import JobRecord, find_job
+from .queue import JobRecord, find_job, spare_jobs_from
 from .site import drained
 from .spare_jobs import SlurmSpareJobs
 from .submission import Submission
@@ -109,7 +109,12 @@ class SlurmJob:
     def forecast_full_size(
         self, held: Collection[str], exclude: Exclusions, within_quota: bool
     ) -> QueueForecast:
-        return forecast_full_size(self.submission, held, exclude, within_quota)
+        forecast = forecast_full_size(self.submission, held, exclude, within_quota)
+        if forecast.wait is not None and self.spare_jobs and (record := find_job(self.id)):
+            spare_jobs = spare_jobs_from(self.submission.folder.parent, self.id)
+            if not may_gain_by_leaving(record, spare_jobs, self._settings.cluster.nodes):
+                return QueueForecast(can_start_beside=False)
+        return forecast
 
     def queue_full_size(self, exclude: Exclusions, wait_limit: float | None) -> str:
         return self._job_chain.queue_full_size(exclude, wait_limit)

@@ -23,6 +23,7 @@ from ..scheduler import Exclusions, SpareJobStatus
 from ..topology.hostlist import compress
 from .batch_script import log_pattern
 from .commands import SlurmRefused, call, call_once
+from .full_size import keeps_spare_job_waiting
 from .queue import SPARE_SCRIPT, JobRecord, find_job, spare_job_name, spare_jobs_from
 from .site import SiteConfig
 from .submission import Submission
@@ -197,7 +198,8 @@ def _cancel(jobs: Sequence[JobRecord]) -> None:
 
 def _status(job: JobRecord, main_seconds_left: float) -> SpareJobStatus:
     if job["State"] == "PENDING":
-        return SpareJobStatus(None)
+        reason = job["Reason"]
+        return SpareJobStatus(None, held_by=reason if keeps_spare_job_waiting(reason) else None)
     left = job.seconds("TimeLeft")
     return SpareJobStatus(
         node=next(iter(job.nodes), None),

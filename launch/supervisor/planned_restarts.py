@@ -1,7 +1,7 @@
 """Reasons to end a healthy attempt at a step boundary: a request, an ailing node, room to grow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...run.link.messages import Requested
 from ...run.system.backoff import Backoff
@@ -50,6 +50,17 @@ class RestartPlanner:
                 clear_if_it_followed(self.pool, swap)
                 self.services.warn(f"{swap.reason}. It is not swapped", swap.suspect)
         return None
+
+    def with_all_evictions(self, swap: PlannedRestart) -> PlannedRestart:
+        """Adds the other evicted nodes to the swap of one, if the run can do without them all.
+
+        Spare jobs often end together, and their grace would not last for a restart each.
+        """
+        evicted = [node for node in self.pool.evicted if node in self.pool.active]
+        if swap.cause != "node_lost" or swap.suspect not in evicted:
+            return swap
+        together = replace(swap, along=tuple(node for node in evicted if node != swap.suspect))
+        return together if self.may_swap(together) else swap
 
     def _for_a_request(self) -> PlannedRestart | None:
         restart = self.requests.needed_restart()

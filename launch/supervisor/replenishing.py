@@ -196,6 +196,9 @@ class Replenisher:
             self._note_started(job, spare, status.node)
             spare.ends_at = clock.monotonic() + status.seconds_left
             spare.limit_seconds = status.limit_seconds
+        elif status.held_by:
+            text = f"spare job {job} cannot start while a limit of the site's holds it"
+            self._warn_once("refused", f"{text}: {status.held_by}")
 
     def _note_started(self, job: str, spare: _SpareJob, node: str) -> None:
         if spare.node is None:

@@ -123,6 +123,8 @@ class Supervisor:
                     return ended
                 self._shutdown.only_the_save_failed = False
             why = await self._checks.investigate(why)
+            if isinstance(why, PlannedRestart):
+                why = self._planner.with_all_evictions(why)
             decision = await self._decide(why)
             self._record(why, decision)
             if decision.action in ("requeue", "stop"):

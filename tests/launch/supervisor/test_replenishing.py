@@ -140,3 +140,24 @@ def test_an_agent_of_no_spare_job_is_turned_away(tmp_path):
     world.plan(Cue(step(3), lambda: world.life.scheduler.revive("stranger")))
     finish(world)
     assert "stranger" not in nodes(world, ev.NodeJoined)
+
+
+def test_spare_jobs_that_end_together_cost_one_restart(tmp_path):
+    size = "cluster.nodes=3", "cluster.min_nodes=1", "slurm.options=[--nodes=3]"
+    world = world_of(tmp_path, Site(free_nodes=["extra0", "extra1"]), *size)
+    world.plan(
+        Cue(step(3), partial(world.lose_node, 1)),
+        Cue(step(15), partial(world.lose_node, 2)),
+        Cue(step(40), lambda: [world.preempt_spare_job(node) for node in ("extra0", "extra1")]),
+    )
+    finish(world)
+    swaps = [each for each in world.events(ev.Incident) if each.planned and each.nodes]
+    assert [(each.action, each.nodes) for each in swaps] == [("shrink", ["extra0", "extra1"])]
+
+
+@pytest.mark.parametrize(("held_by", "warnings"), [("QOSMaxJobsPerUserLimit", 1), (None, 0)])
+def test_a_limit_that_keeps_spare_jobs_waiting_is_reported_once(tmp_path, held_by, warnings):
+    world = world_of(tmp_path, Site(free_nodes=[], held_by=held_by), *ONE_SPARE)
+    world.plan(Cue(step(3), partial(world.ask_to_swap, 1)))
+    finish(world)
+    assert [each.level for each in world.events(ev.Notice)].count("warning") == warnings

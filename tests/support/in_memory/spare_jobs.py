@@ -21,6 +21,8 @@ class Site:
     """What each submission raises."""
     loses_answers: UserError | None = None
     """What each submission raises after it has queued its job."""
+    held_by: str | None = None
+    """The limit that it names for each job that waits."""
     small_nodes: set[str] = field(default_factory=set)
     """These have too little memory."""
 
@@ -64,7 +66,9 @@ class MemorySpareJobs:
     def statuses(self):
         now, limit = self._world.clock.now, self._site.limit_seconds
         return {
-            name: SpareJobStatus(job.node, job.is_ending, job.ends_at - now, limit)
+            name: SpareJobStatus(
+                job.node, job.is_ending, job.ends_at - now, limit, self._site.held_by
+            )
             for name, job in self.jobs.items()
         }
 
