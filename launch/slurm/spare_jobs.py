@@ -203,7 +203,8 @@ def _status(job: JobRecord, main_seconds_left: float) -> SpareJobStatus:
     left = job.seconds("TimeLeft")
     return SpareJobStatus(
         node=next(iter(job.nodes), None),
-        is_ending=job.ending(restarts=0) is not None,
+        # A suspended job is of no more use than one that is preempted.
+        is_ending=job["State"] == "SUSPENDED" or job.ending(restarts=0) is not None,
         seconds_left=left if left < main_seconds_left else math.inf,
         limit_seconds=job.seconds("TimeLimit"),
     )

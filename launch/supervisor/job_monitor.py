@@ -62,7 +62,9 @@ class JobMonitor:
         while True:
             await self._poll()
             if state.staged != staged:  # a job that waits may have to be replaced
-                queued, staged = queued and shutdown.is_final, state.staged
+                # Not a full-size one, which would then have to wait for this job's end.
+                is_kept = shutdown.is_final or state.move is not None
+                queued, staged = queued and is_kept, state.staged
             # Before the save, since Slurm may not wait for the end of that.
             if (slurm.queue_ahead or shutdown.departure) and not (queued or shutdown.is_final):
                 queued = True

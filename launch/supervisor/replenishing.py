@@ -21,7 +21,7 @@ from . import clock
 from .admission import Admission, NotAdmitted
 from .connections import AgentConnections
 from .node_blame import identify_hardware
-from .nodes import NodePool
+from .nodes import NodePool, NodeStatus
 from .releasing import NodeReleaser
 from .services import Services
 from .shutdown import GracefulShutdown
@@ -109,10 +109,18 @@ class Replenisher:
         is_short = self._usable() < self._policy.wanted
         # A job that has shrunk stays so if it is requeued, as it is where sbatch is refused.
         await self._releaser.release(is_short=is_short, from_main_job=self._has_submitted)
-        for job, spare in list(self._jobs.items()):
-            if spare.node and spare.has_joined and self._pool.is_released(spare.node):
-                self._end(job, f"{spare.node} is no longer of use", failed=self._was_brief(spare))
+        await self._end_jobs_of_released_nodes()
         await self._cancel_ended_jobs()
+
+    async def _end_jobs_of_released_nodes(self) -> None:
+        pool = self._pool
+        lost = pool.having(NodeStatus.LOST).difference(pool.held)
+        if any(spare.node in lost and spare.has_joined for spare in self._jobs.values()):
+            self._asked_at = -math.inf  # the last chance to hear that the scheduler was the cause
+            await self._poll()
+        for job, spare in list(self._jobs.items()):
+            if spare.node and spare.has_joined and pool.is_released(spare.node):
+                self._end(job, f"{spare.node} is no longer of use", failed=self._was_brief(spare))
 
     def _usable(self) -> int:
         """Counts the nodes that train or could, less those whose jobs are near their time limit."""
@@ -191,7 +199,10 @@ class Replenisher:
             if spare.admitted_at is None:
                 self._end(job, "it ended before its node was of use", failed=True)
             else:
-                self._vacate(spare, f"its job, {job}, is being ended")
+                reason = f"its job, {job}, is being ended"
+                self._vacate(spare, reason)
+                if status and spare.node:  # a job that is gone may have ended with its node
+                    self._pool.records.note_return(spare.node, reason)
         elif status.node:
             self._note_started(job, spare, status.node)
             spare.ends_at = clock.monotonic() + status.seconds_left

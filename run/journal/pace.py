@@ -44,6 +44,7 @@ class Pace:
                 self.stepped_at = None
             case ev.Changed() | ev.Restarted():  # the batch, layout or code may be another
                 self.step_by_nodes = {}
+                self.steps_counted = min(self.steps_counted, 1)
             case ev.MoveQueued():
                 self.failed_moves += 1
             case ev.Ended() if self.stepped_at is not None:

@@ -161,3 +161,19 @@ def test_a_limit_that_keeps_spare_jobs_waiting_is_reported_once(tmp_path, held_b
     world.plan(Cue(step(3), partial(world.ask_to_swap, 1)))
     finish(world)
     assert [each.level for each in world.events(ev.Notice)].count("warning") == warnings
+
+
+@pytest.mark.parametrize("is_suspended", [True, False])
+def test_a_silent_node_is_blamed_unless_its_spare_job_was_suspended(tmp_path, is_suspended):
+    world = world_of(tmp_path, Site(free_nodes=["extra0"]), *SHRINKS, "slurm.poll_seconds=60")
+
+    def freeze():
+        spare_jobs = world.life.scheduler.spare_jobs
+        spare_jobs.jobs[spare_jobs.job_on("extra0")].is_ending = is_suspended
+        world.lose_node(2, silently=True)
+
+    world.plan(Cue(step(3), partial(world.lose_node, 1)), Cue(step(30), freeze))
+    assert world.supervise().ended.state == "finished"
+    records, _ = history.read_records(tmp_path / "history")
+    blamed = history.Exclusions.of(records, world.clock.time()).nodes
+    assert ("extra0" in blamed) != is_suspended
