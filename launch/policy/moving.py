@@ -7,9 +7,6 @@ than twice what foresight would, and since each move is paid for in advance, a r
 
 from dataclasses import dataclass
 
-from ...run.model.layout import Layout
-from ...run.settings import Settings
-
 # Slurm's estimates are rough, so a run that gives up its nodes allows for a longer wait.
 _WAIT_ALLOWANCE = 2.0
 _PATIENCE_PER_FAILED_MOVE = 4.0
@@ -85,12 +82,3 @@ def is_worth_taking(prospects: Prospects) -> bool:
     This job's time left does not count, since its end would bring a hand-over and a wait as well.
     """
     return prospects.steps_left * prospects.step * prospects.loss > prospects.handover
-
-
-def slowdown(settings: Settings, nodes: int) -> float:
-    """Estimates how many times longer a step takes on these nodes than at full size.
-
-    A shrunken run keeps its batch, so each replica has more micro-batches.
-    """
-    shrunken = Layout.of(settings, nodes * settings.cluster.ranks_per_node)
-    return shrunken.micro_batches / Layout.of(settings, settings.ranks).micro_batches

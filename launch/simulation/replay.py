@@ -8,10 +8,10 @@ from functools import partial
 
 from ...run.journal import events as ev
 from ...run.model.arithmetic import flops_per_token
-from ...run.model.layout import Layout
+from ...run.model.layout import Layout, slowdown
 from ...run.settings import Settings
 from ...run.workload import TRAINER
-from ..policy.moving import Prospects, slowdown
+from ..policy.moving import Prospects
 from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
 from ..policy.rules import Decision
 from ..policy.verdict import Interruption, PlannedRestart
@@ -143,7 +143,8 @@ class _Replay:
     def _prospects(self, nodes: int, limit: float, at: float) -> Prospects:
         """Gives what a run that stays on so many nodes would know at that time."""
         costs, scenario = self._costs, self._scenario
-        step = costs.step * slowdown(self._settings, nodes) + costs.data
+        ranks = nodes * self._settings.cluster.ranks_per_node
+        step = costs.step * slowdown(self._settings, ranks) + costs.data
         steps_left = (scenario.seconds - at) / step
         if scenario.last_step is not None:
             steps_left = scenario.last_step - self._step - (at - self._now) / step
@@ -203,7 +204,7 @@ class _Replay:
             t=ready,
         )
         self._restore_points.note_restored(nodes.active, nodes.spares)
-        step_seconds = costs.step * slowdown(settings, len(nodes.active))
+        step_seconds = costs.step * slowdown(settings, layout.ranks)
         intervals = self._tuner.intervals(self._failures, self._trained_seconds)
         evaluate_every = settings.data.validate_every_steps if costs.evaluation else 0
         period = TrainingPeriod(ready, step, step_seconds, intervals, evaluate_every, costs)

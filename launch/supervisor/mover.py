@@ -11,8 +11,9 @@ from typing import NoReturn
 
 from ...run.errors import UserError
 from ...run.journal import events as ev
+from ...run.model.layout import slowdown
 from ...run.text import duration, percent
-from ..policy.moving import Move, Prospects, QueueForecast, is_worth_taking, plan_move, slowdown
+from ..policy.moving import Move, Prospects, QueueForecast, is_worth_taking, plan_move
 from ..policy.rules import arrange
 from ..policy.verdict import PlannedRestart
 from ..scheduler import Exclusions, Job, JobCancelled
@@ -135,7 +136,9 @@ class JobMover:
         measured = pace.step_by_nodes.get(settings.cluster.nodes, 0.0)
         return Prospects(
             step=step,
-            full_step=max(measured, step / slowdown(settings, nodes)),
+            full_step=max(
+                measured, step / slowdown(settings, nodes * settings.cluster.ranks_per_node)
+            ),
             handover=pace.ending + pace.startup,
             steps_left=self._services.schedule.last_step - state.step,
             job_left=job_left,

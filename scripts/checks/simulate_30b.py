@@ -81,7 +81,7 @@ goal = COLUMNS["0.33 days"]
 ledger, result = simulate(1024, goal)
 shares = (f"{name} {s / ledger.wall_seconds:.3%}" for name, s in ledger.seconds.items() if s)
 print(f"\n1,024 GPUs at 0.33 d: {downtime(ledger):.0f} s down per failure;", ", ".join(shares))
-print(f"ETTR {result['ettr']:.2%}")
+print(f"ETTR {result['ettr']:.3%}, goodput {result['goodput']:.3%}")
 by_seed = [simulate(1024, replace(goal, seed=seed))[1] for seed in range(1, 6)]
 by_seed.sort(key=lambda each: each["goodput"])
 print(f"Five seeds: {cell(*by_seed)}, from {cell(by_seed[0])} to {cell(by_seed[-1])}")

@@ -10,10 +10,10 @@ from outlast.launch.policy.moving import (
     QueueForecast,
     is_worth_taking,
     plan_move,
-    slowdown,
 )
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
+from outlast.run.model.layout import slowdown
 from outlast.run.settings import load_settings
 from support.journals import running
 
@@ -68,7 +68,7 @@ def test_moves_that_always_fail_are_few_and_cost_less_than_being_short(seed):
 
 def test_the_30b_is_an_eighth_slower_at_any_size_down_to_its_least():
     settings = load_settings("llama3-30b")
-    assert [slowdown(settings, nodes) for nodes in (128, 127, 120)] == [1, 1.125, 1.125]
+    assert [slowdown(settings, 8 * nodes) for nodes in (128, 127, 120)] == [1, 1.125, 1.125]
 
 
 def test_the_costs_of_moving_are_measured_from_the_journal():
