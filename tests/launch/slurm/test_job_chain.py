@@ -9,7 +9,7 @@ import pytest
 from outlast.launch.history import NodeRecord
 from outlast.launch.scheduler import Exclusions, JobCancelled
 from outlast.launch.slurm import commands
-from outlast.launch.slurm.queue import JobRecord, find_job, has_job
+from outlast.launch.slurm.queue import JobRecord, find_job, has_job, waiting_jobs
 from outlast.launch.slurm.submission import TooFewNodes
 from outlast.run.directory import RunDirectory
 from outlast.run.system.backoff import Backoff
@@ -29,6 +29,13 @@ def test_many_that_ask_at_once_get_one_successor_without_the_bad_nodes(site):
     assert site.jobs() == [site.job, *answers]
     assert site.cluster.excluded_from(*answers) == "n[3-4]"
     assert site.cluster.job(*answers, "Dependency").startswith(f"afterany:{site.job}")
+
+
+def test_a_successor_is_explained_though_no_event_names_it(site):
+    run, successor = RunDirectory.of(site.settings), site.chain().queue(NONE)
+    site.cluster.until(lambda: waiting_jobs(run, [site.job])[successor])
+    ((job, reason),) = waiting_jobs(run, [site.job]).items()
+    assert job == successor and reason.endswith("(Dependency)")
 
 
 def test_a_job_takes_as_many_nodes_as_there_are(empty_site):
