@@ -132,15 +132,15 @@ class JobMover:
         pace, nodes = state.pace, len(self._pool.active)
         if not (step := pace.step_by_nodes.get(nodes)) or pace.startup is None:
             return None
+        schedule, ranks = self._services.schedule, nodes * settings.cluster.ranks_per_node
+        estimated = step / slowdown(settings, ranks, schedule.at(state.step + 1).train.global_batch)
         # The estimate is the best that can be hoped for, and all there is if the run began small.
         measured = pace.step_by_nodes.get(settings.cluster.nodes, 0.0)
         return Prospects(
             step=step,
-            full_step=max(
-                measured, step / slowdown(settings, nodes * settings.cluster.ranks_per_node)
-            ),
+            full_step=max(measured, estimated),
             handover=pace.ending + pace.startup,
-            steps_left=self._services.schedule.last_step - state.step,
+            steps_left=schedule.last_step - state.step,
             job_left=job_left,
             failed_moves=pace.failed_moves,
         )
