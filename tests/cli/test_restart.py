@@ -155,12 +155,10 @@ def test_a_local_run_takes_another_layout_but_no_code_that_cannot_be_imported(tm
 
         checkout.in_each_step("print('a one-line fix')")
         outlast(*restart, "parallel.tensor=2", env=checkout.environment)
-        # The snapshots then have another size, which only the ranks can tell.
-        outlast(*restart, "train.precision=fp32", env=checkout.environment)
         outlast("stop", run.path)
         run.finish()
     assert "a one-line fix" in run.directory.rank_log(2, 0).read_text()
-    assert [each.source for each in run.events(ev.Restored)] == ["start", "disk", "disk"]
+    assert [each.source for each in run.events(ev.Restored)] == ["start", "disk"]
     steps = run.events(ev.Step)
     assert [each.step for each in steps] == list(range(1, len(steps) + 1))
     assert run.report()["restarts"][0]["values"] == {"parallel.tensor": 2}

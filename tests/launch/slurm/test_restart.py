@@ -3,7 +3,7 @@ import pytest
 from outlast.run.journal import events as ev
 from support.checkout import Checkout
 from support.cluster import ClusterRun, start_cluster
-from support.runs import OUTLAST, TINY
+from support.runs import OUTLAST, SCRIPTS, TINY
 
 pytestmark = pytest.mark.slow
 
@@ -60,16 +60,28 @@ def test_new_code_takes_over_in_the_same_job_and_broken_code_does_not():
         assert run.until_training()[0] == successor
         assert "a one-line fix" in output_of(5)
         assert run.events(ev.Started)[-1].settings["train"]["gc_every_steps"] == 7
+        cluster.login(OUTLAST, "stop", run.path)
+        cluster.until_empty()
 
-        # A submission waits for the next job, which is queued anew for its other time limit.
+
+def test_an_unchanged_script_trains_on_while_its_next_job_is_staged():
+    with start_cluster(nodes=2) as cluster, ClusterRun(cluster) as run:
+        script = [SCRIPTS / "steps.py", cluster.work]
+
+        def stage(override, status=0):
+            arguments = run.arguments("slurm.queue_ahead=true", override, script=script)
+            return cluster.login(OUTLAST, "submit", *arguments, status=status)
+
+        run.submit("slurm.queue_ahead=true", script=script)
+        run.until_step()
         (waiting,) = run.until(lambda: cluster.jobs("pending"))
-        assert ask("submit", *run.arguments(*SETTINGS, "slurm.partition=none")).endswith("\n2")
-        assert ask("submit", *run.arguments(*SETTINGS, "slurm.time=77")).endswith("\n0")
-        (staged,) = run.events(ev.Staged)
+        assert "invalid partition" in stage("slurm.partition=none", status=2).lower()
+
+        stage("slurm.time=77")
         (replaced,) = run.until(lambda: set(cluster.jobs("pending")) - {waiting})
         assert cluster.jobs("pending") == [replaced]
         assert cluster.job(replaced, "TimeLimit") == "1:17:00"
-        assert run.events(ev.Launched)[-1].submission < staged.submission
-        assert run.status()["attempt"] == 5
+        assert [each.submission for each in run.events(ev.Staged)] == [2]
+        assert [each.submission for each in run.events(ev.Launched)] == [1]
         cluster.login(OUTLAST, "stop", run.path)
         cluster.until_empty()
