@@ -149,13 +149,13 @@ class SlurmSpareJobs:
         ]
 
     def _time_options(self) -> list[str]:
-        """Asks for as long as the main job lasts, and takes half if that lets it start sooner."""
+        """Asks for as long as the main job lasts. With --time-min, backfill gives the least."""
         left = self._own_record().seconds("TimeLeft")
         if left == math.inf:
             return []
         # An administrator may have given the main job more time than a new one can have.
         seconds = min(left + 60, self._main.seconds("TimeLimit"))
-        return [f"--time={math.ceil(seconds / 60)}", f"--time-min={math.ceil(seconds / 120)}"]
+        return [f"--time={math.ceil(seconds / 60)}"]
 
 
 def why_no_spare_jobs(settings: Settings, site: SiteConfig, *, is_batch: bool) -> str | None:
