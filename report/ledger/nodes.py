@@ -132,7 +132,9 @@ class NodeUsage:
         job = self.jobs[-1]
         if not self._active:  # the first attempt's nodes have been starting it all along
             job.first_active = self._active = active
-        for node in self._changed | (active.keys() ^ self._active.keys()):
+        # The simulator shares one dict between attempts on the same nodes, which may be thousands.
+        moved = set() if active is self._active else active.keys() ^ self._active.keys()
+        for node in self._changed | moved:
             if node in active:
                 self._assign(node, "active", at)
             elif job.last_change(node) in (None, "active"):
