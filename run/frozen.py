@@ -1,5 +1,6 @@
 """A run's code and settings, frozen in a numbered folder so that later edits cannot reach them."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -141,6 +142,20 @@ class FrozenRun:
     def _contents(self) -> Iterator[tuple[Path, os.stat_result]]:
         for path in (self.folder, *self.folder.rglob("*")):
             yield path, path.lstat()
+
+
+def remove_repeated_code(run: RunDirectory, newest: FrozenRun) -> None:
+    """Removes earlier local starts' copies of the code that `newest` has too.
+
+    So a run grows by one copy for each version of the code, and not for each start. A Slurm job's
+    folder stays whole, since a job may still run it.
+    """
+    code = newest.read_origin().software["code"]
+    for folder in set(run.frozen()) - {newest.folder, *run.submissions()}:
+        earlier = FrozenRun(folder)
+        with contextlib.suppress(UserError):  # another user's, or one that a kill cut short
+            if earlier.read_origin().software.get("code") == code:
+                shutil.rmtree(earlier.code, ignore_errors=True)
 
 
 def copy_code(folder: Path) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ...run.control.opening import open_run
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.frozen import FrozenRun
+from ...run.frozen import FrozenRun, remove_repeated_code
 from ...run.journal.events import AnyEvent, Ended, Notice
 from ...run.journal.writing import Observer, guarded
 from ...run.runtime.devices import choose_device
@@ -88,8 +88,10 @@ def supervise(
 
 def _freeze(settings: Settings, script: Sequence[str]) -> FrozenRun:
     """Freezes a local run as a job is, so that edits reach its ranks only by `outlast restart`."""
-    frozen = FrozenRun.next_of(RunDirectory.of(settings))
+    run = RunDirectory.of(settings)
+    frozen = FrozenRun.next_of(run)
     frozen.freeze(settings, script)
+    remove_repeated_code(run, frozen)
     return frozen
 
 

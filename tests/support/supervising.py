@@ -11,8 +11,10 @@ from outlast.launch.supervisor.services import Services
 from outlast.launch.supervisor.shutdown import GracefulShutdown
 from outlast.launch.waiting import Condition, Tasks
 from outlast.run.directory import RunDirectory
+from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.journal.writing import Journal
+from outlast.run.system.processes import ProcessId
 from outlast.run.workload import TRAINER
 
 
@@ -41,6 +43,9 @@ def supervising(settings, nodes, job=None):
         connect(connections, node, node)
     folder = RunDirectory.of(settings).journal
     with contextlib.closing(Journal(folder, 1, RunState(), events.append)) as journal:
+        journal.write(ev.Started(ev.VERSION, {}, ProcessId.current(), {}, "", []))
+        journal.sync()
+        events.clear()
         services = Services(settings, TRAINER, journal, connections.changes, Tasks(errors.append))
         yield SimpleNamespace(
             services=services,

@@ -64,7 +64,7 @@ def test_a_rewind_sets_later_checkpoints_aside(stopped):
         (["change", "optimizer.lr=3e-3"], "nothing would change"),
         (["change", "optimizer.lr="], "optimizer.lr=null"),
         (["change", "train.steps=100000000000000"], "train.steps"),
-        (["change", "run.seed=2"], "These can: optimizer.lr"),
+        (["change", "run.seed=2"], "These can be, from a step on: optimizer.lr"),
         (["change", "data.paths=[missing]"], "missing"),
         (["change"], "key=value"),
         (["save"], "neither running nor queued"),
