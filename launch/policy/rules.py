@@ -106,12 +106,12 @@ def arrange(
     """
     cluster, parallel = settings.cluster, settings.parallel
     free = [node for node in spares if node not in gone]
-    available = []
-    for node in active:
-        if node not in gone:
-            available.append(node)
-        elif free:
-            available.append(free.pop(0))
+    available = list(active)
+    for node in sorted(set(gone).intersection(active), key=active.index):
+        if free:
+            available[available.index(node)] = free.pop(0)
+        else:
+            available.remove(node)
     available += free
     for count in range(min(len(available), cluster.nodes), cluster.fewest_nodes - 1, -1):
         if count * cluster.ranks_per_node % parallel.replica_ranks == 0:
