@@ -170,7 +170,7 @@ class JobMover:
         if self._is_leaving():
             return
         now, prospects = clock.monotonic(), self._prospects()
-        patience = self._services.settings.slurm.save_seconds
+        timeout = self._services.settings.slurm.save_seconds
         if state == "cancelled":
             self._may_move = False
             await self._withdraw(move, "it was cancelled, so the run stays in this job")
@@ -180,8 +180,8 @@ class JobMover:
             await self._withdraw(move, "the run has all its nodes again")
         elif prospects and not is_worth_taking(prospects):
             await self._withdraw(move, "moving would no longer gain")
-        elif self._due_since is not None and now - self._due_since > patience:
-            await self._withdraw(move, f"the run could not save within {duration(patience)}")
+        elif self._due_since is not None and now - self._due_since > timeout:
+            await self._withdraw(move, f"the run could not save within {duration(timeout)}")
         elif move.wait_limit is not None:
             return
         elif state == "over_quota":

@@ -220,9 +220,9 @@ class Replenisher:
         """Acts on a job's clock, and on a node that must go while the run cannot do without it."""
         settings, pool, now = self._services.settings, self._pool, clock.monotonic()
         # It has as long for slurm.setup as for starting its agent.
-        patience = 2 * settings.watchdog.startup_seconds
-        if not spare.has_joined and now - spare.started_at > patience:
-            self._end(job, f"its agent did not join within {duration(patience)}", failed=True)
+        timeout = 2 * settings.watchdog.startup_seconds
+        if not spare.has_joined and now - spare.started_at > timeout:
+            self._end(job, f"its agent did not join within {duration(timeout)}", failed=True)
         if spare.admitted_at is None:
             return
         margin = min(settings.slurm.save_seconds, spare.limit_seconds / 2)

@@ -32,8 +32,6 @@ class GracefulShutdown:
     """The one owner of the run's stop. Other components report to it and read its properties."""
 
     def __init__(self, services: Services, job: Job | None) -> None:
-        self.only_the_save_failed = False
-        """The run ends for want of its last save, and the policy has not given up on it."""
         self._services = services
         self._job = job
         self._state = StopState.RUNNING
@@ -43,6 +41,7 @@ class GracefulShutdown:
         self._job_is_ending = False
         self._job_ends_at: float | None = None
         self._killed_script: str | None = None
+        self._only_the_save_failed = False
 
     @property
     def is_stopping(self) -> bool:
@@ -89,6 +88,11 @@ class GracefulShutdown:
     def killed_script(self) -> str | None:
         """Describes the kill, if a script ran out of time to save."""
         return self._killed_script
+
+    @property
+    def only_the_save_failed(self) -> bool:
+        """Whether the run ends for want of its last save, and the policy has not given up on it."""
+        return self._only_the_save_failed
 
     async def stops_within(self, seconds: float) -> bool:
         """Waits so long, but no longer than until the run is stopping. Gives whether it is."""
@@ -150,3 +154,11 @@ class GracefulShutdown:
     def note_killed_script(self, description: str) -> None:
         self._killed_script = description
         self._services.warn(description)
+
+    def note_failed_last_save(self) -> None:
+        """Call it when the run would have ended well, but its newest step is not on disk."""
+        self._only_the_save_failed = True
+
+    def note_recovering(self) -> None:
+        """Call it when the policy is to judge a failure after all, so that its decision stands."""
+        self._only_the_save_failed = False

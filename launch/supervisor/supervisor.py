@@ -121,7 +121,7 @@ class Supervisor:
                     why = self._attempt.judge()
                 if why is None or ended.state == "finished":
                     return ended
-                self._shutdown.only_the_save_failed = False
+                self._shutdown.note_recovering()
             why = await self._checks.investigate(why)
             if isinstance(why, PlannedRestart):
                 why = self._planner.with_all_evictions(why)
@@ -303,7 +303,7 @@ class Supervisor:
         if attempt.complete and workload.has_snapshots:
             due = self._state.step
         if self._saves.newest < due:
-            self._shutdown.only_the_save_failed = True
+            self._shutdown.note_failed_last_save()
             return ev.Ended("failed", self._saves.problem or f"step {due} was not saved")
         if not workload.stops_between_steps:
             return end_of_script(
