@@ -130,7 +130,11 @@ class Attempt:
         lost = {node: all_lost[node] for node in pool.active if node in all_lost}
         findings = {node: pool.findings.of(node) for node in pool.active}
         # A script that is asked to stop dies of the signal, unless it handles it.
-        deaths = [] if self._script_stop else list(self._deaths.values())
+        was_evicted = self._shutdown.departure and set(pool.evicted).intersection(pool.active)
+        got_sigterm = self._script_stop or (
+            was_evicted and not self._services.workload.stops_between_steps
+        )
+        deaths = [] if got_sigterm else list(self._deaths.values())
         suspicion = self.events.not_finite or self._suspicion
         return judge_ending(lost, findings, deaths, suspicion) or self._planned
 

@@ -128,6 +128,10 @@ class JobMonitor:
             spare_job = pool.spare_job_of(node)
             what = f"its job, {spare_job}, is being ended" if spare_job else "it is being shut down"
             pool.note_evicted([node], f"it got SIGTERM while the job goes on, so {what}")
+            # At once, since the script's ranks on that node have had the signal already.
+            can_swap = self._services.workload.stops_between_steps
+            if spare_job and node in pool.active and not can_swap:
+                shutdown.leave_job(PlannedRestart(f"spare job {spare_job} is ending", "preempted"))
         pool.note_drained(status.drained, len(pool.held))
         agents, here = self._services.state.agents, socket.gethostname()
         if any(agents[node].host == here for node in pool.evicted if node in agents):

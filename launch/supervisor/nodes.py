@@ -310,9 +310,13 @@ class NodePool:
         return [name for name, node in self._nodes.items() if node.is_evicted]
 
     def note_evicted(self, nodes: Iterable[str], message: str) -> None:
-        """Takes in the nodes that are about to go while the job goes on."""
-        severity: Severity = "swap" if self._services.workload.stops_between_steps else "exclude"
+        """Takes in the nodes that are about to go while the job goes on.
+
+        A script cannot be swapped. It has time to save only if the node is a spare job's.
+        """
         for node in nodes:
+            can_wait = self._services.workload.stops_between_steps or self.spare_job_of(node)
+            severity: Severity = "swap" if can_wait else "exclude"
             self._nodes[node].is_evicted = True
             finding = HealthFinding("evicted", severity, "node_lost", None, message)
             self.note_findings(node, [finding])

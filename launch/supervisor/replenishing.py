@@ -229,7 +229,10 @@ class Replenisher:
         if spare.ends_at - now < margin:
             self._vacate(spare, f"its job, {job}, ends within {duration(margin)}")
         is_going = spare.node in set(pool.evicted).intersection(pool.active, pool.fit)
-        if is_going and arrange(settings, pool.active, pool.evicted, pool.spares) is None:
+        if is_going and not self._services.workload.stops_between_steps:
+            why = f"spare job {job} is ending, and the script has to save first"
+            self._shutdown.leave_job(PlannedRestart(why, "preempted"))
+        elif is_going and arrange(settings, pool.active, pool.evicted, pool.spares) is None:
             why = f"spare job {job} is ending, and too few nodes would be left"
             self._shutdown.leave_job(PlannedRestart(why, "preempted"))
 

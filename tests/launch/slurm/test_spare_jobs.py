@@ -166,3 +166,19 @@ def test_slurm_stores_no_secret_and_jobs_end_by_themselves_if_nothing_is_left(cl
     cluster.login("scancel", small.job)
     cluster.until(lambda: cluster.spare_jobs() == [])
     assert [cluster.job(job, "State") for job in small.spare_jobs] == ["COMPLETED"] * 2
+
+
+def test_a_script_is_asked_to_save_when_the_spare_job_that_it_trains_in_ends(cluster):
+    run, on_n3 = ClusterRun(cluster), cluster.occupy("n3")
+    script = [cluster.work / "steps.py", cluster.work]
+    main = run.submit("cluster.nodes=2", "cluster.spares=1", script=script)
+    run.until_training()
+    cluster.login("scancel", on_n3)
+    assert until_joined(run, 1) == "n3"
+    cluster.do("kill", "n2")
+    assert run.until_training() == (main, ["n1", "n3"])
+    cluster.login("scancel", *cluster.spare_jobs("running"))
+    run.until(lambda: run.events(ev.Ended))
+    assert run.story() == [("node_lost", "swap"), ("preempted", "requeue")]
+    assert run.events(ev.Incident)[-1].planned
+    assert run.events(ev.Ended)[0].state == "queued"
