@@ -1,5 +1,7 @@
 """The steps that a run has made, and which of them still count after its rollbacks."""
 
+import math
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -57,6 +59,13 @@ class AttemptConstants:
         return replace(self, tokens=tokens, flops=flops, totals=totals)
 
 
+class PackedMetrics(msgspec.Struct, gc=False):
+    """A step's metrics in eight bytes each. Steps that have the same names share `names`."""
+
+    names: tuple[str, ...]
+    values: bytes
+
+
 class StepRecord(msgspec.Struct, gc=False):
     """One reported step. It is kept small, since there may be millions."""
 
@@ -74,6 +83,15 @@ class StepRecord(msgspec.Struct, gc=False):
     status: StepStatus = "kept"
     warm_up: float = 0.0
     """The part of `seconds` that counts as starting, if it is an attempt's first step."""
+    packed_metrics: PackedMetrics | None = None
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """What callbacks or a script recorded, with None for a value that was not finite."""
+        if not (packed := self.packed_metrics):
+            return {}
+        values = (None if math.isnan(value) else value for value in array("d", packed.values))
+        return dict(zip(packed.names, values, strict=True))
 
     @property
     def tokens(self) -> int:
@@ -150,6 +168,7 @@ class StepHistory:
         self._constants = self._changed_constants = AttemptConstants()
         self._undone: dict[int, StepRecord] = {}
         """Steps that a rollback undid and that have not been made again, by number."""
+        self._metric_names: dict[tuple[str, ...], tuple[str, ...]] = {}
 
     def begin_attempt(self, setup: Restored, ranks: int, clock_offset: float) -> None:
         totals = self._totals_for(setup.tokens_per_step)
@@ -170,6 +189,8 @@ class StepHistory:
         step = StepRecord(
             number, event.loss, seconds, event.t, event.attempt, productive, span, constants
         )
+        if event.metrics:
+            step.packed_metrics = self._packed(event.metrics)
         totals = constants.totals
         totals.steps += span
         totals.seconds += productive
@@ -179,6 +200,11 @@ class StepHistory:
         if self._undone:
             self._undone.pop(number, None)
         return step
+
+    def _packed(self, metrics: dict[str, float | None]) -> PackedMetrics:
+        names = tuple(metrics)
+        values = array("d", [math.nan if value is None else value for value in metrics.values()])
+        return PackedMetrics(self._metric_names.setdefault(names, names), values.tobytes())
 
     def _constants_for(self, tokens: int) -> AttemptConstants:
         """Gives the constants for a changed batch size, and reuses them for the steps after."""

@@ -18,6 +18,7 @@ from ..summary import wording
 from ..summary.schema import Report
 from .charts import compare_losses, run_charts
 from .marks import named
+from .metrics import metric_charts
 from .timeline import timeline
 
 # Together these keep a page under 5 MB.
@@ -64,5 +65,5 @@ def _run_variables(name: str, ledger: Ledger, report: Report) -> dict[str, Any]:
         "interventions": named(ledger.interventions),
         "evidence_limit": _EVIDENCE_CHARACTERS // max(len(shown), 1),
         "timeline": timeline(ledger, shown),
-        "charts": run_charts(ledger, shown),
+        "charts": run_charts(ledger, shown) + metric_charts(ledger),
     }

@@ -50,7 +50,7 @@ def run_charts(ledger: Ledger, incidents: Mapping[int, Interruption]) -> list[Ch
     rates = [_mfu(list(steps), _stride(ledger.kept_steps)) for _, steps in attempts]
     if top := max((mfu for line in rates for _, mfu in line), default=0):
         share = Axis(0, 1.1 * top, 0.01, "%")
-        charts.append(_chart("MFU by wall time", wall, share, {"kept": rates}, time_marks, {}))
+        charts.append(chart_of("MFU by wall time", wall, share, {"kept": rates}, time_marks, {}))
     return charts
 
 
@@ -81,8 +81,8 @@ def _loss_charts(
     one_line = [[step for steps in pieces["kept"] for step in steps]]
     by_attempt = pieces["kept"] if len(pieces["kept"]) < _MOST_PIECES else one_line
     return [
-        _chart("Loss by step", numbers, None, series(one_line, _number), step_marks, legend),
-        _chart("Loss by wall time", wall, None, series(by_attempt, _time), time_marks, legend),
+        chart_of("Loss by step", numbers, None, series(one_line, _number), step_marks, legend),
+        chart_of("Loss by wall time", wall, None, series(by_attempt, _time), time_marks, legend),
     ]
 
 
@@ -97,7 +97,7 @@ def compare_losses(ledgers: Mapping[str, Ledger]) -> Chart | None:
     last = max(ledger.steps.head for ledger in ledgers.values())
     if not series:
         return None
-    return _chart("Loss by step", Axis(0, last or 1), None, series, Marks({}, {}), legend)
+    return chart_of("Loss by step", Axis(0, last or 1), None, series, Marks({}, {}), legend)
 
 
 def _stride(steps: Sequence[StepRecord]) -> int:
@@ -134,7 +134,7 @@ def _mfu(steps: Sequence[StepRecord], stride: int) -> Points:
     return points
 
 
-def _chart(
+def chart_of(
     title: str,
     x: Axis,
     y: Axis | None,

@@ -3,6 +3,7 @@
 W&B cannot take a point back, so none is sent while a rollback may undo it.
 """
 
+import math
 from collections.abc import Iterator
 
 from ...run.journal import events as ev
@@ -22,7 +23,8 @@ class Curves:
     """
 
     def __init__(self) -> None:
-        self._held: dict[int, Values] = {}
+        self._held: dict[int, tuple[Values, Values]] = {}
+        """Each step's figures, and its recorded metrics."""
         self._held_validation: dict[int, Values] = {}
         self._sent: dict[int, int] = {}
         """For each step that was released, a hash of its loss, learning rate and tokens."""
@@ -37,7 +39,8 @@ class Curves:
         may_never_save = not run.workload.has_snapshots
         match event:
             case ev.Step():
-                self._held[event.step] = step_figures
+                metrics = {name: math.nan if x is None else x for name, x in event.metrics.items()}
+                self._held[event.step] = step_figures, metrics
                 if may_never_save and event.step - self._safe > 2 * _MOST_HELD_UNSAVED:
                     self._safe = event.step - _MOST_HELD_UNSAVED
             case ev.Evaluated():
@@ -61,14 +64,14 @@ class Curves:
 
     def _release(self, through: int) -> Iterator[Values]:
         for step in sorted(step for step in self._held if step <= through):
-            figures = self._held.pop(step)
+            figures, metrics = self._held.pop(step)
             digest = hash(tuple(map(figures.get, ("loss", "lr", "tokens"))))
             if step in self._sent:
                 if self._sent[step] == digest:
                     continue
                 self._branch_at(step)
             self._sent[step] = digest
-            yield self._row("train", step, figures)
+            yield self._row("train", step, figures) | self._row("metrics", step, metrics)
         for step in sorted(step for step in self._held_validation if step <= through):
             losses = self._held_validation.pop(step)
             if step > self._last_validated:

@@ -19,6 +19,7 @@ PLOTS = {
         "Learning rate": f"train/lr{_BRANCHES}",
         "Step, with rollbacks": "live/step",
     },
+    "Recorded metrics": {"All metrics": "metrics/.*"},
     "Norms by layer": {"Gradients": "gradient_norm/.*", "Weights": "weight_norm/.*"},
     "Speed": {
         "Tokens per second": "live/tokens_per_second",

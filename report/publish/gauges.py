@@ -17,6 +17,8 @@ class Gauges:
         """When the last event was written."""
         self.step: dict[str, float] = {}
         """The last step's figures, less those that it did not report."""
+        self.metrics: dict[str, float | None] = {}
+        """The last value of each recorded metric, which may be from an earlier step."""
         self.saved: ev.Saved | None = None
         self.validation: dict[str, float] = {}
         self.readings: dict[str, dict[str, float]] = {}
@@ -31,6 +33,7 @@ class Gauges:
         match event:
             case ev.Step():
                 self.step = self._step_figures(event)
+                self.metrics |= event.metrics
             case ev.Started():
                 self.readings = {}
             case ev.Saved():
@@ -42,6 +45,7 @@ class Gauges:
                 self._schedule = TrainingSchedule.of(settings, self.run)
             case ev.Rewound():
                 self.step = {}
+                self.metrics = {}
                 self.validation = {}
             case ev.Evaluated():
                 self.validation = event.losses

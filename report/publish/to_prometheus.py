@@ -1,5 +1,6 @@
 """Serves the run's present figures, and each node's, for Prometheus to scrape."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import get_args
@@ -109,6 +110,8 @@ class RunCollector(Collector):
         yield self._family("time_seconds", "Where the wall time went", ["category"], spent)
         losses = {(name,): loss for name, loss in gauges.validation.items()}
         yield self._family("validation_loss", "Loss in the last evaluation", ["set"], losses)
+        metrics = {(name,): math.nan if x is None else x for name, x in gauges.metrics.items()}
+        yield self._family("metric", "The last value of a recorded metric", ["name"], metrics)
         failures = ledger.failures_by_cause()
         causes = {(cause,): failures[cause] for cause in get_args(Cause)}
         yield self._family("failures_total", "Unplanned interruptions", ["cause"], causes)

@@ -227,6 +227,7 @@ def step_fields(step: StepRecord) -> schema.StepFields:
         "tokens_per_second": speed.tokens_per_second,
         "mfu": speed.mfu,
         "device": step.device,
+        "metrics": step.metrics,
     }
 
 

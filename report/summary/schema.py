@@ -244,6 +244,7 @@ class StepFields(TypedDict):
     tokens_per_second: float | None
     mfu: float | None
     device: str | None
+    metrics: dict[str, float | None]
 
 
 class PolicyResult(TypedDict):

@@ -199,6 +199,8 @@ class Step(Event, tag="step"):
     """Whether a memory snapshot of this step was begun."""
     tokens: Whole | None = None
     """Set where a change of batch has made it differ from `Restored.tokens_per_step`."""
+    metrics: dict[str, float | None] = {}
+    """What callbacks or a script recorded, by name. None stands for NaN or infinity."""
 
 
 class Suspended(Event, tag="suspended"):

@@ -1,6 +1,8 @@
 """One journal gives the same figures in every place that shows them."""
 
+import html
 import json
+import math
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
@@ -10,6 +12,7 @@ from outlast.report.live import LiveReport
 from outlast.report.publish.to_prometheus import RunCollector
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
+from outlast.run.journal.metrics import storable
 from support import in_process
 from support.journals import Story, running
 from support.wandb_file import OfflineRun, curve
@@ -69,10 +72,14 @@ class Places:
         collector, registry = RunCollector(RunDirectory(folder)), CollectorRegistry()
         registry.register(collector)
         collector.catch_up()
+        families = text_string_to_metric_families(generate_latest(registry).decode())
+        samples = [sample for family in families for sample in family.samples]
         self.prometheus = {
             sample.labels.get("category", sample.name.removeprefix("outlast_")): sample.value
-            for family in text_string_to_metric_families(generate_latest(registry).decode())
-            for sample in family.samples
+            for sample in samples
+        }
+        self.scraped_metrics = {
+            each.labels["name"]: each.value for each in samples if each.name == "outlast_metric"
         }
 
     def _print(self, *arguments):
@@ -158,3 +165,25 @@ def test_what_an_untracked_script_does_not_tell_is_unknown_everywhere(tmp_path, 
     assert all("steps lost unknown" in text for text in (" ".join(shown.text.split()), shown.page))
     assert shown.wandb.summary()["run/ettr_is_upper_bound"] == 1
     assert shown.prometheus["ettr_is_upper_bound"] == 1
+
+
+def test_a_recorded_metric_reaches_every_place_under_its_own_name(tmp_path, outlast, capsys):
+    odd = '<b onclick="x">a/\\ü {{ 7*7 }}'
+    story = running().train(6).fail(4).launch(5).restore(4, 1).train(4).end()
+    for step in (event for event in story.events if isinstance(event, ev.Step)):
+        recorded = {"loss": 100.0 * step.attempt + step.step, "huge": (-1) ** step.step * 1e308}
+        recorded |= {odd: 2.0} if step.step == 3 else {"broken": math.inf}
+        step.metrics = storable(recorded)
+    shown = Places(story, tmp_path / "run", outlast, capsys)
+
+    kept = [(n, (100 if n <= 4 else 200) + n) for n in range(1, 9)]
+    assert [(each["step"], each["metrics"]["loss"]) for each in shown.steps] == kept
+    assert shown.steps[2]["metrics"][odd] == 2 and shown.steps[0]["metrics"]["broken"] is None
+    assert curve(shown.wandb.history, "metrics/loss") == kept
+    assert curve(shown.wandb.history, f"metrics/{odd}") == [(3, 2)]
+    assert curve(shown.wandb.history, "train/loss") == [(n, 1 / n) for n in range(1, 9)]
+    assert math.isnan(shown.scraped_metrics.pop("broken"))
+    assert shown.scraped_metrics == {"loss": 208, "huge": 1e308, odd: 2}
+    assert shown.prometheus["loss"] == 1 / 8
+    assert "<b onclick" not in shown.page and f"Metric {odd}" in html.unescape(shown.page)
+    assert "Metric loss" in shown.page and "Metric huge" in shown.page

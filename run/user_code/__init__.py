@@ -1,0 +1,1 @@
+"""Users' own code: classes that settings name, and the copies of them that a run keeps."""
