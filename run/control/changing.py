@@ -1,6 +1,6 @@
 """Checks a change of settings against the run's past."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..data import check_data
@@ -11,7 +11,7 @@ from ..requests import Change
 from ..runtime.mounts import require_mounted
 from ..schedule import TrainingSchedule
 from ..schedule.learning_rate import learning_rate
-from ..schedule.values import SCHEDULE, dotted, with_values
+from ..schedule.values import CHANGEABLE, SCHEDULE, dotted, with_values
 from ..settings import Settings
 from ..settings.rules import broken_rules
 
@@ -21,7 +21,11 @@ class NoChange(UserError):
 
 
 def plan_change(
-    schedule: TrainingSchedule, made: int, change: Change, data: Callable[[], DataRecord]
+    schedule: TrainingSchedule,
+    made: int,
+    change: Change,
+    data: Callable[[], DataRecord],
+    allowed: Sequence[str] = CHANGEABLE,
 ) -> Changed:
     """Checks a change, and gives its event or raises UserError with a way out.
 
@@ -40,7 +44,7 @@ def plan_change(
         raise UserError(f"a change from step {step}: {why}. It can begin at {steps}.{back}")
     before = schedule.at(step)
     values = _cool_down(before, step, change.cool_down) | change.values
-    old, new = dotted(before), dotted(with_values(before, values))
+    old, new = dotted(before), dotted(with_values(before, values, allowed))
     changed = Changed(step, {key: new[key] for key in values if new[key] != old[key]})
     if not changed.values:
         raise NoChange(f"step {step} has these settings already, so nothing would change")
@@ -53,6 +57,9 @@ def plan_change(
         changed.data = check_data(after.at(step), record)
         require_mounted(schedule.base, after.at(step).data.all_paths)
         _check_sources(after, record)
+    if "train.seq_len" in changed.values:
+        for blend in [after.at(step), *(s.settings for s in after.blends if s.first_step > step)]:
+            check_data(blend, data().including(blend))
     return changed
 
 

@@ -16,6 +16,7 @@ from ..journal.reading import read_state
 from ..journal.state import RunState
 from ..requests import Rewind
 from ..schedule import TrainingSchedule
+from ..schedule.values import context_of
 
 
 def require_checkpoint(
@@ -43,6 +44,11 @@ def plan_rewind(
     """Checks a rewind, and gives its event or raises UserError. It writes nothing."""
     if rewind.step:  # step 0 is the initial weights, which need none
         require_checkpoint(checkpoints, rewind.step)
+    if context_of(schedule.at(rewind.step + 1)) != context_of(schedule.base):
+        raise UserError(
+            f"step {rewind.step + 1} had another sequence length or RoPE, in the run that this one "
+            "was forked from. Rewind or fork that run."
+        )
     if rewind.skip is None:
         return Rewound(rewind.step, attempt)
     first, last = rewind.skip

@@ -239,7 +239,11 @@ def _with_present_files(settings: Settings, state: RunState, record: DataRecord)
 def _blends(settings: Settings, state: RunState) -> list[Settings]:
     """Gives each blend's settings. The run's own come first, even if replaced from step 1."""
     spans = TrainingSchedule.of(settings, state).blends
-    return [settings, *(span.settings for span in spans if span.settings.data != settings.data)]
+    # A fork's first blend was read at its source's length, and may be too small for its own.
+    train = settings.train.model_copy(update={"seq_len": spans[0].settings.train.seq_len})
+    first = settings.model_copy(update={"train": train})
+    later = (span.settings for span in spans)
+    return [first, *(s for s in later if (s.data, s.train.seq_len) != (first.data, train.seq_len))]
 
 
 def _paths(settings: Settings, state: RunState) -> set[tuple[str, ...]]:

@@ -6,12 +6,13 @@ Nothing here depends on what has been run, so a recovery meets each change at th
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from ..journal.events import Changed, Skipped
 from ..journal.state import RunState
 from ..settings import Settings
-from .values import dotted, with_values
+from .values import CHANGEABLE, CONTEXT, context_of, dotted, with_values
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Span:
     settings: Settings
     trained_before: int
     """The samples that were trained on before it, not counting skipped ones."""
+    tokens_before: int
 
 
 class TrainingSchedule:
@@ -29,12 +31,15 @@ class TrainingSchedule:
 
     A run reads one endless stream of samples, in order. A `Changed` edit begins a span with other
     settings, and a `Skipped` edit leaves a gap in the stream.
+
+    A fork's `base` has the sequence length, RoPE and batch that it trains with. An edit at step 1
+    gives the source's steps theirs, so ask `at` about the past.
     """
 
     def __init__(self, base: Settings, edits: Sequence[Changed | Skipped] = ()) -> None:
         self.base = base
         self.edits = list(edits)
-        self.spans = [Span(1, base, 0)]
+        self.spans = [Span(1, base, 0, 0)]
         self._skipped: list[range] = []
         values: dict[int, dict[str, Any]] = {}
         # In the journal's order, since a skip means the samples that its steps had at the time.
@@ -78,6 +83,12 @@ class TrainingSchedule:
             span.trained_before + (steps + 1 - span.first_step) * span.settings.train.global_batch
         )
 
+    def tokens(self, steps: int) -> int:
+        """Counts the tokens in the first `steps` steps."""
+        span = self._span(steps + 1)
+        samples = self.trained(steps) - span.trained_before
+        return span.tokens_before + samples * span.settings.train.seq_len
+
     def samples(self, step: int) -> list[int]:
         """Gives the positions of the step's batch in the run's stream of samples."""
         return list(map(self._in_stream, range(self.trained(step - 1), self.trained(step))))
@@ -88,10 +99,13 @@ class TrainingSchedule:
 
     @property
     def blends(self) -> list[Span]:
-        """The spans with which another blend of sources begins."""
-        before = [None, *(span.settings.data.paths for span in self.spans)]
-        pairs = zip(self.spans, before, strict=False)
-        return [span for span, paths in pairs if span.settings.data.paths != paths]
+        """The spans with which another blend of sources, sequence length or RoPE begins."""
+        return [
+            next(spans)
+            for _, spans in groupby(
+                self.spans, lambda span: (span.settings.data.paths, context_of(span.settings))
+            )
+        ]
 
     def _span(self, step: int) -> Span:
         following = bisect_right(self.spans, max(step, 1), key=lambda span: span.first_step)
@@ -99,11 +113,12 @@ class TrainingSchedule:
 
     def _lay_out(self, values: dict[int, dict[str, Any]]) -> None:
         """Rebuilds the spans from the values that change at each step."""
-        self.spans = [Span(1, self.base, 0)]
+        self.spans = [Span(1, self.base, 0, 0)]
         for step in sorted(values):
             if step > self.last_step + 1:  # the run has been cut short before it
                 break
-            span = Span(step, with_values(self.at(step), values[step]), self.trained(step - 1))
+            settings = with_values(self.at(step), values[step], (*CHANGEABLE, *CONTEXT))
+            span = Span(step, settings, self.trained(step - 1), self.tokens(step - 1))
             if span.settings != self.at(step):
                 self.spans = [*(each for each in self.spans if each.first_step < step), span]
 

@@ -29,6 +29,8 @@ CHANGEABLE = (
     "data.paths",
     "numerics.norms_every_steps",
 )
+# Ranks are built for one value of each, so only a fork changes these: a long-context stage.
+CONTEXT = ("train.seq_len", "model.rope_theta", "model.rope_scaling")
 # These say how a run is watched and saved, and never what it trains. They change at once, and not
 # from a step on. The same holds for them: none may name a command or a place to write.
 OPERATIONAL = (
@@ -60,10 +62,17 @@ def dotted(settings: Settings) -> dict[str, Any]:
     return dict(flatten(settings.model_dump(mode="json")))
 
 
+def context_of(settings: Settings) -> dict[str, Any]:
+    """Gives the sequence length and RoPE by dotted key, as `dotted` does."""
+    scaling = settings.model.rope_scaling
+    values = settings.train.seq_len, settings.model.rope_theta, scaling and scaling.model_dump()
+    return dict(zip(CONTEXT, values, strict=True))
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and key != "data.paths":
+        if isinstance(value, dict) and key not in ("data.paths", "model.rope_scaling"):
             yield from flatten(value, f"{key}.")
         else:
             yield key, value
@@ -75,6 +84,8 @@ def with_values(
     """Gives the settings with these dotted values, or raises UserError for one that is refused."""
     tree = settings.model_dump(mode="json")
     for key, value in values.items():
+        if key not in allowed and key.startswith(CONTEXT):
+            raise UserError(f"{show(key)} cannot be changed within a run. `outlast fork` takes it.")
         if key not in allowed:
             raise UserError(
                 f"{show(key)} cannot be changed like this. These can be, from a step on: "
