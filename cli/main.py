@@ -8,7 +8,7 @@ import typer
 
 from ..run.errors import UserError
 from ..run.system.logs import configure_logging, log
-from . import before, follow, investigate, steer, train, weights
+from . import before, evaluate, follow, investigate, steer, train, weights
 
 # The groups of `outlast --help`. Each has a module, and each command is a function in it.
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -33,7 +33,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         investigate.nodes,
         investigate.topology,
     ],
-    "Weights": [weights.checkpoints, weights.export, weights.sample],
+    "Weights": [weights.checkpoints, weights.export, weights.sample, evaluate.score],
 }
 # A host whose ranks run in containers may be installed without these.
 _ONLY_IN_THE_IMAGE = {"torch", "megatron", "triton"}

@@ -96,6 +96,13 @@ class Rewind(_Request, frozen=True):
     skip: tuple[StepNumber, StepNumber] | None = None
 
 
+class Score(_Request, frozen=True):
+    """Asks for scores of a step's checkpoint to be recorded, by name."""
+
+    step: StepNumber
+    scores: dict[str, float]
+
+
 Request = (
     Save
     | RecordNorms
@@ -108,6 +115,7 @@ Request = (
     | DumpStacks
     | Restart
     | Stage
+    | Score
 )
 
 

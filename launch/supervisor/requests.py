@@ -8,6 +8,7 @@ from typing import Literal, NoReturn
 
 from ...run import requests
 from ...run.control.applying import EditApplier
+from ...run.control.scoring import record_scores
 from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.link import messages as rank
@@ -233,6 +234,8 @@ class RequestHandler:
                 return self.operations.pursue(each.asked)
             case requests.Restart() | requests.Stage():
                 return self.versions.take_answer(each.asked.name)
+            case requests.Score():
+                return record_scores(services.journal, each.asked, request)
             case requests.StopJob():
                 this_job = state.started.job if state.started else None
                 if not self._shutdown.can_requeue or request.job not in (None, this_job):

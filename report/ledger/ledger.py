@@ -11,6 +11,7 @@ from ...run.directory import RunDirectory
 from ...run.journal import events as ev
 from ...run.journal.reading import read_events
 from ...run.journal.state import RunState
+from .evaluations import Evaluations
 from .interruptions import Downtime, Interruption
 from .interventions import Intervention
 from .nodes import NodeUsage
@@ -39,6 +40,8 @@ class Ledger:
         self.time = TimeAccount()
         self.sizes = Sizes()
         self.steps = StepHistory(self.sizes.totals_for)
+        self.validation = Evaluations(self.steps)
+        self.scores = Evaluations(self.steps)
         self.nodes = NodeUsage()
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
@@ -159,6 +162,10 @@ class Ledger:
                 self.state = "unfinished"
             case ev.Ended():
                 self.state = event.state
+            case ev.Evaluated():
+                self.validation.add(event.step, event.losses)
+            case ev.Scored():
+                self.scores.add(event.step, event.scores)
             case ev.Rewound():
                 self._rewind(event)
             case ev.Forked():
@@ -313,6 +320,8 @@ class Ledger:
 
     def _rewind(self, event: ev.Rewound) -> None:
         self._discount_warm_up()
+        self.validation.discard_after(event.step)
+        self.scores.discard_after(event.step)
         discarded = self.steps.discard_after(event.step)
         seconds = sum(step.productive for step in discarded)
         self.time.move(seconds, "productive", "discarded")

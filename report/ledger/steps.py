@@ -84,6 +84,8 @@ class StepRecord(msgspec.Struct, gc=False):
     warm_up: float = 0.0
     """The part of `seconds` that counts as starting, if it is an attempt's first step."""
     packed_metrics: PackedMetrics | None = None
+    grad_norm: float | None = None
+    lr: float | None = None
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -189,6 +191,7 @@ class StepHistory:
         step = StepRecord(
             number, event.loss, seconds, event.t, event.attempt, productive, span, constants
         )
+        step.grad_norm, step.lr = event.grad_norm, event.lr
         if event.metrics:
             step.packed_metrics = self._packed(event.metrics)
         totals = constants.totals

@@ -20,6 +20,7 @@ from .charts import compare_losses, run_charts
 from .marks import named
 from .metrics import metric_charts
 from .timeline import timeline
+from .training import compare_evaluations, training_charts
 
 # Together these keep a page under 5 MB.
 _SHOWN_INCIDENTS = 500
@@ -50,6 +51,7 @@ def render_page(ledgers: Mapping[str, Ledger], reports: Mapping[str, Report]) ->
         runs=[_run_variables(name, ledger, reports[name]) for name, ledger in ledgers.items()],
         table=wording.comparison(reports) if several else None,
         losses=compare_losses(ledgers) if several else None,
+        evaluations=compare_evaluations(reports) if several else [],
     )
 
 
@@ -65,5 +67,9 @@ def _run_variables(name: str, ledger: Ledger, report: Report) -> dict[str, Any]:
         "interventions": named(ledger.interventions),
         "evidence_limit": _EVIDENCE_CHARACTERS // max(len(shown), 1),
         "timeline": timeline(ledger, shown),
-        "charts": run_charts(ledger, shown) + metric_charts(ledger),
+        "charts": [
+            *run_charts(ledger, shown),
+            *training_charts(ledger, report),
+            *metric_charts(ledger),
+        ],
     }

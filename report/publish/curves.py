@@ -26,6 +26,7 @@ class Curves:
         self._held: dict[int, tuple[Values, Values]] = {}
         """Each step's figures, and its recorded metrics."""
         self._held_validation: dict[int, Values] = {}
+        self._held_scores: dict[int, Values] = {}
         self._sent: dict[int, int] = {}
         """For each step that was released, a hash of its loss, learning rate and tokens."""
         self._last_validated = -1
@@ -45,11 +46,13 @@ class Curves:
                     self._safe = event.step - _MOST_HELD_UNSAVED
             case ev.Evaluated():
                 self._held_validation[event.step] = event.losses
+            case ev.Scored():
+                self._held_scores.setdefault(event.step, {}).update(event.scores)
             case ev.Restored():
                 self._safe = event.step if event.source == "disk" else min(self._safe, event.step)
             case ev.Rewound() | ev.Forked():
                 self._safe = event.step
-                for held in (self._held, self._held_validation):
+                for held in (self._held, self._held_validation, self._held_scores):
                     for step in [step for step in held if step > event.step]:
                         del held[step]
             case ev.Saved():
@@ -77,6 +80,8 @@ class Curves:
             if step > self._last_validated:
                 self._last_validated = step
                 yield self._row("validation", step, losses)
+        for step in sorted(step for step in self._held_scores if step <= through):
+            yield self._row("scores", step, self._held_scores.pop(step))
 
     def _branch_at(self, step: int) -> None:
         self._branch += 1

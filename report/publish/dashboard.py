@@ -15,6 +15,7 @@ PLOTS = {
         "Loss, up to the last checkpoint": f"train/loss{_BRANCHES}",
         "Loss, as it happened": "live/loss",
         "Validation loss": "validation/.*",
+        "Milestones' scores": "scores/.*",
         "Gradient norm": f"train/grad_norm{_BRANCHES}",
         "Learning rate": f"train/lr{_BRANCHES}",
         "Step, with rollbacks": "live/step",

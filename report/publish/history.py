@@ -19,7 +19,7 @@ from .gauges import Gauges
 
 STEP_AXIS, TIME_AXIS = "train/step", "run/hours"
 AXES = {
-    **dict.fromkeys(["train", "validation", "metrics"], STEP_AXIS),
+    **dict.fromkeys(["train", "validation", "scores", "metrics"], STEP_AXIS),
     **dict.fromkeys(["live", "run", "time", "checkpoint", "cluster", "node"], TIME_AXIS),
     **dict.fromkeys(["gradient_norm", "weight_norm"], TIME_AXIS),
 }

@@ -35,6 +35,7 @@ _LONGEST_TITLE = 63
 _LONGEST_TEXT = 4000
 _ALERT_LEVELS: dict[AlertKind, str] = {"failed": "ERROR", "finished": "INFO"}
 _ROWS_BETWEEN_WAITS = 1000
+_RIVAL_SECONDS = 120.0
 
 Announce = Callable[[str], None]
 Follow = Literal["nothing", "job", "run"]
@@ -83,6 +84,14 @@ def publish_run(
             time.sleep(_POLL_SECONDS)
         upload.finish(alive)
     return upload.history.gauges.run.known_step
+
+
+def publish_when_free(run: RunDirectory, settings: Wandb, mode: Mode, announce: Announce) -> None:
+    """Publishes once, after a wait for any other publisher, such as an ending job's."""
+    deadline = time.monotonic() + _RIVAL_SECONDS
+    while publisher_lock(run, mode).rival() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    publish_run(run, settings, mode, "nothing", announce)
 
 
 def run_id(starts: list[ev.Started]) -> str:

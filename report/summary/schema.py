@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from ...run.journal.causes import Cause
 from ...run.journal.events import Action, Ending
+from ..ledger.evaluations import Curves
 from ..ledger.starts import Phase
 from ..ledger.time_account import Category
 
@@ -207,6 +208,10 @@ class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     steps: int | None
     tokens: int | None
     loss: float | None
+    grad_norm: float | None
+    lr: float | None
+    validation: Curves
+    scores: Curves
     wall_seconds: float
     seconds: dict[Category, float]
     stopped_seconds: float
@@ -238,6 +243,8 @@ class StepFields(TypedDict):
 
     step: int
     loss: float | None
+    grad_norm: float | None
+    lr: float | None
     seconds: float
     ended_at: float
     attempt: int

@@ -5,6 +5,7 @@ import textwrap
 from ...run.progress import incident_and_action
 from ...run.text import duration, percent, si
 from ..ledger import Ledger
+from ..ledger.evaluations import Curves
 from . import wording
 from .figures import build_report
 from .schema import Report
@@ -13,6 +14,7 @@ _SHOWN_INCIDENTS = 5
 _SHOWN_INTERVENTIONS = 5
 _SHOWN_STARTS = 5
 _SHOWN_RECOVERIES = 3
+_SHOWN_CURVES = 20
 _WIDTH = 100
 _INDENT = 11
 
@@ -51,7 +53,9 @@ def figure_rows(report: Report) -> dict[str, list[str]]:
         steps = f"{report['steps']:,}; since the fork, {report['steps'] - fork['step']:,}{tokens}"
     return {
         "steps": [steps],
-        "loss": [] if report["loss"] is None else [f"{report['loss']:.4f}"],
+        "loss": _loss(report),
+        "validation": _latest(report["validation"]),
+        "scores": _latest(report["scores"]),
         "speed": _speed(report),
         "MFU": _mfu(report),
         "goodput": _goodput(report),
@@ -77,6 +81,29 @@ def table_text(table: list[list[str]]) -> str:
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
     )
+
+
+def _loss(report: Report) -> list[str]:
+    if report["loss"] is None:
+        return []
+    line = f"{report['loss']:.4f}"
+    if report["grad_norm"] is not None:
+        line += f"; gradient norm {report['grad_norm']:.3g}"
+    if report["lr"] is not None:
+        line += f"; learning rate {report['lr']:.3g}"
+    return [line]
+
+
+def _latest(curves: Curves) -> list[str]:
+    """Gives each curve's last value, with a line for each step at which some end."""
+    by_step: dict[int, list[str]] = {}
+    for name, curve in list(curves.items())[:_SHOWN_CURVES]:
+        step, value = curve[-1]
+        by_step.setdefault(step, []).append(f"{name} {value:.4f}")
+    lines = [f"{', '.join(values)} (step {step:,})" for step, values in by_step.items()]
+    if len(curves) > _SHOWN_CURVES:
+        lines.append(f"… {len(curves) - _SHOWN_CURVES:,} more, which --json lists")
+    return lines
 
 
 def _speed(report: Report) -> list[str]:

@@ -1,8 +1,9 @@
 """The words for a run's figures, which the text summary and the HTML page share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ...run.text import duration, percent, plural, si
+from ..ledger.evaluations import Curves
 from ..ledger.starts import PHASES
 from ..ledger.time_account import Category
 from .schema import MttfFields, RecoveryFields, Report, StartFields
@@ -178,13 +179,19 @@ def advice(report: Report) -> str:
 def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
     """Gives a table with a column for each run, headings first."""
 
-    def cells(report: Report) -> dict[str, str]:
+    evaluations = {
+        **_evaluation_rows("validation", [report["validation"] for report in runs.values()]),
+        **_evaluation_rows("score", [report["scores"] for report in runs.values()]),
+    }
+
+    def cells(column: int, report: Report) -> dict[str, str]:
         wall, spent = report["wall_seconds"], report["seconds"]
         at_most = "at most " if report["ettr_is_upper_bound"] else ""
         return {
             "steps": steps(report["steps"]),
             "tokens": "unknown" if report["tokens"] is None else si(report["tokens"]),
             "loss": "-" if report["loss"] is None else f"{report['loss']:.4f}",
+            **{name: row[column] for name, row in evaluations.items()},
             "wall time": duration(wall),
             "goodput": goodput(report),
             "ETTR": at_most + percent(report["ettr"]),
@@ -204,5 +211,25 @@ def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
             },
         }
 
-    columns = [cells(report) for report in runs.values()]
+    columns = [cells(column, report) for column, report in enumerate(runs.values())]
     return [["", *runs], *([name, *(each[name] for each in columns)] for name in columns[0])]
+
+
+def _evaluation_rows(kind: str, runs: Sequence[Curves]) -> dict[str, list[str]]:
+    """Gives the runs' values at the last step that they share, and at their own if that is later.
+
+    A run that has trained for longer would otherwise seem the better one.
+    """
+    rows = {}
+    for name in dict.fromkeys(name for curves in runs for name in curves):
+        lines = [dict(curves.get(name, [])) for curves in runs]
+        shared = max(set.intersection(*(set(line) for line in lines if line)), default=None)
+        if shared is not None:
+            rows[f"{kind} {name}, step {shared:,}"] = [
+                f"{line[shared]:.4f}" if line else "-" for line in lines
+            ]
+        if any(max(line) != shared for line in lines if line):
+            rows[f"{kind} {name}, latest"] = [
+                f"{line[max(line)]:.4f} (step {max(line):,})" if line else "-" for line in lines
+            ]
+    return rows

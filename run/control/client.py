@@ -15,7 +15,7 @@ from .. import requests
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal.pulse import read_pulse
-from ..journal.reading import read_state
+from ..journal.reading import epochs, read_state
 from ..journal.state import RunState
 from ..pretrained.copies import load_stored_settings
 from ..saving.readers import readers_after
@@ -26,9 +26,11 @@ from ..system.files import is_there
 from ..system.logs import log
 from .offline import apply_requests_offline
 from .opening import refuse_shared_checkpoints
+from .scoring import check_scores, record_scores_offline
 
 _ANSWER_POLL_SECONDS = 0.1
 _STOP_POLL_SECONDS = 0.2
+_RIVAL_POLL_SECONDS = 0.5
 
 
 def current_settings(run: RunDirectory, state: RunState) -> Settings:
@@ -108,6 +110,34 @@ class RequestClient:
                 raise UserError(f"{run.root} ended before it could do that")
             if self._is_mine():
                 self._apply_offline(name, request, state)
+        return self._reply(name)
+
+    def send_scores(self, request: requests.Score) -> Reply:
+        """Leaves scores, and sees them into the journal unless the run is between two jobs.
+
+        Several milestones' jobs may end together after the run has. One of them then gets the
+        journal, and records the scores of all.
+        """
+        run = self.run
+        check_scores(read_state(run.journal), request.step, request.scores)
+        refuse_shared_checkpoints(run)
+        name = requests.leave(run, request)
+        while True:
+            claimed = epochs(run.journal)
+            self._wait_for_answer(run.requests / name)
+            state = read_state(run.journal)
+            if name in state.answers or not is_there(run.requests / name):
+                break
+            if self._is_mine() and self._is_offline(state):
+                try:
+                    record_scores_offline(run, current_settings(run, state))
+                    break
+                except UserError:
+                    if not self._is_live() and epochs(run.journal) == claimed:
+                        raise
+                time.sleep(_RIVAL_POLL_SECONDS)
+            elif not self._is_live() and epochs(run.journal) == claimed:
+                break
         return self._reply(name)
 
     def stop(self) -> StopResult:

@@ -217,6 +217,14 @@ class Evaluated(Event, tag="evaluated"):
     seconds: float
 
 
+class Scored(Event, tag="scored"):
+    """Someone has scored the checkpoint of `step`, as a milestone's job does."""
+
+    step: Whole
+    scores: dict[str, Real]
+    by: str = ""
+
+
 class Norms(Event, tag="norms"):
     """Each weight's and gradient's Euclidean norm was measured. Gradients are before clipping."""
 
@@ -412,6 +420,7 @@ AnyEvent = (
     | Step
     | Suspended
     | Evaluated
+    | Scored
     | Norms
     | Traced
     | Saved

@@ -212,6 +212,7 @@ class RunState:
                 self.restored = event
                 self.recent.restore(event)
                 self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
+                self.evaluated_step = min(self.evaluated_step, event.step)
                 self.software |= event.software
             case ev.Incident():
                 self._apply_incident(event)

@@ -30,6 +30,7 @@ class Page(HTMLParser):
 
 def test_whatever_a_log_or_a_name_says_stays_text_and_nothing_is_fetched():
     story = running().train(9).fail(1, nodes=[MARKUP], evidence=[MARKUP])
+    story.add(ev.Evaluated(9, {MARKUP: 2.0}, 0)).add(ev.Scored(9, {MARKUP: 0.5}))
     page = Page({MARKUP: story, "other": running().train(3)})
     assert page.text.count(MARKUP) >= 4
     assert not {"script", "img", "link", "iframe"} & {tag for tag, _ in page.tags}

@@ -89,6 +89,7 @@ def test_bad_input_is_named(settings, outlast, tmp_path):
 def test_every_plot_of_the_dashboard_finds_curves(settings, server, api_key, outlast):
     names = "hottest_celsius power_watts throttled_gpus ecc_corrected ecc_uncorrected"
     run = ScriptedRun(settings).launch().train(5).write(ev.Evaluated(5, {"web": 2.0}, 0.0))
+    run.write(ev.Scored(5, {"arc": 0.5}))
     run.write(ev.NodeHealth({"node0": dict.fromkeys(names.split(), 1)}))
     run.write(ev.Norms(5, {"lm_head.weight": 1.0}, {"lm_head.weight": 1.0})).save().end()
     history = WandbHistory()
@@ -110,3 +111,13 @@ def test_every_plot_of_the_dashboard_finds_curves(settings, server, api_key, out
 def test_error_messages_lose_their_secrets(api_key):
     message = f"https://me:hunter2@wandb.example/graphql refused {api_key}"
     assert without_secrets(message) == "https://***@wandb.example/graphql refused ***"
+
+
+@pytest.mark.slow
+def test_scores_that_come_after_the_runs_end_reach_wandb(tmp_path, server, api_key, outlast):
+    run = ScriptedRun(settings_for(tmp_path / "run")).launch().train(4).save()
+    run.write(ev.Scored(4, {"arc": 0.25})).train(8).save().end()
+    assert outlast("publish", run.root).wait() == 0
+    assert outlast("score", run.root, "--step", "8", "arc=0.5").wait() == 0
+    assert curve(server.history, "scores/arc") == [(4, 0.25), (8, 0.5)]
+    assert steps(server.history) == list(range(1, 9))
