@@ -232,6 +232,7 @@ def request_client(run: "RunDirectory") -> "RequestClient":
 def _parse_values(overrides: Sequence[str]) -> dict[str, Any]:
     """Turns `key=value` arguments into values by dotted key."""
     from ..run.schedule.values import CHANGEABLE, flatten
+    from ..run.settings.blend_files import BLEND_FILE, with_blend_read
     from ..run.settings.yaml_text import parse_yaml
 
     values: dict[str, Any] = {}
@@ -240,6 +241,13 @@ def _parse_values(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise UserError(f"{override!r} is not key=value, such as {CHANGEABLE[0]}=1e-4")
         values |= flatten({key.strip(): parse_yaml(text, override)})
+    if f"data.{BLEND_FILE}" in values:
+        data = {
+            key.removeprefix("data."): values.pop(key)
+            for key in list(values)
+            if key.startswith("data.")
+        }
+        values |= flatten({"data": with_blend_read(data)})
     return values
 
 

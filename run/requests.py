@@ -59,6 +59,8 @@ class Change(_Request, frozen=True):
     step: StepNumber | None = None
     """The step from which they hold. Unless set, the first that has not been made."""
     cool_down: StepNumber | None = None
+    drop: tuple[str, ...] = ()
+    """The prefixes of shards that are not to be read any more."""
 
 
 class Adjust(_Request, frozen=True):

@@ -10,7 +10,6 @@ from ..run.journal import events as ev
 from ..run.link.client import ControlClient
 from ..run.link.messages import Done
 from ..run.schedule import TrainingSchedule
-from ..run.schedule.learning_rate import learning_rate
 from .callbacks.base import Callback
 from .checkpoint.saving import Saver
 from .data.batches import Batches
@@ -36,7 +35,7 @@ class TrainingLoop:
         for number in range(restored_step + 1, self.schedule.last_step + 1):
             settings = self.schedule.at(number)
             is_first = number == restored_step + 1 or self.schedule.changes_at(number)
-            step = StepInfo(number, settings, learning_rate(settings, number), is_first)
+            step = StepInfo(number, settings, self.schedule.learning_rate(number), is_first)
             with self.callbacks.around_step(step):
                 result = self._train_step(step)
             if result.flags.stop:

@@ -68,6 +68,9 @@ class Trainer:
         self.settings = settings
         for optimizer in self.optimizer.chained_optimizers:
             optimizer.config.clip_grad = settings.optimizer.clip
+        for group in self.optimizer.param_groups:
+            group["betas"] = settings.optimizer.beta1, settings.optimizer.beta2
+            group["eps"] = settings.optimizer.eps
 
     def compute_gradients(self, batch: Sequence[MicroBatch]) -> Tensor:
         """Runs forward and backward. Gives this rank's share of the summed loss, on the device."""

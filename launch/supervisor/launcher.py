@@ -173,7 +173,8 @@ class AttemptLauncher:
         if services.workload.uses_recipe:
             launched.layout = str(Layout.of(self._settings, config.ranks))
             schedule = TrainingSchedule.of(trial.settings, services.state) if trial else None
-            launched.last_step = (schedule or services.schedule).last_step
+            schedule = schedule or services.schedule
+            launched.last_step, launched.step_tokens = schedule.last_step, schedule.step_tokens
         if frozen := trial.candidate.frozen if trial else running_folder(services):
             launched.submission, launched.on_trial = frozen.number, trial is not None
         services.journal.write(launched)

@@ -12,7 +12,6 @@ from ..runtime.mounts import require_mounted
 from ..schedule import TrainingSchedule
 from ..schedule.learning_rate import learning_rate
 from ..schedule.values import CHANGEABLE, SCHEDULE, dotted, with_values
-from ..settings import Settings
 from ..settings.rules import broken_rules
 
 
@@ -42,14 +41,16 @@ def plan_change(
         )
         back = " To change it earlier, `outlast rewind` first." if 0 < step <= made else ""
         raise UserError(f"a change from step {step}: {why}. It can begin at {steps}.{back}")
-    before = schedule.at(step)
-    values = _cool_down(before, step, change.cool_down) | change.values
+    before = schedule.given_at(step)
+    values = _cool_down(schedule, step, change.cool_down) | change.values
     old, new = dotted(before), dotted(with_values(before, values, allowed))
     changed = Changed(step, {key: new[key] for key in values if new[key] != old[key]})
     if not changed.values:
         raise NoChange(f"step {step} has these settings already, so nothing would change")
     after = schedule.edited(changed)
     _check_spans(after, step)
+    if before.train.tokens or after.at(after.last_step).train.tokens:
+        changed.last_step = after.last_step
     if change.cool_down:
         _check_undisturbed(after, step)
     if "data.paths" in changed.values:
@@ -63,11 +64,12 @@ def plan_change(
     return changed
 
 
-def _cool_down(settings: Settings, step: int, steps: int | None) -> dict[str, Any]:
+def _cool_down(schedule: TrainingSchedule, step: int, steps: int | None) -> dict[str, Any]:
     """Gives the settings that take the rate from before `step` straight to 0, and then end."""
     if steps is None:
         return {}
-    rate = learning_rate(settings, step - 1) if step > 1 else 0.0
+    settings = schedule.at(step)
+    rate = learning_rate(settings, step - 1, schedule.tokens) if step > 1 else 0.0
     end = step - 1 + steps
     if not steps or not rate:
         raise UserError(
@@ -86,7 +88,13 @@ def _cool_down(settings: Settings, step: int, steps: int | None) -> dict[str, An
 
 def _check_spans(schedule: TrainingSchedule, step: int) -> None:
     """Refuses a change that ends the run before it begins, or breaks a rule at any later step."""
-    if (end := schedule.at(step).train.steps) < step:
+    train = schedule.at(step).train
+    if train.tokens and train.steps < step:
+        raise UserError(
+            f"train.tokens={train.tokens}: the run has made {schedule.tokens(step - 1):,} tokens "
+            f"before step {step}, where the change begins. Try a larger train.tokens."
+        )
+    if (end := train.steps) < step:
         raise UserError(
             f"train.steps={end}: the run would end before step {step}, where the change begins. "
             f"Try train.steps={step} or more."

@@ -7,7 +7,6 @@ from ..data.record import DataRecord
 from ..journal.events import Changed
 from ..schedule import TrainingSchedule
 from ..schedule.data import unused_files
-from ..schedule.learning_rate import learning_rate
 from ..schedule.values import dotted
 from ..settings import Settings
 from ..settings.explain import show
@@ -19,7 +18,7 @@ def preview(
 ) -> list[str]:
     """Gives lines that compare the run before and after a change. `data` gives its files."""
     step, after = changed.step, before.edited(changed)
-    old, lines = dotted(before.at(step)), [f"From step {changed.step}:"]
+    old, lines = dotted(before.given_at(step)), [f"From step {changed.step}:"]
     for key, value in changed.values.items():
         if key == "data.paths":
             record = data().including(after.at(step))
@@ -30,6 +29,8 @@ def preview(
             lines.append(f"  {key}: {show(old[key])} -> {show(value)}")
     if _length(before) != _length(after):
         lines.append(f"The run: {_length(before)} -> {_length(after)}")
+    if after.given_at(step).train.batch_ramp and after.step_tokens != before.step_tokens:
+        lines.append(f"The batch, with train.batch_ramp: {_batches(after, step)}")
     steps = sorted({max(step - 1, 1), step, (step + after.last_step) // 2, after.last_step})
     rates = [(each, _rate(before, each), _rate(after, each)) for each in steps]
     if any(was != now for _, was, now in rates):
@@ -37,11 +38,11 @@ def preview(
         lines += [f"  at step {each}: {was} -> {now}" for each, was, now in rates]
     later = {span.first_step for span in after.spans if span.first_step > step}
     for each in sorted(later):
-        was, now = dotted(after.at(each - 1)), dotted(after.at(each))
-        keys = ", ".join(key for key in now if now[key] != was[key])
-        lines.append(f"At step {each}, an earlier change still sets {keys}.")
+        was, now = dotted(after.given_at(each - 1)), dotted(after.given_at(each))
+        if keys := ", ".join(key for key in now if now[key] != was[key]):
+            lines.append(f"At step {each}, an earlier change still sets {keys}.")
     for span in before.spans:
-        if span.first_step > after.last_step:
+        if span.first_step > after.last_step and span.given != before.given_at(span.first_step - 1):
             lines.append(
                 f"The change at step {span.first_step} is not reached, unless the run grows."
             )
@@ -56,16 +57,19 @@ def _blend(settings: Settings, record: DataRecord) -> str:
     return ", ".join(f"{each.name} {each.weight:.1%}" for each in source_tokens(settings, record))
 
 
+def _batches(schedule: TrainingSchedule, step: int) -> str:
+    firsts = [step, *(first for first, _ in schedule.step_tokens if first > step)]
+    return ", ".join(f"{schedule.at(s).train.global_batch:,} from step {s:,}" for s in firsts)
+
+
 def _samples(schedule: TrainingSchedule) -> int:
     return schedule.trained(schedule.last_step)
 
 
 def _length(schedule: TrainingSchedule) -> str:
-    tokens = _samples(schedule) * schedule.base.train.seq_len
+    tokens = schedule.tokens(schedule.last_step)
     return f"{schedule.last_step:,} steps and {si(tokens)} tokens"
 
 
 def _rate(schedule: TrainingSchedule, step: int) -> str:
-    return (
-        f"{learning_rate(schedule.at(step), step):.4g}" if step <= schedule.last_step else "ended"
-    )
+    return f"{schedule.learning_rate(step):.4g}" if step <= schedule.last_step else "ended"

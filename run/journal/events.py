@@ -150,6 +150,8 @@ class Launched(Event, tag="launched"):
     """The folder in `jobs/` that has the ranks' code. Earlier releases did not say."""
     on_trial: bool = False
     """That code has yet to make a step. The attempt is void unless `Restarted` follows."""
+    step_tokens: list[tuple[Whole, Whole]] = []
+    """The tokens per step, each after the step from which it holds."""
 
 
 class Starting(Event, tag="starting"):
@@ -308,6 +310,10 @@ class Changed(Event, tag="changed"):
     """The fingerprint of the new blend, if there is one."""
     by: str = ""
     request: str = ""
+    dropped: dict[str, str] = {}
+    """The shards that are no longer read from `step` on: the prefix of each, by its identity."""
+    last_step: Whole | None = None
+    """Where the run now ends, if its length is in tokens."""
 
 
 class Adjusted(Event, tag="adjusted"):

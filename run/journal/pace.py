@@ -25,6 +25,8 @@ class Pace:
     nodes: int = 0
     steps_counted: int = 0
     """In this attempt."""
+    tokens: int | None = None
+    """The last step's `tokens`. Times at another batch of the ramp say nothing of this one."""
     started_at: float | None = None
     """When this job began, until its first step."""
     stepped_at: float | None = None
@@ -59,6 +61,8 @@ class Pace:
             self.failed_moves = 0
         counted, mean = self.steps_counted, self.step_by_nodes.get(self.nodes, 0.0)
         for step in steps:
+            if step.tokens != self.tokens:
+                self.tokens, self.step_by_nodes, counted = step.tokens, {}, min(counted, 1)
             if counted >= _STEPS_REMEMBERED:
                 mean += (step.seconds - mean) / _STEPS_REMEMBERED
             elif counted:  # an attempt's first step has the warm-up in it

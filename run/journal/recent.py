@@ -18,7 +18,7 @@ class LatestStep:
     speed: Speed
     """Since the report before it, which for a script may be several steps ago."""
     usual_seconds: float
-    """The mean time of a step, over the latest of its attempt."""
+    """The mean time of a step of its size, over the latest of its attempt."""
 
 
 @dataclass
@@ -30,6 +30,7 @@ class RecentSteps:
 
     last_step: int | None = None
     """Where the run ends. A script's end is not known."""
+    step_tokens: list[tuple[int, int]] = field(default_factory=list)
     ranks: int = 0
     setup: ev.Restored | None = None
     steps: list[ev.Step] = field(default_factory=list)
@@ -42,6 +43,7 @@ class RecentSteps:
         self._begin_again()
         self.ranks = event.ranks
         self.last_step = event.last_step
+        self.step_tokens = event.step_tokens
 
     def restore(self, event: ev.Restored) -> None:
         self._begin_again()
@@ -49,7 +51,7 @@ class RecentSteps:
         self.step_before = event.step
 
     def change(self, event: ev.Changed) -> None:
-        if isinstance(last_step := event.values.get("train.steps"), int):
+        if isinstance(last_step := event.last_step or event.values.get("train.steps"), int):
             self.last_step = last_step
 
     def add(self, steps: Sequence[ev.Step]) -> None:
@@ -65,15 +67,29 @@ class RecentSteps:
         befores = [self.step_before, *(step.step for step in self.steps)]
         window = zip(befores, self.steps, strict=False)
         speeds = [self._speed(self.setup, before, step) for before, step in window]
-        usual = sum(speed.step_seconds for speed in speeds) / len(speeds)
+        alike = [
+            speed.step_seconds
+            for speed, step in zip(speeds, self.steps, strict=True)
+            if step.tokens == self.steps[-1].tokens
+        ]
+        usual = sum(alike) / len(alike)
         return LatestStep(self.steps[-1], speeds[-1], usual)
 
     def seconds_left(self, step: int) -> float | None:
-        """Gives the training time from after `step` to the run's end, at the latest steps' pace."""
+        """Gives the training time from after `step` to the run's end, at the latest steps' pace.
+
+        Steps of another batch are taken to last in proportion to their tokens.
+        """
         latest = self.latest()
         if latest is None or self.last_step is None:
             return None
-        return max(self.last_step - step, 0) * latest.usual_seconds
+        if not (self.step_tokens and latest.speed.tokens):
+            return max(self.last_step - step, 0) * latest.usual_seconds
+        left, stop = 0, self.last_step + 1
+        for first, tokens in reversed(self.step_tokens):
+            left += tokens * max(stop - max(first, step + 1), 0)
+            stop = min(stop, first)
+        return left / (latest.speed.tokens / latest.speed.steps) * latest.usual_seconds
 
     def _speed(self, setup: ev.Restored, before: int, step: ev.Step) -> Speed:
         steps = max(step.step - before, 1)

@@ -12,6 +12,7 @@ from ..journal.state import RunState
 from ..settings import Settings
 from ..settings.commands import COMMANDS
 from ..settings.explain import explain_invalid, show
+from ..settings.length import superseded
 from ..settings.rules import broken_rules
 from ..settings.stored import relocated
 from ..workload import Workload
@@ -25,6 +26,7 @@ _FIXED = (
     "optimizer.",
     "train.seq_len",
     "train.global_batch",
+    "train.batch_ramp",
     "train.mask_documents",
     "train.z_loss",
 )
@@ -73,7 +75,9 @@ def refusals(past: RunState, settings: Settings, data: str, changes: dict[str, s
     if "optimizer.schedule_steps" in changes and settings.optimizer.schedule_steps is None:
         before = journalled_settings(past.started, Path(settings.run.dir))
         refused.append(
-            "the schedule follows train.steps: to change only where the run ends, add "
+            "the schedule follows train.tokens: `outlast change` alters that from a step on"
+            if _decay_tokens(before)
+            else "the schedule follows train.steps: to change only where the run ends, add "
             f"optimizer.schedule_steps={before.schedule_steps}"
         )
     if data != past.started.data:
@@ -84,7 +88,7 @@ def refusals(past: RunState, settings: Settings, data: str, changes: dict[str, s
         f"{changes[key]}, but the change at step {edit.step} has set it"
         for edit in past.edits
         if isinstance(edit, Changed)
-        for key in edit.values.keys() & changes.keys()
+        for key in {*edit.values, *superseded(edit.values, "train.")} & changes.keys()
         if not key.startswith((*_FIXED, "data."))
     ]
     refused += [
@@ -94,7 +98,8 @@ def refusals(past: RunState, settings: Settings, data: str, changes: dict[str, s
         for problem in broken_rules(span.settings)
     ]
     if schedule.last_step < past.step:
-        refused.append(f"train.steps is {schedule.last_step}, and the run is already beyond it")
+        length = "train.tokens ends at step" if settings.train.tokens else "train.steps is"
+        refused.append(f"{length} {schedule.last_step}, and the run is already beyond it")
     return refused
 
 
@@ -111,4 +116,11 @@ def journalled_settings(started: Started, root: Path) -> Settings:
 
 def _spelled_out(settings: Settings) -> dict[str, Any]:
     public = {key: value for key, value in dotted(settings).items() if key not in COMMANDS}
-    return public | {"optimizer.schedule_steps": settings.schedule_steps}
+    tokens = _decay_tokens(settings)
+    length = f"as many as {tokens:,} tokens take" if tokens else settings.schedule_steps
+    return public | {"optimizer.schedule_steps": length}
+
+
+def _decay_tokens(settings: Settings) -> int | None:
+    """Gives the length of the learning rate's schedule, if that is in tokens."""
+    return None if settings.optimizer.schedule_steps else settings.train.tokens

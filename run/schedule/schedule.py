@@ -12,6 +12,8 @@ from typing import Any
 from ..journal.events import Changed, Skipped
 from ..journal.state import RunState
 from ..settings import Settings
+from ..settings.length import superseded
+from .learning_rate import learning_rate
 from .values import CHANGEABLE, CONTEXT, context_of, dotted, with_values
 
 
@@ -21,16 +23,21 @@ class Span:
 
     first_step: int
     settings: Settings
+    """They have its steps' batch in place of a ramp, and the step at which the run would end."""
     trained_before: int
     """The samples that were trained on before it, not counting skipped ones."""
     tokens_before: int
+    given: Settings
+    """The settings as the user has given and changed them."""
+    dropped: frozenset[str]
+    """The identities of the shards that are no longer read."""
 
 
 class TrainingSchedule:
     """Gives the settings and the samples of any step.
 
     A run reads one endless stream of samples, in order. A `Changed` edit begins a span with other
-    settings, and a `Skipped` edit leaves a gap in the stream.
+    settings, as does each stage of the batch's ramp. A `Skipped` edit leaves a gap in the stream.
 
     A fork's `base` has the sequence length, RoPE and batch that it trains with. An edit at step 1
     gives the source's steps theirs, so ask `at` about the past.
@@ -39,23 +46,27 @@ class TrainingSchedule:
     def __init__(self, base: Settings, edits: Sequence[Changed | Skipped] = ()) -> None:
         self.base = base
         self.edits = list(edits)
-        self.spans = [Span(1, base, 0, 0)]
+        self.spans = self._first_spans = _spans_from(1, base, 0, 0, frozenset())
         self._skipped: list[range] = []
         values: dict[int, dict[str, Any]] = {}
+        dropped: dict[int, list[str]] = {}
         # In the journal's order, since a skip means the samples that its steps had at the time.
         for edit in edits:
             if isinstance(edit, Skipped):
                 self._skip(edit)
             else:
                 # Setting a key back to the value that it had before this step cancels the change.
-                held = dotted(self.at(edit.step - 1) if edit.step > 1 else base)
+                held = dotted(self.given_at(edit.step - 1) if edit.step > 1 else base)
                 merged = values.get(edit.step, {}) | edit.values
+                for key in superseded(edit.values, "train."):
+                    merged.pop(key, None)
                 values[edit.step] = {
                     key: value
                     for key, value in merged.items()
                     if key not in held or held[key] != value
                 }
-                self._lay_out(values)
+                dropped[edit.step] = [*dropped.get(edit.step, []), *edit.dropped]
+                self._lay_out(values, dropped)
 
     @classmethod
     def of(cls, settings: Settings, state: RunState) -> "TrainingSchedule":
@@ -72,6 +83,22 @@ class TrainingSchedule:
     def at(self, step: int) -> Settings:
         """Gives the settings that hold at this step."""
         return self._span(step).settings
+
+    def given_at(self, step: int) -> Settings:
+        """Gives the settings that a change at this step would start from."""
+        return self._span(step).given
+
+    def dropped_at(self, step: int) -> frozenset[str]:
+        return self._span(step).dropped
+
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.at(step), step, self.tokens)
+
+    @property
+    def step_tokens(self) -> list[tuple[int, int]]:
+        """The tokens per step, each with the step from which it holds."""
+        by_size = groupby(self.spans, lambda span: span.settings.tokens_per_step)
+        return [(next(spans).first_step, tokens) for tokens, spans in by_size]
 
     def changes_at(self, step: int) -> bool:
         return step > 1 and self._span(step).first_step == step
@@ -99,11 +126,15 @@ class TrainingSchedule:
 
     @property
     def blends(self) -> list[Span]:
-        """The spans with which another blend of sources, sequence length or RoPE begins."""
+        """The spans with which another blend of sources, sequence length or RoPE begins.
+
+        One also begins where a shard is dropped.
+        """
         return [
             next(spans)
             for _, spans in groupby(
-                self.spans, lambda span: (span.settings.data.paths, context_of(span.settings))
+                self.spans,
+                lambda span: (span.settings.data.paths, context_of(span.settings), span.dropped),
             )
         ]
 
@@ -111,16 +142,20 @@ class TrainingSchedule:
         following = bisect_right(self.spans, max(step, 1), key=lambda span: span.first_step)
         return self.spans[following - 1]
 
-    def _lay_out(self, values: dict[int, dict[str, Any]]) -> None:
-        """Rebuilds the spans from the values that change at each step."""
-        self.spans = [Span(1, self.base, 0, 0)]
+    def _lay_out(self, values: dict[int, dict[str, Any]], dropped: dict[int, list[str]]) -> None:
+        """Rebuilds the spans from the values that change, and the shards that go, at each step."""
+        self.spans = self._first_spans
         for step in sorted(values):
             if step > self.last_step + 1:  # the run has been cut short before it
                 break
-            settings = with_values(self.at(step), values[step], (*CHANGEABLE, *CONTEXT))
-            span = Span(step, settings, self.trained(step - 1), self.tokens(step - 1))
-            if span.settings != self.at(step):
-                self.spans = [*(each for each in self.spans if each.first_step < step), span]
+            before = self._span(step)
+            given = with_values(before.given, values[step], (*CHANGEABLE, *CONTEXT))
+            gone = before.dropped.union(dropped[step])
+            if (given, gone) != (before.given, before.dropped):
+                later = _spans_from(
+                    step, given, self.trained(step - 1), self.tokens(step - 1), gone
+                )
+                self.spans = [*(each for each in self.spans if each.first_step < step), *later]
 
     def _skip(self, skipped: Skipped) -> None:
         start = self._in_stream(self.trained(skipped.first_step - 1))
@@ -134,3 +169,20 @@ class TrainingSchedule:
             if gap.start <= number:
                 number += len(gap)
         return number
+
+
+def _spans_from(
+    step: int, given: Settings, trained: int, tokens: int, dropped: frozenset[str]
+) -> list[Span]:
+    """Gives a span for each batch that these settings have from this step on."""
+    train = given.train
+    if not (train.tokens or train.batch_ramp):
+        return [Span(step, given, trained, tokens, given, dropped)]
+    spans, sizes = [], train.batch_sizes(step, tokens)
+    for size in sizes:
+        own = {"global_batch": size.sequences, "batch_ramp": (), "steps": sizes[-1].last_step}
+        settings = given.model_copy(update={"train": train.model_copy(update=own)})
+        spans.append(Span(size.first_step, settings, trained, tokens, given, dropped))
+        trained += size.steps * size.sequences
+        tokens += size.steps * settings.tokens_per_step
+    return spans

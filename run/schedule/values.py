@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from ..errors import UserError
 from ..settings import Settings
 from ..settings.explain import explain_invalid, show
+from ..settings.length import superseded
 from ..settings.rules import exceeded_ceilings
 
 # The keys that decide the learning rate at each step.
@@ -19,13 +20,19 @@ SCHEDULE = (
     "optimizer.warmup_steps",
     "optimizer.decay_fraction",
     "train.steps",
+    "train.tokens",
 )
 # Teammates may ask for these, so none may name a command or a place to write.
 CHANGEABLE = (
     *SCHEDULE,
     "optimizer.weight_decay",
     "optimizer.clip",
+    "optimizer.beta1",
+    "optimizer.beta2",
+    "optimizer.eps",
+    "train.z_loss",
     "train.global_batch",
+    "train.batch_ramp",
     "data.paths",
     "numerics.norms_every_steps",
 )
@@ -83,7 +90,7 @@ def with_values(
 ) -> Settings:
     """Gives the settings with these dotted values, or raises UserError for one that is refused."""
     tree = settings.model_dump(mode="json")
-    for key, value in values.items():
+    for key, value in (dict.fromkeys(superseded(values, "train.")) | dict(values)).items():
         if key not in allowed and key.startswith(CONTEXT):
             raise UserError(f"{show(key)} cannot be changed within a run. `outlast fork` takes it.")
         if key not in allowed:

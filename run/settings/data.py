@@ -31,7 +31,7 @@ class Source(Section):
     ] = Field(min_length=1)
     """A prefix, a glob or a folder of shards, or a list of them."""
     weight: Amount | None = None
-    """The source's share of the sequences. If no source has one, shares follow their sizes."""
+    """The source's share of the sequences. If none has one above 0, shares follow their sizes."""
     name: str | None = Field(None, min_length=1)
     """What reports call it. Unless set, it comes from the path."""
 
@@ -83,9 +83,9 @@ def _check_blend(sources: tuple[Source, ...]) -> tuple[Source, ...]:
     if not sources:
         raise ValueError("should name a prepared prefix, or be [sample] for the packaged text")
     _check_length(sum(len(source.path) for source in sources))
-    if 0 < len(weights) < len(sources):
+    if any(weights) and len(weights) < len(sources):
         raise ValueError("should give a weight to every source, or to none")
-    if weights and not any(weights):
+    if len(weights) == len(sources) and not any(weights):
         raise ValueError("should have a weight above 0")
     if len(set(names)) < len(names):
         raise ValueError("should give each source a name of its own")

@@ -15,8 +15,10 @@ from ..system.files import is_file, is_there
 from ..system.logs import log
 from ..system.paths import absolute
 from ..system.small_files import read_text
+from .blend_files import with_blend_read
 from .commands import may_hold_commands
 from .explain import explain_invalid, show
+from .length import superseded
 from .rules import broken_rules, exceeded_ceilings
 from .schema import Settings
 from .stored import SHARED_SETTINGS, Tree, relocated, run_holding
@@ -53,8 +55,8 @@ def read_tree(config: str, overrides: Sequence[str] = ()) -> Tree:
 def read_layers(config: str, overrides: Sequence[str] = ()) -> tuple[Tree, list[Tree]]:
     """Gives the merged tree, and the layers that made it: each file, then all the overrides."""
     path = _locate(config, Path.cwd())
-    files = _read_with_parents(path, ())
-    changes = [_parse_override(override) for override in overrides]
+    files = [_with_blend(tree) for tree in _read_with_parents(path, ())]
+    changes = [_with_blend(_parse_override(override)) for override in overrides]
     tree = reduce(_merge, [*files, *changes])
     tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
     return tree, [*files, reduce(_merge, changes, {})]
@@ -143,13 +145,19 @@ def _parse_override(override: str) -> Tree:
     return dict(tree)
 
 
+def _with_blend(tree: Tree) -> Tree:
+    return tree | {"data": with_blend_read(data)} if (data := section_of(tree, "data")) else tree
+
+
 def _merge(base: Tree, changes: Tree, top: bool = True) -> Tree:
     merged = dict(base)
+    if top and (gone := superseded(section_of(changes, "train"))) and section_of(base, "train"):
+        merged["train"] = {key: value for key, value in base["train"].items() if key not in gone}
     for key, value in changes.items():
         if not isinstance(base.get(key), dict):
             merged[key] = value
         elif isinstance(value, dict):
-            merged[key] = _merge(base[key], value, top=False)
+            merged[key] = _merge(merged[key], value, top=False)
         # A section whose lines are all commented out changes nothing.
         elif not (top and value is None):
             merged[key] = value

@@ -34,6 +34,9 @@ def exceeded_ceilings(settings: Settings) -> list[str]:
         ceiling = MAX_SECONDS if key.endswith("_seconds") else CEILINGS.get(key)
         if ceiling is not None and value > ceiling:
             problems.append(f"{key}={value}: should be at most {ceiling:,}.")
+    train, most = settings.train, CEILINGS["train.steps"]
+    if train.tokens and train.steps > most:
+        problems.append(f"train.tokens={train.tokens}: should take at most {most:,} steps.")
     return problems
 
 
@@ -129,13 +132,25 @@ def _batch(settings: Settings) -> Iterator[str]:
     at_once = replicas * train.micro_batch
     least = parallel.pipeline if parallel.virtual_stages > 1 else 1
     interleaving = f", and interleaving needs {least} micro-batches each" if least > 1 else ""
-    yield from require(
-        "train.global_batch",
-        train.global_batch,
-        lambda batch: batch % at_once == 0 and batch >= least * at_once,
-        f"must be a multiple of train.micro_batch ({train.micro_batch}) times the "
-        f"data-parallel replicas ({replicas}){interleaving}",
-    )
+    batches = {"train.global_batch": train.global_batch} | {
+        f"train.batch_ramp[{index}].global_batch": stage.global_batch
+        for index, stage in enumerate(train.batch_ramp)
+    }
+    # Fewer nodes need no rule: a shrunken run has more micro-batches, and pads the last.
+    for key, size in batches.items():
+        if size > train.global_batch:
+            yield (
+                f"{key}={size}: cannot exceed train.global_batch ({train.global_batch}), which is "
+                f"the batch after the ramp. Try train.global_batch={size}."
+            )
+            continue
+        yield from require(
+            key,
+            size,
+            lambda batch: batch % at_once == 0 and batch >= least * at_once,
+            f"must be a multiple of train.micro_batch ({train.micro_batch}) times the "
+            f"data-parallel replicas ({replicas}){interleaving}",
+        )
     pieces = sequence_pieces(settings)
     yield from require(
         "train.seq_len",

@@ -1,12 +1,13 @@
 """Every setting, with its type, default and meaning. Rules between settings are in rules.py."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_serializer, model_validator
 
 from .data import Data
 from .fields import AbsolutePath, Amount, Auto, Count, Fraction, Positive, PositiveAmount, Section
 from .health import Health
+from .length import BatchRamp, BatchSize, TokenCount, batch_sizes
 from .publishing import Prometheus, Wandb
 from .slurm import Slurm
 
@@ -71,10 +72,14 @@ class Train(Section):
 
     steps: Positive = 100
     """The step at which the run is finished."""
+    tokens: TokenCount | None = None
+    """The run's length in tokens, such as `15e12` or `15T`, in place of `train.steps`."""
     seq_len: Positive = 64
     """Tokens per sequence."""
     global_batch: Positive = 8
     """Sequences per step, over all ranks."""
+    batch_ramp: BatchRamp = ()
+    """Smaller batches that come before `train.global_batch`, in order."""
     micro_batch: Positive = 1
     """Sequences per forward pass. Accumulation makes up the rest."""
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
@@ -96,6 +101,38 @@ class Train(Section):
     gc_every_steps: Positive = 100
     """Python's garbage collector runs only this often, on all ranks at once."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_length(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("steps") is not None and given.get("tokens") is not None:
+            raise ValueError("should have steps or tokens, not both")
+        return {key: value for key, value in given.items() if (key, value) != ("steps", None)}
+
+    @model_validator(mode="after")
+    def _count_steps(self) -> Self:
+        if self.tokens is None:
+            return self
+        return self.model_copy(update={"steps": self.batch_sizes()[-1].last_step})
+
+    @field_serializer("steps")
+    def _steps_if_given(self, steps: int) -> int | None:
+        """Leaves out steps that follow from `tokens`, so that an edit cannot make them stale."""
+        return None if self.tokens else steps
+
+    def batch_sizes(self, first_step: int = 1, tokens_before: int = 0) -> list[BatchSize]:
+        """Gives each batch size from a step to the run's end, were nothing to be changed."""
+        return batch_sizes(
+            self.batch_ramp,
+            self.global_batch,
+            self.seq_len,
+            steps=self.steps,
+            tokens=self.tokens,
+            first_step=first_step,
+            tokens_before=tokens_before,
+        )
+
 
 class Optimizer(Section):
     """AdamW, and its learning rate's schedule."""
@@ -107,7 +144,7 @@ class Optimizer(Section):
     schedule: Literal["cosine", "wsd"] = "cosine"
     """The rate after the warm-up: `cosine`, or `wsd` (constant, and then a linear decay)."""
     schedule_steps: Positive | None = None
-    """Length of the schedule, after which the rate is constant. Unless set, `train.steps`."""
+    """Length of the schedule, after which the rate is constant. Unless set, the run's length."""
     warmup_steps: Count = 10
     """Steps of linear warm-up."""
     decay_fraction: PositiveAmount = Field(0.1, le=1)

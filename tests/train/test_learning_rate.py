@@ -1,6 +1,6 @@
 import pytest
 
-from outlast.run.schedule.learning_rate import learning_rate
+from outlast.run.schedule import TrainingSchedule
 from outlast.run.settings import load_settings
 
 SCHEDULE = "optimizer={lr: 2, warmup_steps: 10, schedule_steps: 110, final_lr_fraction: 0.1}"
@@ -20,5 +20,5 @@ SCHEDULE = "optimizer={lr: 2, warmup_steps: 10, schedule_steps: 110, final_lr_fr
     ],
 )
 def test_the_schedule_passes_through_known_points(options, expected):
-    settings = load_settings("toy", [SCHEDULE, *options])
-    assert {step: learning_rate(settings, step) for step in expected} == pytest.approx(expected)
+    schedule = TrainingSchedule(load_settings("toy", [SCHEDULE, *options]))
+    assert {step: schedule.learning_rate(step) for step in expected} == pytest.approx(expected)

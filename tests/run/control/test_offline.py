@@ -19,7 +19,6 @@ from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events, read_state
 from outlast.run.requests import Change, Rewind
 from outlast.run.schedule import TrainingSchedule
-from outlast.run.schedule.learning_rate import learning_rate
 from outlast.run.system.processes import ProcessId
 from support.in_process import in_process
 from support.runs import OUTLAST
@@ -119,10 +118,10 @@ def test_a_change_is_shown_first_and_a_dry_run_stops_there(stopped):
 
 
 def test_a_cool_down_falls_in_a_straight_line_from_the_present_rate(stopped):
-    rate = learning_rate(stopped.read_settings(), 35)
+    rate = TrainingSchedule(stopped.read_settings()).learning_rate(35)
     in_process("change", stopped.root, "--cool-down", 5)
     schedule = schedule_of(stopped)
-    rates = [learning_rate(schedule.at(step), step) for step in range(35, 41)]
+    rates = [schedule.learning_rate(step) for step in range(35, 41)]
     assert rates == pytest.approx([rate * left / 5 for left in (5, 4, 3, 2, 1, 0)])
     assert schedule.last_step == 40
 
