@@ -35,6 +35,8 @@ class SourceShards(msgspec.Struct, frozen=True):
     weight: float | None
     shards: list[Shard]
     """They are in an order that their contents decide, so that files may be moved and renamed."""
+    dropped: frozenset[str] = frozenset()
+    """The identities of those that this blend leaves out."""
 
     @property
     def identity(self) -> str:

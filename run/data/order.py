@@ -3,11 +3,16 @@
 Nothing here depends on how long the run is, so a longer run begins with the shorter one's samples.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
+
+_ROUNDS = 6
 
 
 class Blend:
@@ -56,16 +61,43 @@ def permute(index: int, size: int, seed: int) -> int:
 
     A Feistel network permutes the next power of four, and is repeated until it lands in range.
     """
-    half = ((size - 1).bit_length() + 1) // 2
+    half = _half_bits(size)
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for round_number in range(6):
-            noise = xxhash.xxh3_64_intdigest(b"%d %d" % (round_number, right), seed)
-            left, right = right, left ^ (noise & mask)
+        for round_number in range(_ROUNDS):
+            left, right = right, left ^ (_noise(round_number, right, seed) & mask)
         index = left << half | right
         if index < size:
             return index
+
+
+def unpermute(values: range, size: int, seed: int) -> NDArray[np.int64]:
+    """Gives the indexes that `permute` sends to these values, millions of them in a second."""
+    half = _half_bits(size)
+    indexes = np.arange(values.start, values.stop)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = np.divmod(indexes[pending], 1 << half)
+        for noise in _noise_tables(half, seed)[::-1]:
+            left, right = right ^ noise[left], left
+        indexes[pending] = left << half | right
+        pending = pending[indexes[pending] >= size]
+    return indexes
+
+
+def _half_bits(size: int) -> int:
+    return ((size - 1).bit_length() + 1) // 2
+
+
+def _noise(round_number: int, value: int, seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(b"%d %d" % (round_number, value), seed)
+
+
+@functools.lru_cache(16)
+def _noise_tables(half: int, seed: int) -> NDArray[np.int64]:
+    values = range(1 << half)
+    return np.array([[_noise(n, v, seed) % len(values) for v in values] for n in range(_ROUNDS)])
 
 
 def seed_from(*parts: int | str) -> int:

@@ -4,8 +4,10 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
@@ -59,12 +61,24 @@ class StoredArray:
         return np.frombuffer(content, self._dtype, count)
 
 
+class Piece(NamedTuple):
+    """Some neighbouring tokens of one document, by their offsets in the shard."""
+
+    start: int
+    stop: int
+    document_stop: int
+
+
 class ShuffledShard:
-    """Reads a shard's sequences in the order of an index from `build_index`."""
+    """Reads a shard's sequences in the order of an index from `build_index`.
+
+    A sequence's number counts in the shuffled order, and its slot in the order of the text.
+    """
 
     def __init__(self, shard: Shard, seq_len: int, index: Entries) -> None:
         self._files = tokens, documents = shard.open()
         self._shard = shard
+        self._seq_len = seq_len
         self._index = index
         self._order = index_size(shard, seq_len) - shard.sequences(seq_len)
         self._tokens = _entries(tokens, shard.dtype)
@@ -72,26 +86,47 @@ class ShuffledShard:
 
     def sequence(self, number: int) -> Tokens:
         """Gives a sequence's tokens. Raises DataChanged if the files have changed in the run."""
+        (slot,) = self._index(self._order + number, 1).tolist()
+        return self.read(lambda: self.pieces(slot, 0, self._seq_len + 1))
+
+    def slots(self) -> Tokens:
+        """Gives each sequence's slot, by its number."""
+        return self._index(self._order, self._shard.sequences(self._seq_len))
+
+    def pieces(self, slot: int, start: int, stop: int) -> list[Piece]:
+        """Gives where the tokens from `start` to `stop` of the sequence in this slot lie."""
+        ends = self._index(self._shard.training_documents + 2 * slot, 3)
+        first, offset, last = ends.tolist()
+        start, stop, pieces = start + offset, stop + offset, []
+        for document in self._index(first, last - first + 1).tolist():
+            begin, end = self._span(document)
+            piece = Piece(begin + max(start, 0), min(begin + stop, end), end)
+            if piece.start < piece.stop:
+                pieces.append(piece)
+            start, stop = start - (end - begin), stop - (end - begin)
+        return pieces
+
+    def read(self, find: Callable[[], list[Piece]]) -> Tokens:
+        """Joins the pieces that `find` gives. One that cuts a document short gets end-of-text."""
         try:
-            return self._read(number)
+            pieces = find()
+            tokens = np.concatenate([self._tokens(p.start, p.stop - p.start) for p in pieces])
         finally:  # also explains a read that failed
             for file in self._files:
                 file.verify()
+        length, closing = 0, self._shard.closing_token
+        for piece, following in pairwise(pieces):
+            length += piece.stop - piece.start
+            is_cut_short = piece.stop < piece.document_stop != following.document_stop
+            if is_cut_short and closing is not None:
+                tokens[length - 1] = closing
+        return tokens
 
-    def _read(self, number: int) -> Tokens:
-        (place,) = self._index(self._order + number, 1).tolist()
-        ends = self._index(self._shard.training_documents + 2 * place, 4)
-        first, offset, last, last_offset = ends.tolist()
-        spans = [self._span(document) for document in self._index(first, last - first + 1).tolist()]
-        spans[-1][1] = spans[-1][0] + last_offset + 1
-        spans[0][0] += offset
-        return np.concatenate([self._tokens(start, stop - start) for start, stop in spans])
-
-    def _span(self, document: int) -> list[int]:
+    def _span(self, document: int) -> tuple[int, int]:
         """Gives where a document's tokens start and stop."""
         shard = self._shard
         start, stop = (self._starts(document, 2) // np.dtype(shard.dtype).itemsize).tolist()
-        return [start, shard.tokens if document == shard.documents - 1 else stop]
+        return start, shard.tokens if document == shard.documents - 1 else stop
 
 
 def read_tokens(shard: Shard, start: int, count: int) -> Tokens:

@@ -1,75 +1,110 @@
-"""One source's endless stream of sequences, and its held-out ones.
+"""One source's endless stream of sequences, and its held-out ones."""
 
-Each epoch shuffles the documents inside every shard and packs them into sequences, then shuffles
-the sequences of all shards together. So a sequence needs one shard open, and building an index
-needs one shard in memory, however many shards and documents there are.
-"""
-
-import bisect
 import functools
 import resource
-import time
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...run.data.catalogue import SourceShards, digest
+from ...run.data.catalogue import SourceShards
 from ...run.data.checks import outside_vocabulary
-from ...run.data.locating import verified
-from ...run.data.order import permute, seed_from
 from ...run.data.shard import Shard
 from ...run.data.tokenizer import Tokens
-from ...run.directory import RunDirectory
 from ...run.settings import Settings
-from ...run.system.files import replacing
-from .shuffled import Index, ShuffledShard, StoredArray, build_index, index_size, read_tokens
+from .epochs import Epochs
+from .passes import Epoch, OpenShard, Pass, Recut, WithoutShards, find
+from .shuffled import read_tokens
 
-INDEX_VERSION = 1
-# An index this small is computed in a few milliseconds, and its source may repeat so often
-# that a file for each epoch would swamp the folder.
-SMALL_INDEX = 100_000
 # How many shards stay open over all sources, at three file descriptors each. With fewer than there
 # are shards, nearly every sample opens one anew: thousands a second, on 1,024 ranks.
 OPEN_SHARDS = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16, 4096)
-ABANDONED_SECONDS = 600
+
+
+class Stretch(NamedTuple):
+    """A part of a source's stream that is read in one way. It lasts until the next begins."""
+
+    first: int
+    """How many samples the source gave before it."""
+    seq_len: int
+    dropped: frozenset[int]
+    """The numbers of the shards that it leaves out."""
+
+    @classmethod
+    def of(cls, source: SourceShards, settings: Settings, first: int) -> "Stretch":
+        shards = enumerate(source.shards)
+        dropped = frozenset(number for number, shard in shards if shard.identity in source.dropped)
+        return cls(first, settings.train.seq_len, dropped)
 
 
 class SourceReader:
-    """Reads one source's sequences by their position, and stores its epochs' indexes."""
+    """Reads one source's sequences by their position, from the last of its `stretches` on."""
 
-    def __init__(self, source: SourceShards, settings: Settings) -> None:
+    def __init__(
+        self, source: SourceShards, settings: Settings, stretches: Sequence[Stretch]
+    ) -> None:
         self.name = source.name
-        self._shards = list(source.shards)
-        self._seq_len = settings.train.seq_len
+        *earlier, (self._first, self._seq_len, self._dropped) = stretches
+        self._before = SourceReader(source, settings, earlier) if earlier else None
+        self._epochs = Epochs(source, settings, self._seq_len)
         self._vocab = settings.model.vocab
-        self._key = digest(INDEX_VERSION, source.identity, settings.run.seed, self._seq_len)
-        # The key seeds the order, and covers only the first documents' lengths. An index depends
-        # on all of them, so its name does too.
-        lengths = [shard.checksums[1].digest for shard in source.shards if shard.checksums]
-        self._index_name = digest(self._key, lengths)
-        self._folder = Path(settings.data.cache or RunDirectory.of(settings).cache / "indexes")
-        shards, seq_len = self._shards, self._seq_len
-        self._sequence_starts = [0, *accumulate(shard.sequences(seq_len) for shard in shards)]
-        self._index_starts = [0, *accumulate(index_size(shard, seq_len) for shard in shards)]
+        shards, seq_len = source.shards, self._seq_len
         self._held_out_starts = [0, *accumulate(s.tokens - s.training_tokens for s in shards)]
         self._held_out = source.held_out_sequences(seq_len)
-        self.per_epoch = self._sequence_starts[-1]
+        kept = (shard for number, shard in enumerate(shards) if number not in self._dropped)
+        self._per_epoch = sum(shard.sequences(seq_len) for shard in kept)
         self.validation_size = min(self._held_out, settings.data.validation_sequences)
 
     def sample(self, position: int) -> NDArray[np.int64]:
-        epoch, number, inside = self._locate(position)
-        return self._checked(_open(self, epoch, number).sequence(inside), self._shards[number])
+        current, place = self._pass_at(position)
+        number, inside = current.locate(place)
+        return self._checked(_open(current, number).sequence(inside), self._epochs.shards[number])
 
     def shard_of(self, position: int) -> Shard:
-        return self._shards[self._locate(position)[1]]
+        current, place = self._pass_at(position)
+        return self._epochs.shards[current.locate(place)[0]]
 
-    def _locate(self, position: int) -> tuple[int, int, int]:
-        """Gives the epoch, the shard's number, and the sequence's number within the shard."""
-        epoch, place = divmod(position, self.per_epoch)
-        sequence = permute(place, self.per_epoch, seed_from(self._key, epoch))
-        return epoch, *_find(self._sequence_starts, sequence)
+    def epochs(self, position: int) -> float:
+        """Gives how often the source has been read by this position."""
+        current, place = self._pass_at(position)
+        return ((current.epoch + 1) * self._per_epoch - current.size + place) / self._per_epoch
+
+    def missing_indexes(self, stop: int) -> Iterator[tuple[str, Callable[[], None]]]:
+        """Names each index that is missing up to this position, with a function that stores it.
+
+        Store each before asking for the next, which depends on it.
+        """
+        rest, first_epoch = self._resumed
+        if isinstance(rest, Recut) and rest.is_missing:
+            yield f"the rest of epoch {first_epoch}", rest.store
+        if self._epochs.is_small or stop <= self._first:
+            return
+        for epoch in range(first_epoch, self._pass_at(stop - 1)[0].epoch + 1):
+            if self._epochs.is_missing(epoch, self._dropped):
+                store = functools.partial(self._epochs.store, epoch, self._dropped)
+                yield f"epoch {epoch + 1}", store
+
+    @functools.cached_property
+    def _resumed(self) -> tuple[Pass | None, int]:
+        """What the earlier stretches left of their last epoch, and the first whole epoch."""
+        if self._before is None:
+            return None, 0
+        last, read = self._before._pass_at(self._first)
+        if read == 0:
+            return None, last.epoch
+        if self._before._seq_len == self._seq_len and self._before._dropped < self._dropped:
+            return WithoutShards(last, read, self._dropped), last.epoch + 1
+        return Recut(last, read, self._epochs, self._dropped), last.epoch + 1
+
+    def _pass_at(self, position: int) -> tuple[Pass, int]:
+        """Gives the pass that holds a position, and the place in it."""
+        (rest, first_epoch), place = self._resumed, position - self._first
+        if rest and place < rest.size:
+            return rest, place
+        epochs, place = divmod(place - (rest.size if rest else 0), self._per_epoch)
+        return _whole_epoch(self._epochs, first_epoch + epochs, self._dropped), place
 
     def validation_sample(self, index: int) -> NDArray[np.int64]:
         """Gives one of some sequences spaced evenly over the held-out tokens, whatever the seed."""
@@ -79,57 +114,13 @@ class SourceReader:
         stop = start + self._seq_len + 1
         parts = []
         while start < stop:
-            number, inside = _find(self._held_out_starts, start)
-            shard = self._verified(number)
+            number, inside = find(self._held_out_starts, start)
+            shard = self._epochs.verified(number)
             first = shard.training_tokens + inside
             tokens = read_tokens(shard, first, min(stop - start, shard.tokens - first))
             parts.append(self._checked(tokens, shard))
             start += len(tokens)
         return np.concatenate(parts)
-
-    def missing_epochs(self, samples: int) -> list[int]:
-        """Lists the epochs whose indexes should be stored for this many samples, and are not."""
-        if self._index_starts[-1] < SMALL_INDEX:
-            return []
-        epochs = -(-samples // self.per_epoch)
-        return [epoch for epoch in range(epochs) if not self._is_stored(epoch)]
-
-    def store(self, epoch: int) -> None:
-        """Builds an epoch's index and writes it to the cache."""
-        path = self._path(epoch)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        for left_behind in self._folder.glob(f".{path.name}.*.partial"):
-            # A newer one may belong to another job that shares the cache.
-            if time.time() - left_behind.stat().st_mtime > ABANDONED_SECONDS:
-                left_behind.unlink(missing_ok=True)
-        with replacing(path) as file:
-            for number, shard in enumerate(self._shards):
-                if shard.sequences(self._seq_len):
-                    file.write(self._build(epoch, number).data)
-
-    def open_shard(self, epoch: int, number: int) -> ShuffledShard:
-        shard = self._verified(number)
-        if self._is_stored(epoch):
-            stored = StoredArray(self._path(epoch), "<i4", 4 * self._index_starts[number])
-            return ShuffledShard(shard, self._seq_len, stored)
-        built = self._build(epoch, number)
-        return ShuffledShard(shard, self._seq_len, lambda start, count: built[start:][:count])
-
-    def _build(self, epoch: int, number: int) -> Index:
-        seed = seed_from(self._key, epoch, number)
-        return build_index(self._verified(number), self._seq_len, seed)
-
-    def _verified(self, number: int) -> Shard:
-        """Checks a shard and keeps its files' times, so that a touched file is reread only once."""
-        self._shards[number] = verified(self._shards[number])
-        return self._shards[number]
-
-    def _path(self, epoch: int) -> Path:
-        return self._folder / f"{self._index_name}-epoch-{epoch}.v{INDEX_VERSION}"
-
-    def _is_stored(self, epoch: int) -> bool:
-        path = self._path(epoch)
-        return path.exists() and path.stat().st_size == 4 * self._index_starts[-1]
 
     def _checked(self, tokens: Tokens, shard: Shard) -> NDArray[np.int64]:
         for token in (int(tokens.max()), int(tokens.min())):
@@ -138,10 +129,12 @@ class SourceReader:
         return tokens.astype(np.int64, copy=False)
 
 
-_open = functools.lru_cache(OPEN_SHARDS)(SourceReader.open_shard)
+@functools.lru_cache(OPEN_SHARDS)
+def _whole_epoch(epochs: Epochs, epoch: int, dropped: frozenset[int]) -> Pass:
+    whole = Epoch(epochs, epoch, dropped)
+    return WithoutShards(whole, 0, dropped) if dropped else whole
 
 
-def _find(starts: list[int], position: int) -> tuple[int, int]:
-    """Gives the span that holds a position, and the position within that span."""
-    number = bisect.bisect_right(starts, position) - 1
-    return number, position - starts[number]
+@functools.lru_cache(OPEN_SHARDS)
+def _open(current: Pass, shard: int) -> OpenShard:
+    return current.open_shard(shard)

@@ -11,6 +11,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from outlast.run.data import check_data
 from outlast.run.errors import UserError
+from outlast.train.data import epochs as epoch_indexes
 from outlast.train.data import shuffled, source
 from outlast.train.data.corpus import Corpus, build_indexes
 from support.shards import data_settings, documents, numbered, prepared, recorded
@@ -51,7 +52,7 @@ def samples(corpus, count, first=0):
 @pytest.fixture
 def stored(monkeypatch):
     """Small sources get indexes on disk, as large ones do."""
-    monkeypatch.setattr(source, "SMALL_INDEX", 0)
+    monkeypatch.setattr(epoch_indexes, "SMALL_INDEX", 0)
 
 
 def test_the_sample_is_the_packaged_text(tmp_path):
@@ -117,7 +118,7 @@ def test_only_the_seed_and_the_data_decide_the_order(tmp_path, monkeypatch):
     first = order([3, web, 1, code], "train.steps=25")
     assert Counter(sample[0] // 1000 for sample in first) == {0: 300, 1: 100}
     assert order([3, web, 1, code], "run.seed=2") != first
-    monkeypatch.setattr(source, "SMALL_INDEX", 0)
+    monkeypatch.setattr(epoch_indexes, "SMALL_INDEX", 0)
     moved = shutil.copytree(tmp_path / "a", tmp_path / "b")
     longer = ("train.steps=40", "train.global_batch=32", "cluster.nodes=2")
     assert order([0.75, f"{moved}/web", 0.25, f"{moved}/code"], *longer) == first
@@ -140,20 +141,20 @@ def test_indexes_are_built_once_and_extended_without_change(tmp_path, stored, mo
     assert build(longer)
     assert (first.stat().st_ino, first.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
-    monkeypatch.delattr(source, "build_index")
+    monkeypatch.delattr(epoch_indexes, "build_index")
     another_run = data_settings(tmp_path / "other", paths, *WIDE, cache, "train.steps=6")
     assert samples(corpus_of(another_run), 96) == samples(corpus_of(longer), 96)
     os.truncate(first, 8)
-    monkeypatch.setattr(source, "build_index", shuffled.build_index, raising=False)
+    monkeypatch.setattr(epoch_indexes, "build_index", shuffled.build_index, raising=False)
     assert build(short)
 
 
 def test_an_interrupted_build_does_not_count(tmp_path, stored, monkeypatch):
     paths = [[counting(tmp_path / "a", 0), counting(tmp_path / "b", 1000)]]
     settings = data_settings(tmp_path, paths, *WIDE, "train.steps=1")
-    one_shard = iter([source.build_index])
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(source, "build_index", lambda *arguments: next(one_shard)(*arguments))
+    one_shard = iter([epoch_indexes.build_index])
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="StopIteration"):
+        patch.setattr(epoch_indexes, "build_index", lambda *arguments: next(one_shard)(*arguments))
         build(settings)
     assert not list((tmp_path / "run/cache/indexes").iterdir())
 
@@ -236,7 +237,7 @@ def test_megatrons_own_files_give_their_end_of_text(tmp_path):
 
 
 def test_many_shards_keep_few_files_open_and_none_mapped(tmp_path, stored, monkeypatch):
-    monkeypatch.setattr(source, "_open", lru_cache(16)(source.SourceReader.open_shard))
+    monkeypatch.setattr(source, "_open", lru_cache(16)(source._open.__wrapped__))
     for number in range(200):
         counting(tmp_path / f"web-{number}", 20 * number, documents=2)
     settings = data_settings(tmp_path, [f"{tmp_path}/web-*"], *WIDE, "train.steps=25")
