@@ -33,12 +33,6 @@ def copy_masters_to_model(optimizer: Any) -> None:
     optimizer._copy_main_params_to_model_params()
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copies in one call, so that a background thread takes the GIL once and not per tensor."""
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
-
-
 def scale_rope(rotary: Any, scaling: RopeScaling) -> None:
     """Applies Llama 3.1's RoPE scaling, of whose numbers GPTModel passes on only the factor."""
     rotary.inv_freq = rotary._apply_scaling(

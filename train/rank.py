@@ -21,8 +21,8 @@ from .callbacks.housekeeping import GarbageCollector, StepMarker
 from .callbacks.norms import NormRecorder
 from .callbacks.numerics import FiniteCheck, KnownAnswerCheck
 from .callbacks.profiling import Profiler
-from .checkpoint.restoring import restore
-from .checkpoint.saving import Saver, Stager
+from .checkpoint.saving import Saver
+from .checkpoint.staging import Stager
 from .checkpoint.state import ShardedState
 from .data.batches import Batches
 from .data.stream import Stream
@@ -88,7 +88,7 @@ def train(
     faults = FaultInjector(settings, client, device)
     stager = Stager(state, client, device, faults.during_snapshot)
     client.enter("restoring")
-    counters, source = restore(state, stager.restored, settings, client)
+    counters, source = state.restore(stager.restored, client)
     faults.during_restore(counters.step)
     start.end("restoring", device)
 
@@ -123,7 +123,7 @@ def train(
         Evaluator(schedule, client, trainer, batches, stream, timer),
         *(make(trainer) for make in more_callbacks),
     ]
-    saver = Saver(schedule, client, stager, counters.step)
+    saver = Saver(schedule.base, schedule.last_step, client, stager, counters.step)
     loop = TrainingLoop(schedule, client, batches, trainer, saver, CallbackList(callbacks), timer)
     loop.run(counters.step)
 

@@ -14,6 +14,7 @@ from ...run.link import messages as link
 from ...run.settings import Settings
 from ...run.system.files import write_atomically
 from ...run.system.logs import log
+from ...run.system.memory import free_memory
 from ...run.system.processes import ProcessId
 from ...run.workload import Workload
 from .. import protocol as wire
@@ -187,7 +188,7 @@ class Agent:
         uuids = [gpu.uuid for gpu in gpus] if self._settings.slurm.exclusive else []
         return wire.Prepared(
             gpus=len(gpus),
-            free_memory=diagnostics.free_memory(),
+            free_memory=free_memory(),
             peer_address=peer_address,
             topology_address=diagnostics.topology_address(),
             gpu_uuids=uuids,

@@ -28,7 +28,7 @@ from ...run.checkpoint.folder import CheckpointFolder
 from ...run.checkpoint.snapshot import Damaged, is_intact, seal
 from ...run.checkpoint.stored import shard_name
 from ...run.link import messages as link
-from ...run.saving.host_memory import BUDDY_SLOTS, OWN_SLOTS
+from ...run.saving.host_memory import BUDDY_SLOTS, OWN_SLOTS, allot, room_for
 from ...run.system import linux
 from ...run.system.backoff import Backoff
 from ...run.system.files import is_there
@@ -50,18 +50,34 @@ _STORAGE_RETRY_SECONDS = 5.0
 
 
 class Slot:
-    """Shared memory for one snapshot of one rank. It has no file name, and goes with the agent."""
+    """Shared memory for one snapshot of one rank. It has no file name, and goes with the agent.
+
+    The snapshot may fill only its start. A rank whose state has outgrown the slot enlarges it.
+    """
 
     def __init__(self, size: int) -> None:
         self.key: SnapshotKey | None = None
         """Set only while the slot holds a whole, sealed snapshot."""
         self.writes = 0
         """How many writes to disk are reading it."""
-        self.size = size
         self._descriptor = linux.memfd_create("outlast-snapshot")
-        # The pages are taken now, since a shortage found on first touch would be a SIGBUS.
-        os.posix_fallocate(self._descriptor, 0, size)
-        self.memory = memoryview(mmap.mmap(self._descriptor, size))
+        allot(self._descriptor, size)
+        self.memory = self._whole = memoryview(mmap.mmap(self._descriptor, size))
+        """The bytes of the snapshot."""
+
+    @property
+    def size(self) -> int:
+        return len(self.memory)
+
+    def suits(self, size: int) -> bool:
+        """Whether a snapshot of this size fits, and would leave no more than half unused."""
+        return size <= os.fstat(self._descriptor).st_size <= 2 * size
+
+    def set_size(self, size: int) -> None:
+        """Takes the first `size` bytes for the snapshot."""
+        if size > len(self._whole):
+            self._whole = memoryview(mmap.mmap(self._descriptor, 0))
+        self.memory = self._whole[:size]
 
     @property
     def path(self) -> str:
@@ -92,7 +108,10 @@ class SnapshotBuffers:
 
     async def provide(self, rank: int, count: int, size: int) -> list[Slot]:
         """Gives at least `count` slots for a rank, beginning with those that it already has."""
-        slots = self._keep_size(rank, size)
+        slots = self._slots[rank]
+        # A state can be smaller until it is restored, as an optimizer's is before its first step.
+        size = max([size, *(slot.size for slot in slots if slot.key)])
+        _free_all_but(slots, lambda slot: slot.key or slot.suits(size))
         while len(slots) < count:
             slots.append(await in_thread(Slot, size))
         return list(slots)
@@ -102,14 +121,15 @@ class SnapshotBuffers:
 
         A slot that is being written to disk is never taken.
         """
-        slots = self._keep_size(rank, size)
-        idle = [slot for slot in slots if not slot.writes]
-        if not idle or (len(slots) < most and all(slot.key for slot in idle)):
-            slot = await in_thread(Slot, size)
+        slots = self._slots[rank]
+        is_growing = any(slot.key and slot.size < size for slot in slots)
+        _empty_oldest(slots, most)
+        _free_all_but(slots, lambda slot: slot.key or slot.writes or slot.suits(size))
+        slot = next((slot for slot in slots if not (slot.key or slot.writes)), None)
+        if slot is None:
+            slot = await in_thread(Slot, room_for(size) if is_growing else size)
             slots.append(slot)
-            return slot
-        slot = min(idle, key=lambda slot: slot.key.set_id if slot.key else ())
-        slot.key = None
+        slot.set_size(size)
         return slot
 
     def keep_only(self, resumed: SnapshotSetId | None, own_ranks: Container[int]) -> None:
@@ -121,11 +141,12 @@ class SnapshotBuffers:
             if rank not in own_ranks:
                 _free_all_but(slots, lambda slot: slot.key)
 
-    def _keep_size(self, rank: int, size: int) -> list[Slot]:
-        """Frees the rank's slots of any other size, and gives the list of those that remain."""
-        slots = self._slots[rank]
-        _free_all_but(slots, lambda slot: slot.size == size)
-        return slots
+
+def _empty_oldest(slots: list[Slot], most: int) -> None:
+    """Makes room for one more snapshot among `most` slots, unless there is some."""
+    idle = [slot for slot in slots if not slot.writes]
+    if idle and len(slots) >= most:
+        min(idle, key=lambda slot: slot.key.set_id if slot.key else ()).key = None
 
 
 def _free_all_but(slots: list[Slot], is_kept: Callable[[Slot], object]) -> None:
@@ -280,7 +301,11 @@ class SnapshotReplicator:
 
     async def lend(self, rank: int, need: link.NeedSlots) -> None:
         """Sends a rank its slots, and says which of them holds the snapshot to resume from."""
-        slots = await self.buffers.provide(rank, need.count, need.bytes)
+        try:
+            slots = await self.buffers.provide(rank, need.count, need.bytes)
+        except OSError as error:
+            self._tell_rank(rank, link.Slots([], None, [], error.strerror))
+            return
         self._lent[rank] = slots
         key = SnapshotKey(*self._resumed, rank) if self._resumed else None
         restored = self.buffers.find(key) if key else None
@@ -296,7 +321,9 @@ class SnapshotReplicator:
 
     def staged(self, key: SnapshotKey, staged: link.Staged) -> None:
         """Seals a snapshot in the background, and then sends it where the rank has asked."""
-        self._seals.start(self._seal(key, self._lent[key.rank][staged.slot], staged))
+        slot = self._lent[key.rank][staged.slot]
+        slot.set_size(staged.bytes)
+        self._seals.start(self._seal(key, slot, staged))
 
     async def fetch(self, request: wire.FetchSnapshots) -> bool:
         """Gets a verified copy of each snapshot, and gives whether it got them all."""

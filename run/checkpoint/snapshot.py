@@ -4,10 +4,12 @@ The same bytes lie in the agent's memory, at its buddy and on disk. Their last 1
 of the rest, so a copy can be verified wherever it is. docs/formats.md describes the layout.
 """
 
+import json
+import math
 import struct
 from collections.abc import Buffer, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,11 +20,14 @@ from ..errors import UserError
 from ..model.weights import Region
 from ..system.small_files import MALFORMED
 
-VERSION = 1
+VERSION = 2
 """The version of the format, for snapshots and manifests alike."""
 CHECKSUM_BYTES = 16
-Part = Literal["master", "exp_avg", "exp_avg_sq"]
-PARTS: tuple[Part, ...] = get_args(Part)
+MASTER = "master"
+"""The flat part that holds the weights. The others are the optimizer's."""
+ADAM_PARTS = (MASTER, "exp_avg", "exp_avg_sq")
+STATE = "state."
+"""What the names of whole tensors begin with."""
 
 _PAGE = 4096
 _PIECE = 64 * 2**20
@@ -47,13 +52,24 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     """Another rank holds the same values, and readers of the whole checkpoint use those."""
 
 
+class Piece(msgspec.Struct, frozen=True):
+    """Where a rank's tensor lies in a larger one that is sharded over the ranks."""
+
+    shape: tuple[int, ...]
+    """That of the larger one."""
+    offset: tuple[int, ...]
+
+
 class Index(msgspec.Struct, frozen=True):
-    """Says which regions of which weights a snapshot holds. It is kept in the header."""
+    """Says which shares of which weights and tensors a snapshot holds. It is kept in the header."""
 
     version: int
     rank: int
     ranks: int
     blocks: tuple[Block, ...]
+    parts: tuple[str, ...] = ADAM_PARTS
+    """The flat tensors that follow the blocks. Version 1 does not list them."""
+    pieces: dict[str, Piece] = {}
 
 
 class Counters(msgspec.Struct, frozen=True):
@@ -64,9 +80,18 @@ class Counters(msgspec.Struct, frozen=True):
     samples: int
 
 
+class TensorType(NamedTuple):
+    """A tensor's element type, by safetensors' name for it, and its shape."""
+
+    dtype: str
+    width: int
+    """The bytes of one element."""
+    shape: tuple[int, ...]
+
+
 class _Tensor(msgspec.Struct):
     dtype: str
-    shape: list[int]
+    shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
@@ -77,6 +102,8 @@ class Header:
     index: Index
     spans: Mapping[str, slice]
     """Each tensor's bytes in the snapshot."""
+    types: Mapping[str, tuple[str, tuple[int, ...]]]
+    """Each tensor's element type and shape."""
     encoded: bytes
 
     @property
@@ -86,20 +113,36 @@ class Header:
 
     @classmethod
     def build(
-        cls, rank: int, ranks: int, blocks: Sequence[Block], rng_bytes: Mapping[str, int]
+        cls,
+        rank: int,
+        ranks: int,
+        blocks: Sequence[Block],
+        rng_bytes: Mapping[str, int],
+        *,
+        parts: Sequence[str] = ADAM_PARTS,
+        tensors: Mapping[str, TensorType] | None = None,
+        pieces: Mapping[str, Piece] | None = None,
+        values_bytes: int = 0,
     ) -> "Header":
-        """Lays out a snapshot for these blocks and random number generators."""
+        """Lays out a snapshot. `values_bytes` is the room for the values that are not tensors."""
         elements = sum(block.region.size for block in blocks)
-        tensors = [("counters", "I64", len(Counters.__struct_fields__), 8)]
-        tensors += [(part, "F32", elements, 4) for part in PARTS]
-        tensors += [(f"rng.{name}", "U8", count, 1) for name, count in rng_bytes.items()]
-        tensors += [("checksum", "U8", CHECKSUM_BYTES, 1)]
-        index = msgspec.json.encode(Index(VERSION, rank, ranks, tuple(blocks)))
-        fields: dict[str, object] = {"__metadata__": {"outlast": index.decode()}}
+        byte_counts = {f"rng.{name}": count for name, count in rng_bytes.items()}
+        byte_counts |= {"values": values_bytes, "checksum": CHECKSUM_BYTES}
+        listed = [("counters", TensorType("I64", 8, (len(Counters.__struct_fields__),)))]
+        listed += [(part, TensorType("F32", 4, (elements,))) for part in parts]
+        listed += [(STATE + name, each) for name, each in (tensors or {}).items()]
+        listed += [(name, TensorType("U8", 1, (count,))) for name, count in byte_counts.items()]
+        if len(dict(listed)) < len(listed):
+            raise ValueError(f"one of the parts {list(parts)} has a name that is taken")
+        index = Index(VERSION, rank, ranks, tuple(blocks), tuple(parts), dict(pieces or {}))
+        metadata = {"outlast": msgspec.json.encode(index).decode()}
+        fields: dict[str, object] = {"__metadata__": metadata}
         offset = 0
-        for name, dtype, count, width in tensors:
-            fields[name] = _Tensor(dtype, [count], (offset, offset + count * width))
-            offset += count * width
+        # safetensors allows no gaps, so the widest elements go first, and then all are aligned.
+        for name, (dtype, width, shape) in sorted(listed, key=lambda each: -each[1].width):
+            end = offset + math.prod(shape) * width
+            fields[name] = _Tensor(dtype, shape, (offset, end))
+            offset = end
         text = msgspec.json.encode(fields)
         text += b" " * (-(len(text) + 8) % _PAGE)
         return cls.parse(struct.pack("<Q", len(text)) + text)
@@ -115,13 +158,16 @@ class Header:
             index = msgspec.json.decode(fields.pop("__metadata__")["outlast"])
             if index["version"] > VERSION:
                 raise NewerFormat(f"snapshot format {index['version']} needs a newer Outlast")
+            tensors = msgspec.convert(fields, dict[str, _Tensor])
             spans = {
                 name: slice(*(len(encoded) + offset for offset in tensor.data_offsets))
-                for name, tensor in msgspec.convert(fields, dict[str, _Tensor]).items()
+                for name, tensor in tensors.items()
             }
-            if missing := {"counters", *PARTS, "checksum"} - spans.keys():
+            index = msgspec.convert(index, Index)
+            if missing := {"counters", *index.parts, "checksum"} - spans.keys():
                 raise Damaged(f"its header lacks {min(missing)}")
-            return cls(msgspec.convert(index, Index), spans, encoded)
+            types = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+            return cls(index, spans, types, encoded)
         except (*MALFORMED, struct.error, KeyError, TypeError) as error:
             raise Damaged(f"its header is unreadable ({str(error)[:200]})") from None
 
@@ -133,10 +179,10 @@ class Snapshot:
         self.header = header or Header.parse(buffer)
         self._bytes: NDArray[np.uint8] = np.frombuffer(memoryview(buffer), np.uint8)
 
-    def part(self, part: Part) -> NDArray[np.float32]:
+    def part(self, part: str) -> NDArray[np.float32]:
         return self._bytes[self.header.spans[part]].view(np.float32)
 
-    def block(self, part: Part, block: Block) -> NDArray[np.float32]:
+    def block(self, part: str, block: Block) -> NDArray[np.float32]:
         region = block.region
         flat = self.part(part)[block.offset : block.offset + region.size]
         return flat.reshape(region.rows, region.columns)
@@ -148,6 +194,24 @@ class Snapshot:
             for name, span in self.header.spans.items()
             if name.startswith("rng.")
         }
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [name.removeprefix(STATE) for name in self.header.spans if name.startswith(STATE)]
+
+    def tensor_bytes(self, name: str) -> NDArray[np.uint8]:
+        return self._bytes[self.header.spans[STATE + name]]
+
+    @property
+    def values(self) -> Any:
+        """The JSON tree of the values that are not tensors, or None if there are none."""
+        text = self._bytes[self.header.spans.get("values", slice(0))].tobytes()
+        return json.loads(text) if text else None
+
+    def write_values(self, text: bytes) -> None:
+        """Writes the tree's JSON, and fills the rest of its room with spaces."""
+        room = self._bytes[self.header.spans["values"]]
+        room[:] = np.frombuffer(text.ljust(len(room)), np.uint8)
 
     @property
     def counters(self) -> Counters:

@@ -15,13 +15,13 @@ from ..errors import UserError
 from ..model.weights import Region
 from ..system.small_files import MALFORMED
 from .snapshot import (
+    MASTER,
     VERSION,
     Block,
     Damaged,
     Header,
     Index,
     NewerFormat,
-    Part,
     Snapshot,
     checksum,
     is_intact,
@@ -116,32 +116,33 @@ class CheckpointReader:
     """Cuts any region out of a checkpoint, touching only the pages that hold it."""
 
     def __init__(self, checkpoint: StoredCheckpoint, indexes: Iterable[Index]) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
+        self.indexes = sorted(indexes, key=lambda index: index.rank)
         self._headers: dict[int, Header] = {}
         self._blocks: dict[str, list[tuple[int, Block]]] = defaultdict(list)
-        for index in indexes:
+        for index in self.indexes:
             for block in index.blocks:
                 if not block.replica:
                     self._blocks[block.region.name].append((index.rank, block))
 
-    def read(self, region: Region, part: Part = "master") -> NDArray[np.float32]:
+    def read(self, region: Region, part: str = MASTER) -> NDArray[np.float32]:
         values = np.empty((region.rows, region.columns), np.float32)
         filled = 0
         for rank, block in self._blocks[region.name]:
             if shared := block.region.overlap(region):
-                stored = self._snapshot(rank).block(part, block)
+                stored = self.snapshot(rank).block(part, block)
                 values[shared.inside(region)] = stored[shared.inside(block.region)]
                 filled += shared.size
         if filled != region.size:
             raise UserError(
-                f"{self._checkpoint.folder} is of another model: it does not cover {region.name}"
+                f"{self.checkpoint.folder} is of another model: it does not cover {region.name}"
             )
         return values
 
-    def _snapshot(self, rank: int) -> Snapshot:
-        # Mapped anew each time, so that pages already read do not stay resident.
-        content = map_file(self._checkpoint.folder / shard_name(rank))
-        if checksum(content) != self._checkpoint.manifest.shards[rank].checksum:
+    def snapshot(self, rank: int) -> Snapshot:
+        """Maps a rank's shard. It does so anew each time, so that no page stays resident."""
+        content = map_file(self.checkpoint.folder / shard_name(rank))
+        if checksum(content) != self.checkpoint.manifest.shards[rank].checksum:
             raise Damaged(f"{shard_name(rank)} was replaced")
         snapshot = Snapshot(content, self._headers.get(rank))
         self._headers[rank] = snapshot.header

@@ -146,6 +146,8 @@ class Staged(Message):
     to_disk: bool
     seconds: float
     """What it cost: the copy, and the time that training was blocked."""
+    bytes: int
+    """Its length. If that is more than the slot had, the rank has enlarged the slot's file."""
 
 
 class Failed(Message):
@@ -267,6 +269,8 @@ class Slots(Message):
     """The slot that holds `AttemptConfig.memory_step`."""
     writing: list[int]
     """Slots that an earlier attempt's save still reads."""
+    problem: str | None = None
+    """Why there are no slots."""
 
 
 class Copied(Message):

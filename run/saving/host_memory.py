@@ -1,10 +1,13 @@
 """What fast recovery costs in a node's main memory, and what to go without where that is short."""
 
+import errno
+import os
 from dataclasses import dataclass
 
 from ..errors import UserError
 from ..model.arithmetic import parameters
 from ..settings import Settings
+from ..system.memory import free_memory
 from ..text import size
 
 OWN_SLOTS = 3
@@ -36,6 +39,23 @@ class Allowance:
     snapshots: bool
     standby: bool
     notices: tuple[str, ...]
+
+
+def room_for(needed: int) -> int:
+    """Gives the bytes to allot to a snapshot that has grown, so that its next growth is free."""
+    return needed + min(needed // 8, 64 * 2**20)
+
+
+def allot(descriptor: int, length: int) -> None:
+    """Lengthens a file of shared memory, or raises OSError if the node has too little left.
+
+    The pages are taken now, since a shortage found on first touch would be a SIGBUS.
+    """
+    more, free = length - os.fstat(descriptor).st_size, free_memory()
+    if more > free:
+        text = f"a snapshot needs {size(more)} more of main memory, and {size(free)} is left"
+        raise OSError(errno.ENOMEM, text)
+    os.posix_fallocate(descriptor, 0, length)
 
 
 def snapshot_bytes(settings: Settings, ranks: int) -> int:

@@ -110,7 +110,7 @@ class SimulatedAgent:
             await asyncio.sleep(began + step * STEP_SECONDS - time.monotonic())
             self._step, self._moved_at = step, time.monotonic()
             self._say(link.JournalEvent(ev.Step(1, step, 1 / step, STEP_SECONDS)))
-            self._say(link.Staged(0, step, True, False, 0.03))
+            self._say(link.Staged(0, step, True, False, 0.03, 0))
 
     def _say(self, message: link.JournalEvent | link.Staged) -> None:
         self._channel.send(wire.RankMessage(1, self._ranks[0], message))

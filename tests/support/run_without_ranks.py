@@ -178,7 +178,8 @@ class RunWithoutRanks:
                 oldest = min(slots, key=lambda slot: slot.key.step if slot.key else 0)
                 replicator.staging(number, slots.index(oldest))
                 oldest.memory[:] = content
-                replicator.staged(key, rank.Staged(slots.index(oldest), step, True, to_disk, 0))
+                staged = rank.Staged(slots.index(oldest), step, True, to_disk, 0, len(content))
+                replicator.staged(key, staged)
             for _ in active:
                 await self._copied.acquire()
             await self.saves.settle()

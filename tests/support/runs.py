@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from outlast.run.checkpoint.snapshot import PARTS
+from outlast.run.checkpoint.snapshot import ADAM_PARTS
 from outlast.run.checkpoint.stored import CheckpointReader
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
@@ -148,5 +148,5 @@ class Run:
         return {
             (name, part): hashlib.sha256(reader.read(Region(name, 0, 0, *shape), part)).hexdigest()
             for name, shape in weight_shapes(self.directory.read_settings().model).items()
-            for part in PARTS
+            for part in ADAM_PARTS
         }

@@ -7,7 +7,7 @@ import math
 import pytest
 
 from outlast.run import requests
-from outlast.run.checkpoint.snapshot import PARTS
+from outlast.run.checkpoint.snapshot import ADAM_PARTS
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events
@@ -142,7 +142,7 @@ def test_bf16_resumes_bit_for_bit(folder, name):
     assert curve(resumed) == curve(straight)
     ours, theirs = (RunDirectory(run).checkpoints.open(4) for run in (resumed, straight))
     for rank in range(4):
-        for part in PARTS:
+        for part in ADAM_PARTS:
             assert (ours.snapshot(rank).part(part) == theirs.snapshot(rank).part(part)).all()
 
 

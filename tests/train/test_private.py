@@ -14,6 +14,7 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.utils import local_multi_tensor_l2_norm
 
 from outlast.train import private
+from outlast.train.checkpoint.capture import copy_all
 
 
 def test_master_shards_cover_the_model_and_can_be_copied_into_it():
@@ -31,8 +32,8 @@ def test_master_shards_cover_the_model_and_can_be_copied_into_it():
 
 def test_copy_all_copies_each_tensor_and_accepts_none():
     targets = [torch.zeros(2), torch.zeros(3)]
-    private.copy_all(targets, [torch.ones(2), torch.arange(3.0)])
-    private.copy_all([], [])
+    copy_all(targets, [torch.ones(2), torch.arange(3.0)])
+    copy_all([], [])
     assert [target.tolist() for target in targets] == [[1, 1], [0, 1, 2]]
 
 

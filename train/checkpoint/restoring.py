@@ -1,76 +1,73 @@
-"""Fills a rank's state: from the agent's memory, the newest sound checkpoint, or the start."""
+"""Fills a rank's state from the agent's memory, or else from the newest sound checkpoint."""
 
-from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 
-from ...run.checkpoint.snapshot import PARTS, Counters, Damaged, Index, Snapshot
-from ...run.checkpoint.stored import CheckpointReader, StoredCheckpoint
+from ...run.checkpoint.snapshot import Counters, Damaged, Index, Snapshot
+from ...run.checkpoint.stored import CheckpointReader
 from ...run.directory import RunDirectory
 from ...run.link.client import ControlClient
 from ...run.link.messages import Rejected
-from ...run.model.weights import WeightSource
 from ...run.saving.missing import how_to_go_on
-from ...run.settings import Settings
 from ...run.system.files import is_there, look_again
 from ..failures import KnownFailure
-from ..model.initial import SeededWeights
-from .state import ShardedState
+from .capture import RankState
 
 RestoredFrom = Literal["start", "memory", "disk"]
 
 
+class _Ranks:
+    """This rank's place among the attempt's ranks. A single rank needs no process group."""
+
+    def __init__(self, client: ControlClient, group: dist.ProcessGroup | None) -> None:
+        self.rank = client.assignment.rank
+        self.count = client.assignment.config.ranks
+        self._group = group
+
+    def gather[T](self, mine: T) -> list[T]:
+        everyone: list[Any] = [mine] * self.count
+        if self.count > 1:
+            dist.all_gather_object(everyone, mine, self._group)
+        return everyone
+
+
 def restore(
-    state: ShardedState, in_memory: Snapshot | None, settings: Settings, client: ControlClient
+    state: RankState,
+    in_memory: Snapshot | None,
+    run: RunDirectory,
+    client: ControlClient,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Counters, RestoredFrom]:
-    """Fills the state and rebuilds the model's weights. Every rank must call it."""
-    source: RestoredFrom
-    config = client.assignment.config
-    if config.memory_step in config.disk_steps and not _all_fit(state, in_memory):
+    """Fills the state, or leaves it as it is if nothing has been saved. Every rank must call it."""
+    config, ranks = client.assignment.config, _Ranks(client, group)
+    fits = in_memory is not None and state.fits(in_memory)
+    if config.memory_step in config.disk_steps and not all(ranks.gather(fits)):
         in_memory = None  # new code or settings share the state out in another way
     if in_memory is not None:
-        if not state.fits(in_memory):
+        if not fits:
             raise RuntimeError("the snapshot in memory was taken in another layout")
         state.load_own(in_memory)
-        counters, source = in_memory.counters, "memory"
-    elif config.disk_steps:
-        counters, source = _load_newest(state, settings, client), "disk"
-    else:
-        state.load_part("master", _initial_weights(settings).read)
-        counters, source = Counters(0, 0, 0), "start"
-    state.resume(counters.step)
-    return counters, source
+        return in_memory.counters, "memory"
+    if config.disk_steps:
+        return _load_newest(state, run, client, ranks), "disk"
+    return Counters(0, 0, 0), "start"
 
 
-def _all_fit(state: ShardedState, in_memory: Snapshot | None) -> bool:
-    """Whether every rank has a snapshot in memory that it can load as it is."""
-    everyone = [False] * dist.get_world_size()
-    dist.all_gather_object(everyone, in_memory is not None and state.fits(in_memory))
-    return all(everyone)
-
-
-def _initial_weights(settings: Settings) -> WeightSource:
-    if settings.model.init_from is None:
-        return SeededWeights(settings.model, settings.run.seed)
-    from ..convert.sources import open_weights
-
-    return open_weights(settings)
-
-
-def _load_newest(state: ShardedState, settings: Settings, client: ControlClient) -> Counters:
+def _load_newest(
+    state: RankState, run: RunDirectory, client: ControlClient, ranks: _Ranks
+) -> Counters:
     """Loads the newest checkpoint that passes verification, and reports those that do not."""
-    run = RunDirectory.of(settings)
     problems = []
     for step in client.assignment.config.disk_steps:
         try:
-            indexes = _verify_together(run, step)
+            indexes = _verify_together(run, step, ranks)
         except Damaged as error:
             if client.assignment.rank == 0:
                 client.send(Rejected(step, str(error)))
             problems.append(f"step {step}: {error}")
             continue
-        return _load(state, run.checkpoints.open(step), indexes)
+        return _load(state, CheckpointReader(run.checkpoints.open(step), indexes), ranks)
     raise KnownFailure(
         "storage",
         f"every checkpoint is damaged or gone ({problems[0]}). What is left of them is set aside "
@@ -79,7 +76,7 @@ def _load_newest(state: ShardedState, settings: Settings, client: ControlClient)
     )
 
 
-def _verify_together(run: RunDirectory, step: int) -> list[Index]:
+def _verify_together(run: RunDirectory, step: int, ranks: _Ranks) -> list[Index]:
     """Gives every shard's index, or raises Damaged on all ranks alike.
 
     Each shard is verified by one rank, which is its own where the layout is the same.
@@ -88,30 +85,25 @@ def _verify_together(run: RunDirectory, step: int) -> list[Index]:
     try:
         look_again(run.checkpoints.folder)
         checkpoint = run.checkpoints.open(step)
-        shards = range(dist.get_rank(), checkpoint.ranks, dist.get_world_size())
+        shards = range(ranks.rank, checkpoint.ranks, ranks.count)
         mine = [checkpoint.verify_shard(shard) for shard in shards]
     except Damaged as error:
         if not is_there(run.journal):  # a lost mount says nothing about the checkpoint
             raise KnownFailure("storage", f"this node cannot see {run.root}") from None
         mine = str(error)
-    everyone: list[list[Index] | str] = [[]] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
     indexes: list[Index] = []
-    for found in everyone:
+    for found in ranks.gather(mine):
         if isinstance(found, str):
             raise Damaged(found)
         indexes += found
     return indexes
 
 
-def _load(state: ShardedState, checkpoint: StoredCheckpoint, indexes: list[Index]) -> Counters:
-    """Loads this rank's own shard if the layout is the same, and otherwise reshards."""
-    nearest = checkpoint.snapshot(dist.get_rank() % checkpoint.ranks)
-    if state.fits(nearest):
+def _load(state: RankState, reader: CheckpointReader, ranks: _Ranks) -> Counters:
+    """Loads each rank's own shard if the layout is the same for all, and otherwise reshards."""
+    nearest = reader.snapshot(ranks.rank % reader.checkpoint.ranks)
+    if all(ranks.gather(state.fits(nearest))):
         state.load_own(nearest)
     else:
-        # The generators keep their seeds: their state has no meaning in another layout.
-        reader = CheckpointReader(checkpoint, indexes)
-        for part in PARTS:
-            state.load_part(part, partial(reader.read, part=part))
+        state.load_resharded(reader)
     return nearest.counters

@@ -14,26 +14,16 @@ disk. That is why three slots suffice:
   write before it, and takes the third.
 """
 
-import mmap
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from ...run.checkpoint.snapshot import Counters, Snapshot
+from ...run.checkpoint.snapshot import Counters
 from ...run.link.client import ControlClient
-from ...run.link.messages import Staged, Staging
-from ...run.saving.host_memory import OWN_SLOTS
-from ...run.schedule import TrainingSchedule
-from .. import private
+from ...run.settings import Settings
 from ..step import StepFlags
-from .state import ShardedState
+from .staging import Stager
 
 # A short wait for a write that is nearly done keeps checkpoints on their round steps.
 _BRIEF_WAIT_SECONDS = 1.0
@@ -57,9 +47,16 @@ class Saver:
     """
 
     def __init__(
-        self, schedule: TrainingSchedule, client: ControlClient, stager: "Stager", step: int
+        self,
+        settings: Settings,
+        last_step: int | None,
+        client: ControlClient,
+        stager: Stager,
+        step: int,
     ) -> None:
-        self._schedule = schedule
+        """`step` is the one that was restored. `last_step`, if it is known, is always saved."""
+        self._settings = settings
+        self._last_step = last_step
         self._client = client
         self._stager = stager
         self._last_snapshot = step
@@ -88,7 +85,7 @@ class Saver:
             disk_due=disk_due,
             buddy_behind=client.buddy_is_behind,
             disk_busy=bool(client.slots_being_written),
-            is_milestone=client.in_force(self._schedule.base).checkpoint.is_milestone(step),
+            is_milestone=client.in_force(self._settings).checkpoint.is_milestone(step),
         )
 
     def decide(self, step: int, flags: StepFlags) -> SaveDecision:
@@ -96,7 +93,7 @@ class Saver:
 
         A slow buddy or disk puts the copy off. Only a last step or a milestone waits for the disk.
         """
-        is_last = flags.stop or step == self._schedule.last_step
+        is_last = flags.stop or step == self._last_step
         is_required = is_last or flags.is_milestone
         to_disk = is_required or (flags.disk_due and not flags.disk_busy)
         # A disk that missed the brief wait gets no more of them until a save is on time again.
@@ -164,94 +161,3 @@ class Saver:
 def _is_due(step: int, last: int, every: int) -> bool:
     """Whether a multiple of `every` has passed since step `last`."""
     return every > 0 and step // every > last // every
-
-
-class Stager:
-    """Copies the state into a slot, in a thread and on a CUDA stream of its own."""
-
-    def __init__(
-        self,
-        state: ShardedState,
-        client: ControlClient,
-        device: torch.device,
-        halfway: Callable[[int], None],
-    ) -> None:
-        """`halfway` is called with the step in the middle of each copy, to inject faults."""
-        self._state = state
-        self._client = client
-        self._device = device
-        self._halfway = halfway
-        self._backend: Any = torch.get_device_module(device)
-        self._tensors = state.tensors()
-        count = OWN_SLOTS if client.assignment.config.snapshots else 1
-        slots = client.request_slots(count, state.header.size)
-        self.count = len(slots.paths)
-        self.restored_slot = slots.restored
-        self.restored = (
-            None if slots.restored is None else Snapshot(_map(slots.paths[slots.restored]))
-        )
-        """The snapshot to resume from, if the agent holds one."""
-        self.is_opening = False
-        """Whether the copy under way is the first into its slot, which can take seconds longer."""
-        self._paths = slots.paths
-        self._slots: dict[int, tuple[Snapshot, list[Tensor]]] = {}
-        self._thread = ThreadPoolExecutor(1, "snapshot")
-        self._pending: Future[None] = self._thread.submit(self._start)
-
-    def _start(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        self._stream = self._backend.Stream()
-
-    def _open(self, slot: int) -> None:
-        """Maps and pins a slot on its first use. Doing all at once would delay every restart."""
-        memory = _map(self._paths[slot])
-        if self._device.type == "cuda":  # pinned, or the copy would be slow and block the stream
-            address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(memory), 0))
-        snapshot = Snapshot(memory, self._state.header)
-        self._slots[slot] = snapshot, self._state.views(snapshot)
-
-    def stage(self, slot: int, counters: Counters, to_buddy: bool, to_disk: bool) -> None:
-        """Starts a copy, and returns at once. The state must not change until `wait` returns."""
-        began = time.perf_counter()
-        updated = self._backend.Event()
-        updated.record()
-        rng = self._state.rng()
-        staged = Staged(slot, counters.step, to_buddy, to_disk, time.perf_counter() - began)
-        self.is_opening = slot not in self._slots
-        self._pending = self._thread.submit(self._copy, updated, counters, rng, staged)
-
-    def wait(self) -> None:
-        """Waits for the copy that is under way, and raises whatever it raised."""
-        self._pending.result()
-
-    def _copy(
-        self, updated: Any, counters: Counters, rng: dict[str, Tensor], staged: Staged
-    ) -> None:
-        """Copies once the device has reached the event `updated`, and tells the agent."""
-        self._client.send(Staging(staged.slot))
-        if self.is_opening:
-            self._open(staged.slot)
-            self.is_opening = False
-        snapshot, views = self._slots[staged.slot]
-        snapshot.label(counters)
-        for name, stored in snapshot.rng.items():
-            stored[:] = rng[name].numpy()
-        updated.synchronize()
-        began = time.perf_counter()
-        half = len(views) // 2
-        with self._backend.stream(self._stream):
-            private.copy_all(views[:half], self._tensors[:half])
-            self._halfway(counters.step)
-            private.copy_all(views[half:], self._tensors[half:])
-        if self._device.type == "cuda":
-            self._stream.synchronize()
-        staged.seconds += time.perf_counter() - began
-        self._client.send(staged)
-
-
-def _map(path: str) -> mmap.mmap:
-    # It is populated now, so that no copy pays for page faults.
-    with Path(path).open("r+b") as file:
-        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)

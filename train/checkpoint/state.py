@@ -1,6 +1,7 @@
-"""This rank's share of the fp32 masters and Adam's moments, and which weights they belong to."""
+"""The built-in trainer's state: a rank's share of the fp32 masters and of the optimizer's state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,12 +10,23 @@ from megatron.core import parallel_state, tensor_parallel
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...run.checkpoint.snapshot import PARTS, Block, Header, Part, Snapshot
-from ...run.model.weights import Region, is_norm
+from ...run.checkpoint.snapshot import MASTER, Block, Counters, Snapshot
+from ...run.checkpoint.stored import CheckpointReader
+from ...run.directory import RunDirectory
+from ...run.errors import UserError
+from ...run.journal.events import Notice
+from ...run.link.client import ControlClient
+from ...run.link.messages import JournalEvent
+from ...run.model.weights import Region, WeightSource, is_norm
+from ...run.settings import Settings
 from ...run.settings.schema import Model
 from .. import private
+from ..model.initial import SeededWeights
 from ..model.names import OUTPUT_LAYER, TensorShare, named_parameters, regions_of
 from ..trainer import Trainer
+from .attached import ModelBuffers, TrackedObjects
+from .capture import Capture, Stateful, copy_all, part_views
+from .restoring import RestoredFrom, restore
 
 
 class ShardedState:
@@ -30,7 +42,9 @@ class ShardedState:
         self._device = trainer.device
         (self._optimizer,) = trainer.optimizer.chained_optimizers
         self._adam = self._optimizer.optimizer
-        self._shards: dict[Part, list[Tensor]] = {part: [] for part in PARTS}
+        # An optimizer makes its state at its first step, which is too late to restore it.
+        self._optimizer.init_state_fn(self._adam, self._optimizer.config)
+        self._shards: dict[str, list[Tensor]] = {MASTER: []}
         self.blocks: list[Block] = []
         share = TensorShare(
             parallel_state.get_tensor_model_parallel_rank(),
@@ -45,29 +59,52 @@ class ShardedState:
                 replica = tied_copy or (is_norm(region.name) and share.rank > 0)
                 self.blocks.append(Block(region, offset, replica))
                 offset += region.size
-        rng_bytes = {name: state.numel() for name, state in self.rng().items()}
-        self.header = Header.build(dist.get_rank(), dist.get_world_size(), self.blocks, rng_bytes)
+        self._tensor_size = share.size
+        self._buffers = ModelBuffers(trainer.chunks, share.rank, share.size)
+        self._tracked = TrackedObjects(self._device)
 
     def _add_master(self, master: Tensor) -> None:
-        """Takes in a master and makes its moments, which Adam would make too late to restore."""
-        moments = self._adam.state[master]
-        self._shards["master"].append(master)
-        for part in PARTS[1:]:
-            moments[part] = torch.zeros_like(master)
-            self._shards[part].append(moments[part])
+        """Takes in a master, and each tensor that the optimizer keeps for it as a part."""
+        for part, tensor in {MASTER: master, **self._adam.state[master]}.items():
+            if (tensor.shape, tensor.dtype) != (master.shape, torch.float32):
+                raise TypeError(f"the optimizer's {part} is not one fp32 number for each weight")
+            self._shards.setdefault(part, []).append(tensor)
+
+    def track(self, objects: Mapping[str, Stateful]) -> None:
+        """Has every snapshot hold these objects' state. Call it before `restore`.
+
+        In the same layout each rank gets its own state back, and in another, rank 0's.
+        """
+        self._tracked.objects.update(objects)
+
+    def restore(
+        self, in_memory: Snapshot | None, client: ControlClient
+    ) -> tuple[Counters, RestoredFrom]:
+        """Fills the state and rebuilds the model's weights. Every rank must call it."""
+        settings = self._trainer.settings
+        counters, source = restore(self, in_memory, RunDirectory.of(settings), client)
+        if source == "start":
+            self.load_part(MASTER, _initial_weights(settings).read)
+            self._buffers.reset()
+        self.resume(counters.step)
+        if client.assignment.rank == 0:
+            for text in self._tracked.notices:
+                client.send(JournalEvent(Notice("warning", text)))
+        return counters, source
+
+    def capture(self) -> Capture:
+        tree, tensors = self._tracked.capture()
+        values = {"tracked": tree, "tensor_parallel": self._tensor_size}
+        tensors |= self._buffers.capture()
+        return Capture(tensors, values, self.rng(), self.blocks, self._shards)
 
     def tensors(self) -> list[Tensor]:
-        """Gives all the masters, then the first moments, then the second."""
-        return [shard for part in PARTS for shard in self._shards[part]]
+        """Gives all the masters, and then each of the optimizer's parts."""
+        return [shard for shards in self._shards.values() for shard in shards]
 
     def views(self, snapshot: Snapshot) -> list[Tensor]:
         """Gives the place of each of `tensors()` in a snapshot of this layout."""
-        sizes = [shard.numel() for shard in self._shards["master"]]
-        if not sizes:
-            return []
-        return [
-            view for part in PARTS for view in torch.from_numpy(snapshot.part(part)).split(sizes)
-        ]
+        return part_views(snapshot, self._shards)
 
     def rng(self) -> dict[str, Tensor]:
         """Gives the state of each random generator, by name."""
@@ -79,11 +116,20 @@ class ShardedState:
 
     def fits(self, snapshot: Snapshot) -> bool:
         """Whether the snapshot was taken by this rank, in this layout, on this kind of device."""
-        return snapshot.header == self.header
+        index = snapshot.header.index
+        return (
+            (index.rank, index.ranks) == (dist.get_rank(), dist.get_world_size())
+            and list(index.blocks) == self.blocks
+            and _lengths(snapshot.rng) == _lengths(self.rng())
+            and self._buffers.fits(snapshot)
+        )
 
     def load_own(self, snapshot: Snapshot) -> None:
-        """Restores the tensors and the generators from a snapshot that `fits`."""
-        private.copy_all(self.tensors(), self.views(snapshot))
+        """Restores everything from a snapshot that `fits`."""
+        self._check_parts(snapshot)
+        copy_all(self.tensors(), self.views(snapshot))
+        self._buffers.load_own(snapshot)
+        self._tracked.load(snapshot, (snapshot.values or {}).get("tracked"))
         states = {name: torch.from_numpy(state.copy()) for name, state in snapshot.rng.items()}
         torch.set_rng_state(states.pop("cpu"))
         if "cuda" in states:
@@ -91,13 +137,31 @@ class ShardedState:
         tracked = {name.removeprefix("megatron."): state for name, state in states.items()}
         tensor_parallel.get_cuda_rng_tracker().set_states(tracked)
 
-    def load_part(self, part: Part, read: Callable[[Region], NDArray[np.float32]]) -> None:
+    def load_resharded(self, reader: CheckpointReader) -> None:
+        """Restores all but the generators, whose state has no meaning in another layout."""
+        first = reader.snapshot(0)
+        values = first.values or {}  # version 1 has none
+        self._check_parts(first)
+        for part in self._shards:
+            self.load_part(part, partial(reader.read, part=part))
+        self._buffers.load_resharded(reader, values.get("tensor_parallel", self._tensor_size))
+        self._tracked.load(first, values.get("tracked"))
+
+    def _check_parts(self, snapshot: Snapshot) -> None:
+        index = snapshot.header.index
+        if index.blocks and self.blocks and set(index.parts) != self._shards.keys():
+            raise UserError(
+                f"step {snapshot.counters.step} was saved with another optimizer: it holds "
+                f"{', '.join(index.parts)}, and this one needs {', '.join(self._shards)}"
+            )
+
+    def load_part(self, part: str, read: Callable[[Region], NDArray[np.float32]]) -> None:
         """Fills the masters or a moment, rectangle by rectangle, from a source of any layout."""
         for block, shard, span in self.spans(part):
             values = np.require(read(block.region), requirements=["C", "W"])
             shard[span].copy_(torch.from_numpy(values).view(-1))
 
-    def spans(self, part: Part) -> Iterator[tuple[Block, Tensor, slice]]:
+    def spans(self, part: str) -> Iterator[tuple[Block, Tensor, slice]]:
         """Gives each block, the flat tensor of this part that holds it, and where in that it is."""
         blocks = iter(self.blocks)
         for shard in self._shards[part]:
@@ -119,6 +183,18 @@ class ShardedState:
         private.copy_masters_to_model(self._optimizer)
         for ddp_chunk in self._trainer.ddp_chunks:
             ddp_chunk.start_param_sync(force_sync=True)
+
+
+def _initial_weights(settings: Settings) -> WeightSource:
+    if settings.model.init_from is None:
+        return SeededWeights(settings.model, settings.run.seed)
+    from ..convert.sources import open_weights
+
+    return open_weights(settings)
+
+
+def _lengths(states: Mapping[str, Sized]) -> dict[str, int]:
+    return {name: len(state) for name, state in states.items()}
 
 
 def _cut(stacked: list[Region], start: int, count: int) -> Iterator[Region]:

@@ -152,11 +152,13 @@ class StandaloneClient(ControlClient):
     def send(self, message: msg.FromRank) -> None:
         match message:
             case msg.NeedSlots():
-                descriptor = linux.memfd_create("snapshot")
-                os.posix_fallocate(descriptor, 0, message.bytes)
-                self._slot = mmap.mmap(descriptor, 0)
-                self.receive(msg.Slots([f"/proc/self/fd/{descriptor}"], None, []))
+                self._slot_file = linux.memfd_create("snapshot")
+                os.posix_fallocate(self._slot_file, 0, message.bytes)
+                self._slot = mmap.mmap(self._slot_file, message.bytes)
+                self.receive(msg.Slots([f"/proc/self/fd/{self._slot_file}"], None, []))
             case msg.Staged():
+                if len(self._slot) != message.bytes:
+                    self._slot = mmap.mmap(self._slot_file, message.bytes)
                 self._tuner.snapshot_seconds.append(message.seconds)
                 threading.Thread(target=self._save, args=(message.step,), daemon=True).start()
             case msg.Rejected() if self._journal:

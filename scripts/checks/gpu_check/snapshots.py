@@ -12,7 +12,7 @@ from outlast.run.link import messages as msg
 from outlast.run.link.client import ControlClient
 from outlast.run.settings import Settings
 from outlast.run.system import linux
-from outlast.train.checkpoint.saving import Stager
+from outlast.train.checkpoint.staging import Stager
 from outlast.train.checkpoint.state import ShardedState
 
 from .models import our_trainer
@@ -30,7 +30,7 @@ class _OneSlot(ControlClient):
 
     def __init__(self) -> None:
         super().__init__()
-        self.assignment = SimpleNamespace(config=SimpleNamespace(snapshots=False))
+        self.assignment = SimpleNamespace(rank=0, config=SimpleNamespace(ranks=1, snapshots=False))
         self.descriptor = linux.memfd_create("snapshot")
 
     def send(self, message: msg.FromRank) -> None:
@@ -62,7 +62,7 @@ def snapshot_cost(
     with open(client.descriptor, "rb", closefd=False) as file:
         stored = state.views(Snapshot(bytearray(file.read())))
     equal = all(map(torch.equal, stored, (tensor.cpu() for tensor in state.tensors())))
-    size, alone = state.header.size, median(seconds_of(snapshot, device) for _ in range(3))
+    size, alone = stager.header.size, median(seconds_of(snapshot, device) for _ in range(3))
     yield judged(
         "snapshot",
         equal,

@@ -28,6 +28,8 @@ class Node:
     def _hear(self, _, message):
         if isinstance(message, rank.Copied):
             self.copied.set()
+        elif isinstance(message, rank.Slots):
+            self.slots = message
 
     async def stage(self, step, slot):
         content = snapshot_bytes(step, self.number, RANKS)
@@ -37,7 +39,8 @@ class Node:
             content
         )
         self.replicator.staged(
-            SnapshotKey(step, 1, RANKS, self.number), rank.Staged(slot, step, True, False, 0)
+            SnapshotKey(step, 1, RANKS, self.number),
+            rank.Staged(slot, step, True, False, 0, len(content)),
         )
 
     def warnings(self):
@@ -81,6 +84,46 @@ def test_at_every_instant_any_node_can_be_lost(tmp_path):
                 await asyncio.sleep(0)
         assert instants > 100
         assert all(len(node.replicator.buffers.held()) == 4 for node in nodes)
+
+    asyncio.run(main())
+
+
+def write_as_a_rank(path, content):
+    with Path(path).open("r+b") as file:  # which may lengthen it
+        file.write(content)
+
+
+def test_snapshots_that_grow_and_shrink_reach_the_buddy_and_the_disk_whole(tmp_path):
+    async def main():
+        owner, buddy, *_ = await ring(tmp_path)
+        paths, previous = owner.slots.paths, None
+        for step, more in enumerate([0, 100, 90_000, 90_100, 90_200, 50, 0, 400_000, 10], 1):
+            content = snapshot_bytes(step, 0, RANKS, values_bytes=more)
+            key, index = SnapshotKey(step, 1, RANKS, 0), step % 3
+            owner.copied.clear()
+            owner.replicator.staging(0, index)
+            write_as_a_rank(paths[index], content)
+            owner.replicator.staged(key, rank.Staged(index, step, True, False, 0, len(content)))
+            await owner.copied.wait()
+            await buddy.replicator.flush([key])
+            written = CheckpointFolder(tmp_path).pending_path(1, step) / "rank-00000.safetensors"
+            assert written.read_bytes() == content
+            assert set(buddy.replicator.buffers.held()) == {key, previous or key}
+            previous = key
+        await owner.replicator.settle()
+        owner.replicator.begin(key.set_id, [0])
+        await owner.replicator.lend(0, rank.NeedSlots(3, 100))  # the state before it is restored
+        assert owner.slots.paths[owner.slots.restored] == paths[index]
+        assert owner.replicator.buffers.find(key).memory == content
+
+    asyncio.run(main())
+
+
+def test_a_rank_is_told_when_the_node_has_no_memory_for_its_slots(tmp_path):
+    async def main():
+        owner, *_ = await ring(tmp_path)
+        await owner.replicator.lend(0, rank.NeedSlots(3, 10**15))
+        assert "more of main memory" in owner.slots.problem
 
     asyncio.run(main())
 
@@ -147,7 +190,7 @@ def test_memory_of_another_size_is_freed_at_once_after_transfers_were_cut_short(
         before = slots()
         for node in nodes:
             node.replicator.begin(None, [node.number])
-            await node.replicator.lend(node.number, rank.NeedSlots(3, 4096))
+            await node.replicator.lend(node.number, rank.NeedSlots(3, 1024))
         return before & slots()
 
     gc.collect()

@@ -64,7 +64,7 @@ def test_every_flipped_bit_is_caught(checkpoints):
             path.write_bytes(
                 sound[:position] + bytes([sound[position] ^ 4]) + sound[position + 1 :]
             )
-            is_version = sound[:position] == b'{"version":'  # the flip turns its 1 into a 5
+            is_version = sound[:position] == b'{"version":'  # the flip turns its 2 into a 6
             with pytest.raises(NewerFormat if is_version else Damaged):
                 checkpoints.open(3).verify()
         path.write_bytes(sound)
@@ -84,14 +84,14 @@ def test_a_flipped_bit_in_the_manifests_version_is_never_loaded(checkpoints, bit
     save(checkpoints, 3)
     manifest = checkpoints.path(3) / "manifest.json"
     content = bytearray(manifest.read_bytes())
-    content[place := content.index(b'"version":1') + len('"version":')] ^= 1 << bit
+    content[place := content.index(b'"version":2') + len('"version":')] ^= 1 << bit
     manifest.write_bytes(content)
-    with pytest.raises(NewerFormat if content[place] in b"359" else Damaged, match="manifest"):
+    with pytest.raises(NewerFormat if content[place] in b"36" else Damaged, match="manifest"):
         checkpoints.open(3)
 
 
 def newer(content, version):
-    content = content.replace(b'version\\":1', b'version\\":%d' % version)
+    content = content.replace(b'version\\":2', b'version\\":%d' % version)
     seal(content)
     return content
 
@@ -99,7 +99,7 @@ def newer(content, version):
 @pytest.mark.parametrize(
     ("version", "first_shard"),
     [
-        pytest.param(2, lambda content: content, id="only its manifest is newer"),
+        pytest.param(3, lambda content: content, id="only its manifest is newer"),
         pytest.param(3, lambda content: newer(content, 3), id="its shards agree"),
         pytest.param(3, lambda content: b"laid out otherwise", id="its shards are unreadable"),
         pytest.param(3, lambda content: content[:-16] + bytes(16), id="another kind of checksum"),
@@ -164,7 +164,7 @@ def test_a_later_checkpoint_never_pushes_out_the_one_just_written(checkpoints):
 def test_retention_removes_a_damaged_checkpoint_but_never_a_newer_releases(checkpoints):
     for step in (1, 2, 3):
         save(checkpoints, step)
-    (checkpoints.path(1) / "manifest.json").write_text('{"version": 2}')
+    (checkpoints.path(1) / "manifest.json").write_text('{"version": 3}')
     (checkpoints.path(2) / "manifest.json").write_text('{"version": 1')
     assert checkpoints.prune(Checkpoint(keep=1), 3) == [2]
     assert checkpoints.steps() == [1, 3]

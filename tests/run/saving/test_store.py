@@ -182,7 +182,7 @@ def test_a_start_refuses_a_newer_releases_checkpoint_and_leaves_it_in_place(tmp_
     first = Start(tmp_path, "{keep: 1}").commit(3).train(4).leave(4)
     checkpoints, past = first.checkpoints, first.journal.state.copy()
     checkpoints.commit(first.attempt, 4)
-    (checkpoints.path(4) / "manifest.json").write_text('{"version": 2}')
+    (checkpoints.path(4) / "manifest.json").write_text('{"version": 3}')
     with pytest.raises(NewerFormat):
         first.store.recover(past)
     first.end("failed")

@@ -18,10 +18,8 @@ import torch.distributed as dist
 from torch.cuda import _sanitizer
 
 from outlast.train.callbacks.fault_injection import FaultInjector
-from outlast.train.checkpoint.saving import (
-    Saver,
-    Stager,
-)
+from outlast.train.checkpoint.saving import Saver
+from outlast.train.checkpoint.staging import Stager
 from outlast.train.trainer import Trainer
 
 may_finish = threading.Event()

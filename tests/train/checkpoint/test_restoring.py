@@ -14,9 +14,9 @@ def test_a_snapshot_staged_in_another_layout_gives_way_only_to_its_own_steps_che
     monkeypatch,
 ):
     def restore(in_memory, disk_steps):
-        config = SimpleNamespace(memory_step=5, disk_steps=disk_steps)
-        client = SimpleNamespace(assignment=SimpleNamespace(config=config))
-        return restoring.restore(rank.state, in_memory, rank.settings, client)[1]
+        config = SimpleNamespace(ranks=1, memory_step=5, disk_steps=disk_steps)
+        client = SimpleNamespace(assignment=SimpleNamespace(rank=0, config=config))
+        return rank.state.restore(in_memory, client)[1]
 
     monkeypatch.setattr(restoring, "_load_newest", lambda *_: Counters(1, 5, 0))
     with one_rank() as rank:

@@ -12,9 +12,9 @@ from outlast.run.link import messages as msg
 from outlast.run.link.client import ControlClient
 from outlast.run.saving.host_memory import OWN_SLOTS
 from outlast.run.saving.intervals import Intervals
-from outlast.run.schedule import TrainingSchedule
 from outlast.run.settings import load_settings
-from outlast.train.checkpoint.saving import Saver, Stager
+from outlast.train.checkpoint.saving import Saver
+from outlast.train.checkpoint.staging import Stager
 
 
 class SlotsInFiles(ControlClient):
@@ -22,7 +22,9 @@ class SlotsInFiles(ControlClient):
 
     def __init__(self, folder):
         super().__init__()
-        self.assignment = SimpleNamespace(config=SimpleNamespace(snapshots=True, disk_steps=[]))
+        self.assignment = SimpleNamespace(
+            rank=0, config=SimpleNamespace(ranks=1, snapshots=True, disk_steps=[])
+        )
         self.folder, self.saving = folder, threading.Event()
 
     def send(self, message):
@@ -49,7 +51,7 @@ def test_a_slot_is_opened_when_it_is_first_used_and_that_wait_is_no_hang(tmp_pat
     with one_rank() as rank:
         client = SlotsInFiles(tmp_path)
         stager = Stager(rank.state, client, CPU, lambda _: None)
-        saver = Saver(TrainingSchedule(rank.settings, []), client, stager, 0)
+        saver = Saver(rank.settings, None, client, stager, 0)
         client.enter("training")
         saver.wait_for_copy()
         assert (stager.count, client.mapped()) == (3, set())
@@ -104,7 +106,7 @@ def test_three_slots_suffice_however_slow_the_buddy_and_the_disk_are(seed, monke
     monkeypatch.setenv("LOCAL_RANK", "0")
     settings = load_settings("toy", ["checkpoint.keep_every_steps=50"])
     agent, generator = SlowAgent(), random.Random(seed)
-    saver = Saver(TrainingSchedule(settings, []), agent, agent, 0)
+    saver = Saver(settings, settings.train.steps, agent, agent, 0)
     for step in range(1, 201):
         for finish in (agent.finish_sending, agent.finish_writing):
             if generator.random() < 0.2:

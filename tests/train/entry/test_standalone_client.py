@@ -38,7 +38,7 @@ def make(client, step, loss=1.0, save=False):
     if save:
         client.memory[:] = snapshot_bytes(step)
         client.expect_copies(0, to_buddy=False, to_disk=True)
-        client.send(msg.Staged(0, step, False, True, 0.0))
+        client.send(msg.Staged(0, step, False, True, 0.0, len(client.memory)))
         client.wait_for_disk()
 
 
