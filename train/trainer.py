@@ -100,7 +100,7 @@ class Trainer:
             data_iterator=[iter(batch) for _ in self.ddp_chunks],
             model=self.ddp_chunks,
             num_microbatches=len(batch),
-            seq_length=self.settings.train.seq_len,
+            seq_length=batch[0].tokens.size(1) * layout.context,
             micro_batch_size=self.settings.train.micro_batch,
             forward_only=forward_only,
         )
@@ -133,7 +133,7 @@ class Trainer:
             objective = loss = losses.sum()
             if z_loss := self.settings.train.z_loss:
                 objective = loss + z_loss * log_z.square().sum()
-            tokens = micro.weights.sum(dtype=torch.int) * len(losses)
+            tokens = micro.weights.expand_as(losses).sum(dtype=torch.int)
             return objective, tokens, loss.detach().clone()
 
         return output, reduce

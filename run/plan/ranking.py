@@ -82,7 +82,7 @@ def _variants(settings: Settings) -> Iterator[Settings]:
     contexts = sorted({*_CONTEXTS, settings.parallel.context})
     micro_batches = list(dict.fromkeys([train.micro_batch, *_MICRO_BATCHES]))
     if train.mask_documents and expected_kernels(settings) == "transformer_engine":
-        contexts = micro_batches = [1]  # all that Transformer Engine takes
+        micro_batches = [1]  # all that Transformer Engine takes
     trains = [
         train.model_copy(update={"recompute": "none", "micro_batch": micro_batch})
         for micro_batch in micro_batches

@@ -87,7 +87,7 @@ def test_a_name_cannot_steer_the_terminal(plan):
         (["--price", "nan"], "dollars per GPU-hour"),
         (["--gpu-memory", "0"], "GiB above 0"),
         (["parallel.tensor=3"], "must divide"),
-        (["train.mask_documents=true", "parallel.context=2"], "Try parallel.context=1"),
+        (["train.mask_documents=true", "train.micro_batch=2"], "Try train.micro_batch=1"),
         (["data.tokenizer=bytes", "model.vocab=256"], "must hold the 257 tokens"),
         (["train.precision=fp8", "--gpu", "a100"], "has no fp8"),
     ],

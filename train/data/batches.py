@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ...run.model.layout import Layout
 from ...run.settings import Settings
+from ...run.settings.padding import padded_seq_len, pads_documents
 from ..model.kernels import Kernels
+from .packing import document_bounds, pack
 from .stream import Stream
 
 ReadSample = Callable[[int], NDArray[np.int64]]
@@ -26,11 +28,13 @@ class MicroBatch:
     tokens: Tensor
     labels: Tensor
     weights: Tensor
-    """Per sequence: 1, or 0 for padding."""
+    """1, or 0 for padding. It broadcasts over the losses, whose shape is (tokens, sequences)."""
     visible: Callable[[], Tensor | None] = lambda: None
     """Which keys each query sees, where that is not simply causal. Large, so made when needed."""
     packing: PackedSeqParams | None = None
     """Transformer Engine's way to say the same."""
+    is_padding: bool = False
+    """Whether it only fills up a shrunken run's last round, and so has no weight."""
 
 
 def context_positions(length: int, ranks: int, rank: int) -> Tensor:
@@ -59,6 +63,8 @@ class Batches:
         self._train = settings.train
         self._layout = layout
         self._kernels = kernels
+        self._pads_documents = pads_documents(settings, kernels)
+        self._row_length = padded_seq_len(settings, kernels)
         self._stream = stream
         self._device = device
         self._replica = parallel_state.get_data_parallel_rank()
@@ -108,19 +114,45 @@ class Batches:
             return tensor
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
-    def _to_device(self, host_text: Tensor, weights: Tensor) -> list[MicroBatch]:
-        text, weights = self._upload(host_text), self._upload(weights)
+    def _to_device(self, host_text: Tensor, host_weights: Tensor) -> list[MicroBatch]:
+        if self._pads_documents:
+            return self._padded(host_text, host_weights)
+        text, weights = self._upload(host_text), self._upload(host_weights)
         tokens, labels = text[..., self._queries], text[..., self._queries + 1]
+        batch = [
+            MicroBatch(tokens[index], labels[index], weights[index], is_padding=not real.any())
+            for index, real in enumerate(host_weights)
+        ]
         if self._kernels == "torch":
-            masks = [self._visibility(sequences[:, :-1]) for sequences in text]
-            return [
-                MicroBatch(*parts) for parts in zip(tokens, labels, weights, masks, strict=True)
-            ]
+            masks = (self._visibility(sequences[:, :-1]) for sequences in text)
+            return [replace(micro, visible=mask) for micro, mask in zip(batch, masks, strict=True)]
+        if not self._train.mask_documents:
+            return batch
+        end_of_text = self._stream.end_of_text
+        return [
+            replace(micro, packing=self._packing(document_bounds(sequences[0], end_of_text)))
+            for micro, sequences in zip(batch, host_text.numpy(), strict=True)
+        ]
+
+    def _padded(self, text: Tensor, weights: Tensor) -> list[MicroBatch]:
+        """Gives micro-batches of padded documents. Many short ones make further micro-batches."""
+        given = zip(text[:, 0].numpy(), weights[:, 0].tolist(), strict=True)
+        rows = pack(
+            [sequence if weight else None for sequence, weight in given],
+            self._stream.end_of_text,
+            self._row_length,
+            self._layout.context,
+            parallel_state.get_context_parallel_rank(),
+        )
         return [
             MicroBatch(
-                tokens[index], labels[index], weights[index], packing=self._packing(sequences)
+                self._upload(torch.from_numpy(row.tokens[None])),
+                self._upload(torch.from_numpy(row.labels[None])),
+                self._upload(torch.from_numpy(row.weights[:, None])),
+                packing=self._packing(row.bounds),
+                is_padding=row.is_empty,
             )
-            for index, sequences in enumerate(host_text)
+            for row in rows
         ]
 
     def _visibility(self, tokens: Tensor) -> Callable[[], Tensor | None]:
@@ -139,18 +171,18 @@ class Batches:
 
         return visible
 
-    def _packing(self, sequences: Tensor) -> PackedSeqParams | None:
-        """Gives the documents' bounds for Transformer Engine's attention, if they are masked."""
-        if not self._train.mask_documents:
-            return None
-        length = self._train.seq_len
-        starts = np.flatnonzero(sequences[0, : length - 1].numpy() == self._stream.end_of_text) + 1
-        bounds = self._upload(torch.from_numpy(np.array([0, *starts, length], np.int32)))
+    def _packing(self, host_bounds: NDArray[np.int32]) -> PackedSeqParams:
+        """Gives the documents' bounds to Transformer Engine's attention."""
+        bounds = self._upload(torch.from_numpy(host_bounds))
+        # Padding counts as part of its document. Context parallelism wants both kinds of bounds.
+        padded = bounds if self._pads_documents else None
         # A fixed maximum keeps cuDNN from building a graph for every length.
         return PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=bounds,
             cu_seqlens_kv=bounds,
-            max_seqlen_q=length,
-            max_seqlen_kv=length,
+            cu_seqlens_q_padded=padded,
+            cu_seqlens_kv_padded=padded,
+            max_seqlen_q=self._row_length,
+            max_seqlen_kv=self._row_length,
         )

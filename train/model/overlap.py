@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from ...run.settings import Settings
+from ...run.settings.padding import padded_seq_len
 from .. import private
 
 _BULK = ("qkv_dgrad", "qkv_wgrad", "fc1_dgrad", "fc1_wgrad")
@@ -66,9 +67,10 @@ def reserve_user_buffers(settings: Settings) -> None:
     _do_without_absent_multicast()
     train, tensor, hidden = settings.train, settings.parallel.tensor, settings.model.hidden
     fp8, modes = train.precision == "fp8", UserBufferQuantizationMode
+    length = padded_seq_len(settings, "transformer_engine")
     with private.lending_groups(parallel_state.get_tensor_model_parallel_group()):
         initialize_ub(
-            shape=[train.seq_len * train.micro_batch // settings.parallel.context, hidden],
+            shape=[length * train.micro_batch // settings.parallel.context, hidden],
             tp_size=tensor,
             quantization_modes=[modes.FP8 if fp8 else modes.NONE],
             dtype=torch.bfloat16,

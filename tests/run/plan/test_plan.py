@@ -167,7 +167,8 @@ def test_a_smaller_card_is_offered_recomputation():
 
 def test_masking_is_offered_only_what_transformer_engine_takes():
     ranked = rank_layouts(load_settings("llama3-30b", ["train.mask_documents=true"]), H100, 100)
-    assert {(c.layout.context, c.settings.train.micro_batch) for c in ranked} == {(1, 1)}
+    assert {c.settings.train.micro_batch for c in ranked} == {1}
+    assert {c.layout.context for c in ranked} > {1}
 
 
 def test_ranking_offers_uneven_pipelines_and_no_user_buffers_across_nodes():

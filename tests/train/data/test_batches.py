@@ -1,10 +1,13 @@
 from support.one_rank import END_OF_TEXT, one_rank, text  # isort: skip
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 
 from outlast.train.data.batches import context_positions
+from outlast.train.data.packing import pack
 from outlast.train.model.loss import token_losses
 
 E = END_OF_TEXT
@@ -46,3 +49,36 @@ def test_context_shares_cover_the_sequence_and_cost_alike(ranks):
     shares = [context_positions(32, ranks, rank) for rank in range(ranks)]
     assert sorted(torch.cat(shares).tolist()) == list(range(32))
     assert len({share.sum().item() for share in shares}) == 1
+
+
+@pytest.mark.parametrize(
+    ("ranks", "length", "spills"), [(2, 48, False), (2, 16, False), (4, 16, True)]
+)
+def test_padded_documents_have_the_losses_of_one_rank(ranks, length, spills):
+    """Puts each document together as ring attention does, and runs it alone through the model."""
+    sequences = [text(0), None, DOCUMENTS]
+    shares = [pack(sequences, E, length, ranks, rank) for rank in range(ranks)]
+    assert (len(shares[0]) > len(sequences)) == spills
+
+    def whole(row, name, start, stop):
+        halves = [
+            getattr(each, name)[start // ranks : stop // ranks].reshape(2, -1) for each in row
+        ]
+        pieces = [half[0] for half in halves] + [half[1] for half in reversed(halves)]
+        return torch.from_numpy(np.concatenate(pieces))[None]
+
+    with one_rank("train.mask_documents=true") as rank, torch.no_grad():
+        batch = rank.batches.any_samples([text(0), DOCUMENTS].__getitem__, range(2))
+        expected, losses = rank.trainer.evaluate(batch).item(), []
+        for row in zip(*shares, strict=True):
+            assert {len(each.tokens) for each in row} == {length // ranks}
+            for bounds in pairwise(row[0].bounds):
+                tokens, labels, weights = (
+                    whole(row, name, *bounds) for name in ("tokens", "labels", "weights")
+                )
+                each, _ = rank.trainer.chunks[0](
+                    tokens, None, None, labels=labels, output_processor=token_losses
+                )
+                losses += each[weights.t() == 1].tolist()
+    assert len(losses) == 2 * 16
+    assert sum(losses) == pytest.approx(expected, rel=1e-5)
