@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from ..pretrained.llama_config import CONFIG, read_object, stop_tokens
+from ..pretrained.hf_config import CONFIG, read_object, stop_tokens
 from ..pretrained.tokenizer_files import (
     SPECIAL_TOKENS_MAP,
     TOKENIZER,

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ..pretrained.llama_config import read_object
+from ..pretrained.hf_config import read_object
 
 Json = dict[str, Any]
 

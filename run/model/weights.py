@@ -1,12 +1,12 @@
-"""The one table of the model's weights: their names, their shapes, and how ranks split them.
+"""The model's weights at its size: their names, their shapes, and how ranks split them.
 
-The names are those of Hugging Face's Llama, which no parallel layout affects. Initialisation,
-snapshots, conversion, parameter counts, FLOPs and the plan all derive from this table.
+The table comes from the family's spec. Its names are Hugging Face's, which no layout affects.
+Initialisation, snapshots, conversion, parameter counts, FLOPs and the plan all derive from it.
 """
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
@@ -15,16 +15,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ..families.spec import EMBEDDING as EMBEDDING
+from ..families.spec import FINAL_NORM as FINAL_NORM
+from ..families.spec import OUTPUT as OUTPUT
+from ..families.spec import Init, Weight, Width
 from ..settings.schema import Model
-
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
-OUTPUT = "lm_head.weight"
 
 
 def layer_weight(layer: int, part: str) -> str:
-    """Gives the full name of a layer's weight, such as its `mlp.up_proj`."""
-    return f"model.layers.{layer}.{part}.weight"
+    """Gives the full name of a layer's weight, such as its `mlp.up_proj.weight`."""
+    return f"model.layers.{layer}.{part}"
 
 
 def is_norm(name: str) -> bool:
@@ -42,20 +42,23 @@ def by_layer(norms: Mapping[str, float]) -> dict[str, float]:
     return layers
 
 
-class Weight(NamedTuple):
-    """A weight's shape, and the axis along which tensor parallelism splits it."""
+class SizedWeight(NamedTuple):
+    """One of the spec's weights, with numbers for its shape."""
 
     rows: int
-    """A matrix has a row for each of its outputs. A norm is one row."""
+    """A matrix has a row for each of its outputs. A vector is one row."""
     columns: int
-    split: Literal["rows", "columns"] | None = None
+    split: Literal["rows", "columns"] | None
     """None if every tensor-parallel rank holds all of it."""
+    is_vector: bool
+    megatron: str
+    init: Init
 
     @property
     def size(self) -> int:
         return self.rows * self.columns
 
-    def on_one_of(self, ranks: int) -> "Weight":
+    def on_one_of(self, ranks: int) -> "SizedWeight":
         """Gives the part that one of this many tensor-parallel ranks holds."""
         if self.split == "rows":
             return self._replace(rows=self.rows // ranks)
@@ -64,42 +67,56 @@ class Weight(NamedTuple):
         return self
 
 
-def layer_table(model: Model) -> dict[str, Weight]:
+def _widths(model: Model) -> dict[Width, int]:
+    return {
+        "hidden": model.hidden,
+        "ffn": model.ffn,
+        "queries": model.heads * model.head_size,
+        "keys": model.kv_heads * model.head_size,
+        "head_dim": model.head_size,
+        "vocab": model.vocab,
+    }
+
+
+def _sized(weights: Sequence[Weight], model: Model) -> dict[str, SizedWeight]:
+    widths, table = _widths(model), {}
+    for weight in weights:
+        rows, columns = [1, *(widths[axis] for axis in weight.shape)][-2:]
+        split: Literal["rows", "columns"] | None = None
+        if weight.split:
+            split = "columns" if weight.split == weight.shape[-1] else "rows"
+        is_vector = len(weight.shape) == 1
+        table[weight.name] = SizedWeight(
+            rows, columns, split, is_vector, weight.megatron, weight.init
+        )
+    return table
+
+
+def layer_table(model: Model) -> dict[str, SizedWeight]:
     """Gives the weights that each layer has, by their names within the layer."""
-    hidden, ffn = model.hidden, model.ffn
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    return {
-        "input_layernorm": Weight(1, hidden),
-        "self_attn.q_proj": Weight(queries, hidden, split="rows"),
-        "self_attn.k_proj": Weight(keys, hidden, split="rows"),
-        "self_attn.v_proj": Weight(keys, hidden, split="rows"),
-        "self_attn.o_proj": Weight(hidden, queries, split="columns"),
-        "post_attention_layernorm": Weight(1, hidden),
-        "mlp.gate_proj": Weight(ffn, hidden, split="rows"),
-        "mlp.up_proj": Weight(ffn, hidden, split="rows"),
-        "mlp.down_proj": Weight(hidden, ffn, split="columns"),
-    }
+    return _sized(model.spec.layer_weights, model)
 
 
-def outer_table(model: Model) -> dict[str, Weight]:
+def outer_table(model: Model) -> dict[str, SizedWeight]:
     """Gives the weights outside the layers. A tied output layer is listed too."""
-    return {
-        EMBEDDING: Weight(model.vocab, model.hidden, split="rows"),
-        FINAL_NORM: Weight(1, model.hidden),
-        OUTPUT: Weight(model.vocab, model.hidden, split="rows"),
-    }
+    return _sized(model.spec.outer_weights, model)
+
+
+@lru_cache(maxsize=8)
+def weight_table(model: Model) -> Mapping[str, SizedWeight]:
+    """Gives every weight that is stored, in the model's order."""
+    outer, parts = outer_table(model), layer_table(model)
+    weights = {EMBEDDING: outer.pop(EMBEDDING)}
+    for layer in range(model.layers):
+        weights |= {layer_weight(layer, part): weight for part, weight in parts.items()}
+    if model.tied_embeddings:
+        del outer[OUTPUT]
+    return weights | outer
 
 
 def weight_shapes(model: Model) -> dict[str, tuple[int, int]]:
-    """Gives the rows and columns of every weight that is stored, in the model's order."""
-    outer, parts = outer_table(model), layer_table(model)
-    weights = {EMBEDDING: outer[EMBEDDING]}
-    for layer in range(model.layers):
-        weights |= {layer_weight(layer, part): weight for part, weight in parts.items()}
-    weights[FINAL_NORM] = outer[FINAL_NORM]
-    if not model.tied_embeddings:
-        weights[OUTPUT] = outer[OUTPUT]
-    return {name: (weight.rows, weight.columns) for name, weight in weights.items()}
+    """Gives the rows and columns of each weight in `weight_table`."""
+    return {name: (weight.rows, weight.columns) for name, weight in weight_table(model).items()}
 
 
 @dataclass(frozen=True)
@@ -110,7 +127,8 @@ class WeightCounts:
     """All the matrices of one layer."""
     mlp_matrices: int
     """Those of them that belong to the MLP."""
-    layer_norms: int
+    layer_vectors: int
+    """The norms and biases of one layer."""
     final_norm: int
     vocab_matrix: int
     """The embedding, or the output layer, which has the same shape."""
@@ -124,19 +142,20 @@ class WeightCounts:
 @lru_cache(maxsize=256)  # the planner asks again for each stage of each layout that it ranks
 def weight_counts(model: Model, tensor_ranks: int = 1) -> WeightCounts:
     """Sums up the table for one of `tensor_ranks` ranks, or by default for the whole model."""
-    layer = {part: each.on_one_of(tensor_ranks) for part, each in layer_table(model).items()}
+    layer = [each.on_one_of(tensor_ranks) for each in layer_table(model).values()]
     outer = {name: each.on_one_of(tensor_ranks) for name, each in outer_table(model).items()}
-    norms = sum(each.size for part, each in layer.items() if is_norm(layer_weight(0, part)))
+    matrices = [each for each in layer if not each.is_vector]
+    widths = {name: width // tensor_ranks for name, width in _widths(model).items()}
     return WeightCounts(
-        layer_matrices=sum(each.size for each in layer.values()) - norms,
-        mlp_matrices=sum(each.size for part, each in layer.items() if part.startswith("mlp.")),
-        layer_norms=norms,
-        final_norm=outer[FINAL_NORM].size,
+        layer_matrices=sum(each.size for each in matrices),
+        mlp_matrices=sum(each.size for each in matrices if each.megatron.startswith("mlp.")),
+        layer_vectors=sum(each.size for each in layer if each.is_vector),
+        final_norm=sum(each.size for each in outer.values() if each.is_vector),
         vocab_matrix=outer[EMBEDDING].size,
-        query_width=layer["self_attn.q_proj"].rows,
-        key_width=layer["self_attn.k_proj"].rows,
-        ffn_width=layer["mlp.up_proj"].rows,
-        vocab_width=outer[EMBEDDING].rows,
+        query_width=widths["queries"],
+        key_width=widths["keys"],
+        ffn_width=widths["ffn"],
+        vocab_width=widths["vocab"],
     )
 
 

@@ -111,6 +111,8 @@ def _kept_by_layer(stage: Stage, recompute: str) -> int:
     queries_and_result = 2 * stage.weights.query_width * column
     # The rotated keys, and the whole QKV projection, of which the values are a view.
     keys_and_values = (stage.weights.query_width + 3 * stage.weights.key_width) * column
+    if stage.settings.model.spec.qk_norm:
+        queries_and_result += _kept_by_qk_norm(stage)
     if recompute == "selective":
         # Transformer Engine's MLP has its norm inside, so that is recomputed too.
         norms = 2 * stage.residual_bytes + (1 if stage.engine else 2) * normed
@@ -120,6 +122,16 @@ def _kept_by_layer(stage: Stage, recompute: str) -> int:
     # Its two inputs and its output.
     swiglu = stage.weights.ffn_width * (2 * column + stage.tokens * stage.operand_bytes)
     return norms + queries_and_result + _kept_by_sdpa(stage, keys_and_values) + log_sums + swiglu
+
+
+def _kept_by_qk_norm(stage: Stage) -> int:
+    """Gives the bytes of the queries and keys that go into their norms, and of their scales."""
+    weights, model = stage.weights, stage.settings.model
+    width = weights.query_width + weights.key_width
+    scales = _FP32 * width // model.head_size
+    if not stage.engine:  # the keys are a view of the projection, which is kept anyway
+        width -= weights.key_width
+    return stage.tokens * (width * stage.value_bytes + scales)
 
 
 def _kept_by_sdpa(stage: Stage, keys_and_values: int) -> int:

@@ -97,7 +97,7 @@ class Stage:
     def parameters(self) -> int:
         """The elements of all its weights. Each end of a pipeline holds its own tied weight."""
         weights = self.weights
-        count = self.matrices + self.layers * weights.layer_norms
+        count = self.matrices + self.layers * weights.layer_vectors
         if self.first:
             count += weights.vocab_matrix
         if self.last:

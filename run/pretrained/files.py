@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..system.files import is_file, is_folder, is_there
+from .hf_config import CONFIG, GENERATION_CONFIG, read_object
 from .hub import download
-from .llama_config import CONFIG, GENERATION_CONFIG, read_object
 from .tokenizer_files import TOKENIZER, TOKENIZER_FILES, files_in
 
 WEIGHTS = "model.safetensors"

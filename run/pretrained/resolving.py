@@ -11,6 +11,7 @@ from ..checkpoint.folder import CheckpointFolder
 from ..errors import UserError
 from ..settings.data import BYTES
 from ..settings.explain import show
+from ..settings.family import with_users_spec
 from ..settings.loading import checked, read_layers, run_dir_of, section_of
 from ..settings.schema import Model, Settings
 from ..settings.stored import SETTINGS, SHARED_SETTINGS, Tree, relocated
@@ -19,7 +20,7 @@ from ..system.files import is_folder, is_there
 from ..system.paths import absolute
 from .copies import Copy, is_gone, with_copied_tokenizer
 from .files import fetch_description, is_torch_dist
-from .llama_config import CONFIG, SHAPE, read_object, read_shape
+from .hf_config import CONFIG, SHAPE, SIZES, read_object, read_shape
 from .tokenizer_files import (
     HOW_TO_CONVERT,
     TOKENIZER,
@@ -38,6 +39,7 @@ def resolve_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
     settings state all that they would give. It never downloads weights.
     """
     tree, layers = read_layers(config, overrides)
+    tree = with_users_spec(tree)
     source, run_dir = section_of(tree, "model").get("init_from"), run_dir_of(tree)
     # Otherwise there is no source, or there is a mistake that `checked` explains.
     if run_dir and isinstance(source, str | int | float) and isinstance(tree.get("data", {}), dict):
@@ -61,8 +63,9 @@ def _with_source(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path)
     }
     shape = stated
     # A run's own settings.yaml states everything, and so needs no source.
-    if len(stated) < len(SHAPE):
-        found = _recalled_shape(source, run_dir) or _shape_in(fetch_description(source))
+    if not stated.keys() >= set(SIZES):
+        found = _recalled_shape(source, run_dir)
+        found = found or _shape_in(fetch_description(source), model.get("family"))
         shape = _agreed(found, stated, source) if found else {}
     model = model | shape | {"init_from": source}
     if not any(section_of(layer, "data").get("tokenizer") for layer in layers[named:]):
@@ -98,14 +101,14 @@ def _tokenizer_of(source: str, model: Tree, from_recipe: Any) -> Any:
 
 def check_shape(folder: Path, model: Model) -> None:
     """Raises UserError if the config.json in the folder describes another model."""
-    if found := _shape_in(folder):
+    if found := _shape_in(folder, model.family):
         _refuse_differences(model, found, str(model.init_from))
 
 
-def _shape_in(folder: Path) -> Model | None:
+def _shape_in(folder: Path, family: object) -> Model | None:
     """Gives the shape in the folder's config.json. Megatron-LM's checkpoints state none."""
     if is_there(folder / CONFIG):
-        return read_shape(folder / CONFIG)
+        return read_shape(folder / CONFIG, family)
     if is_torch_dist(folder):
         return None
     raise UserError(
@@ -168,10 +171,18 @@ def _agreed(found: Model, stated: Tree, source: str) -> Tree:
 
 def _refuse_differences(asked: Model, found: Model, source: str) -> None:
     ours, theirs = asked.model_dump(), found.model_dump()
+    differing = [key for key in SHAPE if ours[key] != theirs[key]]
+    # These can say the same in two ways, such as a head_dim that is given or left to follow.
+    for key, meaning in (("family", "spec"), ("qk_norm", "spec"), ("head_dim", "head_size")):
+        if key in differing and getattr(asked, meaning) == getattr(found, meaning):
+            differing.remove(key)
+    for model, shown in ((asked, ours), (found, theirs)):
+        spec = model.spec
+        name = model.family if isinstance(model.family, str) else f"a spec of {spec.model_type}"
+        shown |= {"family": name, "qk_norm": spec.qk_norm, "head_dim": model.head_size}
     if problems := [
         f"model.{key}={show(ours[key])}: model.init_from={source} has {show(theirs[key])}. "
-        f"Leave model.{key} out."
-        for key in SHAPE
-        if ours[key] != theirs[key]
+        + (f"Leave model.{key} out." if key in asked.model_fields_set else f"Set model.{key}.")
+        for key in differing
     ]:
         raise UserError("\n".join(problems))

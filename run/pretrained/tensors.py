@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..errors import UserError
-from ..model.weights import OUTPUT, is_norm, weight_shapes
+from ..model.weights import OUTPUT, weight_table
 from ..settings.schema import Model
 from .files import weight_files
 
@@ -31,9 +31,11 @@ def locate_tensors(folder: Path, model: Model) -> dict[str, Path]:
 
 
 def stored_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """Gives the weights' shapes as Hugging Face's files have them, where a norm is a vector."""
-    shapes = weight_shapes(model).items()
-    return {name: shape[1:] if is_norm(name) else shape for name, shape in shapes}
+    """Gives the weights' shapes as Hugging Face's files have them, where a vector has one axis."""
+    return {
+        name: (weight.columns,) if weight.is_vector else (weight.rows, weight.columns)
+        for name, weight in weight_table(model).items()
+    }
 
 
 def check_tensors(

@@ -7,8 +7,8 @@ from ..errors import UserError
 from ..settings.data import BYTES, tokenizer_name
 from ..system.files import is_file, is_folder, is_there
 from ..system.globbing import matching_in
+from .hf_config import CONFIG
 from .hub import download
-from .llama_config import CONFIG
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -47,7 +47,7 @@ def shape_key(settings: Settings) -> str:
     It only keeps other models' kernels out of a run's archives: the compilers have their own keys.
     """
     model, train, parallel = settings.model, settings.train, settings.parallel
-    widths = model.hidden, model.ffn, model.heads, model.kv_heads, model.vocab
+    widths = model.hidden, model.ffn, model.heads, model.kv_heads, model.head_size, model.vocab
     shares = train.seq_len, train.micro_batch, parallel.tensor, parallel.context
     return hashlib.sha256(repr((widths, shares)).encode()).hexdigest()[:8]
 

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, get_args
@@ -16,6 +17,20 @@ from .schema import Settings
 
 _MOST_SHOWN = 20
 _UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
+# Names less alike than this, by difflib's ratio, are not taken for a slip of the pen.
+_ALIKE = 0.7
+# What other trainers have settings for, by patterns of the keys that people try.
+_UNSUPPORTED = {
+    r"(^|[._])(moe|experts?|router)([._]|$)": "Mixtures of experts are not supported.",
+    r"^optimizer\.(name|type|kind|class|algorithm|momentum|nesterov)$|muon|shampoo": (
+        "Other optimizers than AdamW are not supported."
+    ),
+    r"sliding|^model\..*window": "Sliding-window attention is not supported.",
+    r"dropout": "Dropout is not supported.",
+    r"^model\.(name|(model_)?type|arch(itectures?)?|activation|hidden_act|norm|(.*_)?bias)$": (
+        "model.family decides the architecture."
+    ),
+}
 
 
 def all_fields(
@@ -98,7 +113,24 @@ def _suggest(key: str, value: Any, fields: dict[str, FieldInfo]) -> str:
         return f"In a file, write `{name}:` indented under `{section}:`."
     if isinstance(value, dict) and value:
         key = f"{key}.{next(iter(value))}"
-    name = key.rpartition(".")[2]
-    elsewhere = [known for known in fields if known.rpartition(".")[2] == name]
-    (nearest,) = difflib.get_close_matches(key[:99], elsewhere or list(fields), n=1, cutoff=0)
-    return f"Did you mean {nearest}?"
+    key = key[:99]
+    for pattern, answer in _UNSUPPORTED.items():
+        if re.search(pattern, key):
+            return answer
+    section, _, name = key.rpartition(".")
+    names = {known: known.rpartition(".")[2] for known in fields}
+    alike = [known for known in fields if names[known] == name] or [
+        known
+        for known in fields
+        # A wrong name in the wrong section is more likely something else altogether.
+        if _are_alike(name, names[known]) and _are_alike(section, known.rpartition(".")[0])
+    ]
+    if nearest := difflib.get_close_matches(key, alike, n=1, cutoff=0):
+        return f"Did you mean {nearest[0]}?"
+    return "What docs/settings.md does not list is not supported."
+
+
+def _are_alike(one: str, other: str) -> bool:
+    """Whether they are spelled alike, or one is a word of the other, as `warmup` could be."""
+    is_a_word = one in other.split("_") or other in one.split("_")
+    return is_a_word or difflib.SequenceMatcher(None, one, other).ratio() >= _ALIKE

@@ -81,6 +81,11 @@ def broken_kernel_rules(settings: Settings, kernels: Kernels) -> list[str]:
 
 def _head_size(settings: Settings, works: Callable[[int], bool], rule: str) -> Iterator[str]:
     model = settings.model
+    if model.head_dim:
+        yield from require(
+            "model.head_dim", model.head_dim, lambda size: size % 2 == 0 and works(size), rule
+        )
+        return
     yield from require(
         "model.hidden",
         model.hidden,
@@ -166,7 +171,20 @@ def _fp8(settings: Settings) -> Iterator[str]:
     width = 16 * parallel.tensor
     rule = f"fp8 needs a multiple of 16 on each tensor-parallel rank, so of {width}"
     yield from require("model.ffn", model.ffn, lambda ffn: ffn % width == 0, rule)
-    if model.head_size % 8 == 0:  # or else the heads come first
+    if model.head_dim:
+        yield from require(
+            "model.hidden",
+            model.hidden,
+            lambda hidden: hidden % 16 == 0,
+            "fp8 needs a multiple of 16",
+        )
+        yield from require(
+            "model.head_dim",
+            model.head_dim,
+            lambda size: size * model.heads % width == 0,
+            f"times model.heads ({model.heads}), {rule}",
+        )
+    elif model.head_size % 8 == 0:  # or else the heads come first
         yield from require(
             "model.hidden",
             model.hidden,

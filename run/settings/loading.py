@@ -18,6 +18,7 @@ from ..system.small_files import read_text
 from .blend_files import with_blend_read
 from .commands import may_hold_commands
 from .explain import explain_invalid, show
+from .family import with_users_spec
 from .length import superseded
 from .rules import broken_rules, exceeded_ceilings
 from .schema import Settings
@@ -33,7 +34,7 @@ def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
     It reads nothing but those files, so `model.init_from` is only text here. A command that trains
     or plans what a user has named calls `pretrained.resolving.resolve_settings` instead.
     """
-    return checked(read_tree(config, overrides))
+    return checked(with_users_spec(read_tree(config, overrides)))
 
 
 def checked(tree: Tree) -> Settings:

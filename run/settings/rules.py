@@ -15,6 +15,7 @@ CEILINGS = {
     "model.hidden": 1_000_000,
     "model.ffn": 10_000_000,
     "model.heads": 4096,
+    "model.head_dim": 65_536,
     "model.vocab": 10_000_000,
     "train.steps": 1_000_000_000,
     "train.seq_len": 100_000_000,
@@ -74,12 +75,26 @@ def sequence_pieces(settings: Settings) -> int:
 
 def _shape(settings: Settings) -> Iterator[str]:
     model = settings.model
-    yield from require(
-        "model.hidden",
-        model.hidden,
-        lambda hidden: hidden % (2 * model.heads) == 0,
-        f"must be a multiple of twice model.heads ({model.heads}), as RoPE needs even heads",
-    )
+    if model.qk_norm not in (None, model.spec.qk_norm):
+        yield "model.qk_norm: the spec in model.family decides that. Leave model.qk_norm out."
+    if model.head_dim:
+        yield from require(
+            "model.head_dim", model.head_dim, lambda size: size % 2 == 0, "must be even, for RoPE"
+        )
+    else:
+        yield from require(
+            "model.hidden",
+            model.hidden,
+            lambda hidden: hidden % (2 * model.heads) == 0,
+            f"must be a multiple of twice model.heads ({model.heads}), as RoPE needs even heads",
+        )
+    if model.head_dim and model.spec.model_type == "llama":
+        yield from require(
+            "model.hidden",
+            model.hidden,
+            lambda hidden: hidden % model.heads == 0,
+            f"must be a multiple of model.heads ({model.heads}), or transformers refuses a Llama",
+        )
     yield from require(
         "model.kv_heads",
         model.kv_heads,

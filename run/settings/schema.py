@@ -4,7 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_serializer, model_validator
 
+from ..families import BUILT_IN, ModelSpec
 from .data import Data
+from .family import Family
 from .fields import AbsolutePath, Amount, Auto, Count, Fraction, Positive, PositiveAmount, Section
 from .health import Health
 from .length import BatchRamp, BatchSize, TokenCount, batch_sizes
@@ -35,8 +37,10 @@ class RopeScaling(Section):
 
 
 class Model(Section):
-    """The Llama's shape, and where its initial weights come from."""
+    """The model's family and shape, and where its initial weights come from."""
 
+    family: Family = "llama"
+    """`llama`, `qwen3`, or your own spec as `path/file.py:Class` or `package.module:Class`."""
     layers: Positive = 4
     """Transformer layers."""
     hidden: Positive = 64
@@ -47,6 +51,10 @@ class Model(Section):
     """Query heads."""
     kv_heads: Positive = 2
     """Key and value heads."""
+    head_dim: Positive | None = None
+    """Width of each head. Unless set, `hidden` over `heads`."""
+    qk_norm: bool | None = None
+    """Normalises each head's query and key, as Qwen3 does. Unless set, the family decides."""
     vocab: Positive = 264
     """Rows of the embedding: at least the tokenizer's vocabulary."""
     tied_embeddings: bool = False
@@ -64,7 +72,16 @@ class Model(Section):
 
     @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The family's spec. The built-in ones differ only by QK-norm, so `qk_norm` picks one."""
+        if not isinstance(self.family, str):
+            return self.family
+        if self.qk_norm is None:
+            return BUILT_IN[self.family]
+        return BUILT_IN["qwen3" if self.qk_norm else "llama"]
 
 
 class Train(Section):

@@ -27,6 +27,7 @@ CASES = {
     "tied across stages": "cluster.nodes=4 parallel.pipeline=4 model.tied_embeddings=true",
     "no sequence parallelism": "cluster.nodes=16 parallel.tensor=4 parallel.sequence=false",
     "context": "cluster.nodes=8 parallel.tensor=2 parallel.context=2 train.micro_batch=2",
+    "qwen3": "cluster.nodes=2 parallel.tensor=2 model.qk_norm=true model.head_dim=128",
     "masked": "cluster.nodes=2 train.mask_documents=true train.micro_batch=2",
     "selective": "cluster.nodes=4 parallel.tensor=2 train.recompute=selective train.micro_batch=2",
     "full": "cluster.nodes=4 parallel.tensor=2 parallel.context=2 train.recompute=full "

@@ -11,7 +11,7 @@ from outlast.run.data import load_tokenizer
 from outlast.run.data.tokenizer_json import bytes_tokenizer
 from outlast.run.directory import RunDirectory
 from outlast.run.model.weights import Region, weight_shapes
-from outlast.run.pretrained.llama_config import read_shape
+from outlast.run.pretrained.hf_config import read_shape
 from outlast.run.pretrained.tensors import stored_shapes
 from outlast.train.prepare.job import PrepareJob
 from support.scripted_run import ScriptedRun

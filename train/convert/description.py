@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ...run.data.tokenizer_json import added_around, adding, bytes_tokenizer, token_text
-from ...run.pretrained.llama_config import (
+from ...run.pretrained.hf_config import (
     CONFIG,
     GENERATION_CONFIG,
-    llama_config,
+    hf_config,
     read_object,
     stop_tokens,
 )
@@ -35,6 +35,7 @@ _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # What these classes assume where the files are silent.
 _CLASS_DEFAULTS = {
     "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"},
+    "Qwen2Tokenizer": {"unk_token": "<|endoftext|>", "pad_token": "<|endoftext|>"},
     "LlamaTokenizer": {"bos_token": "<s>", "unk_token": "<unk>", "padding_side": "left"},
 }
 
@@ -49,7 +50,7 @@ def write_description(settings: Settings, folder: Path) -> Json:
         if GENERATION_CONFIG in source.files:
             write_json(folder / GENERATION_CONFIG, source.read(GENERATION_CONFIG))
         unknown = {"bos_token_id": None, "eos_token_id": None}
-        return unknown | llama_config(settings.model, settings.train.seq_len, source.read(CONFIG))
+        return unknown | hf_config(settings.model, settings.train.seq_len, source.read(CONFIG))
     tokenizer_config = _write_tokenizer(special, settings.train.seq_len, folder)
     if (generation := _generation_config(special, tokenizer_config)) is not None:
         write_json(folder / GENERATION_CONFIG, generation)
@@ -58,7 +59,7 @@ def write_description(settings: Settings, folder: Path) -> Json:
 
 def _model_config(settings: Settings, special: SpecialTokens, tokenizer_config: Json) -> Json:
     source = special.source.read(CONFIG)
-    config = llama_config(settings.model, settings.train.seq_len, source)
+    config = hf_config(settings.model, settings.train.seq_len, source)
     return _with_token_ids(config, special, tokenizer_config)
 
 

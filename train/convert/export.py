@@ -12,7 +12,7 @@ import torch
 
 from ...run.errors import UserError
 from ...run.model.weights import WeightSource
-from ...run.pretrained.llama_config import CONFIG
+from ...run.pretrained.hf_config import CONFIG
 from ...run.pretrained.tokenizer_files import TOKENIZER
 from ...run.settings import Settings
 from ...run.settings.data import BYTES

@@ -1,4 +1,4 @@
-"""Reads and writes the safetensors files of a Hugging Face Llama folder."""
+"""Reads and writes the safetensors files of a Hugging Face model's folder."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from ...run.errors import UserError
-from ...run.model.weights import EMBEDDING, OUTPUT, Region, WeightSource, is_norm, weight_shapes
+from ...run.model.weights import EMBEDDING, OUTPUT, Region, WeightSource, weight_shapes
 from ...run.pretrained.files import WEIGHTS, WEIGHTS_INDEX
 from ...run.pretrained.tensors import locate_tensors, stored_shapes
 from ...run.settings.schema import Model
@@ -44,7 +44,8 @@ class HuggingFaceWeights:
         # The file is opened anew each time, so that pages already read do not stay resident.
         with safe_open(self._files[name], "pt") as file:
             stored = file.get_slice(name)
-            values: torch.Tensor = stored[columns][None] if is_norm(name) else stored[rows, columns]
+            is_vector = len(stored.get_shape()) == 1
+            values: torch.Tensor = stored[columns][None] if is_vector else stored[rows, columns]
             return values.to(torch.float32, copy=True).numpy()
 
 

@@ -17,7 +17,7 @@ from ...run.journal.events import Changed
 from ...run.journal.reading import read_state
 from ...run.pretrained.copies import Copy
 from ...run.pretrained.files import description_files, description_in
-from ...run.pretrained.llama_config import CONFIG, GENERATION_CONFIG, read_object, stop_tokens
+from ...run.pretrained.hf_config import CONFIG, GENERATION_CONFIG, read_object, stop_tokens
 from ...run.pretrained.tokenizer_files import TOKENIZER
 from ...run.schedule.data import find_data
 from ...run.settings import Settings

@@ -30,13 +30,13 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from ...run.errors import UserError
-from ...run.model.weights import Region, WeightSource, is_norm
+from ...run.model.weights import Region, WeightSource, layer_table, outer_table, weight_table
 from ...run.pretrained.files import TORCH_DIST
-from ...run.pretrained.llama_config import CONFIG
+from ...run.pretrained.hf_config import CONFIG
 from ...run.pretrained.tensors import check_tensors
 from ...run.settings.schema import Model
 from ...run.system.logs import log
-from ..model.names import LAYER_PARAMETERS, OUTER_PARAMETERS, OUTPUT_LAYER, TensorShare, regions_of
+from ..model.names import OUTPUT_LAYER, TensorShare, parameters_in, regions_of
 from .bands import bands, read_as
 
 LAYERS = "decoder.layers."
@@ -51,23 +51,26 @@ class Matrix:
     layer: int | None
     """Its index in the stacked tensor."""
     weights: tuple[Region, ...]
-    """The rectangles of weights that it is made of, from top to bottom."""
+    """The rectangles of weights that it is made of, in order."""
+    is_vector: bool
+    """A vector is one row, with its weights side by side. A matrix has them from top to bottom."""
 
     @property
     def whole(self) -> Region:
-        rows = sum(weight.rows for weight in self.weights)
-        return Region(self.key, 0, 0, rows, self.weights[0].columns)
+        *_, (_, last) = self.placed()
+        return Region(self.key, 0, 0, last.row + last.rows, last.column + last.columns)
 
     def placed(self) -> Iterator[tuple[Region, Region]]:
         """Gives each rectangle of a weight, and its place in the matrix."""
-        row = 0
+        start = 0
         for weight in self.weights:
-            yield weight, Region(self.key, row, 0, weight.rows, weight.columns)
-            row += weight.rows
+            row, column = (0, start) if self.is_vector else (start, 0)
+            yield weight, Region(self.key, row, column, weight.rows, weight.columns)
+            start += weight.columns if self.is_vector else weight.rows
 
     def axes(self, layer: int, row: int, column: int) -> tuple[int, ...]:
         """Keeps, of these three values, those whose axes the stored tensor has."""
-        inner = (column,) if is_norm(self.weights[0].name) else (row, column)
+        inner = (column,) if self.is_vector else (row, column)
         return inner if self.layer is None else (layer, *inner)
 
     def shape(self, layers: int) -> tuple[int, ...]:
@@ -77,18 +80,18 @@ class Matrix:
 def matrices(model: Model, stacked: bool = True) -> Iterator[Matrix]:
     """Lists all of the model's parameters. `stacked` is whether layers share a tensor."""
 
-    def whole(name: str) -> tuple[Region, ...]:
-        return tuple(regions_of(name, model, TensorShare(0, 1)))
+    def matrix(name: str, key: str, index: int | None) -> Matrix:
+        weights = tuple(regions_of(name, model, TensorShare(0, 1)))
+        return Matrix(key, index, weights, weight_table(model)[weights[0].name].is_vector)
 
-    for name in OUTER_PARAMETERS:
+    for name in parameters_in(outer_table(model)):
         if name != OUTPUT_LAYER or not model.tied_embeddings:
-            yield Matrix(name, None, whole(name))
+            yield matrix(name, name, None)
     for layer in range(model.layers):
         # Megatron stores norms under Transformer Engine's names, whichever layers it ran.
-        for part in LAYER_PARAMETERS:
+        for part in parameters_in(layer_table(model)):
             name = f"{LAYERS}{layer}.{part}"
-            key, index = (LAYERS + part, layer) if stacked else (name, None)
-            yield Matrix(key, index, whole(name))
+            yield matrix(name, LAYERS + part, layer) if stacked else matrix(name, name, None)
 
 
 def moved(part: Region, source: Region, target: Region) -> Region:
@@ -140,7 +143,7 @@ class TorchDistWeights:
             layer, layers = 0, 1
             if matrix.layer is not None:
                 layer, layers = matrix.layer - offsets.pop(0), sizes.pop(0)
-            # A norm has no axis of rows.
+            # A vector has no axis of rows.
             held = Region(matrix.key, *[0, *offsets][-2:], *[1, *sizes][-2:])
             if 0 <= layer < layers and (shared := held.overlap(wanted)):
                 stored = self._chunk(MetadataIndex(matrix.key, chunk.offsets))
@@ -177,20 +180,24 @@ def _check_arguments(folder: Path, model: Model) -> None:
         unread = f"the arguments in {folder} are unreadable ({type(error).__name__})"
         log.warning(f"{unread}, so heads, RoPE and norm_eps go unchecked")
         return
-    scaling = model.rope_scaling
+    scaling, options = model.rope_scaling, model.spec.megatron_options
+    is_swiglu = options.get("gated_linear_unit") and options.get("activation_func") == "silu"
+    is_centred = options.get("layernorm_zero_centered_gamma", False)
     expected = {
         "num_attention_heads": (model.heads, "model.heads"),
+        "kv_channels": (model.head_size, "model.head_dim"),
         "rotary_base": (model.rope_theta, "model.rope_theta"),
         "norm_epsilon": (model.norm_eps, "model.norm_eps"),
         "layernorm_epsilon": (model.norm_eps, "model.norm_eps"),
         "use_rope_scaling": (scaling is not None, "model.rope_scaling"),
         "position_embedding_type": ("rope", None),
-        "normalization": ("RMSNorm", None),
-        "swiglu": (True, None),
+        "normalization": (options.get("normalization", "LayerNorm"), None),
+        "swiglu": (bool(is_swiglu), None),
+        "window_size": (None, None),
         "rotary_percent": (1.0, None),
-        "rotary_interleaved": (False, None),
-        "apply_layernorm_1p": (False, None),
-        "layernorm_zero_centered_gamma": (False, None),
+        "rotary_interleaved": (options.get("rotary_interleaved", False), None),
+        "apply_layernorm_1p": (is_centred, None),
+        "layernorm_zero_centered_gamma": (is_centred, None),
     }
     if scaling:
         expected["rope_scaling_factor"] = (scaling.factor, "model.rope_scaling.factor")
@@ -224,12 +231,10 @@ def _objects(model: Model, step: int) -> Iterator[tuple[str, object]]:
     """Gives the entries that are not tensors. Megatron's loader wants fp8 state, even if empty."""
     yield "common_state/shard_0_1", {"checkpoint_version": 3.0, "iteration": step}
     yield "decoder.final_layernorm._extra_state/shard_0_1", None
-    linears = [
-        name.removesuffix(".weight") for name in LAYER_PARAMETERS if name.endswith(".weight")
-    ]
+    modules = dict.fromkeys(name.rpartition(".")[0] for name in parameters_in(layer_table(model)))
     for layer in range(model.layers):
-        for linear in linears:
-            yield f"{LAYERS}{linear}._extra_state/shard_{layer}_{model.layers}", None
+        for module in modules:
+            yield f"{LAYERS}{module}._extra_state/shard_{layer}_{model.layers}", None
 
 
 class _Planner(DefaultSavePlanner):
@@ -271,4 +276,6 @@ class _Planner(DefaultSavePlanner):
             for weight, place in matrix.placed()
             if (shared := place.overlap(band))
         ]
-        return torch.cat(parts).reshape(write_item.tensor_data.chunk.sizes)
+        return torch.cat(parts, dim=int(matrix.is_vector)).reshape(
+            write_item.tensor_data.chunk.sizes
+        )

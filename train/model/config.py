@@ -6,11 +6,11 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
-from torch.nn.functional import silu
 
 from ...run.model.layout import Layout
 from ...run.settings import Settings
 from .kernels import Kernels
+from .options import with_spec_options
 
 # Padding a bucket to a multiple of 65,536 would leave all of a toy's weights to one rank.
 _MANY_RANKS = 64
@@ -34,17 +34,14 @@ def weight_dtype(settings: Settings) -> torch.dtype:
 def transformer_config(settings: Settings, layout: Layout, kernels: Kernels) -> TransformerConfig:
     model, dtype = settings.model, weight_dtype(settings)
     interleaved = layout.virtual_stages > 1
-    return TransformerConfig(
+    ours = dict(
         num_layers=model.layers,
         hidden_size=model.hidden,
         ffn_hidden_size=model.ffn,
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
-        normalization="RMSNorm",
+        kv_channels=model.head_size,
         layernorm_epsilon=model.norm_eps,
-        gated_linear_unit=True,
-        activation_func=silu,
-        add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,
@@ -67,7 +64,6 @@ def transformer_config(settings: Settings, layout: Layout, kernels: Kernels) -> 
         # Dividing by the tokens counted lets a padding micro-batch weigh nothing.
         calculate_per_token_loss=True,
         finalize_model_grads_func=finalize_model_grads,
-        bias_activation_fusion=True,
         gradient_accumulation_fusion=True,
         **_RECOMPUTE[settings.train.recompute],
         **(
@@ -76,6 +72,7 @@ def transformer_config(settings: Settings, layout: Layout, kernels: Kernels) -> 
             else {"transformer_impl": "local"}
         ),
     )
+    return with_spec_options(ours, model.spec, kernels)
 
 
 def _pipeline_layout(layers: int, layout: Layout) -> list[list[str]]:
@@ -115,7 +112,7 @@ def data_parallel_config(settings: Settings) -> DistributedDataParallelConfig:
 
 
 def optimizer_config(settings: Settings) -> OptimizerConfig:
-    """Gives AdamW's config. Megatron does not decay one-dimensional parameters, the norms."""
+    """Gives AdamW's config. Megatron does not decay one-dimensional parameters: norms, biases."""
     optimizer, dtype = settings.optimizer, weight_dtype(settings)
     return OptimizerConfig(
         lr=optimizer.lr,

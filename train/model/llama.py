@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from ...run.settings import Settings
 from .. import private
 from . import fp8_weights, torch_layers
+from .names import TensorShare, check_parameters
 from .overlap import reserve_user_buffers
 
 _UNFUSED_ATTENTION = "NVTE_UNFUSED_ATTN"
@@ -39,7 +40,7 @@ def _chunk(settings: Settings, config: TransformerConfig, stage: int | None) -> 
         config,
         torch_layers.layer_specs(config, stage)
         if local
-        else get_gpt_layer_with_transformer_engine_spec(),
+        else get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm),
         vocab_size=settings.model.vocab,
         max_sequence_length=settings.train.seq_len,
         position_embedding_type="rope",
@@ -53,4 +54,6 @@ def _chunk(settings: Settings, config: TransformerConfig, stage: int | None) -> 
         private.scale_rope(chunk.rotary_pos_emb, settings.model.rope_scaling)
     for parameter in chunk.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    rank = parallel_state.get_tensor_model_parallel_rank()
+    check_parameters(chunk, settings.model, TensorShare(rank, config.tensor_model_parallel_size))
     return chunk

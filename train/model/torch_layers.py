@@ -23,10 +23,20 @@ _FUSED_ATTENTION = [
 ]
 
 
-@torch.compile(dynamic=False)
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _normed(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = hidden.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).type_as(hidden)
+
+
+@torch.compile(dynamic=False)
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _normed(hidden, weight, eps)
+
+
+@torch.compile(dynamic=False)
+def head_norm(heads: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Does what `rms_norm` does. Torch compiles only eight variants of each function."""
+    return _normed(heads, weight, eps)
 
 
 class RMSNorm(nn.Module):
@@ -48,6 +58,13 @@ class RMSNorm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.weight, self.eps)
+
+
+class HeadNorm(RMSNorm):
+    """QK-norm: the norm of each head's query or key."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return head_norm(hidden, self.weight, self.eps)
 
 
 class Attention(nn.Module):
@@ -96,6 +113,9 @@ def layer_specs(config: TransformerConfig, chunk: int | None) -> TransformerBloc
     """Gives Megatron's own layers for a chunk, with the norm and the attention from this file."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
-    layer.submodules.self_attention.submodules.core_attention = Attention
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = Attention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = HeadNorm
     count = get_num_layers_to_build(config, vp_stage=chunk)
     return TransformerBlockSubmodules(layer_specs=[layer] * count, layer_norm=RMSNorm)

@@ -39,6 +39,15 @@ def refusal(overrides):
         return str(error)
 
 
+def refusal_to_build(overrides):
+    from outlast.train.convert.sampling import load_model
+
+    try:
+        load_model(resolve_settings("toy", overrides), ZEROS, device)
+    except UserError as error:
+        return str(error)
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     answers, sys.stdout = sys.stdout, sys.stderr

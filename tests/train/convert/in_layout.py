@@ -53,7 +53,8 @@ def save_with_megatron(trainer, folder, stacked):
         torch.zeros(4),
         replica_id=torch.distributed.get_rank(),
     )
-    arguments = Namespace(rotary_base=trainer.settings.model.rope_theta, swiglu=True)
+    swiglu = chunk.config.activation_func is torch.nn.functional.silu
+    arguments = Namespace(rotary_base=trainer.settings.model.rope_theta, swiglu=swiglu)
     dist_checkpointing.save({"model": model, "optimizer": moment, "args": arguments}, str(folder))
 
 

@@ -5,13 +5,14 @@ import sys
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 
 def create(folder, config, dtype, shard_size):
     """Large weights and uneven norms, so that any mix-up moves the logits."""
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(initializer_range=0.2, **config))
+    config = {"model_type": "llama", "initializer_range": 0.2} | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data.uniform_(0.5, 1.5)
@@ -28,6 +29,25 @@ def load(source):
 
 def logits(source, tokens, output):
     np.save(output, load(source)(torch.tensor([tokens])).logits[0].numpy())
+
+
+def train(source, tokens, rates, options, output):
+    """AdamW on one sample, with no decay of vectors. Gives each step's loss and gradient norm."""
+    model, tokens, steps = load(source), torch.tensor([tokens]), []
+    decay, clip = options.pop("weight_decay"), options.pop("clip")
+    groups = [{"params": [p], "weight_decay": decay * (p.dim() > 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, **options)
+    for rate in rates:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            loss = model(tokens, labels=tokens).loss
+            loss.backward()
+        steps.append([loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item()])
+        optimizer.step()
+    model.save_pretrained(output)
+    return steps
 
 
 def tokenize(source, text):

@@ -10,12 +10,22 @@ import numpy as np
 import pytest
 
 from outlast.run.directory import RunDirectory
-from outlast.run.pretrained.llama_config import SHAPE
+from outlast.run.journal.events import Step
+from outlast.run.journal.reading import read_events
+from outlast.run.pretrained.hf_config import SHAPE
 from outlast.train.convert import bands, hugging_face
 from outlast.train.convert.export import new_folder, write_model
 from outlast.train.convert.sources import checkpoint_weights
+from support import specs
 from support.in_turn import train_in_turn
-from support.pretrained import prepare, prepare_as_released, stopped_at_step_1, write_tokenizer
+from support.pretrained import (
+    BEGIN,
+    END,
+    prepare,
+    prepare_as_released,
+    stopped_at_step_1,
+    write_tokenizer,
+)
 from support.runs import Run
 from support.shards import data_settings, documents
 
@@ -40,10 +50,17 @@ SCALED = {
     "high_freq_factor": 3.0,
     "original_max_position_embeddings": 32,
 }
+# Its heads are not hidden_size over their number, and its epsilon is large enough to matter.
+QWEN3 = {"model_type": "qwen3", "head_dim": 12, "tie_word_embeddings": True, "rms_norm_eps": 0.01}
+BIASED = {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 12}
 SOURCES = {
     "untied": (TINY | {"rope_parameters": SCALED}, "float16", "100KB"),
     "tied": (TINY | {"tie_word_embeddings": True}, "bfloat16", "1GB"),
+    "qwen3": (TINY | QWEN3, "float32", "1GB"),
+    "qwen2": (TINY | {"model_type": "qwen2"}, "bfloat16", "1GB"),
+    "biased": (TINY | BIASED, "float32", "1GB"),
 }
+OWN_SPECS = {"qwen2": [f"model.family={specs.QWEN2}"], "biased": [specs.family("Biased")]}
 # With its special tokens, each is exactly one sample, and so all that its run trains on.
 DOCUMENTS = {
     "with-bos": (prepare, bytes(TOKENS[:-1]).decode()),
@@ -55,12 +72,18 @@ DOCUMENTS = {
 def runs(transformers, tmp_path_factory):
     """For each source, a folder of what in_layout.py recorded. The sources are then moved."""
     root, commands = tmp_path_factory.mktemp("runs"), []
+    tokenizer = write_tokenizer(root / "tokenizer")
+    one_sample = prepare(root / "sample", [DOCUMENTS["with-bos"][1]], tokenizer)
+    own = OWN_SPECS | {
+        "qwen3": [f"data.paths={one_sample}", f"data.tokenizer={tokenizer}", "optimizer.eps=1e-5"],
+        # A copy of the example, which is gone by the time of the export.
+        "qwen2": [f"model.family={shutil.copy(specs.QWEN2.rpartition(':')[0], root)}:Qwen2"],
+    }
     for kind, recipe in SOURCES.items():
         transformers("create", root / kind / "source", *recipe)
         places = [f"run.dir={root / kind / 'run'}", f"model.init_from={root / kind / 'source'}"]
-        layout = ["parallel.tensor=2", "parallel.pipeline=2"]
+        layout = ["parallel.tensor=2", "parallel.pipeline=2", *own.get(kind, [])]
         commands.append((4, [*places, *layout, "train.steps=3", "optimizer.warmup_steps=0"]))
-    tokenizer = write_tokenizer(root / "tokenizer")
     for kind, (make, text) in DOCUMENTS.items():
         data = [f"data.paths={make(root / kind, [text], tokenizer)}", f"data.tokenizer={tokenizer}"]
         steps = ["train.steps=4", "checkpoint.every_steps=3", "optimizer.warmup_steps=0"]
@@ -68,6 +91,7 @@ def runs(transformers, tmp_path_factory):
     train_in_turn(commands, root, [Path(__file__).with_name("in_layout.py"), json.dumps(TOKENS)])
     for kind in SOURCES:
         shutil.move(root / kind / "source", root / kind / "moved")
+    (root / "qwen2.py").unlink()
     return root
 
 
@@ -122,7 +146,7 @@ def test_smollm2_imported(transformers, theirs, ours):
 @pytest.mark.parametrize("kind", SOURCES)
 def test_imported_into_one_rank_and_into_tp2_pp2(runs, kind, theirs, ours):
     expected = theirs(runs / kind / "moved")
-    assert_same(ours(runs / kind / "moved"), expected)
+    assert_same(ours(runs / kind / "moved", *OWN_SPECS.get(kind, [])), expected)
     assert_same(np.load(runs / kind / "before.npy"), expected)
 
 
@@ -133,14 +157,30 @@ def test_trained_in_tp2_pp2_and_exported(runs, kind, theirs, ours, tmp_path, mon
     assert np.abs(trained - np.load(runs / kind / "before.npy")).max() > 0.5
     assert len(list(folder.glob("*.safetensors"))) > 1
     assert_same(theirs(folder), trained)
-    assert_same(ours(folder), trained)
+    assert_same(ours(folder, *OWN_SPECS.get(kind, [])), trained)
+
+
+def test_qwen3_trains_in_tp2_pp2_as_in_transformers(runs, transformers, theirs, tmp_path):
+    run = RunDirectory.existing(runs / "qwen3" / "run")
+    steps = [each for each in read_events(run.journal) if isinstance(each, Step)]
+    optimizer = run.read_settings().optimizer
+    options = optimizer.model_dump(include={"eps", "weight_decay", "clip"})
+    options["betas"] = optimizer.beta1, optimizer.beta2
+    sample, rates = [BEGIN, *TOKENS[:-1], END], [step.lr for step in steps]
+    expected = transformers(
+        "train", runs / "qwen3" / "moved", sample, rates, options, tmp_path / "hf"
+    )
+    assert len(steps) == 3
+    np.testing.assert_allclose([[step.loss, step.grad_norm] for step in steps], expected, rtol=1e-4)
+    assert_same(theirs(tmp_path / "hf"), np.load(runs / "qwen3" / "after.npy"))
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_megatrons_loader_reads_the_export(runs, kind, ours, tmp_path, monkeypatch):
     folder = export_in_pieces(runs / kind / "run", tmp_path / "dist", "megatron", monkeypatch)
-    assert_same(ours(folder, loader="megatron"), np.load(runs / kind / "after.npy"))
-    assert_same(ours(folder), np.load(runs / kind / "after.npy"))
+    spec = OWN_SPECS.get(kind, [])
+    assert_same(ours(folder, *spec, loader="megatron"), np.load(runs / kind / "after.npy"))
+    assert_same(ours(folder, *spec), np.load(runs / kind / "after.npy"))
 
 
 def shape_of(run):
@@ -161,12 +201,29 @@ def test_imports_what_megatrons_saver_wrote(runs, kind, saved, ours):
         ("model.rope_theta=5", "rotary_base=1000.0: set model.rope_theta"),
         ("model.layers=2", "linear_qkv.weight is [4, 128, 64], not [2, 128, 64]"),
         ("model.tied_embeddings=true", "unexpected: output_layer.weight"),
+        ("model.qk_norm=true", "missing: decoder.layers.self_attention.q_layernorm.weight"),
     ],
 )
 def test_settings_must_fit_megatrons_checkpoint(runs, megatron, mistake, named):
     folder = runs / "untied"
     overrides = [f"model.init_from={folder / 'saved'}", shape_of(folder / "run"), mistake]
     assert named in megatron("refusal", overrides)
+
+
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [
+        ("WithoutItsOption", "q_layernorm.weight, which Megatron does not build"),
+        ("WithoutItsWeights", "q_layernorm.weight, which the spec does not list"),
+        ("Misshapen", "k_layernorm.weight as [16] on each rank, but the spec's"),
+        ("Scaled", "softmax_scale=0.5, but that is not supported with torch's kernels"),
+        ("Experts", "mixtures of experts are not supported"),
+        ("Deeper", "num_layers=4, but the run's settings decide that"),
+        ("MisspeltOption", "TransformerConfig has no such field"),
+    ],
+)
+def test_a_spec_that_megatron_would_not_build_is_refused(megatron, spec, named):
+    assert named in megatron("refusal_to_build", [specs.family(spec)])
 
 
 @pytest.mark.parametrize("kind", DOCUMENTS)

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from outlast.run.errors import UserError
 from outlast.run.model.weights import EMBEDDING, FINAL_NORM, OUTPUT, Region
 from outlast.run.pretrained.fetching import fetch_weights
-from outlast.run.pretrained.llama_config import SHAPE, read_shape
+from outlast.run.pretrained.hf_config import SHAPE, read_shape
 from outlast.run.pretrained.resolving import resolve_settings
 from outlast.run.pretrained.tensors import stored_shapes
 from outlast.train.convert.sources import open_weights
@@ -155,7 +155,15 @@ def test_the_sources_tokenizer_replaces_the_recipes(source):
         ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
         ({"rope_parameters": {"rope_type": "llama3"}}, "lacks factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"head_dim": 16}, "head_dim=16"),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "not supported.* mixture of experts"),
+        ({"model_type": "qwen3", "use_sliding_window": True}, "use_sliding_window=true is not sup"),
+        (
+            {"model_type": "qwen3", "layer_types": ["sliding_attention"]},
+            "sliding_attention. is not",
+        ),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention_bias=true"),
+        ({"head_dim": 7}, "head_dim=7"),
+        ({"head_dim": 0}, "head_dim=0"),
         ({"hidden_size": 18}, "head_dim=9"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"vocab_size": -1}, "vocab_size=-1"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from outlast.run.directory import RunDirectory
-from outlast.run.pretrained.llama_config import stop_tokens
+from outlast.run.pretrained.hf_config import stop_tokens
 from outlast.run.pretrained.resolving import resolve_settings
 from support.in_process import outlast
 from support.pretrained import (

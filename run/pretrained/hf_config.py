@@ -1,4 +1,4 @@
-"""Hugging Face's config.json for a Llama, to and from the `model` section."""
+"""Hugging Face's config.json, to and from the `model` section."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import UserError
+from ..families import BUILT_IN, ModelSpec
 from ..settings.schema import Model
 
 CONFIG = "config.json"
@@ -29,21 +30,14 @@ _SCALING_NAMES = {
     "high_freq_factor": "high_freq_factor",
     "original_seq_len": "original_max_position_embeddings",
 }
-_FIXED = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-}
 _NEVER_WRITTEN = {"rope_interleaved": False, "partial_rotary_factor": 1.0}
-# What transformers assumes where a file is silent.
-_DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
-_DEFAULT_CONTEXT = 2048
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # These keys name the source's folder and its Python files, which an export does not have.
 _OF_THE_SOURCES_FOLDER = ("_name_or_path", "auto_map", "transformers_weights")
 
-SHAPE = (*_NAMES, "rope_scaling")
+SIZES = (*_NAMES, "rope_scaling")
+"""The `model` settings that every run has stored, since the first version."""
+SHAPE = (*SIZES, "family", "qk_norm", "head_dim")
 """The `model` settings that given weights decide."""
 
 
@@ -67,17 +61,27 @@ def stop_tokens(config: dict[str, Any]) -> list[int]:
     return [token for token in listed if isinstance(token, int)]
 
 
-def read_shape(path: Path) -> Model:
-    """Reads a config.json. Raises UserError for a model that Outlast would compute differently."""
-    given = {key: value for key, value in read_object(path).items() if value is not None}
+def read_shape(path: Path, family: object = None) -> Model:
+    """Reads a config.json. Raises UserError for a model that Outlast would compute differently.
+
+    `family` is `model.family`. If that is a user's spec, it is tried before the built-in ones.
+    """
+    stated = read_object(path)
+    family, spec = _family_of(path, stated, family)
+    stated = {**spec.hf_defaults, **stated}
+    given = {key: value for key, value in stated.items() if value is not None}
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise UserError(f"{path}: the RoPE parameters should be an object")
     heads = {"num_key_value_heads": given.get("num_attention_heads")}
-    config = {"model_type": None} | _DEFAULTS | heads | given | rope
-    for key, supported in (_FIXED | _NEVER_WRITTEN).items():
+    config = {**spec.hf_defaults, **heads, **given, **rope}
+    for key, supported in (_NEVER_WRITTEN | _fixed(spec)).items():
         if config.get(key, supported) != supported:
             raise _unsupported(path, key, config[key], json.dumps(supported))
+    kinds = config.get("layer_types", [])
+    for kind in kinds if isinstance(kinds, list) else [kinds]:
+        if kind != "full_attention":
+            raise _unsupported(path, "layer_types", kind, '"full_attention"')
     if "quantization_config" in config:
         raise UserError(f"{path}: quantization_config is not supported. Use unquantised weights.")
     rope_type = rope.get("rope_type", rope.get("type", "default"))
@@ -87,33 +91,57 @@ def read_shape(path: Path) -> Model:
         shape = {ours: config[theirs] for ours, theirs in _NAMES.items()}
         if rope_type == "llama3":
             shape["rope_scaling"] = {ours: rope[theirs] for ours, theirs in _SCALING_NAMES.items()}
+        shape |= {"family": family, "head_dim": config.get("head_dim")}
         model = Model.model_validate(shape)
     except KeyError as error:
         raise UserError(f"{path} lacks {error.args[0]}") from None
     except ValidationError as error:
         first = error.errors()[0]
-        key = (_NAMES | _SCALING_NAMES)[str(first["loc"][-1])]
+        key = (_NAMES | _SCALING_NAMES).get(name := str(first["loc"][-1]), name)
         raise UserError(f"{path}: {key}={json.dumps(first['input'])}: {first['msg']}") from None
-    head_dim = config.get("head_dim", model.head_size)
-    if head_dim != model.hidden / model.heads or head_dim % 2:
-        rule = "an even one that equals hidden_size / num_attention_heads"
-        raise _unsupported(path, "head_dim", head_dim, rule)
-    return model
+    if model.head_size % 2:
+        raise _unsupported(path, "head_dim", model.head_size, "an even one")
+    is_implied = model.head_size * model.heads == model.hidden
+    return model.model_copy(update={"head_dim": None}) if is_implied else model
+
+
+def _family_of(
+    path: Path, config: dict[str, Any], own: object
+) -> tuple[str | ModelSpec, ModelSpec]:
+    """Gives the value of `model.family` that reads this config, and its spec."""
+    kind = config.get("model_type")
+    if isinstance(own, ModelSpec) and own.model_type == kind:
+        return own, own
+    for name, spec in BUILT_IN.items():
+        if spec.model_type == kind:
+            return name, spec
+    problem = f"{path}: model_type={json.dumps(kind)} is not supported"
+    if any(config.get(key) for key in _EXPERTS):
+        raise UserError(f"{problem}, and neither is any other mixture of experts")
+    known = [*BUILT_IN.values(), *([own] if isinstance(own, ModelSpec) else [])]
+    kinds = " and ".join(dict.fromkeys(json.dumps(spec.model_type) for spec in known))
+    raise UserError(
+        f"{problem}, only {kinds}. For another, name its spec in model.family (docs/extending.md)."
+    )
+
+
+def _fixed(spec: ModelSpec) -> dict[str, Any]:
+    return {"model_type": spec.model_type, "architectures": [spec.architecture], **spec.hf_config}
 
 
 def _unsupported(path: Path, key: str, value: object, supported: str) -> UserError:
     return UserError(f"{path}: {key}={json.dumps(value)} is not supported, only {supported}")
 
 
-def llama_config(model: Model, seq_len: int, source: dict[str, Any]) -> dict[str, Any]:
+def hf_config(model: Model, seq_len: int, source: dict[str, Any]) -> dict[str, Any]:
     """Gives the model's config.json, with all else that the config of its `source` states.
 
     RoPE is always given in the older form, which transformers 4 and 5 both read.
     """
     config = {key: value for key, value in source.items() if key not in _OF_THE_SOURCES_FOLDER}
-    config |= _FIXED | {theirs: getattr(model, ours) for ours, theirs in _NAMES.items()}
+    config |= _fixed(model.spec) | {theirs: getattr(model, ours) for ours, theirs in _NAMES.items()}
     rope: dict[str, Any] = {"rope_type": "default"}
-    context = _DEFAULT_CONTEXT if source else 0
+    context = int(model.spec.hf_defaults.get("max_position_embeddings") or 0) if source else 0
     if scaling := model.rope_scaling:
         numbers = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_NAMES.items()}
         rope = {"rope_type": "llama3", **numbers}
