@@ -27,10 +27,6 @@ def layer_weight(layer: int, part: str) -> str:
     return f"model.layers.{layer}.{part}"
 
 
-def is_norm(name: str) -> bool:
-    return name.endswith("norm.weight")
-
-
 def by_layer(norms: Mapping[str, float]) -> dict[str, float]:
     """Combines weights' Euclidean norms into one for each layer, as if they were one vector."""
     outside = {EMBEDDING: "embedding", FINAL_NORM: "final_norm", OUTPUT: "output"}

@@ -17,7 +17,7 @@ from ...run.errors import UserError
 from ...run.journal.events import Notice
 from ...run.link.client import ControlClient
 from ...run.link.messages import JournalEvent
-from ...run.model.weights import Region, WeightSource, is_norm
+from ...run.model.weights import Region, WeightSource, weight_table
 from ...run.settings import Settings
 from ...run.settings.schema import Model
 from .. import private
@@ -56,7 +56,8 @@ class ShardedState:
             self._add_master(master)
             tied_copy = model.tied_embeddings and names[parameter] == OUTPUT_LAYER
             for region in _cut(regions_of(names[parameter], model, share), start, master.numel()):
-                replica = tied_copy or (is_norm(region.name) and share.rank > 0)
+                is_whole = weight_table(model)[region.name].split is None
+                replica = tied_copy or (is_whole and share.rank > 0)
                 self.blocks.append(Block(region, offset, replica))
                 offset += region.size
         self._tensor_size = share.size
