@@ -31,6 +31,10 @@ CoolDown = Annotated[
     int | None,
     typer.Option(min=1, metavar="STEPS", help="Decay the learning rate to 0 in these, and end."),
 ]
+DropShard = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PREFIX", help="Stop reading this shard. It may be given again."),
+]
 Price = Annotated[
     float | None, typer.Option(metavar="DOLLARS", help="Per GPU-hour, to show money too.")
 ]

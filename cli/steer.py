@@ -13,7 +13,7 @@ import typer
 from ..run.errors import UserError
 from ..run.system.logs import log
 from ..run.text import plural
-from .arguments import CoolDown, DryRun, Overrides, Run, Wait, local_path
+from .arguments import CoolDown, DropShard, DryRun, Overrides, Run, Wait, local_path
 from .output import echo
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def change(
         typer.Option("--from", min=0, help="The first step to change. Unless set, the next."),
     ] = None,
     cool_down: CoolDown = None,
+    drop_shard: DropShard = None,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask at a terminal.")] = False,
     wait: Wait = True,
@@ -60,21 +61,22 @@ def change(
 
     directory = RunDirectory.existing(run)
     values = _parse_values(overrides or [])
-    if not (values or cool_down):
+    drop = _parse_prefixes(drop_shard or [])
+    if not (values or cool_down or drop):
         keys = ", ".join([*CHANGEABLE, *OPERATIONAL])
-        raise UserError(f"give --cool-down, or key=value for any of {keys}")
+        raise UserError(f"give --cool-down, --drop-shard, or key=value for any of {keys}")
     state = read_state(directory.journal)
     settings = current_settings(directory, state)
     request: Request
     if operational := [key for key in values if key in OPERATIONAL]:
-        if step is not None or cool_down or any(key in CHANGEABLE for key in values):
+        if step is not None or cool_down or drop or any(key in CHANGEABLE for key in values):
             raise UserError(
                 f"{operational[0]} changes at once, and not from a step on. Give it a command of "
                 "its own, without --from, --cool-down or settings that alter training."
             )
         request, lines = _plan_adjustment(directory, settings, state, values)
     else:
-        request, lines = _plan_change(directory, settings, state, values, step, cool_down)
+        request, lines = _plan_change(directory, settings, state, values, step, cool_down, drop)
     echo("\n".join(lines))
     if dry_run:
         return
@@ -90,6 +92,7 @@ def _plan_change(
     values: dict[str, Any],
     step: int | None,
     cool_down: int | None,
+    drop: tuple[str, ...],
 ) -> tuple["Request", list[str]]:
     """Checks a change of training, and gives its request and the lines that show its effect."""
     from ..run.control.applying import after_pending_edits, plan_edit
@@ -101,7 +104,7 @@ def _plan_change(
 
     # Paths are resolved here: the supervisor works in another folder.
     resolved = dotted(with_values(settings, values))
-    request = Change({key: resolved[key] for key in values}, step, cool_down)
+    request = Change({key: resolved[key] for key in values}, step, cool_down, drop)
     state, ahead = after_pending_edits(run, settings, state, request)
     changed = plan_edit(run, settings, state, request)
     lines = preview(
@@ -193,6 +196,7 @@ def fork(
     output: Annotated[str, typer.Option(metavar="DIR", help="The new run's directory.")],
     overrides: Overrides = None,
     cool_down: CoolDown = None,
+    drop_shard: DropShard = None,
     dry_run: DryRun = False,
 ) -> None:
     """Branch a new run from a checkpoint, with its optimizer state and its place in the data."""
@@ -202,7 +206,8 @@ def fork(
 
     source = RunDirectory.existing(run)
     folder = local_path(output)
-    planned = plan_fork(source, at, folder, _parse_values(overrides or []), cool_down)
+    values, drop = _parse_values(overrides or []), _parse_prefixes(drop_shard or [])
+    planned = plan_fork(source, at, folder, values, cool_down, drop)
     changed = planned.changed
     changes = preview(planned.schedule, changed, lambda: planned.data.record) if changed else []
     for line in [*planned.notes, *changes]:
@@ -249,6 +254,10 @@ def _parse_values(overrides: Sequence[str]) -> dict[str, Any]:
         }
         values |= flatten({"data": with_blend_read(data)})
     return values
+
+
+def _parse_prefixes(shards: Sequence[str]) -> tuple[str, ...]:
+    return tuple(str(local_path(re.sub(r"\.(bin|idx)$", "", shard))) for shard in shards)
 
 
 def _parse_skip(skip: str) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from .cluster import NO_PROCESS, RestorePoints, SimulatedNodes
 from .costs import Costs
 from .faults import Fault, injected_fault, node_names, verdict_on
 from .moves import SimulatedMove
-from .training import TrainingPeriod, tuner_for
+from .training import TrainingPeriod, ramp_steps, tuner_for
 
 _GROWING = PlannedRestart("enough nodes are back to grow again")
 _MOVING = PlannedRestart("a full-size job has started", leaves_job=True)
@@ -207,7 +207,8 @@ class _Replay:
         step_seconds = costs.step * slowdown(settings, layout.ranks)
         intervals = self._tuner.intervals(self._failures, self._trained_seconds)
         evaluate_every = settings.data.validate_every_steps if costs.evaluation else 0
-        period = TrainingPeriod(ready, step, step_seconds, intervals, evaluate_every, costs)
+        ramp = ramp_steps(settings, layout, step_seconds)
+        period = TrainingPeriod(ready, step, step_seconds, intervals, evaluate_every, costs, ramp)
         restart_at = max(restart_at, period.end_of(step + 1))
         return (yield from self._train(nodes, period, min(until, restart_at)))
 
@@ -239,7 +240,7 @@ class _Replay:
         """Gives the first that interrupts the period. An injected one comes in mid-step."""
         while self._to_inject:
             step = max(self._to_inject[0].step, period.restored + 1)
-            at = period.end_of(step) - period.step_seconds / 2
+            at = period.end_of(step) - period.seconds_of(step) / 2
             if at >= until:
                 break
             if fault := nodes.next_fault(at):

@@ -2,10 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...run.journal import events as ev
+from ...run.model.layout import Layout
 from ...run.saving.intervals import Intervals, IntervalTuner
 from ...run.settings import Settings
 from .costs import Costs
@@ -14,6 +16,27 @@ from .costs import Costs
 def tuner_for(settings: Settings, costs: Costs) -> IntervalTuner:
     """Gives the supervisor's tuner, as it would be once it had measured these costs."""
     return IntervalTuner.assuming(settings, costs.step, costs.snapshot, costs.write)
+
+
+class RampSteps(NamedTuple):
+    """The steps of one stage of the batch's ramp."""
+
+    after: int
+    last_step: int
+    tokens: int
+    seconds: float
+
+
+def ramp_steps(settings: Settings, layout: Layout, step_seconds: float) -> list[RampSteps]:
+    """Gives the ramp's stages, with a step's time in proportion to its micro-batches."""
+    train, stages = settings.train, []
+    # A simulation may go on beyond the run's end.
+    for size in train.model_copy(update={"tokens": None, "steps": 2**62}).batch_sizes()[:-1]:
+        share = layout.for_batch(size.sequences, train.micro_batch).micro_batches
+        seconds = step_seconds * share / layout.micro_batches
+        tokens = size.sequences * train.seq_len
+        stages.append(RampSteps(size.first_step - 1, size.last_step, tokens, seconds))
+    return stages
 
 
 @dataclass(frozen=True)
@@ -26,21 +49,27 @@ class TrainingPeriod:
     intervals: Intervals
     evaluate_every: int
     costs: Costs
+    ramp: Sequence[RampSteps] = ()
+    """The steps that are shorter than `step_seconds`."""
 
     def end_of(self, step: int) -> float:
         """Gives the time at which a step ends. Its snapshot and evaluation come after that."""
         costs, after = self.costs, self.restored
         return (
             self.began
-            + (step - after) * (self.step_seconds + costs.data)
+            + self._training(after, step)
             + self._snapshots(after, step) * costs.snapshot
             + self._due(self.evaluate_every, after, step) * costs.evaluation
         )
 
+    def seconds_of(self, step: int) -> float:
+        return next((s.seconds for s in self.ramp if step <= s.last_step), self.step_seconds)
+
     def step_at(self, time: float) -> int:
         """Gives the last step that has ended by then."""
-        most = self.restored + math.ceil(max(time - self.began, 0) / self.step_seconds)
-        least = max(self.restored, most - 2 - int((self.end_of(most) - time) / self.step_seconds))
+        shortest = min([self.step_seconds, *(stage.seconds for stage in self.ramp)])
+        most = self.restored + math.ceil(max(time - self.began, 0) / shortest)
+        least = max(self.restored, most - 2 - int((self.end_of(most) - time) / shortest))
         return least + bisect_right(range(least + 1, most + 1), time, key=self.end_of)
 
     def newest_copy(self, every: int, time: float, lag: float) -> int:
@@ -51,7 +80,9 @@ class TrainingPeriod:
     def events(self, attempt: int, steps: Iterable[int]) -> Iterator[ev.AnyEvent]:
         """Yields one event for all the steps up to each of these, to which a restore may return."""
         before, costs = self.restored, self.costs
-        for step in sorted({step for step in steps if step > self.restored}):
+        steps = set(steps)
+        steps |= {stage.last_step for stage in self.ramp if stage.last_step < max(steps)}
+        for step in sorted(step for step in steps if step > self.restored):
             evaluations = self._due(self.evaluate_every, self.restored, step)
             evaluations -= self._due(self.evaluate_every, self.restored, before)
             if seconds := evaluations * costs.evaluation:
@@ -62,12 +93,21 @@ class TrainingPeriod:
                 attempt,
                 step,
                 loss=None,
-                seconds=(step - before) * (self.step_seconds + costs.data),
+                seconds=self._training(before, step),
                 data_seconds=(step - before) * costs.data,
                 save_seconds=snapshots * costs.snapshot,
+                tokens=next((each.tokens for each in self.ramp if step <= each.last_step), None),
                 t=self.end_of(step),
             )
             before = step
+
+    def _training(self, after: int, step: int) -> float:
+        """Gives the seconds that the steps after one take, up to another, with their data."""
+        seconds = (step - after) * (self.step_seconds + self.costs.data)
+        for stage in self.ramp:
+            inside = max(min(step, stage.last_step) - max(after, stage.after), 0)
+            seconds -= inside * (self.step_seconds - stage.seconds)
+        return seconds
 
     def _snapshots(self, after: int, before: int) -> int:
         """Counts the snapshots between two steps. One copy serves both the buddy and the disk."""

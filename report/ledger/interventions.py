@@ -27,7 +27,9 @@ class Intervention:
             case ev.Forked():
                 return f"forked from {event.source} at step {event.step:,}"
             case ev.Changed():
-                return f"from step {event.step:,}: {describe_values(event.values)}"
+                drops = (f"--drop-shard {show(prefix)}" for prefix in event.dropped.values())
+                given = " ".join([describe_values(event.values), *drops]).strip()
+                return f"from step {event.step:,}: {given}"
             case ev.Restarted():
                 given = describe_values({**event.software, **event.values})
                 return f"restarted after step {event.step:,}: {given}"

@@ -25,7 +25,7 @@ class Gauges:
         self.warnings: dict[str, str] = {}
         """Each node's last warning, or why it was excluded."""
         self._schedule: TrainingSchedule | None = None
-        """Set once the run has been edited, since a change of batch alters the token count."""
+        """Set once the batch is known to vary, by a change or a ramp, to count the tokens."""
 
     def apply(self, event: ev.AnyEvent) -> None:
         self.ledger.apply(event)
@@ -38,8 +38,8 @@ class Gauges:
                 self.readings = {}
             case ev.Saved():
                 self.saved = event
-            case ev.Restored() | ev.Changed() | ev.Restarted() if (
-                self.run.started and self.run.edits
+            case ev.Restored() | ev.Changed() | ev.Restarted() if self.run.started and (
+                self.run.edits or self.run.started.settings.get("train", {}).get("batch_ramp")
             ):
                 settings = Settings.model_validate(self.run.started.settings)
                 self._schedule = TrainingSchedule.of(settings, self.run)
@@ -77,8 +77,7 @@ class Gauges:
             "tokens": step.step * restored.tokens_per_step or None,
         }
         if schedule := self._schedule:
-            samples, batch = schedule.trained(step.step), schedule.base.train.global_batch
-            figures["tokens"] = samples * restored.tokens_per_step // batch
+            figures["tokens"] = schedule.tokens(step.step)
         return _known(figures)
 
 

@@ -194,7 +194,13 @@ def steering_fields(ledger: Ledger) -> schema.SteeringFields:
                 }
             case ev.Changed():
                 fields["changes"].append(
-                    {"step": event.step, "made_at": event.t, "values": event.values, "by": event.by}
+                    {
+                        "step": event.step,
+                        "made_at": event.t,
+                        "values": event.values,
+                        "dropped": list(event.dropped.values()),
+                        "by": event.by,
+                    }
                 )
             case ev.Restarted():
                 fields["restarts"].append(

@@ -176,6 +176,13 @@ class ChangeFields(TypedDict):
     by: str
 
 
+class ScheduleChangeFields(ChangeFields):
+    """A change that holds from `step` on."""
+
+    dropped: list[str]
+    """The prefixes of the shards that it stops reading."""
+
+
 class RestartFields(ChangeFields):
     """A restart with new code and settings, after `step`."""
 
@@ -187,7 +194,7 @@ class SteeringFields(TypedDict):
 
     forked_from: ForkFields | None
     rewinds: list[RewindFields]
-    changes: list[ChangeFields]
+    changes: list[ScheduleChangeFields]
     restarts: list[RestartFields]
 
 

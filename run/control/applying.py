@@ -147,7 +147,8 @@ class EditApplier:
             raise UserError(f"the journal in {self.run.journal} cannot be written")
         if isinstance(edit, ev.Changed):
             record_change(self.settings, self.journal.state)
-            text = f"changed from step {edit.step}: {', '.join(edit.values)}"
+            drops = (f"{prefix} is dropped" for prefix in edit.dropped.values())
+            text = f"changed from step {edit.step}: {', '.join([*edit.values, *drops])}"
             return ev.Answered(edit.request, edit.by, True, text)
         text = f"went back to step {edit.step}"
         if edit.skip:

@@ -13,6 +13,7 @@ from ..schedule import TrainingSchedule
 from ..schedule.learning_rate import learning_rate
 from ..schedule.values import CHANGEABLE, SCHEDULE, dotted, with_values
 from ..settings.rules import broken_rules
+from .dropping import check_something_is_left, shards_at
 
 
 class NoChange(UserError):
@@ -45,7 +46,15 @@ def plan_change(
     values = _cool_down(schedule, step, change.cool_down) | change.values
     old, new = dotted(before), dotted(with_values(before, values, allowed))
     changed = Changed(step, {key: new[key] for key in values if new[key] != old[key]})
-    if not changed.values:
+    if change.drop:
+        named, gone = shards_at(change.drop, data()), schedule.dropped_at(step)
+        changed.dropped = {shard: prefix for shard, prefix in named.items() if shard not in gone}
+        if not (changed.values or changed.dropped):
+            raise NoChange(
+                f"{change.drop[0]} is dropped by step {step} already. To drop it from a step that "
+                "has been made, `outlast rewind` first."
+            )
+    if not (changed.values or changed.dropped):
         raise NoChange(f"step {step} has these settings already, so nothing would change")
     after = schedule.edited(changed)
     _check_spans(after, step)
@@ -61,6 +70,8 @@ def plan_change(
     if "train.seq_len" in changed.values:
         for blend in [after.at(step), *(s.settings for s in after.blends if s.first_step > step)]:
             check_data(blend, data().including(blend))
+    if after.spans[-1].dropped:
+        check_something_is_left(after, data())
     return changed
 
 

@@ -12,6 +12,7 @@ import msgspec
 
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import MANIFEST, shard_name
+from ..data.record import DataRecord
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal import events as ev
@@ -27,10 +28,12 @@ from ..schedule.data import RunData, check_run_data
 from ..schedule.resuming import changed_settings
 from ..schedule.values import CHANGEABLE, OPERATIONAL, SCHEDULE
 from ..settings import Settings, store_settings
+from ..settings.length import superseded
 from ..system.files import is_folder, is_there, sync_folder
 from ..system.logs import log
 from ..system.processes import ProcessId
 from .changing import NoChange, plan_change
+from .dropping import shards_at
 from .rewinding import require_checkpoint
 
 
@@ -49,7 +52,12 @@ class Fork:
 
 
 def plan_fork(
-    source: RunDirectory, step: int, output: Path, values: Mapping[str, Any], cool_down: int | None
+    source: RunDirectory,
+    step: int,
+    output: Path,
+    values: Mapping[str, Any],
+    cool_down: int | None,
+    drop: tuple[str, ...] = (),
 ) -> Fork:
     """Checks a fork, and writes nothing.
 
@@ -70,15 +78,20 @@ def plan_fork(
     others = {"faults": [], "wandb.name": None, **inherited, **others, "run.dir": str(output)}
     overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in others.items()]
     settings = resolve_settings(str(source.settings), overrides)
-    change = Change({key: values[key] for key in values if key in CHANGEABLE}, None, cool_down)
-    own = {*change.values, *(SCHEDULE if cool_down else ())}
+    change = Change(
+        {key: values[key] for key in values if key in CHANGEABLE}, None, cool_down, drop
+    )
+    own = {*change.values, *superseded(change.values, "train."), *(SCHEDULE if cool_down else ())}
     edits = [_without(edit, own, step) for edit in state.edits]
     past = replace(state, step=step, edits=edits)
-    data = check_run_data(settings, past, source)
+    # The files of a shard that the fork drops may be damaged already.
+    gone = shards_at(drop, DataRecord.read(source) or DataRecord())
+    without = replace(past, edits=[*edits, ev.Changed(step + 1, {}, dropped=gone)])
+    data = check_run_data(settings, without, source)
     check_schedule(past, settings, data.fingerprint, [])
     schedule = TrainingSchedule(settings, edits)
     try:
-        changed = plan_change(schedule, step, change, lambda: data.record) if own else None
+        changed = plan_change(schedule, step, change, lambda: data.record) if own or drop else None
     except NoChange:  # a control, which only leaves out the source's later changes
         changed = None
     changes = changed_settings(state.started, settings) if state.started else {}

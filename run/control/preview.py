@@ -27,6 +27,8 @@ def preview(
             lines += [f"  warning: {warning}" for warning in unused_files(record)]
         else:
             lines.append(f"  {key}: {show(old[key])} -> {show(value)}")
+    if changed.dropped:
+        lines += _dropped(changed, data())
     if _length(before) != _length(after):
         lines.append(f"The run: {_length(before)} -> {_length(after)}")
     if after.given_at(step).train.batch_ramp and after.step_tokens != before.step_tokens:
@@ -55,6 +57,15 @@ def preview(
 
 def _blend(settings: Settings, record: DataRecord) -> str:
     return ", ".join(f"{each.name} {each.weight:.1%}" for each in source_tokens(settings, record))
+
+
+def _dropped(changed: Changed, record: DataRecord) -> list[str]:
+    shards = {shard.prefix: shard for shard in record.shards if shard.identity in changed.dropped}
+    return [
+        *(f"  drops {prefix}, of {si(shard.tokens)} tokens" for prefix, shard in shards.items()),
+        f"Earlier steps still read it, so keep its files while a restart or a rewind may go back "
+        f"before step {changed.step - 1}.",
+    ]
 
 
 def _batches(schedule: TrainingSchedule, step: int) -> str:

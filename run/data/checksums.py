@@ -27,8 +27,9 @@ class DataChanged(UserError):
 
     def __init__(self, path: Path | str, how: str = "has changed") -> None:
         super().__init__(
-            f"{path} {how} since the run began with it. Put it back as it was, or start a new run "
-            "with another run.dir."
+            f"{path} {how} since the run began with it. Put it back as it was, go on without "
+            "its shard by `outlast change RUN --drop-shard`, or start a new run with another "
+            "run.dir."
         )
 
 

@@ -44,6 +44,8 @@ def find_in_place(shards: Sequence[Shard], paths: Paths, settings: Settings) -> 
     """Finds a source's shards at the paths where they were, though perhaps under other names."""
 
     def look(shard: Shard) -> Shard | DataChanged:
+        if shard.dropped:
+            return shard
         try:
             return _packaged(shard, settings) if shard.packaged else verified(shard)
         except DataChanged as error:
@@ -70,12 +72,13 @@ def find_moved(shards: Sequence[Shard], paths: Paths, settings: Settings) -> lis
     candidates = _Candidates(present)
     found = []
     for shard, copy in zip(shards, map(candidates.take, shards), strict=True):
-        if copy is None:
+        if copy is None and not shard.dropped:
             raise _other_data(f"{', '.join(paths)} has no copy of {shard.prefix}.bin")
-        found.append(copy)
+        found.append(copy or shard)
     used = {SAMPLE if shard.packaged else shard.prefix for shard in found}
+    dropped = {Path(shard.prefix).name for shard in shards if shard.dropped}
     for path in paths:
-        if used.isdisjoint(list_prefixes(path)):
+        if used.isdisjoint(list_prefixes(path)) and Path(path).name not in dropped:
             raise _other_data(f"{path} has none of the run's files")
     return in_order(found)
 

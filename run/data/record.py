@@ -5,7 +5,7 @@ its own because thousands of shards are too many for a line of the journal, or f
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -110,6 +110,16 @@ class DataRecord(msgspec.Struct, frozen=True):
         """Drops the sources that none of these blends has."""
         wanted = {source.path for blend in blends for source in blend.data.paths}
         return replace(self, sources=[each for each in self.sources if each.paths in wanted])
+
+    def with_dropped(self, identities: Container[str]) -> "DataRecord":
+        """Marks these shards, and no others, as dropped."""
+        sources = [
+            replace(
+                each, shards=[replace(s, dropped=s.identity in identities) for s in each.shards]
+            )
+            for each in self.sources
+        ]
+        return replace(self, sources=sources)
 
     def with_checksums(self, sample: Settings | None = None) -> "DataRecord":
         """Takes the checksums that are missing.

@@ -76,6 +76,8 @@ class Shard(msgspec.Struct, frozen=True):
     checksums: tuple[Checksum, Checksum] | None = None
     """The checksums of `files`, which are taken when a run begins to use the shard."""
     noted_checksum: str | None = None
+    dropped: bool = False
+    """From some step on it is not read, so its files may be damaged or gone."""
 
     def sequences(self, seq_len: int) -> int:
         """Counts the sequences in an epoch. A sequence's last token is the next one's first."""

@@ -69,4 +69,8 @@ def _peaks(settings: Settings) -> Iterator[tuple[int, int]]:
 
 
 def _peak(settings: Settings, layout: Layout) -> int:
-    return max(memory(stage).total for stage in distinct_stages(settings, layout))
+    """Gives the most over the ramp's batches: interleaving may hold more of a smaller one."""
+    train = settings.train
+    smaller = (layout.for_batch(s.global_batch, train.micro_batch) for s in train.batch_ramp)
+    layouts = {layout, *smaller}
+    return max(memory(stage).total for each in layouts for stage in distinct_stages(settings, each))

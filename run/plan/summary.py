@@ -101,7 +101,8 @@ class Plan:
 def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Plan:
     """Plans a run on `card` at `price` per GPU-hour, with up to `layouts` alternatives."""
     layout, room = Layout.of(settings, settings.ranks), fit(settings, card)
-    tokens = settings.train.steps * settings.tokens_per_step
+    sequences = sum(size.steps * size.sequences for size in settings.train.batch_sizes())
+    tokens = sequences * settings.train.seq_len
     sources, unknown = _sources(settings, tokens)
     return Plan(
         parameters=parameters(settings.model),
@@ -139,7 +140,10 @@ def _estimate(settings: Settings, layout: Layout, card: Card, price: float) -> E
     peak = datasheet_peak(card.name, settings.train.precision)
     if not step or not peak:
         return None
-    cluster, seconds = settings.cluster, step.total * settings.train.steps
+    cluster, seconds = settings.cluster, 0.0
+    for size in settings.train.batch_sizes():
+        smaller = layout.for_batch(size.sequences, settings.train.micro_batch)
+        seconds += size.steps * (step_time(settings, smaller, card) or step).total
     gpu_hours = (cluster.nodes + cluster.spares) * cluster.ranks_per_node * seconds / 3600
     return Estimate(
         step_seconds=step.total,

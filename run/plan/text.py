@@ -38,10 +38,8 @@ def _counts(plan: Plan, settings: Settings) -> Iterator[str]:
     gpus = f"{cluster.ranks_per_node} x {plan.gpu.name}"
     yield f"{plural(cluster.nodes, 'node')}{spares}, each with {gpus}"
     yield f"{plan.parameters:,} parameters; {si(plan.flops_per_token, ' ')}FLOP per token (causal)"
-    yield (
-        f"{_tokens(plan.tokens)} tokens: {plural(train.steps, 'step')} of {train.global_batch:,} "
-        f"sequences of {train.seq_len:,}"
-    )
+    sizes = (f"{plural(each.steps, 'step')} of {each.sequences:,}" for each in train.batch_sizes())
+    yield f"{_tokens(plan.tokens)} tokens: {', then '.join(sizes)} sequences of {train.seq_len:,}"
     yield (
         f"{plan.layout}; micro-batches per step: {plan.layout.micro_batches} of "
         f"{plural(train.micro_batch, 'sequence')}; pipeline bubble {plan.bubble:.1%}"

@@ -56,7 +56,7 @@ def find_data(settings: Settings, past: RunState, run: RunDirectory | None = Non
     if past.started is None or not past.workload.uses_recipe or past.furthest_step == 0:
         return _with_present_files(settings, past, DataRecord.of(settings, {}))
     run = run or RunDirectory.of(settings)
-    record = DataRecord.read(run)
+    record = _read_record(run, past)
     found = _find_first_blend(settings, record) if record else {}
     recorded = record.by_paths if record else {}
     if not record:
@@ -69,7 +69,7 @@ def find_data(settings: Settings, past: RunState, run: RunDirectory | None = Non
                 except DataChanged as error:
                     raise UserError(f"in the blend from step {span.first_step}, {error}") from None
         found |= _later_blend(run, span.settings, span.first_step, past, found)
-    return DataRecord.of(settings, found)
+    return DataRecord.of(settings, found).with_dropped(_dropped(past))
 
 
 def data_problem(settings: Settings, state: RunState) -> str | None:
@@ -88,7 +88,7 @@ def data_ahead(settings: Settings, past: RunState) -> DataRecord:
     try:
         return find_data(settings, past)
     except OtherData:
-        record = DataRecord.read(RunDirectory.of(settings)) or DataRecord()
+        record = _read_record(RunDirectory.of(settings), past) or DataRecord()
         found = {
             source.paths: find_in_place(source.shards, source.paths, settings)
             for source in record.only(_blends(settings, past)).sources
@@ -100,7 +100,7 @@ def data_ahead(settings: Settings, past: RunState) -> DataRecord:
 
 def recorded_data(settings: Settings, state: RunState) -> DataRecord:
     """Gives the files that the run reads, with no look at them if its record is current."""
-    record = DataRecord.read(RunDirectory.of(settings))
+    record = _read_record(RunDirectory.of(settings), state)
     if record and record.is_current(settings):
         return record.only(_blends(settings, state))
     return find_data(settings, state)
@@ -109,7 +109,7 @@ def recorded_data(settings: Settings, state: RunState) -> DataRecord:
 def record_change(settings: Settings, state: RunState) -> None:
     """Records the sources as the last edit leaves them. The journal's holder calls it."""
     run, before = RunDirectory.of(settings), replace(state, edits=state.edits[:-1])
-    if _paths(settings, state) == _paths(settings, before):
+    if _paths(settings, state) == _paths(settings, before) and _dropped(state) == _dropped(before):
         return
     record = recorded_data(settings, before)
     found = record.by_paths
@@ -117,7 +117,7 @@ def record_change(settings: Settings, state: RunState) -> None:
         found |= _later_blend(run, span.settings, span.first_step, state, found)
     sources = DataRecord.of(settings, found).only(_blends(settings, state))
     try:
-        sources.with_checksums(settings).write(run)
+        sources.with_dropped(_dropped(state)).with_checksums(settings).write(run)
     except OSError as error:
         raise UserError(f"the new blend cannot be recorded in {run.root}: {error}") from None
 
@@ -137,6 +137,16 @@ def unused_files(record: DataRecord) -> list[str]:
         f"leaves unused: {_listed(unused)}. To train on new files, add them as a source of their "
         "own with `outlast change RUN data.paths=…`"
     ]
+
+
+def _dropped(state: RunState) -> set[str]:
+    return {shard for edit in state.edits if isinstance(edit, Changed) for shard in edit.dropped}
+
+
+def _read_record(run: RunDirectory, state: RunState) -> DataRecord | None:
+    """Reads the record, with the journal's word on which shards are dropped."""
+    record = DataRecord.read(run)
+    return record and record.with_dropped(_dropped(state))
 
 
 def _partly_compared(before: DataRecord, now: DataRecord) -> list[str]:

@@ -89,7 +89,8 @@ class Corpus:
     def epochs(self, samples: int) -> dict[str, float]:
         """Gives how often each source is read in this many samples."""
         taken = self.positions(samples)
-        return {name: reader.epochs(taken[name]) for name, reader in self._by_name.items()}
+        read = ((name, reader) for name, reader in self._by_name.items() if reader.per_epoch)
+        return {name: reader.epochs(taken[name]) for name, reader in read}
 
     def build_indexes(self, samples: int, announce: Callable[[str], None]) -> None:
         """Builds the indexes that the cache lacks for this many samples."""

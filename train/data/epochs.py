@@ -34,6 +34,8 @@ class Epochs:
     def __init__(self, source: SourceShards, settings: Settings, seq_len: int) -> None:
         self.shards = shards = list(source.shards)
         self.seq_len = seq_len
+        self.unreliable = frozenset(number for number, shard in enumerate(shards) if shard.dropped)
+        """The shards that are dropped at any step. No stored index needs their files."""
         self.key = digest(INDEX_VERSION, source.identity, settings.run.seed, seq_len)
         # The key seeds the order, and covers only the first documents' lengths. An index depends
         # on all of them, so its name does too.
@@ -46,10 +48,11 @@ class Epochs:
 
     def is_missing(self, epoch: int, dropped: frozenset[int]) -> bool:
         """Whether the epoch's index should be stored, and is not."""
-        return not self.is_small and self._stored(epoch, dropped) is None
+        return not self.is_small and self._stored(epoch, dropped | self.unreliable) is None
 
     def store(self, epoch: int, dropped: frozenset[int]) -> None:
         """Builds an epoch's index and writes it to the cache. It opens no dropped shard."""
+        dropped |= self.unreliable
         sizes = enumerate(index_size(shard, self.seq_len) for shard in self.shards)
         parts = (
             np.zeros(size, np.int32) if number in dropped else self._build(epoch, number)
@@ -60,7 +63,8 @@ class Epochs:
 
     def open_shard(self, epoch: int, number: int, dropped: frozenset[int]) -> ShuffledShard:
         shard = self.verified(number)
-        if path := self._stored(epoch, dropped):
+        left_out = frozenset() if number in self.unreliable else dropped | self.unreliable
+        if path := self._stored(epoch, left_out):
             stored = StoredArray(path, "<i4", 4 * self._index_starts[number])
             return ShuffledShard(shard, self.seq_len, stored)
         built = self._build(epoch, number)

@@ -174,7 +174,7 @@ class Recut(_Shuffled):
         self._before, self._read, self._dropped = before, read, dropped
         self._lengths = before.epochs.seq_len, epochs.seq_len
         self._seed = seed_from(digest(epochs.key, self.history))
-        name = digest(epochs.index_name, self.history)
+        name = digest(epochs.index_name, self.history, *sorted(epochs.unreliable))
         self._path = epochs.folder / f"{name}-rest.v{INDEX_VERSION}"
 
     @property
@@ -188,7 +188,11 @@ class Recut(_Shuffled):
         def parts() -> Iterator[Index]:
             counts = []
             for shard in range(len(self.epochs.shards)):
-                yield (kept := self._build(shard))
+                if shard in self.epochs.unreliable:
+                    kept = np.zeros(self._unread(shard).sum(), np.int32)
+                else:
+                    kept = self._build(shard)
+                yield kept
                 counts.append(len(kept))
             yield np.array(counts, np.int32)
 
@@ -196,6 +200,8 @@ class Recut(_Shuffled):
 
     def open_shard(self, shard: int) -> OpenShard:
         stored, starts = self._index
+        if shard in self.epochs.unreliable:
+            stored = None
         kept, first = (stored, starts[shard]) if stored else (_entries(self._build(shard)), 0)
         return RecutShard(
             self._before.open_shard(shard),

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...run.data import load_tokenizer
+from ...run.data.checksums import DataChanged
 from ...run.data.record import DataRecord
 from ...run.schedule import TrainingSchedule
 from .stream import Stream
 
 BETWEEN_DOCUMENTS = "<|end of text|>"
+GONE = "<|this shard was dropped, and its files are damaged or gone|>"
 
 
 @dataclass
@@ -31,8 +33,14 @@ def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> lis
     tokenizer = load_tokenizer(schedule.base.data.tokenizer)
     batch = []
     for row, index in enumerate(schedule.samples(step)):
-        tokens = stream.sample(index)
         source, position, shard = stream.origin(index)
+        try:
+            tokens = stream.sample(index)
+        except DataChanged:
+            if not shard.dropped:
+                raise
+            batch.append(BatchRow(row, source, position, shard.prefix, GONE, []))
+            continue
         documents = np.split(tokens, np.flatnonzero(tokens == shard.closing_token) + 1)
         text = BETWEEN_DOCUMENTS.join(tokenizer.decode(part.tolist()) for part in documents)
         batch.append(BatchRow(row, source, position, shard.prefix, text, tokens.tolist()))

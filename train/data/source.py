@@ -54,7 +54,7 @@ class SourceReader:
         self._held_out_starts = [0, *accumulate(s.tokens - s.training_tokens for s in shards)]
         self._held_out = source.held_out_sequences(seq_len)
         kept = (shard for number, shard in enumerate(shards) if number not in self._dropped)
-        self._per_epoch = sum(shard.sequences(seq_len) for shard in kept)
+        self.per_epoch = sum(shard.sequences(seq_len) for shard in kept)
         self.validation_size = min(self._held_out, settings.data.validation_sequences)
 
     def sample(self, position: int) -> NDArray[np.int64]:
@@ -69,7 +69,7 @@ class SourceReader:
     def epochs(self, position: int) -> float:
         """Gives how often the source has been read by this position."""
         current, place = self._pass_at(position)
-        return ((current.epoch + 1) * self._per_epoch - current.size + place) / self._per_epoch
+        return ((current.epoch + 1) * self.per_epoch - current.size + place) / self.per_epoch
 
     def missing_indexes(self, stop: int) -> Iterator[tuple[str, Callable[[], None]]]:
         """Names each index that is missing up to this position, with a function that stores it.
@@ -103,7 +103,7 @@ class SourceReader:
         (rest, first_epoch), place = self._resumed, position - self._first
         if rest and place < rest.size:
             return rest, place
-        epochs, place = divmod(place - (rest.size if rest else 0), self._per_epoch)
+        epochs, place = divmod(place - (rest.size if rest else 0), self.per_epoch)
         return _whole_epoch(self._epochs, first_epoch + epochs, self._dropped), place
 
     def validation_sample(self, index: int) -> NDArray[np.int64]:

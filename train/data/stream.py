@@ -4,15 +4,16 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ...run.data.catalogue import in_parallel
+from ...run.data.catalogue import Catalogue, in_parallel
 from ...run.data.locating import verified
 from ...run.data.record import DataRecord
 from ...run.data.shard import Shard
 from ...run.directory import RunDirectory
 from ...run.schedule import TrainingSchedule
-from ...run.settings import Settings
+from ...run.schedule.schedule import Span
 from .corpus import Corpus, Taken, build_indexes
 
 
@@ -31,13 +32,13 @@ class Stream:
         """
         record = record or DataRecord.read(RunDirectory.of(schedule.base)) or DataRecord()
         if announce:
-            in_parallel(verified, record.shards)
+            in_parallel(verified, [shard for shard in record.shards if not shard.dropped])
         self._schedule = schedule
         self._starts: list[int] = []
         self._corpora: list[Corpus] = []
         taken: Taken = {}
-        for settings, start, stop in _blends(schedule):
-            catalogue = record.catalogue(settings)
+        for span, start, stop in _blends(schedule):
+            settings, catalogue = span.settings, _catalogue(record, span)
             if announce:
                 build_indexes(settings, catalogue, announce, stop - start, taken)
             self._starts.append(start)
@@ -72,9 +73,14 @@ class Stream:
         return self._corpora[number], index - self._starts[number]
 
 
-def _blends(schedule: TrainingSchedule) -> Iterator[tuple[Settings, int, int]]:
-    """Gives each blend's settings, and where it starts and stops in the stream."""
+def _catalogue(record: DataRecord, span: Span) -> Catalogue:
+    sources = record.catalogue(span.settings).sources
+    return Catalogue([replace(source, dropped=span.dropped) for source in sources])
+
+
+def _blends(schedule: TrainingSchedule) -> Iterator[tuple[Span, int, int]]:
+    """Gives each blend's first span, and where it starts and stops in the stream."""
     spans = schedule.blends
     starts = [schedule.position(span.first_step - 1) for span in spans]
     stops = [*starts[1:], schedule.position(schedule.last_step)]
-    return zip((span.settings for span in spans), starts, stops, strict=True)
+    return zip(spans, starts, stops, strict=True)

@@ -9,6 +9,7 @@ from outlast.report.summary.figures import build_report
 from outlast.report.summary.text import summary_text
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
+from outlast.run.settings import Settings
 from support.journals import Story, running
 from support.wandb_file import curve
 
@@ -26,8 +27,16 @@ def page(story):
     return render_page({"run": story.ledger()}, {"run": build_report(story.ledger())})
 
 
+def story_of_ten_tokens(**train):
+    """Its settings agree with the tokens per step that `Story.restore` reports."""
+    train = {"global_batch": 2, "seq_len": 5} | train
+    return Story(Settings.model_validate({"cluster": {"nodes": 2, "spares": 1}, "train": train}))
+
+
 def fork(*edits):
-    story = Story().offline(ev.Forked("/runs/<trunk>", 100, list(edits)), ev.Saved(100, 1, 0.1))
+    story = story_of_ten_tokens().offline(
+        ev.Forked("/runs/<trunk>", 100, list(edits)), ev.Saved(100, 1, 0.1)
+    )
     return story.start(500).launch(8).restore(100, 2, "disk")
 
 
@@ -109,8 +118,8 @@ def test_a_fork_that_has_not_run_has_a_report():
 
 
 def test_tokens_and_mfu_follow_a_change_of_batch():
-    batch = 2 * Story().settings.train.global_batch
-    story = running().train(2).add(ev.Changed(3, {"train.global_batch": batch}))
+    batch, story = 4, story_of_ten_tokens().start().launch(8).restore(0, 2, "start")
+    story.train(2).add(ev.Changed(3, {"train.global_batch": batch}))
     story.train(3, seconds=2, tokens=20).end()
     assert spent(story) == {"startup": 10, "productive": 8}
     found = build_report(story.ledger())
@@ -121,8 +130,16 @@ def test_tokens_and_mfu_follow_a_change_of_batch():
     assert history.config()["changes"][0]["values"] == {"train.global_batch": batch}
 
 
+def test_tokens_and_mfu_follow_a_ramp():
+    story = story_of_ten_tokens(batch_ramp=[{"global_batch": 1, "until_tokens": 10}])
+    story.start().launch(8).restore(0, 2, "start").train(2, seconds=0.5, tokens=5).train(2).end()
+    found, rows = build_report(story.ledger()), published(story)[1]
+    assert (found["tokens"], found["mfu"]) == (30, 0.5)
+    assert [tokens for _, tokens in curve(rows, "train/tokens")] == [5, 10, 20, 30]
+
+
 def test_a_forks_token_count_goes_on_from_its_sources():
-    batch = 2 * Story().settings.train.global_batch
+    batch = 4
     story = fork(ev.Changed(91, {"train.global_batch": batch})).train(1, tokens=20).end()
     assert curve(published(story)[1], "train/tokens") == [(101, 90 * 10 + 11 * 20)]
 
