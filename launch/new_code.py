@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..run.callbacks import check_callbacks
 from ..run.control.restarting import changed_values, plan_restart
 from ..run.directory import RunDirectory
 from ..run.errors import UserError
@@ -26,6 +27,7 @@ from ..run.settings.kernels import check_kernels, ranks_have
 from ..run.settings.stored import SETTINGS
 from ..run.system.commands import run_command
 from ..run.system.logs import log
+from ..run.user_code.copies import copied_files
 from ..run.workload import Workload
 from .scheduler import Exclusions
 from .slurm.job_chain import freeze_submission
@@ -57,6 +59,7 @@ def freeze_restart(run: RunDirectory, overrides: Sequence[str]) -> FrozenRun:
     changed_values(old, settings, state, ranks)
     _refuse_if_adjusted(settings, state, overrides)
     in_job = bool(state.started and state.started.job)
+    check_callbacks(settings, before.script, in_job=in_job)
     if state.workload.uses_recipe:
         check_run_data(settings, state)
         if in_job:
@@ -135,6 +138,8 @@ def _check_code(frozen: FrozenRun, script: Sequence[str], imports: str) -> None:
     files = {str(file.relative_to(code)): file for file in code.rglob("*.py")}
     if text := frozen.script_text(script):
         files[script[0]] = text
+    if frozen.modules.exists():
+        files |= copied_files(frozen.modules)
     for name, file in files.items():
         try:
             compile(file.read_bytes(), name, "exec", dont_inherit=True)

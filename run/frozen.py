@@ -15,6 +15,7 @@ from typing import Literal, Self
 
 import msgspec
 
+from .callbacks import users_modules
 from .checkpoint.snapshot import VERSION as SNAPSHOT_VERSION
 from .directory import RunDirectory
 from .errors import UserError
@@ -27,6 +28,7 @@ from .settings.loading import checked, read_tree, section_of
 from .settings.stored import FROZEN, SETTINGS
 from .system.files import is_file, write_atomically
 from .system.software import CODE, PACKAGES, source_hashes
+from .user_code.copies import write_copies
 
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
@@ -39,7 +41,7 @@ class Origin(msgspec.Struct):
     working_folder: str
     python: str
     software: dict[str, str]
-    """The hashes of the frozen code and script."""
+    """The hashes of the frozen code, and of a user's script and modules."""
     interface: str
     """What `interface` gives in the frozen code."""
     replaces: int | None = None
@@ -55,7 +57,7 @@ class Origin(msgspec.Struct):
 
 @dataclass(frozen=True)
 class FrozenRun:
-    """A numbered folder in `jobs/`, with Outlast's code, the settings and a user's script."""
+    """A numbered folder in `jobs/`, with Outlast's code, the settings and a user's code."""
 
     folder: Path
 
@@ -80,6 +82,11 @@ class FrozenRun:
     def code(self) -> Path:
         """The folder that leads PYTHONPATH."""
         return self.folder / "code"
+
+    @property
+    def modules(self) -> Path:
+        """The folder with the user's callbacks, and the modules that they or a script import."""
+        return self.folder / "modules"
 
     def script_text(self, script: Sequence[str]) -> Path | None:
         """Gives where the copy of a user's script lies. A module that `-m` names has none."""
@@ -137,6 +144,9 @@ class FrozenRun:
         if (copy := self.script_text(origin.script)) and is_file(file := Path(origin.script[0])):
             copy.parent.mkdir()
             write_atomically(copy, file.read_bytes(), private=True)
+        if (modules := users_modules(settings, origin.script)).found:
+            write_copies(self.modules, modules.found)
+            origin.software |= modules.software()
         write_atomically(self.folder / FROZEN, msgspec.json.encode(origin), private=True)
 
     def _contents(self) -> Iterator[tuple[Path, os.stat_result]]:

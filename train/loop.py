@@ -2,17 +2,20 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from ..run.checkpoint.snapshot import Counters
 from ..run.journal import events as ev
+from ..run.journal.metrics import storable
 from ..run.link.client import ControlClient
 from ..run.link.messages import Done
 from ..run.schedule import TrainingSchedule
 from .callbacks.base import Callback
 from .checkpoint.saving import Saver
 from .data.batches import Batches
+from .metrics import Metrics
 from .step import StepCost, StepInfo, StepResult, StepTimer, all_reduce_step
 from .trainer import Trainer
 
@@ -28,6 +31,7 @@ class TrainingLoop:
     saver: Saver
     callbacks: Callback
     timer: StepTimer
+    metrics: Metrics
 
     def run(self, restored_step: int) -> None:
         self.callbacks.before_training(restored_step)
@@ -59,18 +63,21 @@ class TrainingLoop:
         # Forward and backward. The last step's snapshot is being copied beside them.
         self.client.enter("first_step" if step.is_first else "training")
         callbacks.before_forward(step, batch)
-        local_loss = trainer.compute_gradients(batch)
+        local_loss = trainer.compute_gradients(batch, partial(callbacks.extra_loss, step))
 
         # Update. That copy must have ended before the state changes.
         saver.wait_for_copy()
+        callbacks.before_update(step)
         grad_norm = trainer.update(step.lr)
         local_flags = saver.local_flags(step.number)
         callbacks.after_update(step, local_flags)
 
         # Report. After the all-reduce every rank has the same result, and so decides alike.
         local_cost = StepCost(data_seconds, saver.take_blocked_seconds(), self._peak_memory())
-        loss_sum, flags, cost = all_reduce_step(local_loss, local_flags, local_cost)
-        result = StepResult(loss_sum / step.settings.tokens_per_step, grad_norm, flags, cost)
+        loss, flags, cost, metrics = all_reduce_step(
+            local_loss, local_flags, local_cost, self.metrics
+        )
+        result = StepResult(loss / step.settings.tokens_per_step, grad_norm, flags, cost, metrics)
         callbacks.before_report(step, result)
         decision = saver.decide(step.number, flags)
         self._report(step, result, has_snapshot=decision.to_buddy)
@@ -99,6 +106,7 @@ class TrainingLoop:
                 memory_bytes=int(result.cost.memory_bytes),
                 snapshot=has_snapshot,
                 tokens=None if tokens == self.schedule.base.tokens_per_step else tokens,
+                metrics=storable(result.metrics),
             )
         )
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..run.journal.events import Restored
+from ..run.journal.metrics import MOST_METRICS
 from ..run.link.client import ControlClient
 from ..run.model.arithmetic import flops_per_token
 from ..run.model.layout import Layout
@@ -21,12 +22,15 @@ from .callbacks.housekeeping import GarbageCollector, StepMarker
 from .callbacks.norms import NormRecorder
 from .callbacks.numerics import FiniteCheck, KnownAnswerCheck
 from .callbacks.profiling import Profiler
+from .callbacks.users import UserCallbacks, make_callbacks, stateful
+from .callbacks.z_loss import ZLossMetric
 from .checkpoint.saving import Saver
 from .checkpoint.staging import Stager
 from .checkpoint.state import ShardedState
 from .data.batches import Batches
 from .data.stream import Stream
 from .loop import TrainingLoop
+from .metrics import Metrics
 from .model.kernels import choose_kernels, describe_kernels
 from .setup.groups import claim_device, connect_groups, join_world, split_world
 from .setup.kernel_handover import KernelHandover
@@ -37,6 +41,9 @@ from .setup.warm_up import warm_up
 from .step import StepTimer
 from .trainer import Trainer
 from .watch.collectives import CollectiveTracker
+
+# Each place for a metric makes the all-reduce larger, so a run without callbacks has few.
+_BUILT_IN_METRICS = 4
 
 
 def train(
@@ -74,9 +81,11 @@ def train(
         check_network(settings, client, device)
     start.end("communicators", device)
 
+    users = make_callbacks(settings.train.callbacks)
     batches = Batches(settings, layout, kernels, stream, device)
     trainer = Trainer(settings, layout, kernels, device)
     state = ShardedState(trainer, settings.model)
+    state.track(stateful(users))
     start.end("building", device)
 
     handover = KernelHandover(settings, client, store)
@@ -111,6 +120,8 @@ def train(
         )
 
     timer = StepTimer()
+    names = dist.PrefixStore(f"metrics-{config.attempt}", store)
+    metrics = Metrics(names, MOST_METRICS if users else _BUILT_IN_METRICS, device)
     callbacks = [
         GarbageCollector(settings.train.gc_every_steps),
         Profiler(settings, client),
@@ -121,10 +132,13 @@ def train(
         faults,
         NormRecorder(client, state, device),
         Evaluator(schedule, client, trainer, batches, stream, timer),
+        ZLossMetric(metrics),
+        *([UserCallbacks(users, trainer, state, metrics)] if users else []),
         *(make(trainer) for make in more_callbacks),
     ]
     saver = Saver(schedule.base, schedule.last_step, client, stager, counters.step)
-    loop = TrainingLoop(schedule, client, batches, trainer, saver, CallbackList(callbacks), timer)
+    hooks = CallbackList(callbacks)
+    loop = TrainingLoop(schedule, client, batches, trainer, saver, hooks, timer, metrics)
     loop.run(counters.step)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..run.settings import Settings
+from .metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -59,28 +60,32 @@ class StepResult:
     grad_norm: float
     flags: StepFlags
     cost: StepCost
+    metrics: dict[str, float]
+    """What any rank has recorded in the step, combined."""
 
 
 def all_reduce_step(
-    loss: torch.Tensor, flags: StepFlags, cost: StepCost
-) -> tuple[float, StepFlags, StepCost]:
-    """Gives the sum of the ranks' losses, the flags that any has raised, and the largest costs.
+    loss: torch.Tensor, flags: StepFlags, cost: StepCost, metrics: Metrics
+) -> tuple[float, StepFlags, StepCost, dict[str, float]]:
+    """Gives the sum of the losses, the flags that any rank has, the largest costs and the metrics.
 
-    The all-reduce can only add, so each rank puts its cost in a row of its own, with zeros in the
-    others. That is three numbers for each rank, and saves the step a second collective.
+    The all-reduce can only add, so each rank puts whatever needs a maximum in a row of its own,
+    with zeros in the others. That saves the step a second collective.
     """
     raised = astuple(flags)
-    count = len(raised)
-    own = loss.new_tensor([*raised, *cost])
-    rows = loss.new_zeros(dist.get_world_size(), len(cost))
-    rows[dist.get_rank()] = own[count:]
-    totals = torch.cat([loss.view(1), own[:count], rows.view(-1)])
+    own = loss.new_tensor([*raised, *metrics.host_values(), *cost])
+    recorded = slice(len(raised), -len(cost))
+    metrics.add_device_values(own[recorded])
+    width = metrics.capacity + len(cost)
+    rows = loss.new_zeros(dist.get_world_size(), width)
+    rows[dist.get_rank()] = own[-width:]
+    totals = torch.cat([loss.view(1), own[:-width], rows.view(-1)])
     if dist.get_world_size() > 1:
         dist.all_reduce(totals)
-    sums, rows = totals[: 1 + count], totals[1 + count :].view_as(rows)
+    sums, rows = totals[: -rows.numel()], totals[-rows.numel() :].view_as(rows)
     total_loss, *values = torch.cat([sums, rows.amax(0)]).tolist()
-    any_raised = [ranks > 0 for ranks in values[:count]]
-    return total_loss, StepFlags(*any_raised), StepCost(*values[count:])
+    any_raised = StepFlags(*(ranks > 0 for ranks in values[: len(raised)]))
+    return total_loss, any_raised, StepCost(*values[-len(cost) :]), metrics.named(values[recorded])
 
 
 class StepTimer:

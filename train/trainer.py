@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,10 @@ from ..run.model.layout import Layout
 from ..run.settings import Settings
 from . import private
 from .data.batches import MicroBatch
+from .forward import ExtraLoss, ForwardPass
 from .model.config import data_parallel_config, optimizer_config, transformer_config
 from .model.kernels import Kernels
 from .model.llama import build_chunks
-from .model.loss import token_losses
 from .model.nan_watch import NanWatch
 
 
@@ -72,12 +73,17 @@ class Trainer:
             group["betas"] = settings.optimizer.beta1, settings.optimizer.beta2
             group["eps"] = settings.optimizer.eps
 
-    def compute_gradients(self, batch: Sequence[MicroBatch]) -> Tensor:
-        """Runs forward and backward. Gives this rank's share of the summed loss, on the device."""
+    def compute_gradients(
+        self, batch: Sequence[MicroBatch], extra_loss: ExtraLoss | None = None
+    ) -> Tensor:
+        """Runs forward and backward. Gives this rank's share of the summed loss, on the device.
+
+        That leaves out z-loss, and what `extra_loss` adds to the objective.
+        """
         for ddp_chunk in self.ddp_chunks:
             ddp_chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
-        return self._run_schedule(batch, forward_only=False)
+        return self._run_schedule(batch, forward_only=False, extra_loss=extra_loss)
 
     def update(self, lr: float) -> float:
         """Clips and applies the gradients, and gives their norm before clipping."""
@@ -92,11 +98,13 @@ class Trainer:
         """Runs forward only. Gives this rank's share of the summed loss, on the device."""
         return self._run_schedule(batch, forward_only=True)
 
-    def _run_schedule(self, batch: Sequence[MicroBatch], forward_only: bool) -> Tensor:
+    def _run_schedule(
+        self, batch: Sequence[MicroBatch], forward_only: bool, extra_loss: ExtraLoss | None = None
+    ) -> Tensor:
         layout = replace(self._layout, micro_batches=len(batch))
         self._config.microbatch_group_size_per_vp_stage = layout.interleave_group
         losses = get_forward_backward_func()(
-            forward_step_func=self.forward,
+            forward_step_func=partial(self.forward, extra_loss=extra_loss),
             data_iterator=[iter(batch) for _ in self.ddp_chunks],
             model=self.ddp_chunks,
             num_microbatches=len(batch),
@@ -110,29 +118,32 @@ class Trainer:
         return torch.zeros((), dtype=torch.float64, device=self.device)
 
     def forward(
-        self, batches: Iterator[MicroBatch], ddp_chunk: Any
+        self, batches: Iterator[MicroBatch], ddp_chunk: Any, extra_loss: ExtraLoss | None = None
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]]:
         """Runs the next micro-batch through one chunk, as Megatron's schedules ask.
 
         It also gives a function for the last chunk's output, from which that makes the objective,
         the number of tokens, and the loss to report.
         """
-        micro = next(batches)
+        micro, chunk = next(batches), unwrap_model(ddp_chunk)
+        seen = ForwardPass(micro, chunk)
         output = ddp_chunk(
             micro.tokens,
             None,
             micro.visible(),
             labels=micro.labels,
             packed_seq_params=micro.packing,
-            output_processor=token_losses,
+            output_processor=seen.process_output,
         )
-        self.nans.observe(unwrap_model(ddp_chunk).decoder.input_tensor, output)
+        self.nans.observe(chunk.decoder.input_tensor, output)
 
         def reduce(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             losses, log_z = output * micro.weights
             objective = loss = losses.sum()
             if z_loss := self.settings.train.z_loss:
                 objective = loss + z_loss * log_z.square().sum()
+            if extra_loss and not micro.is_padding and (term := extra_loss(seen)) is not None:
+                objective = objective + (term.t() * micro.weights).sum()
             tokens = micro.weights.expand_as(losses).sum(dtype=torch.int)
             return objective, tokens, loss.detach().clone()
 

@@ -15,8 +15,10 @@ from ...run.link import messages as link
 from ...run.runtime.environment import training_environment, watch_environment
 from ...run.settings import Settings
 from ...run.settings.kernels import WITHOUT_ENGINE, may_use_engine
+from ...run.system.files import is_there
 from ...run.system.logs import log
 from ...run.text import plural, size
+from ...run.user_code.copies import COPIES
 from ...run.workload import Workload
 from .. import protocol as wire
 from ..health.findings import UNKILLABLE, HealthFinding
@@ -305,6 +307,8 @@ class WorkerManager:
             required["PYTHONPATH"] = python_path(self._frozen.code)
             if text := self._frozen.script_text(self._workload.command):
                 required[link.SCRIPT_TEXT] = str(text)
+            if is_there(self._frozen.modules):
+                required[COPIES] = str(self._frozen.modules)
         return {**defaults, **os.environ, **required}
 
     def _bind_to_cores(self, pids: Sequence[int]) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from ...run.callbacks import check_callbacks
 from ...run.control.opening import is_finished, refuse_if_foreign, refuse_to_lose_work
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
@@ -45,6 +46,7 @@ def check_job(settings: Settings, script: Sequence[str], *, is_live: bool = Fals
     workload = Workload.of(script)
     checks: list[Callable[[], list[str] | None]] = [
         lambda: _check_run(settings, script, run, is_live),
+        lambda: check_callbacks(settings, script, in_job=True),
         lambda: check_image(settings),
         lambda: _check_node_count(settings),
     ]

@@ -50,8 +50,7 @@ def supervise(
             each(event)
 
     job, directory = scheduler.job, RunDirectory.of(settings)
-    script_text = job.submission.script_text(script) if job else None
-    opened = open_run(settings, observe, script, job, script_text)
+    opened = open_run(settings, observe, script, job, job.submission if job else None)
     if opened is None:
         return None
     journal, past = opened

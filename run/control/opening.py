@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from .. import requests
+from ..callbacks import check_callbacks, users_modules
 from ..data.record import DataRecord
 from ..directory import RunDirectory
 from ..errors import CannotList, UserError
+from ..frozen import FrozenRun
 from ..journal import events as ev
 from ..journal.pulse import read_pulse
 from ..journal.reading import epochs, read_starts, read_state, segment_sizes
@@ -20,11 +22,11 @@ from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.in_force import settings_in_force
 from ..settings import Settings, store_settings
-from ..settings.stored import relocated
+from ..settings.stored import FROZEN, relocated
 from ..system.files import is_another, is_same, is_there
 from ..system.outages import await_room, once_storage_answers
 from ..system.processes import ProcessId
-from ..system.software import supervisor_software
+from ..system.software import source_hashes, supervisor_software
 from ..workload import Workload
 from .adjusting import describe
 from .migration import hide_stored_commands
@@ -60,12 +62,12 @@ def open_run(
     observer: Observer,
     script: Sequence[str] = (),
     job: ScheduledJob | None = None,
-    script_text: Path | None = None,
+    frozen: FrozenRun | None = None,
 ) -> tuple[Journal, RunState] | None:
     """Checks a run, claims its journal's next epoch and writes the `Started` event.
 
     Gives the journal and the state that the last supervisor left, or None if the run is finished.
-    A refusal raises UserError, and changes nothing on disk. `script_text` is where the script is
+    A refusal raises UserError, and changes nothing on disk. `frozen` is where a job's code is
     frozen, or will be.
     """
     run = RunDirectory.of(settings)
@@ -76,6 +78,7 @@ def open_run(
         hide_stored_commands(run, found.newest_epoch)
         if is_finished(found.past, settings, script):
             return None
+        users = once_storage_answers(lambda: _check_users_code(settings, script, frozen), timeout)
         storage_seconds = settings_in_force(settings, found.past).watchdog.storage_seconds
         record = None
         if found.data:
@@ -96,8 +99,7 @@ def open_run(
         raise UserError(f"run.dir={run.root}: {error.strerror} ({error.filename})") from None
     past, dumped = found.past, settings.model_dump(mode="json")
     started = _first_event(run, past, found.cuts, job, dumped, found.fingerprint, script)
-    hashed = [str(script_text)] if script_text and is_there(script_text) else script
-    started.software = supervisor_software(hashed, in_image=bool(job and settings.slurm.image))
+    started.software = supervisor_software([], in_image=bool(job and settings.slurm.image)) | users
     journal.write(started, at=journal.process_began)
     for change in found.changes:
         journal.write(ev.Notice("info", change))
@@ -108,6 +110,18 @@ def open_run(
     if started.copied:  # no supervisor has died here, and the agents on record are the original's
         past.ended = past.ended or ev.Ended("stopped", "copied")
     return journal, past
+
+
+def _check_users_code(
+    settings: Settings, script: Sequence[str], frozen: FrozenRun | None
+) -> dict[str, str]:
+    """Gives the hashes of the user's script and modules. It checks those yet to be frozen."""
+    if frozen and is_there(frozen.folder / FROZEN):
+        hashes = frozen.read_origin().software
+    else:
+        check_callbacks(settings, script, in_job=frozen is not None)
+        hashes = source_hashes(script) | users_modules(settings, script).software()
+    return {name: digest for name, digest in hashes.items() if name != "code"}
 
 
 def _still_adjusted(state: RunState) -> dict[str, Any]:

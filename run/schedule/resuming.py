@@ -10,12 +10,14 @@ from ..errors import UserError
 from ..journal.events import Changed, Started
 from ..journal.state import RunState
 from ..settings import Settings
+from ..settings.callbacks import by_name, enabled_by_name
 from ..settings.commands import COMMANDS
 from ..settings.explain import explain_invalid, show
 from ..settings.length import superseded
 from ..settings.rules import broken_rules
 from ..settings.stored import relocated
 from ..workload import Workload
+from .in_force import with_restarts
 from .schedule import TrainingSchedule
 from .values import CHANGEABLE, dotted
 
@@ -80,6 +82,7 @@ def refusals(past: RunState, settings: Settings, data: str, changes: dict[str, s
             else "the schedule follows train.steps: to change only where the run ends, add "
             f"optimizer.schedule_steps={before.schedule_steps}"
         )
+    refused += _forgotten_callbacks(past, settings)
     if data != past.started.data:
         named = [change for key, change in changes.items() if key.startswith("data.")]
         refused += named or ["the files in data.paths are not the ones that it trained on"]
@@ -101,6 +104,19 @@ def refusals(past: RunState, settings: Settings, data: str, changes: dict[str, s
         length = "train.tokens ends at step" if settings.train.tokens else "train.steps is"
         refused.append(f"{length} {schedule.last_step}, and the run is already beyond it")
     return refused
+
+
+def _forgotten_callbacks(past: RunState, settings: Settings) -> list[str]:
+    """Names the callbacks that the settings leave out. One may change the loss, or have state."""
+    assert past.started is not None
+    before = with_restarts(journalled_settings(past.started, Path(settings.run.dir)), past)
+    listed = by_name(settings.train.callbacks)
+    return [
+        f"train.callbacks leaves out {name}: to go on without it, list it as "
+        f"{{class_path: {show(entry.class_path)}, enabled: false}}"
+        for name, entry in enabled_by_name(before.train.callbacks).items()
+        if name not in listed
+    ]
 
 
 def journalled_settings(started: Started, root: Path) -> Settings:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_serializer, model_validator
 
 from ..families import BUILT_IN, ModelSpec
+from .callbacks import CallbackEntry
 from .data import Data
 from .family import Family
 from .fields import AbsolutePath, Amount, Auto, Count, Fraction, Positive, PositiveAmount, Section
@@ -117,6 +118,8 @@ class Train(Section):
     """Weight of the squared log-partition penalty. The reported loss leaves it out."""
     gc_every_steps: Positive = 100
     """Python's garbage collector runs only this often, on all ranks at once."""
+    callbacks: tuple[CallbackEntry, ...] = ()
+    """Your own classes, which record metrics, add to the loss and keep state."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,1 +1,1 @@
-"""Users' own code: classes that settings name, and the copies of them that a run keeps."""
+"""Users' own code: how settings name it, and how it is checked, frozen and imported."""

@@ -1,6 +1,5 @@
 """Imports the class that a setting names."""
 
-import hashlib
 import importlib
 import importlib.util
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import UserError
-from .references import Reference
+from .references import Reference, module_name
 
 
 def load_class[T](text: str, base: type[T], setting: str) -> type[T]:
@@ -32,13 +31,13 @@ def load_class[T](text: str, base: type[T], setting: str) -> type[T]:
 
 
 def _import_file(file: Path) -> ModuleType:
-    # Under its own name, a file such as `types.py` would hide another module.
-    name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    name = module_name(file)
     if name in sys.modules:
         return sys.modules[name]
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    spec = importlib.util.spec_from_file_location(name, file)
+    # Only a frozen copy is found by this name.
+    spec = importlib.util.find_spec(name) or importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

@@ -1,5 +1,6 @@
 """How a setting names a user's class: `package.module:Class` or `path/file.py:Class`."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -27,6 +28,11 @@ class Reference(NamedTuple):
     @property
     def file(self) -> Path | None:
         return Path(self.source) if self.source.endswith(".py") else None
+
+
+def module_name(file: Path) -> str:
+    """Gives the name under which a file is imported. By its own, `types.py` would hide a module."""
+    return f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
 
 
 def absolute_reference(text: str) -> str:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from outlast.run.directory import RunDirectory
 from outlast.run.link.client import ControlClient
@@ -19,11 +20,13 @@ from outlast.train.callbacks.profiling import Profiler
 from outlast.train.checkpoint.saving import SaveDecision
 from outlast.train.failures import KnownFailure
 from outlast.train.loop import TrainingLoop
+from outlast.train.metrics import Metrics
 from outlast.train.step import StepFlags, StepTimer
 
 STEP = [
-    *("around_step", "data", "first_step", "before_forward", "wait_for_copy", "update"),
-    *("after_update", "before_report", "JournalEvent", "save", "end of around_step"),
+    *("around_step", "data", "first_step", "before_forward", "wait_for_copy"),
+    *("before_update", "update", "after_update", "before_report", "JournalEvent", "save"),
+    "end of around_step",
 ]
 
 
@@ -36,7 +39,7 @@ class Notes(ControlClient, Callback):
         self.calls = []
         for name in (
             *("before_training", "before_forward", "after_update", "before_report", "after_step"),
-            *("wait_for_copy", "save", "finish"),
+            *("before_update", "wait_for_copy", "save", "finish"),
         ):
             setattr(self, name, lambda *_, name=name: self.calls.append(name))
 
@@ -72,7 +75,8 @@ def run(rank, notes, *callbacks):
     update = rank.trainer.update
     rank.trainer.update = lambda lr: notes.calls.append("update") or update(lr)
     schedule, callbacks = TrainingSchedule(rank.settings, []), CallbackList([notes, *callbacks])
-    TrainingLoop(schedule, notes, rank.batches, rank.trainer, notes, callbacks, StepTimer()).run(0)
+    parts = rank.batches, rank.trainer, notes, callbacks, StepTimer()
+    TrainingLoop(schedule, notes, *parts, Metrics(dist.HashStore(), 1, rank.trainer.device)).run(0)
 
 
 def test_the_hooks_come_in_the_order_that_the_base_class_states(notes):

@@ -1,9 +1,12 @@
-"""The hooks through which everything but training itself attaches to the loop."""
+"""The hooks through which all but training itself attaches to the loop. Users have api.py's."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from torch import Tensor
+
 from ..data.batches import MicroBatch
+from ..forward import ForwardPass
 from ..step import StepFlags, StepInfo, StepResult
 
 
@@ -15,7 +18,9 @@ class Callback:
             around_step:
                 (data)
                 before_forward
-                (forward, backward and update)
+                (forward, with extra_loss for each micro-batch, and backward)
+                before_update
+                (the update)
                 after_update
                 (the all-reduce)
                 before_report
@@ -36,6 +41,13 @@ class Callback:
 
     def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
         """Runs once this rank's micro-batches are on its device."""
+
+    def extra_loss(self, step: StepInfo, forward: ForwardPass) -> Tensor | None:
+        """May give a term for each token's loss. Only the last pipeline stage calls it."""
+        return None
+
+    def before_update(self, step: StepInfo) -> None:
+        """Runs once the gradients are complete, and before they are clipped."""
 
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
         """May raise this rank's flags. If it raises an exception, no rank saves the step."""
@@ -70,6 +82,15 @@ class CallbackList(Callback):
     def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
         for callback in self._callbacks:
             callback.before_forward(step, batch)
+
+    def extra_loss(self, step: StepInfo, forward: ForwardPass) -> Tensor | None:
+        given = (callback.extra_loss(step, forward) for callback in self._callbacks)
+        terms = [term for term in given if term is not None]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def before_update(self, step: StepInfo) -> None:
+        for callback in self._callbacks:
+            callback.before_update(step)
 
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
         for callback in self._callbacks:

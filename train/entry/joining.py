@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from ...run.directory import RunDirectory
@@ -17,6 +18,7 @@ from ...run.settings import Settings
 from ...run.system.logs import configure_logging, log
 from ...run.system.processes import die_with_parent
 from ...run.system.software import rank_software
+from ...run.user_code.copies import COPIES, import_from_copies
 from ..failures import describe_failure
 from .imports import run_imports
 
@@ -33,6 +35,8 @@ def connect() -> AgentClient:
     configure_logging(times=True)
     faulthandler.enable()
     allow_pinned_memory()
+    if copies := os.environ.pop(COPIES, None):
+        import_from_copies(Path(copies))
     return AgentClient()
 
 

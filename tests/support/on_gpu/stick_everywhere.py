@@ -59,6 +59,7 @@ def serve(rank, store, steps, questions):
     import torch.distributed as dist
 
     from outlast.train.data.batches import Batches
+    from outlast.train.metrics import Metrics
     from outlast.train.model.kernels import choose_kernels
     from outlast.train.setup.groups import claim_device, connect_groups, join_world, split_world
     from outlast.train.step import StepCost, StepFlags, all_reduce_step
@@ -98,7 +99,7 @@ def serve(rank, store, steps, questions):
         loss = trainer.compute_gradients(batches.training(range(settings.train.global_batch)))
         trainer.update(0.0)
         gate.left = None  # the step's all-reduce is the last thing that anyone could wait for
-        all_reduce_step(loss, StepFlags(), StepCost())
+        all_reduce_step(loss, StepFlags(), StepCost(), Metrics(dist.HashStore(), 1, device))
         steps.send("done")
 
 
