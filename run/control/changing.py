@@ -11,7 +11,7 @@ from ..requests import Change
 from ..runtime.mounts import require_mounted
 from ..schedule import TrainingSchedule
 from ..schedule.learning_rate import learning_rate
-from ..schedule.values import CHANGEABLE, SCHEDULE, dotted, with_values
+from ..schedule.values import CHANGEABLE, CONTEXT, SCHEDULE, dotted, with_values
 from ..settings.rules import broken_rules
 from .dropping import check_something_is_left, shards_at
 
@@ -67,7 +67,7 @@ def plan_change(
         changed.data = check_data(after.at(step), record)
         require_mounted(schedule.base, after.at(step).data.all_paths)
         _check_sources(after, record)
-    if "train.seq_len" in changed.values:
+    if changed.values.keys() & CONTEXT:
         for blend in [after.at(step), *(s.settings for s in after.blends if s.first_step > step)]:
             check_data(blend, data().including(blend))
     if after.spans[-1].dropped:

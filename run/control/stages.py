@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..errors import UserError
 from ..requests import Change
 from ..schedule import TrainingSchedule
@@ -34,11 +36,11 @@ def stage_change(schedule: TrainingSchedule, step: int, change: Change) -> Chang
     """
     values = {key: value for key, value in change.values.items() if key not in _LENGTH}
     if change.cool_down:
-        return Change(values, None, change.cool_down)
+        return replace(change, values=values)
     length = {key: change.values[key] for key in _LENGTH if change.values.get(key) is not None}
     if not length:
         raise UserError("the recipe should give the stage's length, in train.steps or train.tokens")
     if not schedule.learning_rate(step):
         raise UserError(f"the learning rate is 0 at step {step}. Fork from before the cool-down.")
     steps = with_values(schedule.base, length | {"train.batch_ramp": []}).train.steps
-    return Change({"optimizer.final_lr_fraction": 1.0} | values, None, steps)
+    return replace(change, values={"optimizer.final_lr_fraction": 1.0} | values, cool_down=steps)

@@ -8,6 +8,7 @@ from ..model.layout import Layout
 from ..model.weights import WeightCounts, weight_counts
 from ..settings import Settings
 from ..settings.kernels import expected_kernels
+from ..settings.padding import padded_seq_len
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Stage:
     @property
     def tokens(self) -> int:
         """The tokens of one micro-batch that this GPU works on."""
-        train = self.settings.train
-        return train.micro_batch * train.seq_len // self.layout.context
+        length = padded_seq_len(self.settings, expected_kernels(self.settings))
+        return self.settings.train.micro_batch * length // self.layout.context
 
     @property
     def value_bytes(self) -> int:

@@ -145,7 +145,8 @@ def hf_config(model: Model, seq_len: int, source: dict[str, Any]) -> dict[str, A
     if scaling := model.rope_scaling:
         numbers = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_NAMES.items()}
         rope = {"rope_type": "llama3", **numbers}
-        context = max(context, round(scaling.original_seq_len * scaling.factor))
+        if seq_len <= scaling.original_seq_len:  # or else it has been trained for its context
+            context = max(context, round(scaling.original_seq_len * scaling.factor))
     if source.get("rope_parameters"):
         config["rope_parameters"] = rope | {"rope_theta": model.rope_theta}
     stated = source.get("max_position_embeddings")

@@ -37,7 +37,7 @@ CHANGEABLE = (
     "numerics.norms_every_steps",
 )
 # Ranks are built for one value of each, so only a fork changes these: a long-context stage.
-CONTEXT = ("train.seq_len", "model.rope_theta", "model.rope_scaling")
+CONTEXT = ("train.seq_len", "model.rope_theta", "model.rope_scaling", "train.mask_documents")
 # These say how a run is watched and saved, and never what it trains. They change at once, and not
 # from a step on. The same holds for them: none may name a command or a place to write.
 OPERATIONAL = (
@@ -70,9 +70,10 @@ def dotted(settings: Settings) -> dict[str, Any]:
 
 
 def context_of(settings: Settings) -> dict[str, Any]:
-    """Gives the sequence length and RoPE by dotted key, as `dotted` does."""
-    scaling = settings.model.rope_scaling
-    values = settings.train.seq_len, settings.model.rope_theta, scaling and scaling.model_dump()
+    """Gives the sequence length, RoPE and masking by dotted key, as `dotted` does."""
+    model, train = settings.model, settings.train
+    scaling = model.rope_scaling and model.rope_scaling.model_dump()
+    values = train.seq_len, model.rope_theta, scaling, train.mask_documents
     return dict(zip(CONTEXT, values, strict=True))
 
 

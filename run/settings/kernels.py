@@ -132,7 +132,6 @@ def _packing(settings: Settings) -> Iterator[str]:
     if train.precision != "fp8":
         rule += ", though not with train.kernels=torch"
     yield from require("train.micro_batch", train.micro_batch, lambda size: size == 1, rule)
-    yield from require("parallel.context", parallel.context, lambda size: size == 1, rule)
     two_documents = 2 * settings.model.heads // parallel.tensor * train.seq_len**2
     if (
         train.deterministic

@@ -20,6 +20,7 @@ class PackedRow:
 
     tokens: Text
     labels: Text
+    """Padding's are -1, which is no token."""
     weights: NDArray[np.float32]
     """Per token: 1, or 0 for padding."""
     bounds: NDArray[np.int32]
@@ -74,7 +75,7 @@ def _padded(document: Text, ranks: int) -> int:
 
 def _share(documents: list[Text], length: int, ranks: int, rank: int) -> PackedRow:
     """Lays the documents out, and takes an early and a late piece of each for this rank."""
-    tokens, labels = np.zeros((2, length), np.int64)
+    tokens, labels = np.zeros(length, np.int64), np.full(length, -1, np.int64)
     weights, bounds = np.zeros(length, np.float32), [0]
     for document in documents:
         real = slice(bounds[-1], bounds[-1] + len(document) - 1)

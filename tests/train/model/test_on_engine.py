@@ -29,6 +29,9 @@ EDGES = [
     *(f"{FP32} {TORCH} model.hidden={hidden}" for hidden in (24, 48)),
     *(f"{TORCH} model.hidden=48 {other}" for other in ("", MASK, CP)),
     *(f"{TORCH} model={{heads:1,kv_heads:1,hidden:{size}}}" for size in (258, 264)),
+    *(f"{MASK} {CP} {other}" for other in ("", FP8, "train.recompute=full")),
+    f"{MASK} model.layers=4 cluster.ranks_per_node=8 "
+    "parallel={tensor:2,pipeline:2,context:2,virtual_stages:2}",
     *(f"{FP8} model.ffn={ffn}" for ffn in (72, 80)),
     *(f"{FP8} train.seq_len=24 train.micro_batch={size}" for size in (1, 2)),
     f"{FP8} model={{heads:1,kv_heads:1,hidden:24}}",
