@@ -88,7 +88,11 @@ def _check_vocab(settings: Settings, tokens: int) -> None:
 
 def _check_sizes(catalogue: Catalogue, settings: Settings) -> None:
     seq_len, data = settings.train.seq_len, settings.data
+    weighted = (source for source in catalogue.sources if source.weight != 0)
+    trained = {shard.identity for source in weighted for shard in source.shards}
     for source in catalogue.sources:
+        if trained.isdisjoint(shard.identity for shard in source.shards):
+            continue  # it is only for validation, which reads it whole
         if source.sequences(seq_len) == 0:
             largest = max(source.shards, key=lambda shard: shard.training_tokens)
             raise UserError(

@@ -114,7 +114,7 @@ class Data(Section):
     validate_every_steps: Count = 0
     """Steps between measurements of each source's validation loss; 0 for never."""
     validation_sequences: Positive = 32
-    """Held-out sequences that each measurement reads from each source, at most."""
+    """The most held-out sequences read from each source. One only for validation is read whole."""
 
     @property
     def all_paths(self) -> list[str]:

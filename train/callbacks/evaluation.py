@@ -1,20 +1,21 @@
-"""Validation loss for each source, on the same held-out sequences every time."""
+"""Validation loss for each held-out set, on the same sequences every time."""
 
+import math
 import time
 from dataclasses import dataclass
-from functools import partial
 
-import torch.distributed as dist
-
-from ...run.journal.events import Evaluated
+from ...run.journal.events import Evaluated, Notice
 from ...run.link.client import ControlClient
+from ...run.link.messages import JournalEvent
 from ...run.schedule import TrainingSchedule
+from ...run.schedule.validation import validation_sets
 from ...run.settings import Settings
 from ..data.batches import Batches
-from ..data.corpus import Corpus
+from ..data.held_out import HeldOutReader
 from ..data.stream import Stream
 from ..step import StepFlags, StepInfo, StepResult, StepTimer
 from ..trainer import Trainer
+from ..validation import held_out_loss
 from .base import Callback
 
 
@@ -53,21 +54,16 @@ class Evaluator(Callback):
 
     def _evaluate(self, step: int) -> None:
         began = time.perf_counter()
-        corpus = self.stream.corpus_at(step)
-        losses = {source: self._loss(corpus, source) for source in corpus.validation_sizes}
+        settings, losses = self.schedule.base, {}
+        for held_out in validation_sets(self.schedule, self.stream.record, step):
+            most = None if held_out.is_whole else settings.data.validation_sequences
+            reader = HeldOutReader(held_out, settings, most)
+            if reader.sequences:  # or else they all lay in shards that have been dropped
+                size, forward = settings.train.global_batch, self.trainer.evaluate
+                loss = held_out_loss(reader, self.batches, size, forward, self.client.enter)
+                losses[held_out.name] = loss
+        for name in [name for name, loss in losses.items() if not math.isfinite(loss)]:
+            text = f"the validation loss of {name} at step {step} is {losses.pop(name)}"
+            if self.client.assignment.rank == 0:
+                self.client.send(JournalEvent(Notice("warning", text)))
         self.client.record(Evaluated(step, losses, time.perf_counter() - began))
-
-    def _loss(self, corpus: Corpus, source: str) -> float:
-        """Gives the mean loss per token over the source's held-out sequences."""
-        train = self.schedule.base.train
-        count, size = corpus.validation_sizes[source], train.global_batch
-        total = 0.0
-        read = partial(corpus.validation_sample, source)
-        for first in range(0, count, size):
-            self.client.enter("data")
-            batch = self.batches.any_samples(read, range(first, min(first + size, count)))
-            self.client.enter("evaluating")
-            loss = self.trainer.evaluate(batch)
-            dist.all_reduce(loss)
-            total += loss.item()
-        return total / (count * train.seq_len)

@@ -15,20 +15,15 @@ from ...run.model.weights import WeightSource
 from ...run.settings import Settings
 from ...run.text import size
 from ..model.config import transformer_config, weight_dtype
+from ..model.filling import fill_weights
 from ..model.llama import build_chunks
-from ..model.names import TensorShare, named_parameters, regions_of
 
 
-@torch.no_grad()
 def load_model(settings: Settings, weights: WeightSource, device: torch.device) -> Any:
     """Builds the whole model on one device, and fills it from `weights`."""
     _check_memory(settings, device)
     (model,) = build_chunks(settings, transformer_config(settings, Layout.of(settings, 1), "torch"))
-    for name, parameter in named_parameters(model):
-        regions = regions_of(name, settings.model, TensorShare(0, 1))
-        parts = parameter.view(-1).split([region.size for region in regions])
-        for region, part in zip(regions, parts, strict=True):
-            part.copy_(torch.from_numpy(weights.read(region)).flatten())
+    fill_weights(model, settings.model, weights)
     return model.eval()
 
 

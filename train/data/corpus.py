@@ -52,11 +52,6 @@ class Corpus:
             for source, start in zip(catalogue.sources, self._starts, strict=True)
         ]
         self._by_name = {reader.name: reader for reader in self._readers}
-        self.validation_sizes = {
-            reader.name: reader.validation_size
-            for reader in self._readers
-            if reader.validation_size
-        }
 
     def sample(self, index: int) -> NDArray[np.int64]:
         """Gives `seq_len` + 1 tokens: the inputs, and shifted by one, the labels."""
@@ -78,9 +73,6 @@ class Corpus:
             if position > taken.get(source.identity, Progress()).samples:
                 taken[source.identity] = start._replace(samples=position)
         return taken
-
-    def validation_sample(self, source: str, index: int) -> NDArray[np.int64]:
-        return self._by_name[source].validation_sample(index)
 
     def positions(self, index: int) -> dict[str, int]:
         """Gives how many samples each source has given before this one."""

@@ -1,9 +1,8 @@
-"""One source's endless stream of sequences, and its held-out ones."""
+"""One source's endless stream of sequences."""
 
 import functools
 import resource
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +14,7 @@ from ...run.data.shard import Shard
 from ...run.data.tokenizer import Tokens
 from ...run.settings import Settings
 from .epochs import Epochs
-from .passes import Epoch, OpenShard, Pass, Recut, WithoutShards, find
-from .shuffled import read_tokens
+from .passes import Epoch, OpenShard, Pass, Recut, WithoutShards
 
 # How many shards stay open over all sources, at three file descriptors each. With fewer than there
 # are shards, nearly every sample opens one anew: thousands a second, on 1,024 ranks.
@@ -51,11 +49,8 @@ class SourceReader:
         self._epochs = Epochs(source, settings, self._seq_len)
         self._vocab = settings.model.vocab
         shards, seq_len = source.shards, self._seq_len
-        self._held_out_starts = [0, *accumulate(s.tokens - s.training_tokens for s in shards)]
-        self._held_out = source.held_out_sequences(seq_len)
         kept = (shard for number, shard in enumerate(shards) if number not in self._dropped)
         self.per_epoch = sum(shard.sequences(seq_len) for shard in kept)
-        self.validation_size = min(self._held_out, settings.data.validation_sequences)
 
     def sample(self, position: int) -> NDArray[np.int64]:
         current, place = self._pass_at(position)
@@ -105,22 +100,6 @@ class SourceReader:
             return rest, place
         epochs, place = divmod(place - (rest.size if rest else 0), self.per_epoch)
         return _whole_epoch(self._epochs, first_epoch + epochs, self._dropped), place
-
-    def validation_sample(self, index: int) -> NDArray[np.int64]:
-        """Gives one of some sequences spaced evenly over the held-out tokens, whatever the seed."""
-        if not 0 <= index < self.validation_size:
-            raise IndexError(f"{self.name} has {self.validation_size} validation sequences")
-        start = index * self._held_out // self.validation_size * self._seq_len
-        stop = start + self._seq_len + 1
-        parts = []
-        while start < stop:
-            number, inside = find(self._held_out_starts, start)
-            shard = self._epochs.verified(number)
-            first = shard.training_tokens + inside
-            tokens = read_tokens(shard, first, min(stop - start, shard.tokens - first))
-            parts.append(self._checked(tokens, shard))
-            start += len(tokens)
-        return np.concatenate(parts)
 
     def _checked(self, tokens: Tokens, shard: Shard) -> NDArray[np.int64]:
         for token in (int(tokens.max()), int(tokens.min())):

@@ -33,6 +33,7 @@ class Stream:
         record = record or DataRecord.read(RunDirectory.of(schedule.base)) or DataRecord()
         if announce:
             in_parallel(verified, [shard for shard in record.shards if not shard.dropped])
+        self.record = record
         self._schedule = schedule
         self._starts: list[int] = []
         self._corpora: list[Corpus] = []

@@ -11,9 +11,12 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from outlast.run.data import check_data
 from outlast.run.errors import UserError
+from outlast.run.schedule import TrainingSchedule
+from outlast.run.schedule.validation import validation_sets
 from outlast.train.data import epochs as epoch_indexes
 from outlast.train.data import shuffled, source
 from outlast.train.data.corpus import Corpus, build_indexes
+from outlast.train.data.held_out import HeldOutReader
 from support.shards import data_settings, documents, numbered, prepared, recorded
 
 WIDE = ("model.vocab=100000", "train.seq_len=8", "data.tokenizer=someone/theirs")
@@ -38,6 +41,11 @@ def corpus_of(settings):
     return Corpus(settings, recorded(settings).catalogue(settings))
 
 
+def held_out_of(settings):
+    (held_out,) = validation_sets(TrainingSchedule(settings), recorded(settings), 1)
+    return HeldOutReader(held_out, settings, settings.data.validation_sequences)
+
+
 def build(settings):
     """Gives whether any index had to be built."""
     announced = []
@@ -58,9 +66,10 @@ def stored(monkeypatch):
 def test_the_sample_is_the_packaged_text(tmp_path):
     settings = data_settings(tmp_path, ["sample"])
     corpus = corpus_of(settings)
-    assert (corpus.end_of_text, corpus.validation_sizes) == (256, {"sample": 32})
+    held_out = held_out_of(settings)
+    assert (corpus.end_of_text, held_out.sequences) == (256, 32)
     text = (Path(__file__).parents[3] / "configs/sample.txt").read_bytes()
-    for sample in (*map(corpus.sample, range(20)), corpus.validation_sample("sample", 31)):
+    for sample in (*map(corpus.sample, range(20)), held_out.sample(31)):
         assert (sample.dtype, sample.shape) == (np.int64, (65,))
         for piece in np.split(sample, np.flatnonzero(sample == 256)):
             assert bytes(piece[piece < 256].tolist()) in text
@@ -92,7 +101,8 @@ def test_an_epoch_reads_each_token_once_and_none_that_is_held_out(tmp_path):
         counting(tmp_path / f"web-{number}", 1000 * number)
     megatron_shard(tmp_path / "web-too-short", [[5000, 5001]])
     paths = [f"{tmp_path}/web-*"]
-    corpus = corpus_of(data_settings(tmp_path, paths, *WIDE, "data.validation_fraction=0.1"))
+    settings = data_settings(tmp_path, paths, *WIDE, "data.validation_fraction=0.1")
+    corpus = corpus_of(settings)
     per_epoch = 3 * (359 // 8)
     epochs = [samples(corpus, per_epoch, epoch * per_epoch) for epoch in range(2)]
     for epoch in epochs:
@@ -102,8 +112,9 @@ def test_an_epoch_reads_each_token_once_and_none_that_is_held_out(tmp_path):
         assert {sample[0] // 1000 for sample in epoch[:15]} == {0, 1, 2}
     assert sorted(epochs[0]) != sorted(epochs[1])
 
-    assert corpus.validation_sizes == {"web": 119 // 8}
-    held_out = [t for n in range(14) for t in corpus.validation_sample("web", n)[1:].tolist()]
+    reader = held_out_of(settings)
+    assert reader.sequences == 119 // 8
+    held_out = [t for n in range(14) for t in reader.sample(n)[1:].tolist()]
     assert len(set(held_out)) == 14 * 8
     assert min(token % 1000 for token in held_out) == 360
 
@@ -167,22 +178,22 @@ def swap_two_tokens(path):
         file.write(second + first)
 
 
-@pytest.mark.parametrize("read", [lambda c: c.sample(0), lambda c: c.validation_sample("web", 0)])
+@pytest.mark.parametrize("opened", [corpus_of, held_out_of])
 @pytest.mark.parametrize("was_open", [False, True])
 @pytest.mark.parametrize(
     ("suffix", "damage"),
     [(".bin", swap_two_tokens), (".idx", swap_two_tokens), (".bin", lambda p: os.truncate(p, 8))],
 )
-def test_a_rank_never_reads_a_file_that_was_written_to(tmp_path, suffix, damage, was_open, read):
+def test_a_rank_never_reads_a_file_that_was_written_to(tmp_path, suffix, damage, was_open, opened):
     web = counting(tmp_path / "web", 0)
-    corpus = corpus_of(data_settings(tmp_path, [web], *WIDE, "data.validation_fraction=0.1"))
+    reader = opened(data_settings(tmp_path, [web], *WIDE, "data.validation_fraction=0.1"))
     if was_open:
-        read(corpus)
+        reader.sample(0)
     before = Path(web + suffix).stat()
     damage(web + suffix)
     os.utime(web + suffix, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(UserError, match=f"{web}{suffix} has changed"):
-        read(corpus)
+        reader.sample(0)
 
 
 def test_a_rank_keeps_the_old_tokens_of_a_replaced_file_until_it_opens_it_again(tmp_path):
