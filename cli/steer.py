@@ -60,7 +60,7 @@ def change(
     from ..run.schedule.values import CHANGEABLE, OPERATIONAL
 
     directory = RunDirectory.existing(run)
-    values = _parse_values(overrides or [])
+    values = parse_values(overrides or [])
     drop = _parse_prefixes(drop_shard or [])
     if not (values or cool_down or drop):
         keys = ", ".join([*CHANGEABLE, *OPERATIONAL])
@@ -206,7 +206,7 @@ def fork(
 
     source = RunDirectory.existing(run)
     folder = local_path(output)
-    values, drop = _parse_values(overrides or []), _parse_prefixes(drop_shard or [])
+    values, drop = parse_values(overrides or []), _parse_prefixes(drop_shard or [])
     planned = plan_fork(source, at, folder, values, cool_down, drop)
     changed = planned.changed
     changes = preview(planned.schedule, changed, lambda: planned.data.record) if changed else []
@@ -234,7 +234,7 @@ def request_client(run: "RunDirectory") -> "RequestClient":
     return RequestClient(run, partial(read_status, run), release_holds, partial(cancel_jobs, run))
 
 
-def _parse_values(overrides: Sequence[str]) -> dict[str, Any]:
+def parse_values(overrides: Sequence[str]) -> dict[str, Any]:
     """Turns `key=value` arguments into values by dotted key."""
     from ..run.schedule.values import CHANGEABLE, flatten
     from ..run.settings.blend_files import BLEND_FILE, with_blend_read
