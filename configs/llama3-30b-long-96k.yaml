@@ -3,8 +3,8 @@ extends: llama3-30b-long-64k
 train:
   tokens: 20B
   seq_len: 98304
-  global_batch: 88  # 8.7M tokens
+  global_batch: 80  # 7.9M tokens
 data:
-  validation_sequences: 88
+  validation_sequences: 80
 parallel:
   context: 16

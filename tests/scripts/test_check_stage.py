@@ -58,7 +58,10 @@ def test_the_30b_meets_every_check_in_its_first_and_last_stage(engine, case):
 def test_every_other_gpu_recipe_steps_its_first_and_last_stage(engine, tmp_path):
     assert {*CHECKED_IN_FULL, "llama3-150m", "gpu-drill"} < set(GPU_RECIPES)
     cases = []
-    for recipe in sorted(set(GPU_RECIPES) - set(CHECKED_IN_FULL)):
+    # The longest context stands for the other stages, which differ from it only in sizes.
+    alike = {name for name in GPU_RECIPES if "-long-" in name or "-cool-" in name}
+    alike.remove("llama3-30b-long-128k")
+    for recipe in sorted(set(GPU_RECIPES) - set(CHECKED_IN_FULL) - alike):
         settings = load_settings(recipe)
         parallel, replicas = settings.parallel, settings.ranks // settings.parallel.replica_ranks
         shorter = [

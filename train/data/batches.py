@@ -143,6 +143,7 @@ class Batches:
             self._row_length,
             self._layout.context,
             parallel_state.get_context_parallel_rank(),
+            lambda count: self._takes_no_more_memory(count, len(text)),
         )
         return [
             MicroBatch(
@@ -154,6 +155,11 @@ class Batches:
             )
             for row in rows
         ]
+
+    def _takes_no_more_memory(self, count: int, usual: int) -> bool:
+        """Whether so many micro-batches interleave in groups no larger than the usual ones."""
+        new, old = (replace(self._layout, micro_batches=each) for each in (count, usual))
+        return new.virtual_stages == 1 or new.interleave_group <= old.interleave_group
 
     def _visibility(self, tokens: Tensor) -> Callable[[], Tensor | None]:
         """Gives a function that builds the attention mask for torch's kernels."""

@@ -4,7 +4,7 @@ It cuts each document into two pieces for each rank, so each is padded to a mult
 padding follows the document, where causal attention hides it, and has no weight in the loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -36,12 +36,18 @@ def document_bounds(sequence: Text, end_of_text: int) -> NDArray[np.int32]:
 
 
 def pack(
-    sequences: Sequence[Text | None], end_of_text: int, length: int, ranks: int, rank: int
+    sequences: Sequence[Text | None],
+    end_of_text: int,
+    length: int,
+    ranks: int,
+    rank: int,
+    is_allowed: Callable[[int], bool] = lambda _: True,
 ) -> list[PackedRow]:
     """Gives a row of `length` for each sequence, and more rows if the documents need them.
 
     A document that does not fit in its own row moves to another, which changes no result, since
-    it attends only to itself. None stands for a sequence that is all padding.
+    it attends only to itself. None stands for a sequence that is all padding. Empty rows follow
+    until their number `is_allowed`.
     """
     rows: list[list[Text]] = [[] for _ in sequences]
     room, spilled = [length] * len(rows), []
@@ -60,6 +66,8 @@ def pack(
         row = room.index(max(room))
         rows[row].append(document)
         room[row] -= size
+    while not is_allowed(len(rows)):
+        rows.append([])
     return [_share(documents, length, ranks, rank) for documents in rows]
 
 

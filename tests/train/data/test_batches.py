@@ -82,3 +82,9 @@ def test_padded_documents_have_the_losses_of_one_rank(ranks, length, spills):
                 losses += each[weights.t() == 1].tolist()
     assert len(losses) == 2 * 16
     assert sum(losses) == pytest.approx(expected, rel=1e-5)
+
+
+def test_further_rows_come_in_a_number_that_the_pipeline_allows():
+    assert len(pack([DOCUMENTS], E, 16, 4, 0)) == 2
+    rows = pack([DOCUMENTS], E, 16, 4, 0, lambda count: count % 3 == 0)
+    assert [row.is_empty for row in rows] == [False, False, True]
