@@ -4,6 +4,7 @@ import json
 import math
 import re
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,6 +15,9 @@ from ..run.system.logs import log
 from ..run.text import printable, size
 from .arguments import AsJson, Run, local_path
 
+RunOrCheckpoint = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's directory, or a checkpoint's folder.")
+]
 CheckpointStep = Annotated[
     int | None, typer.Option(help="The checkpoint's step. Unless given, the newest sound one.")
 ]
@@ -47,7 +51,7 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
 
 
 def export(
-    run: Run,
+    run: RunOrCheckpoint,
     output: Annotated[
         Path, typer.Option(metavar="DIR", parser=local_path, help="A new or empty folder.")
     ],
@@ -60,29 +64,47 @@ def export(
         Literal["fp32", "bf16", "fp16"] | None,
         typer.Option(help="Of the stored weights. Unless given, it follows train.precision."),
     ] = None,
+    average: Annotated[
+        str | None,
+        typer.Option(metavar="STEP,STEP,...", help="Export the mean of these checkpoints."),
+    ] = None,
 ) -> None:
     """Write a checkpoint's weights, config and tokenizer for other programs. Needs no GPU."""
+    from ..run.saving.averaging import MeanWeights
+    from ..run.saving.locating import find_checkpoints, open_checkpoint
 
-    from ..run.directory import RunDirectory
-
-    directory = RunDirectory.existing(run)
+    averaged = _steps_to_average(average, step)
+    find_checkpoints(run, averaged or ([] if step is None else [step]))  # before torch is imported
 
     from ..train.convert.export import new_folder, write_model
-    from ..train.convert.sources import checkpoint_weights
 
-    settings = directory.read_settings()
     # So that scancel, like Ctrl-C, removes the unfinished folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        new_folder(output) as folder,
-        checkpoint_weights(directory, step, log.warning) as (step, weights),
-    ):
-        write_model(settings, weights, step, folder, form, dtype)
-    print(f"Exported step {step} to {output}")
+    with new_folder(output) as folder, ExitStack() as stack:
+        steps: list[int | None] = [*averaged] if averaged else [step]
+        opened = [stack.enter_context(open_checkpoint(run, each)) for each in steps]
+        last = opened[-1]
+        weights = MeanWeights(opened) if averaged else last.weights
+        write_model(last.settings, weights, last.step, folder, form, dtype, averaged)
+    what = f"the mean of steps {', '.join(map(str, averaged))}" if averaged else f"step {last.step}"
+    print(f"Exported {what} to {output}")
+
+
+def _steps_to_average(text: str | None, step: int | None) -> list[int]:
+    if text is None:
+        return []
+    if step is not None:
+        raise UserError("give either --step or --average")
+    if not re.fullmatch(r"\s*[0-9]{1,12}\s*(,\s*[0-9]{1,12}\s*)+", text):
+        raise UserError(f"--average {text}: should list two or more steps, as in 800,900,1000")
+    steps = sorted(map(int, text.split(",")))
+    if len(set(steps)) < len(steps):
+        raise UserError(f"--average {text}: names a step twice")
+    return steps
 
 
 def sample(
-    run: Run,
+    run: RunOrCheckpoint,
     text: Annotated[
         str | None, typer.Argument(metavar="[TEXT]", help="The same as --prompt.")
     ] = None,
@@ -93,24 +115,22 @@ def sample(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the draws.")] = 1,
 ) -> None:
     """Print a prompt, and its continuation by a checkpoint."""
-    from ..run.directory import RunDirectory
-    from ..train.convert.sources import checkpoint_weights
+    from ..run.saving.locating import open_checkpoint
     from ..train.convert.special_tokens import SpecialTokens
 
     prompt = _one_prompt(text, prompt)
     if not math.isfinite(temperature):
         raise UserError(f"--temperature {temperature}: should be a finite number")
-    directory = RunDirectory.existing(run)
-    settings = directory.read_settings()
-    special = SpecialTokens.of(settings, log.warning)
-    with checkpoint_weights(directory, step, log.warning) as (_, weights):
+    with open_checkpoint(run, step) as opened:
+        special = SpecialTokens.of(opened.settings, log.warning)
+
         from ..train.convert.single_process import start_single_process
 
-        settings, device = start_single_process(settings)
+        settings, device = start_single_process(opened.settings)
 
         from ..train.convert.sampling import continue_text, load_model
 
-        model = load_model(settings, weights, device)
+        model = load_model(settings, opened.weights, device)
     _show_generated(prompt)
     for piece in continue_text(
         model,

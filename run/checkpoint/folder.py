@@ -79,10 +79,7 @@ class CheckpointFolder:
 
     def open(self, step: int) -> StoredCheckpoint:
         """Reads a checkpoint's manifest. Raises Damaged or NewerFormat."""
-        checkpoint = StoredCheckpoint(self.path(step))
-        if checkpoint.manifest.step != step or not checkpoint.ranks:
-            raise Damaged(f"{MANIFEST} does not describe step {step}")
-        return checkpoint
+        return StoredCheckpoint(self.path(step), step)
 
     def pending_path(self, attempt: int, step: int) -> Path:
         """Gives a save's folder. Each attempt has its own, so stale ranks spoil no newer save."""

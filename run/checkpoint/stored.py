@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from ..model.weights import Region
+from ..system.files import is_file
 from ..system.small_files import MALFORMED
 from .snapshot import (
     MASTER,
@@ -28,6 +29,7 @@ from .snapshot import (
 )
 
 MANIFEST = "manifest.json"
+DESCRIPTION = "run.json"
 
 
 class ShardEntry(msgspec.Struct, frozen=True):
@@ -54,6 +56,12 @@ def checkpoint_name(step: int) -> str:
     return f"step-{step:09d}"
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Whether a folder is a checkpoint, or what is left of one."""
+    is_described = is_file(folder / MANIFEST) and is_file(folder / DESCRIPTION)
+    return is_described or is_file(folder / shard_name(0))
+
+
 def map_file(path: Path) -> mmap.mmap:
     """Maps a file into memory, and raises Damaged if it is missing or empty.
 
@@ -71,7 +79,8 @@ def map_file(path: Path) -> mmap.mmap:
 class StoredCheckpoint:
     """A committed checkpoint. Opening it reads only the manifest."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, step: int | None = None) -> None:
+        """Raises Damaged or NewerFormat. `step` is the one that it should have, if known."""
         self.folder = folder
         try:
             fields = msgspec.json.decode(map_file(folder / MANIFEST))
@@ -83,6 +92,8 @@ class StoredCheckpoint:
             self.manifest = msgspec.convert(fields, Manifest)
         except (*MALFORMED, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} is unreadable ({error})") from None
+        if step is not None and (self.manifest.step != step or not self.ranks):
+            raise Damaged(f"{MANIFEST} does not describe step {step}")
 
     @property
     def ranks(self) -> int:

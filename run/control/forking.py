@@ -22,6 +22,8 @@ from ..journal.writing import Journal
 from ..pretrained.copies import Copy
 from ..pretrained.resolving import resolve_settings
 from ..requests import Change, open_for_requests, user_name
+from ..saving.description import describe
+from ..saving.locating import schedule_of
 from ..saving.readers import reading
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
@@ -29,7 +31,7 @@ from ..schedule.resuming import changed_settings
 from ..schedule.values import CHANGEABLE, OPERATIONAL, SCHEDULE
 from ..settings import Settings, store_settings
 from ..settings.length import superseded
-from ..system.files import is_folder, is_there, sync_folder
+from ..system.files import is_folder, is_there, link_or_copy, sync_folder
 from ..system.logs import log
 from ..system.processes import ProcessId
 from .changing import NoChange, plan_change
@@ -160,13 +162,8 @@ def _take_checkpoint(fork: Fork, draft: RunDirectory) -> int:
     original, folder = fork.source.checkpoints.open(fork.step), draft.checkpoints.path(fork.step)
     folder.mkdir(parents=True)
     for name in [*map(shard_name, range(original.ranks)), MANIFEST]:
-        try:  # a committed file is never written again, so the two runs can share it
-            (folder / name).hardlink_to(original.folder / name)
-        except OSError:  # another file system, or another user's file
-            with (original.folder / name).open("rb") as old, (folder / name).open("wb") as new:
-                shutil.copyfileobj(old, new)
-                new.flush()
-                os.fsync(new.fileno())
+        link_or_copy(original.folder / name, folder / name)
+    describe(folder, fork.step, schedule_of(original.folder))
     sync_folder(folder)
     return sum(shard.bytes for shard in original.manifest.shards)
 

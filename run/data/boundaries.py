@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
+from ..pretrained.copies import Copy
 from ..pretrained.files import find_source
 from ..pretrained.tokenizer_files import TOKENIZER, needs_no_network
 from ..settings import Settings
@@ -75,14 +77,16 @@ def boundary_warnings(shards: Sequence[Shard], settings: Settings) -> list[str]:
         return warnings
     # A source that is gone, or has no tokenizer that can be read, gives nothing to compare.
     with contextlib.suppress(UserError):
-        theirs = find_source(source) / TOKENIZER
+        folder = find_source(source)
+        theirs = (Copy.of_tokenizer(folder).folder if is_checkpoint(folder) else folder) / TOKENIZER
         their_begin = load_any(str(theirs)).vocabulary.begin_of_text
         if name != source and not shares_ids(theirs, load_any(name).ids):
             warnings.append(
                 f"data.tokenizer={name} gives tokens other ids than model.init_from={source} was "
                 "trained with, so the model has to learn its embeddings anew."
             )
-        elif begin != their_begin and name != BYTES:
+        # A checkpoint's BOS was its data's, which its tokenizer does not tell.
+        elif begin != their_begin and name != BYTES and not is_checkpoint(folder):
             flag = "--bos" if their_begin else "--no-bos"
             warnings.append(
                 f"model.init_from={source} puts {describe_begin(their_begin)} before a text, but "

@@ -14,7 +14,7 @@ from ..settings import Settings
 from ..settings.data import BYTES
 from ..settings.loading import checked, read_layers, run_dir_of, section_of
 from ..settings.stored import Tree
-from ..system.files import is_folder, is_there, sync_folder, write_atomically
+from ..system.files import is_folder, is_there, link_or_copy, sync_folder, write_atomically
 from ..system.paths import absolute
 
 _ORIGIN = "copy-of.txt"
@@ -43,8 +43,11 @@ class Copy:
             return None
         return str(self.folder.parent / text) if text.startswith("./") else text
 
-    def replace(self, origin: str, files: Mapping[str, Path]) -> None:
-        """Writes the copy, whole or not at all. A folder that is the user's own is left alone."""
+    def replace(self, origin: str, files: Mapping[str, Path], *, link: bool = False) -> None:
+        """Writes the copy, whole or not at all. A folder that is the user's own is left alone.
+
+        With `link` it shares the files, which must then be those of another copy.
+        """
         is_foreign = is_there(self.folder) and self.origin is None
         if is_foreign or Path(origin).resolve().is_relative_to(self.folder.resolve()):
             return
@@ -55,7 +58,10 @@ class Copy:
             draft.mkdir(parents=True)
             for name, file in files.items():
                 (draft / name).parent.mkdir(exist_ok=True)
-                write_atomically(draft / name, file.read_bytes())
+                if link:
+                    link_or_copy(file, draft / name)
+                else:
+                    write_atomically(draft / name, file.read_bytes())
             write_atomically(draft / _ORIGIN, f"{origin}\n".encode(errors="surrogateescape"))
             shutil.rmtree(self.folder, ignore_errors=True)
             draft.rename(self.folder)

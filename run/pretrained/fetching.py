@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from ..checkpoint.folder import CheckpointFolder
+from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
 from ..settings import Settings
 from ..settings.data import BYTES
@@ -30,7 +31,7 @@ def fetch_weights(settings: Settings) -> None:
         check_shape(folder, settings.model)
         if not Path(source).is_absolute():
             fetch_tensors(source)
-        if not is_torch_dist(folder):
+        if not (is_torch_dist(folder) or is_checkpoint(folder)):
             locate_tensors(folder, settings.model)
     _copy_source(settings, refresh=True)
     _copy_tokenizer(settings, refresh=True)

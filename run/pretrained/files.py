@@ -6,8 +6,10 @@ A source's description is its small files: its configs and its tokenizer.
 import contextlib
 from pathlib import Path
 
+from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
 from ..system.files import is_file, is_folder, is_there
+from .copies import Copy
 from .hf_config import CONFIG, GENERATION_CONFIG, read_object
 from .hub import download
 from .tokenizer_files import TOKENIZER, TOKENIZER_FILES, files_in
@@ -75,6 +77,8 @@ def fetch_description(source: str) -> Path:
 def description_files(source: str) -> dict[str, Path]:
     """Gives the source's configs and tokenizer, by their names in its folder."""
     folder = fetch_description(source)
+    if is_checkpoint(folder):  # it passes on those of its own source
+        return description_in(Copy.of_source(folder).folder)
     if not Path(source).is_absolute() and not is_there(folder / GENERATION_CONFIG):
         # Whoever filled the cache may have asked for fewer files. Offline, it is all there is.
         with contextlib.suppress(UserError):

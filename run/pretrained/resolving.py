@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..checkpoint.folder import CheckpointFolder
+from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
 from ..settings.data import BYTES
 from ..settings.explain import show
@@ -18,6 +19,7 @@ from ..settings.stored import SETTINGS, SHARED_SETTINGS, Tree, relocated
 from ..settings.yaml_text import parse_yaml
 from ..system.files import is_folder, is_there
 from ..system.paths import absolute
+from .checkpoints import trained_with
 from .copies import Copy, is_gone, with_copied_tokenizer
 from .files import fetch_description, is_torch_dist
 from .hf_config import CONFIG, SHAPE, SIZES, read_object, read_shape
@@ -78,6 +80,12 @@ def _with_source(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path)
 def _tokenizer_of(source: str, model: Tree, from_recipe: Any) -> Any:
     """Gives the source's own tokenizer, or else the recipe's. It never guesses `bytes`."""
     folder = fetch_description(source)
+    if is_checkpoint(folder):
+        if is_folder(Copy.of_tokenizer(folder).folder):
+            return str(folder)
+        trained, name = trained_with(folder)
+        if name != BYTES or trained.vocab <= LARGEST_BYTES_VOCAB:
+            return name
     config = read_object(folder / CONFIG) if is_there(folder / CONFIG) else {}
     if section_of(config, "outlast").get("tokenizer") == BYTES:
         return BYTES
@@ -107,13 +115,15 @@ def check_shape(folder: Path, model: Model) -> None:
 
 def _shape_in(folder: Path, family: object) -> Model | None:
     """Gives the shape in the folder's config.json. Megatron-LM's checkpoints state none."""
+    if is_checkpoint(folder):
+        return trained_with(folder)[0]
     if is_there(folder / CONFIG):
         return read_shape(folder / CONFIG, family)
     if is_torch_dist(folder):
         return None
     raise UserError(
         f"model.init_from: {folder} has no {CONFIG}, and is no torch_dist checkpoint. "
-        "`outlast export` makes either from a run."
+        "From a run, name one of its checkpoints, or a folder from `outlast export`."
     )
 
 
@@ -133,6 +143,7 @@ def _recalled_tokenizer(source: str, run_dir: Path, from_recipe: Any) -> Any:
         return None
     used = recorded.data.tokenizer
     was_the_sources = used in (BYTES, source, str(Copy.of_tokenizer(run_dir).folder))
+    was_the_sources = was_the_sources or is_checkpoint(Path(source))
     return used if was_the_sources or from_recipe == BYTES else from_recipe
 
 

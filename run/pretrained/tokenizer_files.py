@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
 from ..settings.data import BYTES, tokenizer_name
 from ..system.files import is_file, is_folder, is_there
 from ..system.globbing import matching_in
+from .copies import Copy
 from .hf_config import CONFIG
 from .hub import download
 
@@ -46,6 +48,8 @@ def find_tokenizer(name: str) -> dict[str, Path]:
     main = Path(name)
     if not main.is_absolute():
         main = _cached(name) or _download(name)
+    elif is_checkpoint(main):
+        main = Copy.of_tokenizer(main).folder / TOKENIZER
     elif is_folder(main):
         main /= TOKENIZER
     elif main.name in OTHER_FORMS:

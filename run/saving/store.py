@@ -19,16 +19,19 @@ from .. import requests
 from ..checkpoint.folder import HOLD, KEPT, PIN
 from ..checkpoint.snapshot import Damaged
 from ..directory import RunDirectory
+from ..errors import UserError
 from ..journal import events as ev
 from ..journal.reading import read_events
 from ..journal.state import Adjustment, RunState
 from ..journal.writing import Journal
+from ..schedule import TrainingSchedule
 from ..schedule.in_force import SettingsInForce
 from ..schedule.values import flatten
 from ..settings import Settings
 from ..settings.schema import Checkpoint
 from ..system.files import is_there, names_in
 from ..system.outages import await_room
+from .description import describe
 from .readers import commands_reading
 
 # The settings that keep a checkpoint for good, and all those that make a step a milestone.
@@ -193,8 +196,21 @@ class CheckpointStore:
             text = f"the milestone at step {lost} was lost before it reached the disk"
             notices.append(ev.Notice("warning", f"{text}. Step {step} is pinned in its place"))
             marks[PIN] = f"{text}\n"
+        notices += self._describe(attempt, step)
         size = self._checkpoints.commit(attempt, step, marks)
         return [ev.Saved(step, size, seconds + time.monotonic() - began), *notices]
+
+    def _describe(self, attempt: int, step: int) -> list[ev.AnyEvent]:
+        """Adds what lets a save stand alone. The run resumes without that, so a failure warns."""
+        state = self._journal.state
+        if state.workload.uses_recipe:
+            try:
+                schedule = TrainingSchedule.of(self._settings(), state)
+                describe(self._checkpoints.pending_path(attempt, step), step, schedule)
+            except (OSError, UserError) as error:
+                text = f"the checkpoint of step {step} can be used only inside its run: {error}"
+                return [ev.Notice("warning", text)]
+        return []
 
     def _milestone_lost_before(self, step: int) -> int | None:
         """Gives a milestone that lies between the newest checkpoint and `step`, if any does."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Buffer, Iterator
 from pathlib import Path
@@ -38,6 +39,16 @@ def replacing(path: Path, *, durable: bool = True, private: bool = False) -> Ite
         raise
     if durable:
         sync_folder(path.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives a file that is never written again a second name, or else makes a durable copy."""
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # another file system, or another user's file
+        with source.open("rb") as old, replacing(target) as new:
+            shutil.copyfileobj(old, new)
 
 
 def names_in(folder: Path) -> list[str]:

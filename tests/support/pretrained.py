@@ -102,6 +102,11 @@ def prepare_as_released(prefix, texts, tokenizer):
 
 
 def commit_checkpoint(run, model, step):
+    leave_checkpoint(run, model, step)
+    run.checkpoints.commit(1, step)
+
+
+def leave_checkpoint(run, model, step):
     """Every weight equals the step."""
     blocks, offset = [], 0
     for name, shape in weight_shapes(model).items():
@@ -113,7 +118,6 @@ def commit_checkpoint(run, model, step):
     Snapshot(content).part("master")[:] = step
     seal(content)
     run.checkpoints.write_shard(1, step, 0, content)
-    run.checkpoints.commit(1, step)
 
 
 def stopped_at_step_1(settings):

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -30,8 +30,12 @@ def write_model(
     folder: Path,
     form: Literal["hf", "megatron"] = "hf",
     precision: Literal["fp32", "bf16", "fp16"] | None = None,
+    averaged: Sequence[int] = (),
 ) -> None:
-    """Fills a folder with the weights, in either format, and with their tokenizer and configs."""
+    """Fills a folder with the weights, in either format, and with their tokenizer and configs.
+
+    If the weights are a mean, `averaged` has its steps, and `step` is the last of them.
+    """
     if precision is None:
         precision = "fp32" if settings.train.precision == "fp32" else "bf16"
     name = _DTYPES[precision]
@@ -44,6 +48,8 @@ def write_model(
 
         write_torch_dist(weights, settings.model, dtype, step, folder)
     origin: dict[str, object] = {"version": 1, "step": step}
+    if averaged:
+        origin["averaged"] = list(averaged)
     if settings.data.tokenizer == BYTES and (folder / TOKENIZER).exists():
         origin["tokenizer"] = BYTES
     config |= {"torch_dtype": name, "dtype": name, "outlast": origin}

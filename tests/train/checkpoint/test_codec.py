@@ -6,47 +6,35 @@ import json
 import random
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from outlast.run.checkpoint.snapshot import Counters, Snapshot
-from outlast.run.link import messages as msg
-from outlast.run.link.client import ControlClient
+from outlast.run.checkpoint.folder import CheckpointFolder
+from outlast.run.checkpoint.snapshot import Snapshot, seal
+from outlast.run.checkpoint.stored import CheckpointReader
+from outlast.run.errors import UserError
 from outlast.run.saving import host_memory
-from outlast.train.checkpoint.capture import Capture, stored_tensor
+from outlast.train.checkpoint.capture import Capture, read_tensor, stored_tensor
 from outlast.train.checkpoint.codec import NotStorable, decode, encode
-from outlast.train.checkpoint.staging import Stager
 from outlast.train.failures import KnownFailure
+from support.staging import OneSlot
 
 
-class OneSlot(ControlClient):
-    """Stages `state` into a file, and gives the snapshot's bytes."""
-
-    def __init__(self, path, state):
-        super().__init__()
-        self.assignment = SimpleNamespace(rank=0, config=SimpleNamespace(ranks=1, snapshots=False))
-        self.path, self.state = path, state
-        self.stager = Stager(self, self, torch.device("cpu"))
+class Staged(OneSlot):
+    def __init__(self, path, state, *place):
+        self.state = state
+        super().__init__(path, self, *place)
 
     def capture(self):
-        tree, tensors = encode(self.state)
+        tree, tensors = encode(self.state, lambda tensor: isinstance(tensor, DTensor))
         return Capture(tensors, tree)
-
-    def send(self, message):
-        if isinstance(message, msg.NeedSlots):
-            self.path.write_bytes(bytes(message.bytes))
-            self.receive(msg.Slots([str(self.path)], None, []))
-        elif isinstance(message, msg.Staged):
-            self.length = message.bytes
-
-    def stage(self):
-        self.stager.stage(0, Counters(1, 1, 1), False, True)
-        self.stager.wait()
-        return bytearray(self.path.read_bytes()[: self.length])
 
     def round_trip(self):
         snapshot = Snapshot(self.stage())
@@ -56,7 +44,7 @@ class OneSlot(ControlClient):
 @pytest.fixture
 def slot(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
-    return lambda state: OneSlot(tmp_path / "slot", state)
+    return lambda state, *place: Staged(tmp_path / "slot", state, *place)
 
 
 def exact(value):
@@ -172,6 +160,31 @@ def test_the_state_may_change_its_size_and_an_unchanged_one_keeps_its_header(slo
         state["losses"] = [0.5] * (count // 10)
         state["moments"] = {index: torch.rand(count) for index in range(count % 4 + 1)}
         assert exact(staged.round_trip()) == exact(state)
+
+
+def test_sharded_tensors_are_stored_by_their_owners_and_read_in_any_box(slot, tmp_path):
+    whole, checkpoints = torch.arange(20.0).view(5, 4).bfloat16(), CheckpointFolder(tmp_path)
+    for rank in range(8):  # two replicas of four shards, of which the last is empty
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=8)
+        try:
+            placements = [Replicate(), Shard(0)]
+            mesh = init_device_mesh("cpu", (2, 4))
+            sharded = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+            state = {"sharded": sharded} | ({"own": torch.tensor(rank)} if rank > 2 else {})
+            seal(content := slot(state, rank, 8).stage())
+        finally:
+            dist.destroy_process_group()
+        assert len(stored_tensor(Snapshot(content), "sharded")) == [2, 2, 1, 0][rank % 4]
+        checkpoints.write_shard(1, 1, rank, content)
+    checkpoints.commit(1, 1)
+    reader = CheckpointReader(checkpoints.open(1), checkpoints.open(1).verify())
+    assert exact(read_tensor(reader, "sharded")) == exact(whole)
+    assert exact(read_tensor(reader, "sharded", (1, 2), (4, 1))) == exact(whole[1:, 2:3])
+    assert read_tensor(reader, "own") == 3
+    with pytest.raises(UserError, match="only a part of sharded"):
+        read_tensor(reader, "sharded", (4, 0), (2, 4))
+    with pytest.raises(UserError, match="does not hold other"):
+        read_tensor(reader, "other")
 
 
 def test_a_state_that_outgrows_the_node_says_so(slot, monkeypatch):

@@ -10,8 +10,8 @@ from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.model.weights import EMBEDDING
 from outlast.run.pretrained.resolving import resolve_settings
+from outlast.run.saving.locating import verified_checkpoint
 from outlast.train.convert.export import new_folder, write_model
-from outlast.train.convert.sources import checkpoint_weights
 from support.pretrained import commit_checkpoint
 
 
@@ -26,8 +26,8 @@ def run(tmp_path):
 
 def export(run, output, *overrides, step=None, form="hf", dtype=None, warn=pytest.fail):
     settings = resolve_settings("toy", [f"run.dir={run.root}", *overrides])
-    with new_folder(output) as folder, checkpoint_weights(run, step, warn) as (step, weights):
-        write_model(settings, weights, step, folder, form, dtype)
+    with new_folder(output) as folder, verified_checkpoint(run.root, step, warn) as weights:
+        write_model(settings, weights, weights.checkpoint.manifest.step, folder, form, dtype)
 
 
 @pytest.mark.parametrize(
