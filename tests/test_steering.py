@@ -18,20 +18,27 @@ pytestmark = pytest.mark.slow
 QUICK = [*TINY, "train.device=cpu", "recovery.standby=false", "checkpoint.memory_every_steps=1"]
 SHORT = [*QUICK, "train.steps=10", "checkpoint={every_steps: 5, keep: 9}"]
 SHORT += ["data={validate_every_steps: 4, validation_sequences: 4}"]
+SHORT += ["train.batch_ramp=[{global_batch: 4, until_tokens: 384}]"]  # for six steps
 
 
 def steer(run, extra):
     """Trains ten steps, and extends the schedule to step 30."""
     run.start("toy", *SHORT).finish()
     in_process("change", run.path, "train.steps=30", "optimizer.lr=1e-2", "optimizer.clip=0.1")
+    remedies = "optimizer={beta1: 0.8, beta2: 0.9, eps: 1e-6}", "train.z_loss=0.01"
+    in_process("change", run.path, "--from", 13, *remedies)
     in_process("change", run.path, "--from", 16, "train.global_batch=12")
     in_process("change", run.path, "--from", 21, f"data.paths=[1, sample, 3, {extra}]")
+    in_process("change", run.path, "--from", 22, "--drop-shard", extra / "bad")
     return run
 
 
 @pytest.fixture(scope="module")
 def extra(tmp_path_factory):
-    return prepared(tmp_path_factory.mktemp("data") / "extra", numbered("extra", 2000))
+    folder = tmp_path_factory.mktemp("data") / "extra"
+    for name in ("good", "bad"):
+        prepared(folder / name, numbered(name, 2000))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +50,18 @@ def calm(tmp_path_factory, extra):
 def test_each_change_takes_hold_at_its_step(calm):
     steps = {step.step: step for step in calm.events(ev.Step)}
     assert steps[11].lr == pytest.approx(steps[10].lr / 0.3, rel=1e-3)
+    assert (steps[6].tokens, steps[7].tokens) == (4 * 16, None)
     assert (steps[15].tokens, steps[16].tokens) == (None, 12 * 16)
-    assert calm.report()["tokens"] == 16 * (15 * 8 + 15 * 12)
+    assert calm.report()["tokens"] == 16 * (6 * 4 + 9 * 8 + 15 * 12)
     validated = {each.step: sorted(each.losses) for each in calm.events(ev.Evaluated)}
     assert (validated[20], validated[24]) == (["sample"], ["extra", "sample"])
     rows = json.loads(outlast("batch", calm.path, "--step", 21, "--json").stdout)
     assert [row["source"] for row in rows].count("extra") == 9
-    assert min(row["position"] for row in rows if row["source"] == "sample") == 15 * 8 + 5 * 12
+    assert (
+        min(row["position"] for row in rows if row["source"] == "sample") == 6 * 4 + 9 * 8 + 5 * 12
+    )
+    later = json.loads(outlast("batch", calm.path, "--step", 22, "--json").stdout)
+    assert [any("bad" in row["text"] for row in batch) for batch in (rows, later)] == [True, False]
 
 
 def test_a_run_that_is_killed_around_each_change_ends_the_same(calm, run, extra):

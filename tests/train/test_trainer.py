@@ -7,10 +7,17 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from outlast.run.model.weights import Region, weight_shapes
+from outlast.run.schedule.values import with_values
 from outlast.train.model.initial import SeededWeights
 from support.plain_llama import logits_of
 
 BATCH, LR = 4, 0.01
+REMEDIES = {
+    "optimizer.beta1": 0.7,
+    "optimizer.beta2": 0.8,
+    "optimizer.eps": 3e-3,
+    "train.z_loss": 0.02,
+}
 
 
 def masters(state, model):
@@ -49,7 +56,11 @@ def test_steps_equal_those_of_a_plain_llama_under_torchs_adamw(options):
         ]
         adam = torch.optim.AdamW(groups, LR, (0.9, 0.95), eps=1e-3, weight_decay=0.5)
         boundary = END_OF_TEXT if settings.train.mask_documents else None
-        for first in range(0, 3 * BATCH, BATCH):
+        for first in range(0, 5 * BATCH, BATCH):
+            if first == 3 * BATCH:  # as `outlast change` does it, with the moments kept
+                rank.trainer.apply_settings(settings := with_values(settings, REMEDIES))
+                for group in adam.param_groups:
+                    group.update(betas=(0.7, 0.8), eps=3e-3)
             samples = torch.from_numpy(np.stack([text(first + row) for row in range(BATCH)]))
             logits = torch.cat([logits_of(weights, model, row[:-1], boundary) for row in samples])
             loss = cross_entropy(logits, samples[:, 1:].flatten())

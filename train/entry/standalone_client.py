@@ -117,7 +117,9 @@ class StandaloneClient(ControlClient):
         layout = str(Layout.of(settings, settings.ranks))
         # Only rank 0's pid is known here.
         pids = {os.uname().nodename: [os.getpid()]}
-        self._write(ev.Launched(past.attempt + 1, settings.ranks, pids, layout, self._last_step))
+        launched = ev.Launched(past.attempt + 1, settings.ranks, pids, layout, self._last_step)
+        launched.step_tokens = schedule.step_tokens
+        self._write(launched)
         return msg.AttemptConfig(
             settings="",
             attempt=past.attempt + 1,

@@ -116,6 +116,12 @@ def results(engine, tmp_path_factory):
     return {name: [(*job[1:], next(found)) for job in group] for name, group in groups.items()}
 
 
+def test_a_change_of_betas_and_epsilon_reaches_the_fused_kernel(tmp_path):
+    answer = tmp_path / "answer"
+    run_emulated("--transformer-engine", "python", PROGRAMS / "changed_adam.py", answer)
+    assert json.loads(answer.read_text()) == [[[0.9, 0.95, 1e-8, 1]], [[0.8, 0.99, 1e-5, 2]]]
+
+
 def refusals(settings):
     return broken_kernel_rules(settings, settings.train.kernels)
 
