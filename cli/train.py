@@ -20,6 +20,7 @@ def run(config: Config, overrides: Overrides = None) -> None:
     """Train under supervision. The same command resumes.
 
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
+    CONFIG then needs only the cluster's settings, and may be left out.
     """
     from ..launch.slurm.ending import report_error
 
@@ -44,7 +45,7 @@ def _run(config: str, overrides: list[str]) -> int:
     from ..run.journal.events import AnyEvent
     from ..run.pretrained.resolving import resolve_settings
 
-    overrides, script = _split_off_script(overrides)
+    config, overrides, script = _split_off_script([config, *overrides])
     settings = resolve_settings(config, overrides)
     if (scheduler := choose_scheduler(settings, script)) is None:
         return 0
@@ -78,13 +79,15 @@ def _run(config: str, overrides: list[str]) -> int:
     return 1 if failure and not goes_on else 0
 
 
-def _split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Gives the overrides, and the script with its arguments.
+def _split_off_script(arguments: list[str]) -> tuple[str, list[str], list[str]]:
+    """Gives the config, the overrides, and the script with its arguments.
 
     The parser drops the `--` between them, so it is looked for in the command line itself.
     """
+    from ..run.settings.for_scripts import config_and_overrides
+
     if "--" not in sys.argv:
-        return arguments, []
+        return arguments[0], arguments[1:], []
     script = sys.argv[sys.argv.index("--") + 1 :]
     if script in ([], ["-m"]):
         raise UserError("`--` must be followed by a script, or by -m and a module")
@@ -92,7 +95,7 @@ def _split_off_script(arguments: list[str]) -> tuple[list[str], list[str]]:
         raise UserError(
             f"{script[0]} is not a file. After `--`, name a Python script, as to torchrun."
         )
-    return arguments[: -len(script)], script
+    return *config_and_overrides(arguments[: -len(script)], script), script
 
 
 def submit(
@@ -119,7 +122,7 @@ def submit(
     from ..run.pretrained.resolving import resolve_settings
     from ..run.requests import Stage
 
-    overrides, script = _split_off_script(overrides or [])
+    config, overrides, script = _split_off_script([config, *(overrides or [])])
     settings = resolve_settings(config, overrides)
     run = RunDirectory.of(settings)
     is_live = has_batch_job(run)

@@ -7,6 +7,7 @@ from ..run.journal.events import AnyEvent, Notice
 from ..run.progress import ProgressPrinter, Shares
 from ..run.system.logs import log, log_report
 from .ledger import Ledger, read_ledger
+from .script_output import ScriptOutput
 from .summary.figures import recovery_fields
 from .summary.text import drill_failure, summary_text
 from .summary.wording import describe_recovery
@@ -22,17 +23,20 @@ class LiveReport:
     def __init__(self, run: RunDirectory) -> None:
         self._ledger: Ledger | None = Ledger()
         self._printer = ProgressPrinter(self._shares)
+        self._script_output = ScriptOutput(run)
         self._ledger = self._with_ledger(lambda _: read_ledger(run))
 
     def observe(self, event: AnyEvent) -> None:
         warning = self._with_ledger(lambda ledger: _apply(ledger, event))
         self._printer.show(event)
+        self._script_output.observe(event)
         if warning:
             self._printer.show(Notice("warning", warning))
 
     def close(self) -> None:
         """Waits until the progress lines are printed."""
         self._printer.close()
+        self._script_output.close()
 
     def conclude(self) -> str | None:
         """Prints the summary. Gives why the run has failed as a drill, if it has."""

@@ -200,11 +200,11 @@ class WorkerManager:
             self._current.tell(rank, message)
 
     def tell_all(self, message: link.ToRank) -> None:
-        """Sends a message to all ranks. `Stop` becomes SIGTERM where only that can stop them."""
-        if isinstance(message, link.Stop) and not self._workload.stops_between_steps:
-            self.signal_ranks(signal.SIGTERM)  # This is how torchrun itself would ask.
-        elif self._current:
+        """Sends a message to all ranks. `Stop` comes with SIGTERM where that must stop them."""
+        if self._current:
             self._current.tell_all(message)
+        if isinstance(message, link.Stop) and message.by_signal:
+            self.signal_ranks(signal.SIGTERM)  # This is how torchrun itself would ask.
 
     def signal_ranks(self, number: signal.Signals) -> None:
         if self._current:

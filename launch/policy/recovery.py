@@ -44,7 +44,8 @@ class RecoveryPolicy:
     ) -> None:
         """`can_requeue` says whether another job could take the run on."""
         self._settings = settings
-        self._workload = workload
+        self.workload = workload
+        """The caller keeps it up to date, since a script shows what it can do only as it runs."""
         self._can_requeue = can_requeue
         self._incidents: list[Incident] = []
         self._stalls = 0
@@ -101,7 +102,7 @@ class RecoveryPolicy:
             exclusions=len(unfit.intersection(nodes.excluded)),
             incidents=self._incidents,
             stalls=self._stalls,
-            workload=self._workload,
+            workload=self.workload,
             strikes=nodes.strikes,
             clears=nodes.clears,
         )

@@ -49,9 +49,9 @@ class Admission:
         ranks = settings.cluster.ranks_per_node
         if cluster.device == "cuda" and facts.gpus < ranks:
             raise NotAdmitted(f"it has {plural(facts.gpus, 'GPU')}, and the run needs {ranks}")
-        has_snapshots = self.services.workload.has_snapshots
+        knows_size = self.services.workload.uses_recipe
         try:
-            room = allow(settings, facts.free_memory, has_snapshots=has_snapshots)
+            room = allow(settings, facts.free_memory, knows_size=knows_size)
         except UserError as error:
             raise NotAdmitted(str(error)) from None
         if room.snapshots < cluster.snapshots or room.standby < cluster.standby:

@@ -66,6 +66,8 @@ class Attempt:
         """When its end was noticed, by the journal's clock."""
         self.kept_evidence = False
         """The agents were asked for the stacks and flight-recorder dumps of a hang."""
+        self.was_stopped = False
+        """A script's ranks were ended at a step boundary, and so did not come to its end."""
         self._services = services
         self._cluster = cluster
         self._connections = connections
@@ -152,7 +154,8 @@ class Attempt:
                 if self._script_stop:
                     self._script_stop.note_exit(rank_exit)
                 self._services.changes.notify_all()
-            case wire.RankMessage(message=rank.Done()):
+            case wire.RankMessage(message=rank.Done() as done):
+                self.was_stopped |= done.stopped
                 self._done.add(message.rank)
                 self._watchdog.finished(message.rank)
                 if self.complete:
@@ -223,7 +226,7 @@ class Attempt:
             self._connections.send(self._pool.active, wire.TellRanks(rank.SetIntervals(intervals)))
         if (
             self.events.restored
-            and self._services.workload.uses_recipe
+            and self._services.workload.has_snapshots
             and not self._versions.trial
         ):
             self._update_settings()
@@ -232,9 +235,9 @@ class Attempt:
             self._planned = self._plan()
         if (self._shutdown.is_stopping or self._planned) and not self._asked_to_stop:
             self._asked_to_stop = True
-            if not self._services.workload.stops_between_steps:
+            if by_signal := not self._services.workload.stops_between_steps:
                 self._script_stop = ScriptStop(self._services, self._shutdown)
-            self._connections.send(self._pool.active, wire.TellRanks(rank.Stop()))
+            self._connections.send(self._pool.active, wire.TellRanks(rank.Stop(by_signal)))
 
     def _update_settings(self) -> None:
         """Tells the ranks of new operational settings, and restarts them for those that need it."""

@@ -44,7 +44,7 @@ class JobMover:
         self._forecast_at = -math.inf
         self._is_within_quota = True
         """False once a full-size job has had to wait for this job's share of a quota."""
-        self._may_move = job.is_batch and services.workload.has_snapshots
+        self._may_move = job.is_batch
         self._excluded = Exclusions()
         self._due_since: float | None = None
         """Since when the run should leave at its next step."""
@@ -55,6 +55,10 @@ class JobMover:
     def is_due(self) -> bool:
         """Whether the run should leave this job at its next step."""
         return self._due_since is not None and self._is_short()
+
+    def _can_be_carried_over(self) -> bool:
+        services = self._services
+        return services.workload.has_snapshots and services.state.state == "training"
 
     def leave(self) -> PlannedRestart:
         """Gives the restart that makes a due move. The job is then kept while the run saves."""
@@ -93,7 +97,7 @@ class JobMover:
             return
         if move := self._services.state.move:
             await self._follow(move)
-        elif self._may_move and self._services.state.state == "training":
+        elif self._may_move and self._can_be_carried_over():
             await self._consider()
 
     def _is_leaving(self) -> bool:

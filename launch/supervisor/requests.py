@@ -242,10 +242,13 @@ class RequestHandler:
                     return False, "it was meant to stop an earlier job"
                 self._shutdown.request()
                 return True, "stopping"
-            case requests.Save() | requests.RecordNorms() | requests.Swap() if (
-                not services.workload.has_snapshots
-            ):
-                return False, f"{services.run.root} supervises a script, which takes no requests"
+            case requests.RecordNorms() if not services.workload.uses_recipe:
+                return False, f"{services.run.root} supervises a script, which has its own norms"
+            case requests.Save() | requests.Swap() if not services.workload.has_snapshots:
+                return False, (
+                    f"{services.run.root} supervises a script, which takes no requests "
+                    "until it has given Tracker its state"
+                )
             case requests.Save():
                 if state.saved_step > each.after:
                     return True, f"saved step {state.saved_step}"

@@ -23,7 +23,8 @@ class Services:
 
     given: Settings
     """The settings that the supervisor was started with. Read `settings` instead."""
-    workload: Workload
+    given_workload: Workload
+    """As the command line shows it. Read `workload` instead."""
     journal: Journal
     changes: Condition
     """Whoever changes something that another component may be waiting for notifies it."""
@@ -35,6 +36,11 @@ class Services:
     def settings(self) -> Settings:
         """The settings in force. They can change, so read them at each use and keep no copy."""
         return self.current_settings()
+
+    @property
+    def workload(self) -> Workload:
+        """What the ranks run. A script gains capabilities once it hands over its state."""
+        return self.state.workload_of(self.given_workload.command)
 
     @cached_property
     def current_settings(self) -> SettingsInForce:

@@ -140,7 +140,7 @@ class Startup:
         nodes_on = Counter(hosts.values())
         free = min(facts[node].free_memory // nodes_on[host] for node, host in hosts.items())
         allowance = allow(
-            self.services.settings, free, has_snapshots=self.services.workload.has_snapshots
+            self.services.settings, free, knows_size=self.services.workload.uses_recipe
         )
         for notice in allowance.notices:
             self.services.warn(notice)

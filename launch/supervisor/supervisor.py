@@ -153,6 +153,7 @@ class Supervisor:
     async def _run_attempt(self) -> Interruption | None:
         before, began = self._state.furthest_step, clock.monotonic()
         self._in_memory = await self._attempt.run(self._in_memory)
+        self._policy.workload = self._services.workload
         why = self._attempt.judge()
         after, seconds = self._state.furthest_step, clock.monotonic() - began
         progressed = has_progressed(self._services.workload, before, after, seconds)
@@ -205,7 +206,7 @@ class Supervisor:
 
     def _is_at_last_step(self) -> bool:
         if not self._services.workload.uses_recipe:  # a script knows its last step by itself
-            return True
+            return not self._attempt.was_stopped
         return self._state.step >= self._services.schedule.last_step
 
     @property

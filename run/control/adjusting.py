@@ -17,7 +17,7 @@ from ..settings.explain import show
 from ..settings.rules import broken_rules
 from .changing import NoChange
 
-# A script saves, validates and profiles by itself. Only what watches it can be changed.
+# A script validates and profiles by itself. Only what watches it, or saves it, can be changed.
 _FOR_SCRIPTS = ("watchdog.", "numerics.spike_ratio", "numerics.divergence_steps")
 
 
@@ -35,8 +35,9 @@ def plan_adjustment(
     changed = {key: new[key] for key in values if new[key] != old[key]}
     if not changed:
         raise NoChange("the run has these settings already, so nothing would change")
+    for_scripts = (*_FOR_SCRIPTS, "checkpoint.") if state.workload.has_snapshots else _FOR_SCRIPTS
     for key in changed:
-        if not state.workload.uses_recipe and not key.startswith(_FOR_SCRIPTS):
+        if not state.workload.uses_recipe and not key.startswith(for_scripts):
             raise UserError(f"{key} has no effect on a run that supervises a script")
         if key.startswith("checkpoint.") and not by_owner:
             raise UserError(f"only the run's owner can change {key}")

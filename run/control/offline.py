@@ -18,6 +18,8 @@ def apply_requests_offline(run: RunDirectory, settings: Settings) -> None:
         state = journal.state
         if past.ended and past.ended.state == "failed":  # it is down until it is started again
             journal.write(ev.Ended("failed", past.ended.reason, past.ended.bad_input))
+        elif not state.workload.uses_recipe and state.step < past.step:
+            journal.write(ev.Ended.as_asked())
         elif past.ended and not state.workload.uses_recipe:  # only the script knows its last step
             journal.write(ev.Ended(past.ended.state, past.ended.reason, asked=past.ended.asked))
         elif state.step == TrainingSchedule.of(settings, state).last_step:

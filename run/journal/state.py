@@ -119,7 +119,12 @@ class RunState:
     @property
     def workload(self) -> Workload:
         """What the run last started with. A script's arguments are not journalled."""
-        return Workload.of(self.started.script if self.started else ())
+        return self.workload_of(self.started.script if self.started else ())
+
+    def workload_of(self, script: Sequence[str]) -> Workload:
+        """Gives the workload with what its ranks have last shown: whether Outlast restores them."""
+        has_state = self.restored is not None and self.restored.source != "script"
+        return Workload.of(script, has_state=has_state)
 
     @property
     def reports_steps(self) -> bool:

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -204,6 +204,22 @@ class Monitor(Protocol):
         """Describes the device that a user's script trains on."""
 
 
+class StateKeeper(Protocol):
+    """Restores and saves the state of a user's script. train/script/keeper.py provides it."""
+
+    restored_step: int
+    source: Literal["start", "memory", "disk"]
+
+    def end_step(self, step: int, loss: float | None, metrics: Mapping[str, float]) -> None:
+        """Reports the step, and takes a snapshot if one is due. On a stop it does not return."""
+
+    def wait_for_copy(self) -> None:
+        """Returns once no snapshot is being copied, so that all of the state may change."""
+
+    def finish(self) -> None:
+        """Gives the agent the last step, when the script has ended well."""
+
+
 class AgentClient(ControlClient):
     """The client of a supervised rank. Its threads keep reporting while the main one is stuck."""
 
@@ -214,6 +230,10 @@ class AgentClient(ControlClient):
         super().__init__()
         self.monitor: Monitor | None = None
         """It is set once torch is imported and the rank has its assignment."""
+        self.keep_state: Callable[..., StateKeeper] | None = None
+        """In a script's rank, makes the keeper for `Tracker`, which cannot import torch."""
+        self.keeper: StateKeeper | None = None
+        self._was_ignoring_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
         self._busy_seconds = 0.0
         self._socket = socket.socket(socket.AF_UNIX)
         # The variable is removed, so that the rank's own children do not take themselves for ranks.
@@ -236,6 +256,14 @@ class AgentClient(ControlClient):
         threading.Thread(target=self._send_heartbeats, name="beat", daemon=True).start()
         self.report_suspensions()
         return self.assignment
+
+    def outlive_sigterm(self) -> None:
+        """In a Slurm job, whose SIGTERM only warns, has a script's rank wait for `Stop` instead."""
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        has_no_handler = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if self._was_ignoring_sigterm and has_no_handler and is_main_thread:
+            # Unlike SIG_IGN, a handler does not pass on to the programs that the script starts.
+            signal.signal(signal.SIGTERM, lambda *_: None)
 
     def heartbeat(self) -> msg.Heartbeat:
         still_seconds = time.monotonic() - self.progressed_at

@@ -111,7 +111,7 @@ class Paused(Message):
 
 
 class NotFinite(Message):
-    """A script's rank has a NaN or infinite loss, and waits to be ended."""
+    """A script's rank has a NaN or infinite loss, or NaN in its weights, and waits to be ended."""
 
     step: int
     loss: str
@@ -166,6 +166,8 @@ class Done(Message):
     """The rank has finished, or has stopped as asked, after this step."""
 
     step: int
+    stopped: bool = False
+    """A script says so if it was stopped, since only it knows its last step."""
 
 
 class CollectiveCounts(msgspec.Struct, frozen=True, gc=False):
@@ -307,6 +309,9 @@ class SendStacks(Message):
 
 class Stop(Message):
     """Asks the ranks to save at the next step boundary, and to end there."""
+
+    by_signal: bool = False
+    """The agent also sends SIGTERM, since a script that has given no state heeds nothing else."""
 
 
 class Requested(Message):

@@ -74,15 +74,16 @@ def host_memory(settings: Settings) -> HostMemory:
     return HostMemory(processes + slot, (OWN_SLOTS - 1 + buddy_slots) * slot, processes)
 
 
-def allow(settings: Settings, available: int, has_snapshots: bool = True) -> Allowance:
+def allow(settings: Settings, available: int, knows_size: bool = True) -> Allowance:
     """Settles each `auto` for nodes with `available` bytes free.
 
-    Raises UserError if what the settings explicitly ask for does not fit.
+    Raises UserError if what the settings explicitly ask for does not fit. The size of a script's
+    state is not known yet, so that is checked only when its slots are allotted.
     """
     need = host_memory(settings)
     every, standby = settings.checkpoint.memory_every_steps, settings.recovery.standby
-    if not has_snapshots:  # then the ranks' processes are all that takes memory
-        need, every = HostMemory(base=need.standby, snapshots=0, standby=need.standby), 0
+    if not knows_size:
+        need = HostMemory(base=need.standby, snapshots=0, standby=need.standby)
     required = need.base
     if every not in (0, "auto"):
         required += need.snapshots

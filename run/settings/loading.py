@@ -26,6 +26,8 @@ from .stored import SHARED_SETTINGS, Tree, relocated, run_holding
 from .yaml_text import MAX_DEPTH, parse_yaml
 
 MAX_FILES = 16
+NO_FILE = "\0"
+"""Stands for a `config` that was left out. No command line can hold it."""
 
 
 def load_settings(config: str, overrides: Sequence[str] = ()) -> Settings:
@@ -54,12 +56,15 @@ def read_tree(config: str, overrides: Sequence[str] = ()) -> Tree:
 
 
 def read_layers(config: str, overrides: Sequence[str] = ()) -> tuple[Tree, list[Tree]]:
-    """Gives the merged tree, and the layers that made it: each file, then all the overrides."""
-    path = _locate(config, Path.cwd())
-    files = [_with_blend(tree) for tree in _read_with_parents(path, ())]
+    """Gives the merged tree, and the layers that made it: each file, then all the overrides.
+
+    With no `config`, as a user's script may be run, the overrides change the defaults.
+    """
+    path = _locate(config, Path.cwd()) if config != NO_FILE else None
+    files = [_with_blend(tree) for tree in _read_with_parents(path, ())] if path else []
     changes = [_with_blend(_parse_override(override)) for override in overrides]
     tree = reduce(_merge, [*files, *changes])
-    tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _without_nulls(tree))
+    tree = _merge({"run": {"dir": f"runs/{path.stem}"}} if path else {}, _without_nulls(tree))
     return tree, [*files, reduce(_merge, changes, {})]
 
 

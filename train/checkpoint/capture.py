@@ -1,7 +1,7 @@
 """What saving and restoring ask of a rank's state, and how its tensors lie in a snapshot."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -46,7 +46,7 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Capture:
-    """All that one snapshot is to hold. Nothing in it may change until the copy has ended."""
+    """All that one snapshot is to hold. Only `at_once` may change before the copy has ended."""
 
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     """Whole tensors. Of a DTensor, the rank's own shard is stored, with its place."""
@@ -57,6 +57,12 @@ class Capture:
     blocks: Sequence[Block] = ()
     parts: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
     """For each part, flat fp32 tensors that follow the blocks when they are put end to end."""
+    pieces: Mapping[str, Piece] = field(default_factory=dict)
+    """The places of those plain tensors that are a part of a larger one."""
+    at_once: Container[str] = ()
+    """The tensors that are copied first, on the caller's thread and stream, and need no clone."""
+    check: Callable[[], None] = lambda: None
+    """Is called after the copy. If it raises, the snapshot is never used."""
 
 
 class RankState(Protocol):

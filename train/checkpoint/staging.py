@@ -32,6 +32,12 @@ class _Contents(NamedTuple):
     sources: list[Tensor]
     """The parts' tensors, and then the whole ones."""
 
+    def pairs(self, views: list[Tensor], *, at_once: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Gives the places and the sources of what is copied at once, or else of the rest."""
+        names = [""] * (len(views) - len(self.capture.tensors)) + list(self.capture.tensors)
+        chosen = [i for i, name in enumerate(names) if (name in self.capture.at_once) == at_once]
+        return [views[i] for i in chosen], [self.sources[i] for i in chosen]
+
 
 class Stager:
     """Copies the state into a slot, in a thread and on a CUDA stream of its own.
@@ -81,12 +87,21 @@ class Stager:
         """Starts a copy, and returns at once. The state must not change until `wait` returns."""
         began = time.perf_counter()
         contents = self._capture()
-        updated = self._backend.Event()
+        updated, first_copied = self._backend.Event(), self._backend.Event()
         updated.record()
         size, seconds = contents.header.size, time.perf_counter() - began
         staged = Staged(slot, counters.step, to_buddy, to_disk, seconds, size)
         self.is_opening = not self._slots[slot].is_open_for(size)
-        self._pending = self._thread.submit(self._copy, updated, counters, contents, staged)
+        self._client.send(Staging(slot))
+        if contents.capture.at_once:
+            _, views = self._open(contents, staged)
+            began = time.perf_counter()
+            with torch.no_grad():
+                copy_all(*contents.pairs(views, at_once=True))
+            staged.seconds += time.perf_counter() - began
+        first_copied.record()
+        events = updated, first_copied
+        self._pending = self._thread.submit(self._copy, events, counters, contents, staged)
 
     def wait(self) -> None:
         """Waits for the copy that is under way, and raises whatever it raised."""
@@ -108,7 +123,7 @@ class Stager:
             [(name, each.dtype, each.shape) for name, each in local.items()],
             [(name, each.shape, each.placements) for name, each in sharded.items()],
             [(part, len(shards)) for part, shards in capture.parts.items()],
-            (list(capture.blocks), rng_bytes, room),
+            (list(capture.blocks), dict(capture.pieces), rng_bytes, room),
         )
         if outline != self._outline:
             self._outline = outline
@@ -119,27 +134,32 @@ class Stager:
                 rng_bytes,
                 parts=list(capture.parts),
                 tensors={name: type_of(each) for name, each in local.items()},
-                pieces={name: piece_of(each) for name, each in sharded.items()},
+                pieces={n: piece_of(each) for n, each in sharded.items()} | dict(capture.pieces),
                 values_bytes=room,
             )
         flat = [shard for shards in capture.parts.values() for shard in shards]
         return _Contents(capture, self.header, values, [*flat, *local.values()])
 
-    @torch.no_grad()
-    def _copy(self, updated: Any, counters: Counters, contents: _Contents, staged: Staged) -> None:
-        """Copies once the device has reached the event `updated`, and tells the agent."""
-        self._client.send(Staging(staged.slot))
-        slot, sources = self._slots[staged.slot], contents.sources
+    def _open(self, contents: _Contents, staged: Staged) -> tuple[Snapshot, list[Tensor]]:
+        slot = self._slots[staged.slot]
         if self.is_opening:
             slot.open(staged.bytes)
             self.is_opening = False
-        snapshot, views = slot.laid_out_for(contents)
+        return slot.laid_out_for(contents)
+
+    @torch.no_grad()
+    def _copy(self, events: Any, counters: Counters, contents: _Contents, staged: Staged) -> None:
+        """Copies the rest once the device has reached the events, and tells the agent."""
+        updated, first_copied = events
+        snapshot, views = self._open(contents, staged)
+        views, sources = contents.pairs(views, at_once=False)
         snapshot.label(counters)
         snapshot.write_values(contents.values)
         for name, stored in snapshot.rng.items():
             stored[:] = contents.capture.rng[name].numpy()
         updated.synchronize()
         began = time.perf_counter()
+        first_copied.synchronize()
         half = len(views) // 2
         with self._backend.stream(self._stream):
             copy_all(views[:half], sources[:half])
@@ -147,6 +167,7 @@ class Stager:
             copy_all(views[half:], sources[half:])
         if self._device.type == "cuda":
             self._stream.synchronize()
+        contents.capture.check()
         staged.seconds += time.perf_counter() - began
         self._client.send(staged)
 

@@ -8,12 +8,15 @@ import logging
 import os
 import runpy
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NoReturn
 
-from ...run.link.client import AgentClient
-from ...run.link.messages import SCRIPT_TEXT, Done
+from ...run.link.client import AgentClient, StateKeeper
+from ...run.link.messages import SCRIPT_TEXT, STANDBY, Done
+from .imports import import_shared
 from .joining import connect, join_attempt, report_failure, wait_to_be_killed
 
 
@@ -40,8 +43,28 @@ def _run_file(name: str, frozen: str) -> None:
     exec(compile(text, frozen, "exec"), vars(module))
 
 
-def _finish(client: AgentClient) -> None:
-    """Tells the agent that the script has ended well."""
+def _import_ahead() -> None:
+    """Imports torch. A standby has the time for what optimizers and `Tracker` import later, too."""
+    import_module("..watch.probe", __package__)
+    if STANDBY in os.environ:
+        import_shared()
+        import_module("..script.keeper", __package__)
+
+
+def _keep_state(*arguments: Any, **options: Any) -> StateKeeper:
+    from ..script.keeper import ScriptKeeper
+
+    return ScriptKeeper(*arguments, **options)
+
+
+def _stop(client: AgentClient) -> NoReturn:
+    """Ends a script at a step boundary. None of it runs on, or it would take this for its end."""
+    _finish(client, stopped=True)
+    wait_to_be_killed()
+
+
+def _finish(client: AgentClient, stopped: bool = False) -> None:
+    """Tells the agent that the script has ended well, or has been stopped."""
     client.enter("done")
     # The agent kills the ranks once all are done, so do what the interpreter's exit would have.
     logging.shutdown()
@@ -49,7 +72,7 @@ def _finish(client: AgentClient) -> None:
         if issubclass(type(file), io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
-    client.send(Done(client.step))
+    client.send(Done(client.step, stopped))
     # The attempt's store lives in rank 0, and the slower ranks may still need it.
     if client.assignment.rank == 0:
         wait_to_be_killed()
@@ -58,18 +81,25 @@ def _finish(client: AgentClient) -> None:
 def main(command: list[str]) -> None:
     client = connect()
     try:
-        settings = join_attempt(client, lambda: import_module("..watch.probe", __package__))
+        settings = join_attempt(client, _import_ahead)
+        from ..script.ddp import notice_wrappers
         from ..watch.probe import ScriptMonitor
 
-        client.monitor = ScriptMonitor(client, settings)
+        monitor = client.monitor = ScriptMonitor(client, settings)
+        stop = partial(_stop, client)
+        client.keep_state = partial(_keep_state, client, settings, monitor.collectives, stop)
+        notice_wrappers()
         # Registered first, so it runs after the script's own exit handlers.
         atexit.register(_finish, client)
         client.enter("script")
-        _run(command)
-    except SystemExit as error:
-        if error.code:
-            report_failure(client, error)
-    except Exception as error:
+        try:
+            _run(command)
+        except SystemExit as error:
+            if error.code:
+                raise
+        if client.keeper:
+            client.keeper.finish()
+    except (Exception, SystemExit) as error:
         report_failure(client, error)
     client.enter("saving")  # the script's threads and exit handlers may still be writing
 

@@ -117,6 +117,8 @@ class CollectiveTracker:
         self._step_began = 0.0
         self._wait_began = 0.0
         self._waited = 0.0
+        self._is_in_unseen_wait = False
+        self._unseen_wait_began = 0.0, 0.0
         self._busy: deque[float] = deque(maxlen=9)
 
     def install(self) -> None:
@@ -151,6 +153,26 @@ class CollectiveTracker:
         self._usual_calls = self._calls
         self._in_step = False
         self.clock.when_reached(self._step_ends)
+
+    def begin_unseen_wait(self) -> None:
+        """Notes that a wait in C++, such as DDP's, may begin. Only the last call counts."""
+
+        def begin(now: float) -> None:
+            self._unseen_wait_began = now, self._waited
+
+        self._is_in_unseen_wait = True
+        self.clock.when_reached(begin)
+
+    def end_unseen_wait(self) -> None:
+        """Counts all the time since `begin_unseen_wait`, if that was called, as waiting."""
+
+        def end(now: float) -> None:
+            began, waited = self._unseen_wait_began
+            self._waited = waited + now - began
+
+        if self._is_in_unseen_wait:
+            self._is_in_unseen_wait = False
+            self.clock.when_reached(end)
 
     def _step_begins(self, now: float) -> None:
         self._step_began = now
