@@ -36,6 +36,8 @@ def plan_edit(
     """Checks a change or a rewind, and gives its event or raises UserError. It writes nothing."""
     if not state.workload.has_snapshots:
         raise UserError(f"{run.root} supervises a script, which has its own settings and saves")
+    if not state.workload.uses_recipe and (isinstance(request, Change) or request.skip):
+        raise UserError(f"{run.root} supervises a script, which has its own settings and batches")
     settings = settings_in_force(settings, state)
     schedule = TrainingSchedule.of(settings, state)
     if isinstance(request, Rewind):
