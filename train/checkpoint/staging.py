@@ -92,9 +92,9 @@ class Stager:
         size, seconds = contents.header.size, time.perf_counter() - began
         staged = Staged(slot, counters.step, to_buddy, to_disk, seconds, size)
         self.is_opening = not self._slots[slot].is_open_for(size)
-        self._client.send(Staging(slot))
         if contents.capture.at_once:
-            _, views = self._open(contents, staged)
+            self._open(staged)
+            _, views = self._slots[slot].laid_out_for(contents)
             began = time.perf_counter()
             with torch.no_grad():
                 copy_all(*contents.pairs(views, at_once=True))
@@ -140,18 +140,20 @@ class Stager:
         flat = [shard for shards in capture.parts.values() for shard in shards]
         return _Contents(capture, self.header, values, [*flat, *local.values()])
 
-    def _open(self, contents: _Contents, staged: Staged) -> tuple[Snapshot, list[Tensor]]:
-        slot = self._slots[staged.slot]
+    def _open(self, staged: Staged) -> None:
+        """Makes the slot ready to be overwritten."""
+        self._client.send(Staging(staged.slot))
         if self.is_opening:
-            slot.open(staged.bytes)
+            self._slots[staged.slot].open(staged.bytes)
             self.is_opening = False
-        return slot.laid_out_for(contents)
 
     @torch.no_grad()
     def _copy(self, events: Any, counters: Counters, contents: _Contents, staged: Staged) -> None:
         """Copies the rest once the device has reached the events, and tells the agent."""
         updated, first_copied = events
-        snapshot, views = self._open(contents, staged)
+        if not contents.capture.at_once:
+            self._open(staged)
+        snapshot, views = self._slots[staged.slot].laid_out_for(contents)
         views, sources = contents.pairs(views, at_once=False)
         snapshot.label(counters)
         snapshot.write_values(contents.values)

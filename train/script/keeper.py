@@ -162,6 +162,7 @@ class ScriptKeeper:
     def _save(self, decision: SaveDecision) -> None:
         assert self._saver
         client = self._client
+        client.enter("saving")
         self._saver.save(Counters(client.assignment.config.attempt, client.step, 0), decision)
         if decision.to_buddy or decision.to_disk:
             self._saved_step = client.step
