@@ -45,6 +45,7 @@ class Llama(ModelSpec):
         "mlp_bias": False,
     }
     hf_defaults: Mapping[str, Value] = {
+        **hf_config,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-6,
         "rope_theta": 10_000.0,

@@ -20,6 +20,14 @@ Init = Literal["normal", "residual", "ones", "zeros"]
 Value = bool | int | float | str | None
 _MAPPING = Mapping[str, Value]
 
+# Megatron's options, by how they begin, that need layers, snapshots or a plan that Outlast lacks.
+_UNSUPPORTED = {
+    ("num_moe_experts", "moe_", "expert_"): "mixtures of experts are",
+    ("multi_latent_attention", "experimental_attention_variant"): "other kinds of attention are",
+    ("window_",): "sliding-window attention is",
+    ("mtp_",): "multi-token prediction is",
+}
+
 
 class Weight(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One vector or matrix of the model."""
@@ -45,7 +53,7 @@ class ModelSpec:
     """`model_type` in Hugging Face's config.json."""
     architecture: str
     """The class in `transformers` that loads an export."""
-    layer_weights: Sequence[Weight]
+    layer_weights: Annotated[Sequence[Weight], msgspec.Meta(min_length=1)]
     """Named within the layer. Those that share a parameter are in the order that it stacks them."""
     outer_weights: Sequence[Weight]
     """The weights outside the layers, with the output layer even if it may be tied."""
@@ -79,12 +87,13 @@ class ModelSpec:
             except (TypeError, ValueError, msgspec.ValidationError) as error:
                 raise ValueError(f"{name}: {error}") from None
         spec._check_weights()
+        spec._check_options()
         return spec
 
     @classmethod
     def stated(cls) -> dict[str, Any]:
         """Gives the public attributes that this class and its parents have added."""
-        added = set(dir(cls)) - set(dir(ModelSpec))
+        added = {name for each in cls.__mro__ if each is not ModelSpec for name in vars(each)}
         return {name: getattr(cls, name) for name in added if not name.startswith("_")}
 
     def _check_weights(self) -> None:
@@ -97,6 +106,12 @@ class ModelSpec:
                 raise ValueError(f"{weight.name} is listed twice")
             if weight.split and weight.shape.count(weight.split) != 1:
                 raise ValueError(f"{weight.name}: split should name one axis of its shape")
+
+    def _check_options(self) -> None:
+        for name in self.megatron_options:
+            for beginnings, feature in _UNSUPPORTED.items():
+                if name.startswith(beginnings):
+                    raise ValueError(f"megatron_options has {name}, but {feature} not supported")
 
     @cached_property
     def _text(self) -> str:
@@ -113,4 +128,4 @@ class ModelSpec:
         return hash(self._text)
 
 
-_FIELDS = get_type_hints(ModelSpec)
+_FIELDS = get_type_hints(ModelSpec, include_extras=True)

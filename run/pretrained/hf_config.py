@@ -76,7 +76,8 @@ def read_shape(path: Path, family: object = None) -> Model:
     heads = {"num_key_value_heads": given.get("num_attention_heads")}
     config = {**spec.hf_defaults, **heads, **given, **rope}
     for key, supported in (_NEVER_WRITTEN | _fixed(spec)).items():
-        if config.get(key, supported) != supported:
+        # A null is not a silence here: it turns off a feature that is on by default.
+        if (stated | rope).get(key) not in (None, supported):
             raise _unsupported(path, key, config[key], json.dumps(supported))
     kinds = config.get("layer_types", [])
     for kind in kinds if isinstance(kinds, list) else [kinds]:

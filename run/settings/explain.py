@@ -18,7 +18,7 @@ from .schema import Settings
 _MOST_SHOWN = 20
 _UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
 # Names less alike than this, by difflib's ratio, are not taken for a slip of the pen.
-_ALIKE = 0.7
+_ALIKE = 0.8
 # What other trainers have settings for, by patterns of the keys that people try.
 _UNSUPPORTED = {
     r"(^|[._])(moe|experts?|router)([._]|$)": "Mixtures of experts are not supported.",
@@ -26,6 +26,7 @@ _UNSUPPORTED = {
         "Other optimizers than AdamW are not supported."
     ),
     r"sliding|^model\..*window": "Sliding-window attention is not supported.",
+    r"yarn|rope_(scaling\.)?(rope_)?type": "Only Llama 3.1's scaling of RoPE is supported.",
     r"dropout": "Dropout is not supported.",
     r"^model\.(name|(model_)?type|arch(itectures?)?|activation|hidden_act|norm|(.*_)?bias)$": (
         "model.family decides the architecture."
@@ -130,7 +131,8 @@ def _suggest(key: str, value: Any, fields: dict[str, FieldInfo]) -> str:
     return "What docs/settings.md does not list is not supported."
 
 
-def _are_alike(one: str, other: str) -> bool:
-    """Whether they are spelled alike, or one is a word of the other, as `warmup` could be."""
-    is_a_word = one in other.split("_") or other in one.split("_")
-    return is_a_word or difflib.SequenceMatcher(None, one, other).ratio() >= _ALIKE
+def _are_alike(given: str, known: str) -> bool:
+    """Whether `given` is a misspelling of `known`, a word of it, or it with `num_` or `_size`."""
+    if re.sub(r"^(num|n)_|_size$", "", given) in (known, *known.split("_")):
+        return True
+    return difflib.SequenceMatcher(None, given, known).ratio() >= _ALIKE

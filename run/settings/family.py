@@ -35,12 +35,15 @@ def with_users_spec(tree: dict[str, Any]) -> dict[str, Any]:
     stored settings, such as a teammate's `outlast report`, therefore runs none of the user's code.
     """
     model = tree.get("model")
-    if not isinstance(model, dict) or not isinstance(name := model.get("family"), str):
+    if not isinstance(model, dict):
         return tree
-    if ":" not in name and not name.endswith(".py"):
-        return tree
+    family, setting = model.get("family"), "model.family"
     try:
-        stated = load_class(absolute_reference(name), ModelSpec, "model.family").stated()
-        return tree | {"model": model | {"family": ModelSpec.from_data(stated)}}
+        if isinstance(family, str) and (":" in family or family.endswith(".py")):
+            setting += f"={family}"
+            family = load_class(absolute_reference(family), ModelSpec, "model.family").stated()
+        if isinstance(family, dict):
+            return tree | {"model": model | {"family": ModelSpec.from_data(family)}}
     except ValueError as error:
-        raise UserError(f"model.family={name}: {error}") from None
+        raise UserError(f"{setting}: {error}") from None
+    return tree

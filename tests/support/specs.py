@@ -60,10 +60,6 @@ class Scaled(Llama):
     megatron_options = Llama.megatron_options | {"softmax_scale": 0.5}
 
 
-class Experts(Llama):
-    megatron_options = Llama.megatron_options | {"num_moe_experts": 4}
-
-
 class Deeper(Llama):
     megatron_options = Llama.megatron_options | {"num_layers": 4}
 

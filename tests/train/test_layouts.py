@@ -33,6 +33,7 @@ MODELS = {
     "options": ["model.tied_embeddings=true", "train.mask_documents=true", "train.z_loss=0.01"],
     "deep": ["model.layers=10", "train.global_batch=17", "train.seq_len=8"],
     "uneven": ["model.layers=7", "model.tied_embeddings=true", "train.seq_len=8"],
+    "qwen3": ["model.qk_norm=true", "model.head_dim=12", "train.seq_len=8"],
 }
 # After step 10, each run resumes in the next layout of its model.
 LAYOUTS = {
@@ -58,6 +59,12 @@ LAYOUTS = {
     "uneven": {
         "pp3": (3, ["parallel.pipeline=3", MICRO_2]),
         "pp2-3-chunks-dp2": (4, [PP, "parallel.virtual_stages=3", MICRO_2, SMALL_BUCKETS]),
+    },
+    # Each tensor-parallel rank has the whole of QK-norm's weights, and a part of their gradients.
+    "qwen3": {
+        "tp2-dp2-without-sp": (4, [TP, NO_SP, SMALL_BUCKETS]),
+        "tp2-pp2-interleaved": (4, [TP, PP, INTERLEAVED, SELECTIVE]),
+        "tp2-cp2": (4, [TP, CP, FULL]),
     },
 }
 CASES = [(model, name) for model, layouts in LAYOUTS.items() for name in layouts]

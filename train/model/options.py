@@ -22,13 +22,6 @@ _ONLY_ON_TORCH = {
     "apply_query_key_layer_scaling": False,
     "qk_clip": False,
 }
-# These need other layers than build.py asks for, or state that snapshots do not have.
-_UNSUPPORTED = {
-    ("num_moe_experts", "moe_", "expert_"): "mixtures of experts are",
-    ("multi_latent_attention", "experimental_attention_variant"): "other kinds of attention are",
-    ("window_",): "sliding windows are",
-    ("mtp_",): "multi-token prediction is",
-}
 
 
 def with_spec_options(ours: dict[str, Any], spec: ModelSpec, kernels: Kernels) -> TransformerConfig:
@@ -49,9 +42,6 @@ def _problem(name: str, value: Any, ours: dict[str, Any], kernels: Kernels) -> s
         return "TransformerConfig has no such field"
     if name in ours:
         return "the run's settings decide that"
-    for prefixes, what in _UNSUPPORTED.items():
-        if name.startswith(prefixes):
-            return f"{what} not supported"
     if name == "activation_func" and value not in _ACTIVATIONS:
         return f"only {', '.join(_ACTIVATIONS)} are supported"
     if kernels == "torch" and _ONLY_ON_TORCH.get(name, value) != value:

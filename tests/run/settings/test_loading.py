@@ -71,6 +71,8 @@ def test_the_resolved_copy_loads_back(write, recipe):
         ("train.stepz=3", "Did you mean train.steps?"),
         ("trian.steps=3", "Did you mean train.steps?"),
         ("train.lr=1", "Did you mean optimizer.lr?"),
+        ("model.num_layers=1", "Did you mean model.layers?"),
+        ("optimizer.warmup=1", "Did you mean optimizer.warmup_steps?"),
         ("train.steps=0", "train.steps=0: should be greater than or equal to 1. For example"),
         ("train.steps=yes", "should be a number"),
         ("train.precision=fp16", "'fp32', 'bf16' or 'fp8'"),

@@ -64,6 +64,7 @@ def step(settings, ranks, rank):
             return {
                 "error": None,
                 "chunks": [len(chunk.decoder.layers) for chunk in trainer.chunks],
+                "parameters": sum(p.numel() for each in trainer.chunks for p in each.parameters()),
                 "user_buffer_sums": sum("userbuffers_fp16_sum" in call.name for call in seen),
             }
     except (ValueError, RuntimeError, AssertionError) as error:

@@ -217,7 +217,6 @@ def test_settings_must_fit_megatrons_checkpoint(runs, megatron, mistake, named):
         ("WithoutItsWeights", "q_layernorm.weight, which the spec does not list"),
         ("Misshapen", "k_layernorm.weight as [16] on each rank, but the spec's"),
         ("Scaled", "softmax_scale=0.5, but that is not supported with torch's kernels"),
-        ("Experts", "mixtures of experts are not supported"),
         ("Deeper", "num_layers=4, but the run's settings decide that"),
         ("MisspeltOption", "TransformerConfig has no such field"),
     ],

@@ -10,6 +10,7 @@ from outlast.run.model.layout import Layout
 from outlast.run.plan.stage import Stage
 from outlast.run.settings import load_settings
 from outlast.run.settings.kernels import broken_kernel_rules
+from support import specs
 from support.emulator import PROGRAMS, run_emulated
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,17 @@ EDGES = [
     *(f"{FP8} train.seq_len=24 train.micro_batch={size}" for size in (1, 2)),
     f"{FP8} model={{heads:1,kv_heads:1,hidden:24}}",
     *(f"{FP8} parallel.tensor=4 cluster.ranks_per_node=4 train.seq_len={n}" for n in (16, 32)),
+    *(f"model.hidden=48 model.head_dim={size}" for size in (12, 16)),
+    *(f"{FP8} model={{heads:1,kv_heads:1,head_dim:{size}}}" for size in (24, 32)),
+    *(f"{FP8} model={{hidden:{hidden},head_dim:16}}" for hidden in (72, 80)),
+]
+QWEN3 = "model={family:qwen3,head_dim:32,kv_heads:2,layers:2}"
+SPLIT = "parallel.tensor=2 parallel.pipeline=2 cluster.ranks_per_node=4"
+FAMILIES = [
+    *(f"{QWEN3} {other}" for other in ("", SPLIT, f"{FP8} {SPLIT}", MASK, CP, f"{TORCH} {SPLIT}")),
+    f"{QWEN3} {SPLIT} parallel.sequence=false train.recompute=selective",
+    f"{QWEN3} {SPLIT} model.family={specs.QWEN2}",
+    f"{QWEN3} {SPLIT} {specs.family('Biased')}",
 ]
 CHOICES = {
     "model.layers": [1, 2, 3, 5, 7],
@@ -61,7 +73,8 @@ DRAWS = 24
 
 
 def small(overrides):
-    return load_settings("toy", [*SMALL, *(each.replace(":", ": ") for each in overrides.split())])
+    spaced = (each.replace(":", ": ") if "{" in each else each for each in overrides.split())
+    return load_settings("toy", [*SMALL, *spaced])
 
 
 def drawn(generator):
@@ -93,6 +106,7 @@ def results(engine, tmp_path_factory):
     two_replicas = f"{FP8} model.layers=2 cluster.nodes=2 parallel.bucket_size=10000"
     groups = {
         "edges": [as_first_rank("step", edge) for edge in EDGES],
+        "families": [as_first_rank("step", family) for family in FAMILIES],
         "drawn": [drawn(generator) for _ in range(DRAWS)],
         "user buffers": [
             as_first_rank(
@@ -132,6 +146,12 @@ def test_the_rules_refuse_exactly_what_fails_in_a_rank(results, group):
         case = settings.model, settings.train, settings.parallel, ranks, rank
         assert bool(refusals(settings)) == bool(result["error"]), (refusals(settings), result, case)
     assert {bool(result["error"]) for *_, result in results[group]} == {False, True}
+
+
+def test_qwen3_and_users_specs_step_with_the_parameters_that_plan_counts(results):
+    for settings, ranks, _, result in results["families"]:
+        assert result["error"] is None and not refusals(settings)
+        assert result["parameters"] == Stage(settings, Layout.of(settings, ranks), 0).parameters
 
 
 def test_megatron_builds_the_chunks_that_plan_counts(results):
