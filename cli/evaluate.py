@@ -1,17 +1,109 @@
 """The commands that measure how good a checkpoint is, and record what others have measured."""
 
+import json
+import math
+import signal
+import tempfile
+from itertools import filterfalse
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..run.errors import UserError
 from ..run.system.logs import log
-from .arguments import Run
+from ..run.text import plural, printable
+from .arguments import AsJson, Overrides, Run
 from .output import echo
-from .steer import request_client
+from .steer import parse_values, request_client
+from .weights import CheckpointStep
 
 if TYPE_CHECKING:
     from ..run.directory import RunDirectory
+    from ..train.evaluation.job import EvaluationJob
+
+
+def eval(
+    source: Annotated[
+        str, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run, or a checkpoint's folder.")
+    ],
+    overrides: Overrides = None,
+    step: CheckpointStep = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH...", help="Prepared data, in place of what is held out."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a checkpoint's loss on every token of held-out text, in any layout."""
+    from ..launch.slurm.step_nodes import step_nodes
+    from ..run.evaluation.layout import check_overrides, evaluation_settings
+    from ..run.evaluation.sets import given_sets, run_sets
+    from ..run.saving.locating import open_checkpoint
+
+    paths, settings_given = _paths_and_overrides(data or [], overrides or [])
+    check_overrides(values := parse_values(settings_given))
+    nodes = step_nodes()
+    # So that scancel, like Ctrl-C, ends the hold on the checkpoint.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        tempfile.TemporaryDirectory(prefix="outlast-eval-") as folder,
+        open_checkpoint(source, step) as checkpoint,
+    ):
+        trained, scratch = checkpoint.settings, Path(folder)
+        sets = given_sets(paths, trained, scratch) if paths else run_sets(checkpoint, scratch)
+
+        from ..train.evaluation.job import EvaluationJob
+        from ..train.evaluation.launching import Place, RankFailed, inspect_machine, run_ranks
+
+        place = Place(nodes.node, nodes.nodes, nodes.address) if nodes else Place()
+        machine = inspect_machine(place.nodes, values.get("train.device") != "cpu")
+        settings, device = evaluation_settings(trained, values, machine, scratch)
+        job = EvaluationJob(checkpoint.step, checkpoint.weights, sets, settings, device)
+        if place.node == 0:
+            log.info(_describe(job))
+        try:
+            losses = run_ranks(job, place)
+        except RankFailed as error:
+            log.error(error)
+            raise typer.Exit(1) from None
+    if place.node == 0:
+        _show_losses(job, losses, as_json)
+
+
+def _paths_and_overrides(data: list[str], words: list[str]) -> tuple[list[str], list[str]]:
+    """Typer gives an option one value, so the further paths of --data come among the overrides."""
+    from ..run.settings import Settings
+
+    def is_override(word: str) -> bool:
+        key, equals, _ = word.partition("=")
+        return not data or (bool(equals) and key.partition(".")[0] in Settings.model_fields)
+
+    return [*data, *filterfalse(is_override, words)], list(filter(is_override, words))
+
+
+def _describe(job: "EvaluationJob") -> str:
+    from ..run.model.layout import Layout
+
+    settings, tokens = job.settings, sum(each.tokens for each in job.sets)
+    where = plural(settings.ranks, "GPU" if job.device == "cuda" else "CPU rank")
+    return (
+        f"Evaluating step {job.step} on {plural(tokens, 'token')}, in sequences of "
+        f"{settings.train.seq_len:,}, in {settings.train.precision} on {where} "
+        f"({Layout.of(settings, settings.ranks)})"
+    )
+
+
+def _show_losses(job: "EvaluationJob", losses: dict[str, float], as_json: bool) -> None:
+    from ..report.summary.text import table_text
+
+    if as_json:
+        finite = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
+        tokens = {each.name: each.tokens for each in job.sets}
+        print(json.dumps({"step": job.step, "losses": finite, "tokens": tokens}))
+        return
+    rows = [[printable(s.name), f"{losses[s.name]:.6f}", f"{s.tokens:,}"] for s in job.sets]
+    print(table_text([[f"step {job.step}", "loss", "tokens"], *rows]))
 
 
 def score(

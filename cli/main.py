@@ -33,7 +33,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         investigate.nodes,
         investigate.topology,
     ],
-    "Weights": [weights.checkpoints, weights.export, weights.sample, evaluate.score],
+    "Weights": [weights.checkpoints, weights.export, weights.sample, evaluate.eval, evaluate.score],
 }
 # A host whose ranks run in containers may be installed without these.
 _ONLY_IN_THE_IMAGE = {"torch", "megatron", "triton"}

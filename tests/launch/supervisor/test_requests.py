@@ -70,3 +70,15 @@ def test_the_schedule_is_built_again_only_after_a_change(tmp_path):
     asyncio.run(serve_once(handler))
     services.journal.close()
     assert services.schedule.last_step == before.last_step + 7
+
+
+def test_scores_are_taken_in_while_the_run_trains_and_only_once(tmp_path):
+    events = []
+    handler, services = handler_of(tmp_path, events.append)
+    names = [requests.leave(services.run, requests.Score(step, {"arc": 0.5})) for step in (10, 30)]
+    for _ in range(2):
+        asyncio.run(handler.poll())
+    services.journal.close()
+    assert [(e.step, e.scores) for e in events if isinstance(e, ev.Scored)] == [(10, {"arc": 0.5})]
+    assert [services.state.answers[name].granted for name in names] == [True, False]
+    assert (handler.needed_restart(), requests.waiting(services.run)) == (None, [])

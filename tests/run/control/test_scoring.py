@@ -1,4 +1,4 @@
-"""`outlast score` on runs with no ranks. A live one takes scores in tests/train/evaluation/."""
+"""`outlast score` on runs with no ranks. A supervisor takes them in test_requests.py."""
 
 import json
 import subprocess

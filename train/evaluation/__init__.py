@@ -1,0 +1,1 @@
+"""The ranks of `outlast eval`, which hold a checkpoint's weights and only run forward."""
