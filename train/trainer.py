@@ -19,9 +19,9 @@ from ..run.settings import Settings
 from . import private
 from .data.batches import MicroBatch
 from .forward import ExtraLoss, ForwardPass
+from .model.build import build_chunks
 from .model.config import data_parallel_config, optimizer_config, transformer_config
 from .model.kernels import Kernels
-from .model.llama import build_chunks
 from .model.nan_watch import NanWatch
 
 

@@ -14,9 +14,9 @@ from ...run.model.layout import Layout
 from ...run.model.weights import WeightSource
 from ...run.settings import Settings
 from ...run.text import size
+from ..model.build import build_chunks
 from ..model.config import transformer_config, weight_dtype
 from ..model.filling import fill_weights
-from ..model.llama import build_chunks
 
 
 def load_model(settings: Settings, weights: WeightSource, device: torch.device) -> Any:

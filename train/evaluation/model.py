@@ -14,10 +14,10 @@ from ...run.model.layout import Layout
 from ...run.model.weights import WeightSource
 from ...run.settings import Settings
 from ..data.batches import MicroBatch
+from ..model.build import build_chunks
 from ..model.config import transformer_config
 from ..model.filling import fill_weights
 from ..model.kernels import Kernels
-from ..model.llama import build_chunks
 from ..model.loss import token_losses
 
 
