@@ -195,6 +195,10 @@ def fork(
     at: Annotated[int, typer.Option(min=0, metavar="STEP", help="A step with a checkpoint.")],
     output: Annotated[str, typer.Option(metavar="DIR", help="The new run's directory.")],
     overrides: Overrides = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="CONFIG", help="The next stage, such as llama3-30b-long-8k."),
+    ] = None,
     cool_down: CoolDown = None,
     drop_shard: DropShard = None,
     dry_run: DryRun = False,
@@ -207,7 +211,7 @@ def fork(
     source = RunDirectory.existing(run)
     folder = local_path(output)
     values, drop = parse_values(overrides or []), _parse_prefixes(drop_shard or [])
-    planned = plan_fork(source, at, folder, values, cool_down, drop)
+    planned = plan_fork(source, at, folder, values, cool_down, drop, recipe)
     changed = planned.changed
     changes = preview(planned.schedule, changed, lambda: planned.data.record) if changed else []
     for line in [*planned.notes, *changes]:

@@ -76,6 +76,11 @@ class RunDirectory:
         return [self.jobs / name for name in names_in(self.jobs) if name.isdecimal()]
 
     @property
+    def indexes(self) -> Path:
+        """The data's indexes, unless `data.cache` names another folder."""
+        return self.cache / "indexes"
+
+    @property
     def cache(self) -> Path:
         """The folder for what can be made again but should survive restarts, such as indexes."""
         return self.root / "cache"

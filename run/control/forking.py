@@ -1,5 +1,6 @@
 """Makes a new run from another's checkpoint. The new run appears whole or not at all."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -28,7 +29,7 @@ from ..saving.readers import reading
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.resuming import changed_settings
-from ..schedule.values import CHANGEABLE, OPERATIONAL, SCHEDULE
+from ..schedule.values import CHANGEABLE, CONTEXT, OPERATIONAL, SCHEDULE, dotted, with_values
 from ..settings import Settings, store_settings
 from ..settings.length import superseded
 from ..system.files import is_folder, is_there, link_or_copy, sync_folder
@@ -36,7 +37,9 @@ from ..system.logs import log
 from ..system.processes import ProcessId
 from .changing import NoChange, plan_change
 from .dropping import shards_at
+from .rebasing import REBASED, is_recut, rebased_values, with_past
 from .rewinding import require_checkpoint
+from .stages import stage_change, stage_values
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,13 @@ def plan_fork(
     values: Mapping[str, Any],
     cool_down: int | None,
     drop: tuple[str, ...] = (),
+    recipe: str | None = None,
 ) -> Fork:
     """Checks a fork, and writes nothing.
 
     Those of the `values` that may change in mid-run become a change after `step`. The others become
-    the fork's own settings, as do the source's operational changes, but for its profiling.
+    the fork's own settings, as do the source's operational changes, but for its profiling. A
+    new sequence length, RoPE or batch is both. A stage's `recipe` gives further values.
     """
     state = read_state(source.journal)
     if not state.workload.has_snapshots:
@@ -74,34 +79,63 @@ def plan_fork(
     require_checkpoint(source.checkpoints, step)
     if step > state.furthest_step:
         raise UserError(f"step {step} was discarded by a rewind")
+    if recipe:
+        values = stage_values(recipe, values)
+    theirs = TrainingSchedule.of(source.read_settings(), state)
+    rebased = rebased_values(theirs, step, values)
     others = {key: value for key, value in values.items() if key not in CHANGEABLE}
-    adjusted = {key: each.value for key, each in state.adjustments.items()}
-    inherited = {k: adjusted[k] for k in OPERATIONAL if k in adjusted and "profile." not in k}
-    others = {"faults": [], "wandb.name": None, **inherited, **others, "run.dir": str(output)}
-    overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in others.items()]
-    settings = resolve_settings(str(source.settings), overrides)
-    change = Change(
-        {key: values[key] for key in values if key in CHANGEABLE}, None, cool_down, drop
-    )
-    own = {*change.values, *superseded(change.values, "train."), *(SCHEDULE if cool_down else ())}
-    edits = [_without(edit, own, step) for edit in state.edits]
+    settings = _own_settings(source, state, output, others | rebased)
+
+    wanted = dotted(settings)
+    changes = {key: values[key] for key in values if key in CHANGEABLE}
+    changes |= {key: wanted[key] for key in REBASED if any(k.startswith(key) for k in rebased)}
+    change = Change(changes, None, cool_down, drop)
+    if recipe:
+        change = stage_change(theirs, step, settings, change)
+    own = {*change.values, *superseded(change.values, "train.")}
+    own |= {*SCHEDULE} if change.cool_down else set()
+    # A skip names samples, which are other text once they have another length.
+    void = [e for e in state.edits if is_recut(theirs, step, values) and _is_later_skip(e, step)]
+    kept = [_without(edit, own, step) for edit in state.edits if edit not in void]
+    edits = with_past(kept, theirs.base, settings)
     past = replace(state, step=step, edits=edits)
+
     # The files of a shard that the fork drops may be damaged already.
     gone = shards_at(drop, DataRecord.read(source) or DataRecord())
     without = replace(past, edits=[*edits, ev.Changed(step + 1, {}, dropped=gone)])
     data = check_run_data(settings, without, source)
-    check_schedule(past, settings, data.fingerprint, [])
-    schedule = TrainingSchedule(settings, edits)
-    try:
-        changed = plan_change(schedule, step, change, lambda: data.record) if own or drop else None
-    except NoChange:  # a control, which only leaves out the source's later changes
-        changed = None
-    changes = changed_settings(state.started, settings) if state.started else {}
-    differences = [text for key, text in changes.items() if key in values]
+    schedule, changed = TrainingSchedule(settings, edits), None
+    # With no change, it is a control, which only leaves out the source's later changes.
+    with contextlib.suppress(NoChange):
+        if own or drop:
+            allowed = (*CHANGEABLE, *CONTEXT)
+            changed = plan_change(schedule, step, change, lambda: data.record, allowed)
+    as_it_was = with_values(settings, {k: dotted(theirs.base)[k] for k in REBASED}, REBASED)
+    after = replace(past, edits=[*kept, changed] if changed else kept)
+    check_schedule(after, as_it_was, data.fingerprint, [])
+
+    differing = changed_settings(state.started, as_it_was) if state.started else {}
+    differences = [text for key, text in differing.items() if key in values]
+    if void:
+        differences.append("The source's later skips are left out: their samples are cut anew.")
     if changed:
         blend = schedule.edited(changed).at(changed.step)
         data = replace(data, record=data.record.including(blend))
     return Fork(source, step, schedule, changed, data, differences)
+
+
+def _own_settings(
+    source: RunDirectory, state: RunState, output: Path, values: Mapping[str, Any]
+) -> Settings:
+    adjusted = {key: each.value for key, each in state.adjustments.items()}
+    inherited = {k: adjusted[k] for k in OPERATIONAL if k in adjusted and "profile." not in k}
+    values = {"faults": [], "wandb.name": None, **inherited, **values, "run.dir": str(output)}
+    overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in values.items()]
+    return resolve_settings(str(source.settings), overrides)
+
+
+def _is_later_skip(edit: ev.Changed | ev.Skipped, step: int) -> bool:
+    return isinstance(edit, ev.Skipped) and edit.first_step > step
 
 
 def _without(
@@ -143,6 +177,7 @@ def write_fork(fork: Fork) -> None:
     try:
         size = _take_checkpoint(fork, draft)
         settings = _take_copies(fork, draft)
+        _take_indexes(fork.source, draft)
         store_settings(draft.root, settings)
         fork.data.record.with_checksums().write(draft)
         open_for_requests(draft)
@@ -166,6 +201,14 @@ def _take_checkpoint(fork: Fork, draft: RunDirectory) -> int:
     describe(folder, fork.step, schedule_of(original.folder))
     sync_folder(folder)
     return sum(shard.bytes for shard in original.manifest.shards)
+
+
+def _take_indexes(source: RunDirectory, draft: RunDirectory) -> None:
+    """Links the data's indexes where it can. The fork builds those that it lacks."""
+    with contextlib.suppress(OSError):
+        for index in source.indexes.glob("[!.]*"):  # a hidden one is being written
+            draft.indexes.mkdir(parents=True, exist_ok=True)
+            (draft.indexes / index.name).hardlink_to(index)
 
 
 def _take_copies(fork: Fork, draft: RunDirectory) -> Settings:

@@ -9,6 +9,7 @@ from ..errors import UserError
 from ..requests import Change
 from ..schedule import TrainingSchedule
 from ..schedule.values import flatten, with_values
+from ..settings import Settings
 from ..settings.length import superseded
 from ..settings.loading import read_layers
 
@@ -18,18 +19,16 @@ _LENGTH = ("train.steps", "train.tokens")
 def stage_values(recipe: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Gives what a stage's recipe sets, by dotted key, with the overrides.
 
-    The file at the root of its `extends` describes the pre-training, for `plan`. A fork has the
-    source's settings in its place.
+    What it `extends` is there for `plan`. A fork has its source's settings in place of that, so
+    the pre-training recipe's data, cluster and peak learning rate do not come back.
     """
-    tree, (*files, _) = read_layers(recipe)
-    merged = dict(flatten(tree))
-    own = {key: merged.get(key) for file in files[1:] or files for key, _ in flatten(file)}
+    _, (*_, own, _) = read_layers(recipe)
     gone = superseded(overrides, "train.")
-    return {key: value for key, value in own.items() if key not in gone} | dict(overrides)
+    return {key: value for key, value in flatten(own) if key not in gone} | dict(overrides)
 
 
-def stage_change(schedule: TrainingSchedule, step: int, change: Change) -> Change:
-    """Gives the change that runs a stage after `step`. The schedule's base is the fork's.
+def stage_change(source: TrainingSchedule, step: int, fork: Settings, change: Change) -> Change:
+    """Gives the change that runs a stage after `step`, with the `fork`'s settings.
 
     The stage's length counts from there. Its learning rate goes in a line from the source's to
     `optimizer.final_lr_fraction` of that, and so is constant unless the stage sets that key.
@@ -39,8 +38,11 @@ def stage_change(schedule: TrainingSchedule, step: int, change: Change) -> Chang
         return replace(change, values=values)
     length = {key: change.values[key] for key in _LENGTH if change.values.get(key) is not None}
     if not length:
-        raise UserError("the recipe should give the stage's length, in train.steps or train.tokens")
-    if not schedule.learning_rate(step):
+        raise UserError(
+            "--recipe: give the stage's length, in train.steps or train.tokens. A fork takes only "
+            "what the recipe's own file states, and nothing from those that it extends."
+        )
+    if not source.learning_rate(step):
         raise UserError(f"the learning rate is 0 at step {step}. Fork from before the cool-down.")
-    steps = with_values(schedule.base, length | {"train.batch_ramp": []}).train.steps
+    steps = with_values(fork, length | {"train.batch_ramp": []}).train.steps
     return replace(change, values={"optimizer.final_lr_fraction": 1.0} | values, cool_down=steps)

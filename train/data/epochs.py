@@ -41,7 +41,7 @@ class Epochs:
         # on all of them, so its name does too.
         lengths = [shard.checksums[1].digest for shard in shards if shard.checksums]
         self.index_name = digest(self.key, lengths)
-        self.folder = Path(settings.data.cache or RunDirectory.of(settings).cache / "indexes")
+        self.folder = Path(settings.data.cache or RunDirectory.of(settings).indexes)
         self.sequence_starts = [0, *accumulate(shard.sequences(seq_len) for shard in shards)]
         self._index_starts = [0, *accumulate(index_size(shard, seq_len) for shard in shards)]
         self.is_small = self._index_starts[-1] < SMALL_INDEX
