@@ -27,7 +27,8 @@ def metric_charts(ledger: Ledger) -> list[Chart]:
                     point = value, step.step
                     pair = extremes[name].setdefault(step.step // width, [point, point])
                     pair[:] = min(pair[0], point), max(pair[1], point)
-    charts, steps = [], Axis(first, max(last, first + 1))
+    charts: list[Chart] = []
+    steps = Axis(first, max(last, first + 1))
     for name in sorted(extremes)[:_MOST_CHARTS]:
         line = sorted({(x, _drawable(y)) for pair in extremes[name].values() for y, x in pair})
         title = f"Metric {name}"

@@ -122,20 +122,24 @@ def test_a_running_job_can_submit_one_with_settings_that_it_does_not_know(live):
 @pytest.mark.slow
 def test_a_script_gets_its_new_text_and_goes_back_to_its_old(tmp_path):
     script, text = tmp_path / "train.py", (SCRIPTS / "steps.py").read_text()
+    text = text.replace("loss = 1 + 1 / step", "import losses; loss = losses.at(step)")
     script.write_text(text)
+    (module := tmp_path / "losses.py").write_text("def at(step): return 1 + 1 / step")
     with Run(tmp_path / "run") as run:
         run.start("toy", script=[script, tmp_path]).until_step(3)
 
         script.write_text("raise SystemExit(0)")
+        module.write_text("def at(step): return 0.25")
         outlast("restart", run.path, status=1)
         old = run.until_step(attempt=3)
         assert old.loss > 1
 
-        script.write_text(text.replace("loss = 1 + 1 / step", "loss = 0.5"))
+        script.write_text(text.replace("loss = losses.at", "loss = 2 * losses.at"))
         outlast("restart", run.path)
         assert run.until_step(attempt=4).loss == 0.5
         (started,), (restarted,) = run.events(ev.Started), run.events(ev.Restarted)
-        assert restarted.software["script"] != started.software["script"]
+        for name in ("script", "modules"):
+            assert restarted.software[name] != started.software[name]
         assert all(each.planned for each in run.events(ev.Incident))
         (tmp_path / "finish").touch()
         run.finish()

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -165,3 +166,8 @@ def test_a_resume_may_add_or_move_a_callback_and_drops_one_only_when_told(projec
     resume(mine | {"enabled": False}, mine | {"enabled": False})
     notices = Run(resume().root).events(ev.Notice)
     assert sum(each.text.startswith("train.callbacks was") for each in notices) == 3
+
+
+def test_each_example_is_short():
+    examples = (Path(__file__).parents[2] / "examples").glob("*.py")
+    assert max(len(example.read_text().splitlines()) for example in examples) < 60

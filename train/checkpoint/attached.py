@@ -108,10 +108,7 @@ class TrackedObjects:
 
     def load(self, snapshot: Snapshot, tree: Any) -> None:
         """Gives each object its state. One that has none in the snapshot stays as it was made."""
-        states = {}
-        if tree is not None:
-            built = decode(tree, lambda name: stored_tensor(snapshot, name).clone(), self._device)
-            states = built["callbacks"]
+        states = self._states(snapshot, tree)
         step = snapshot.counters.step
         self.notices = [
             f"{name} is no longer among the callbacks, so snapshots after step {step} do not keep "
@@ -130,3 +127,25 @@ class TrackedObjects:
                     f"{name} cannot load the state that it saved at step {step} ({error!r}). Mend "
                     "its load_state_dict, or rename the class to let it start afresh."
                 ) from error
+
+    def note_differences(self, *snapshots: Snapshot) -> None:
+        """Adds a notice for each object whose state is not the same in these ranks' snapshots."""
+        states = [self._states(each, (each.values or {}).get("tracked")) for each in snapshots]
+        self.notices += [
+            f"{name} had state that differed between ranks, and in this layout all have rank 0's. "
+            "State that changes only in after_step is the same on all."
+            for name in self.objects
+            if len({_fingerprint(each.get(name)) for each in states}) > 1
+        ]
+
+    def _states(self, snapshot: Snapshot, tree: Any) -> dict[str, Any]:
+        if tree is None:
+            return {}
+        built = decode(tree, lambda name: stored_tensor(snapshot, name).clone(), self._device)
+        return dict(built["callbacks"])
+
+
+def _fingerprint(state: Any) -> tuple[str | bytes, ...]:
+    tree, tensors = encode(state)
+    flat = (tensor.cpu().reshape(-1).view(torch.uint8) for tensor in tensors.values())
+    return repr(tree), *(each.numpy().tobytes() for each in flat)

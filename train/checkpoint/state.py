@@ -147,6 +147,9 @@ class ShardedState:
             self.load_part(part, partial(reader.read, part=part))
         self._buffers.load_resharded(reader, values.get("tensor_parallel", self._tensor_size))
         self._tracked.load(first, values.get("tracked"))
+        if self._tracked.objects and dist.get_rank() == 0:
+            # The last rank differs from the first in stage, replica and every other way.
+            self._tracked.note_differences(first, reader.snapshot(reader.checkpoint.ranks - 1))
 
     def _check_parts(self, snapshot: Snapshot) -> None:
         index = snapshot.header.index
