@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import sys
 import tempfile
 from itertools import filterfalse
 from pathlib import Path
@@ -61,7 +62,7 @@ def eval(
         settings, device = evaluation_settings(trained, values, machine, scratch)
         job = EvaluationJob(checkpoint.step, checkpoint.weights, sets, settings, device)
         if place.node == 0:
-            log.info(_describe(job))
+            print(_describe(job), file=sys.stderr, flush=True)
         try:
             losses = run_ranks(job, place)
         except RankFailed as error:
