@@ -134,7 +134,8 @@ def step_rank(settings: Settings, stage: int) -> Seen:
         compiles=client.traced + [call.name for call in recorder.of("load", *later)],
         launches=len(launches),
         launches_with_gil=[call.name for call in launches if call.gil],
-        peak_bytes=client.told[ev.Step].memory_bytes,
+        # Not the step's own figure, which the emulated all-reduce may multiply by the ranks.
+        peak_bytes=torch.cuda.max_memory_allocated(),
     )
 
 
