@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import shutil
 import signal
 import sys
 
 import pytest
 
+from outlast.run.data.record import DataRecord
 from outlast.run.journal import events as ev
 from support.in_process import in_process
 from support.runs import TINY, Run, faults, outlast, wait_for
@@ -86,6 +88,19 @@ def test_a_fork_and_a_rewind_reproduce_the_losses(calm, run):
     assert run.state() == calm.state()
     seconds = run.report()["seconds"]
     assert seconds["discarded"] > 0 == seconds["recomputed"]
+
+
+def test_a_run_goes_on_when_a_dropped_shard_is_deleted(run, extra, tmp_path):
+    data = shutil.copytree(extra, tmp_path / "data")
+    run.start("toy", *SHORT, f"data.paths={data}").finish()
+    # The nodes look for a source's first shard, to tell whether it is mounted.
+    first = DataRecord.read(run.directory).shards[0]
+    in_process("change", run.path, "--drop-shard", first.prefix, "train.tokens=2K")
+    for file in first.files:
+        file.unlink()
+    run.start("toy", *SHORT, f"data.paths={data}").finish()
+    assert (len(run.losses()), run.report()["tokens"]) == (19, 2048)
+    assert run.events(ev.Evaluated)[-1].step == 19
 
 
 def test_a_live_run_takes_requests(run):

@@ -91,7 +91,8 @@ class Startup:
         services, state = self.services, self.services.state
         data = recorded_data(services.settings, state)
         blend = data.catalogue(services.schedule.at(state.step + 1))
-        firsts = (source.shards[0] for source in blend.sources)
+        kept = ([shard for shard in each.shards if not shard.dropped] for each in blend.sources)
+        firsts = (shards[0] for shards in kept if shards)
         return [f"{shard.prefix}.idx" for shard in firsts if not shard.packaged]
 
     async def _gather_agents(self, data_files: list[str]) -> _Facts:

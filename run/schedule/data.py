@@ -243,7 +243,7 @@ def _match_fingerprint(
 def _with_present_files(settings: Settings, state: RunState, record: DataRecord) -> DataRecord:
     for blend in _blends(settings, state):
         record = record.including(blend)
-    return record
+    return record.with_dropped(_dropped(state))
 
 
 def _blends(settings: Settings, state: RunState) -> list[Settings]:
