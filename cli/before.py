@@ -37,7 +37,7 @@ def plan(
     """Work out a run's sizes, memory, time and cost, and rank its layouts, with no GPU."""
     from ..run.data.checks import check_without_data
     from ..run.plan.cards import check_card, find_card
-    from ..run.plan.summary import make_plan
+    from ..run.plan.summary import make_plan, own_part
     from ..run.plan.text import plan_lines
     from ..run.pretrained.resolving import resolve_settings
     from ..run.settings.kernels import check_kernels
@@ -48,7 +48,7 @@ def plan(
         if not 0 < gpu_memory < math.inf:
             raise UserError(f"--gpu-memory {gpu_memory}: should be GiB above 0, such as 8")
         card = replace(card, memory_bytes=round(gpu_memory * 2**30))
-    settings = resolve_settings(config, overrides or ())
+    settings = own_part(resolve_settings(config, overrides or ()))
     check_without_data(settings)
     check_kernels(settings)
     check_card(settings, card)

@@ -10,7 +10,9 @@ from ..journal.speed import mfu
 from ..model.arithmetic import datasheet_peak, flops_per_token, parameters
 from ..model.layout import Layout
 from ..saving.host_memory import HostMemory, host_memory
+from ..schedule import TrainingSchedule
 from ..schedule.data import data_ahead
+from ..schedule.values import with_values
 from ..settings import Settings
 from .cards import Card
 from .fit import Fit, fit
@@ -96,6 +98,16 @@ class Plan:
     """Why there are no sources."""
     layouts: list[Alternative]
     version: int = 1
+
+
+def own_part(settings: Settings) -> Settings:
+    """Gives a fork's settings the length of its own steps. Any other run's stay as they are."""
+    state = read_state(RunDirectory.of(settings).journal)
+    if not state.forked_at:
+        return settings
+    schedule = TrainingSchedule.of(settings, state)
+    tokens = schedule.tokens(schedule.last_step) - schedule.tokens(state.forked_at)
+    return with_values(settings, {"train.tokens": max(tokens, 1), "train.batch_ramp": []})
 
 
 def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Plan:

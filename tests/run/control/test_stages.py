@@ -55,7 +55,7 @@ def test_a_fork_has_the_new_context_and_its_past_the_old(stopped):
     assert schedule.learning_rate(25) == TrainingSchedule(old).learning_rate(25)
     assert "train.seq_len: 64 -> 256" in said
     plan = json.loads(in_process("plan", run.settings, "--json"))
-    assert plan["tokens"] == schedule.tokens(schedule.last_step)
+    assert plan["tokens"] == (200 - 20) * 512
     assert "Rewind or fork that run" in in_process("rewind", run.root, "--to", 0, status=2)
     in_process("rewind", run.root, "--to", 20)
 

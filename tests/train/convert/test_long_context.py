@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+import torch
 
 from outlast.report.publish.gauges import Gauges
 from outlast.run.checkpoint.stored import CheckpointReader
@@ -106,7 +106,7 @@ def test_transformers_gives_the_next_steps_loss_for_an_export(runs, transformers
         inputs, labels = np.array(row[:-1]), np.array(row[1:])
         for document in np.split(np.arange(48), np.flatnonzero(inputs[:-1] == END_OF_TEXT) + 1):
             transformers("logits", tmp_path / "hf", inputs[document].tolist(), tmp_path / "z.npy")
-            chances = log_softmax(np.load(tmp_path / "z.npy"), axis=-1)
+            chances = torch.from_numpy(np.load(tmp_path / "z.npy")).log_softmax(-1).numpy()
             losses += list(-chances[np.arange(len(document)), labels[document]])
     assert np.mean(losses) == pytest.approx(runs.long.steps()[-1]["loss"], abs=1e-4)
 
