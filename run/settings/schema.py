@@ -69,7 +69,7 @@ class Model(Section):
     init_std: PositiveAmount = 0.02
     """Standard deviation of initial weights; divided by √(2 · layers) for residual outputs."""
     init_from: str | None = None
-    """Weights to start from: a Hugging Face folder or name, or a Megatron torch_dist folder."""
+    """Weights to start from: a checkpoint, a Hugging Face folder or name, or torch_dist."""
 
     @property
     def head_size(self) -> int:

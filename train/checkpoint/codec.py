@@ -25,6 +25,11 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "Counter": Counter}
 _FACTORIES: dict[str | None, Any] = {each.__name__: each for each in (int, float, list, dict, set)}
 _FACTORIES[None] = None
 _LARGEST_INT = 2**64
+TORCH_DTYPES = {
+    str(each).removeprefix("torch."): each
+    for each in vars(torch).values()
+    if isinstance(each, torch.dtype)
+}
 
 
 class NotStorable(UserError):
@@ -204,9 +209,4 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
     "scalar": lambda stored: np.frombuffer(base64.b64decode(stored[1]), stored[0])[0],
     "dtype": lambda name: TORCH_DTYPES[name],
     "device": torch.device,
-}
-TORCH_DTYPES = {
-    str(each).removeprefix("torch."): each
-    for each in vars(torch).values()
-    if isinstance(each, torch.dtype)
 }

@@ -8,6 +8,7 @@ import sys
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,6 +19,7 @@ from outlast.train.entry.imports import import_training
 os.environ.update(TORCHDYNAMO_DISABLE="1", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0")
 warnings.simplefilter("ignore")
 import_training("cuda")
+sys.path.append(str(Path(__file__).parents[2]))
 
 import numpy as np
 import torch
@@ -27,12 +29,14 @@ from megatron.core import parallel_state
 from megatron.core.fp8_utils import is_float8tensor
 from transformer_engine.pytorch import Float8Quantizer, destroy_ub
 
+from outlast.run.checkpoint.snapshot import Snapshot
 from outlast.train import private
 from outlast.train.checkpoint.state import ShardedState
 from outlast.train.data.batches import Batches
 from outlast.train.model.initial import SeededWeights
 from outlast.train.setup.groups import claim_device, join_world, split_world
 from outlast.train.trainer import Trainer
+from support.staging import OneSlot
 
 
 @contextmanager
@@ -107,10 +111,35 @@ def restore(settings, ranks, rank):
         }
 
 
+def snapshot(settings, ranks, rank):
+    """What a snapshot leaves out after a step, and whether a pinned slot can be enlarged."""
+    with built(settings, ranks, rank) as (trainer, state, batch, _), TemporaryDirectory() as folder:
+        kept, grown = {"history": torch.ones(1, device="cuda")}, torch.arange(99_999, device="cuda")
+        state.track({"Keeper": SimpleNamespace(state_dict=kept.copy, load_state_dict=kept.update)})
+        state.resume(0)
+        slot = OneSlot(Path(folder, "slot"), state, rank, ranks, trainer.device)
+        slot.stage()
+        trainer.compute_gradients(batch)
+        trainer.update(1e-3)
+        kept["history"] = grown
+        state.load_own(Snapshot(slot.stage()))
+        (chunk,), (outer,) = trainer.chunks, trainer.optimizer.chained_optimizers
+        others = chunk.state_dict().keys() - dict(chunk.named_parameters()).keys()
+        others = {name: chunk.state_dict()[name] for name in others}
+        stored = set(map(id, state.tensors()))
+        moments = [each for own in outer.optimizer.state.values() for each in own.values()]
+        return {
+            "extra_state": {n: 0 if each is None else len(each) for n, each in others.items()},
+            "moments_are_stored": [id(each) in stored for each in moments],
+            "grew": kept["history"] is not grown and torch.equal(kept["history"], grown),
+        }
+
+
 if __name__ == "__main__":
     asked, answers = map(Path, sys.argv[1:])
+    jobs = {"step": step, "restore": restore, "snapshot": snapshot}
     results = [
-        {"step": step, "restore": restore}[job](Settings.model_validate(settings), ranks, rank)
+        jobs[job](Settings.model_validate(settings), ranks, rank)
         for job, settings, ranks, rank in json.loads(asked.read_text())
     ]
     answers.write_text(json.dumps(results))

@@ -13,9 +13,9 @@ from outlast.run.directory import RunDirectory
 from outlast.run.journal.events import Step
 from outlast.run.journal.reading import read_events
 from outlast.run.pretrained.hf_config import SHAPE
+from outlast.run.saving.locating import open_checkpoint
 from outlast.train.convert import bands, hugging_face
 from outlast.train.convert.export import new_folder, write_model
-from outlast.train.convert.sources import checkpoint_weights
 from support import specs
 from support.in_turn import train_in_turn
 from support.pretrained import (
@@ -126,8 +126,8 @@ def export_in_pieces(run, folder, form, monkeypatch):
     monkeypatch.setattr(hugging_face, "SHARD_BYTES", 200_000)
     run = RunDirectory.existing(run)
     folder.mkdir()
-    with checkpoint_weights(run, None, pytest.fail) as (step, weights):
-        write_model(run.read_settings(), weights, step, folder, form)
+    with open_checkpoint(run.root, None, pytest.fail) as opened:
+        write_model(opened.settings, opened.weights, opened.step, folder, form)
     return folder
 
 
@@ -228,8 +228,8 @@ def test_a_spec_that_megatron_would_not_build_is_refused(megatron, spec, named):
 @pytest.mark.parametrize("kind", DOCUMENTS)
 def test_the_exports_loss_with_no_flag_is_the_trainers(runs, kind, transformers, tmp_path):
     run = Run(runs / kind / "run")
-    with checkpoint_weights(run.directory, 3, pytest.fail) as (step, weights):
-        write_model(run.directory.read_settings(), weights, step, tmp_path)
+    with open_checkpoint(run.path, 3) as opened:
+        write_model(opened.settings, opened.weights, opened.step, tmp_path)
     theirs, ours = transformers("loss", tmp_path, DOCUMENTS[kind][1]), run.losses()[3]
     print(f"loss difference: {abs(theirs - ours):.1e}")
     assert theirs == pytest.approx(ours, abs=1e-5)
@@ -242,10 +242,10 @@ def test_the_exports_tokenizer_gives_the_tokens_of_prepare(name, transformers, t
     overrides = [f"data.tokenizer={name}", "model={vocab: 50304, hidden: 8, layers: 1}"]
     run = stopped_at_step_1(data_settings(tmp_path, [web], *overrides))
     with (
-        checkpoint_weights(run, 1, pytest.fail) as (step, weights),
+        open_checkpoint(run.root, 1) as opened,
         new_folder(tmp_path / "hf") as folder,
     ):
-        write_model(run.read_settings(), weights, step, folder)
+        write_model(opened.settings, opened.weights, opened.step, folder)
     theirs, (*tokens, end) = transformers("tokenize", tmp_path / "hf", text), documents(web)[0]
     # RoBERTa's tokenizer also ends a text.
     assert theirs["tokens"] == tokens + [end] * ("roberta" in name) and theirs["end"] == end

@@ -116,6 +116,7 @@ def results(engine, tmp_path_factory):
             )
             for size in (2, 3)
         ],
+        "snapshot": [as_first_rank("snapshot", FP8)],
         "restore": [
             as_first_rank("restore", f"{two_replicas} parallel.gather_fp8={gather}")
             for gather in (False, True)
@@ -180,3 +181,10 @@ def test_fp8_weights_are_cast_from_exact_masters_and_gathered_as_they_are(result
     planned = Stage(settings, Layout.of(settings, ranks), 0).gathered_bytes
     assert gathered["gathered_bytes"] == pytest.approx(planned, rel=0.01)
     assert gathered["gathered_bytes"] < 0.8 * plain["gathered_bytes"]
+
+
+def test_fp8_keeps_nothing_that_a_snapshot_leaves_out(results):
+    ((*_, found),) = results["snapshot"]
+    assert set(found["extra_state"].values()) == {0}, "current scaling has no history of maxima"
+    assert set(found["moments_are_stored"]) == {True}
+    assert found["grew"]
