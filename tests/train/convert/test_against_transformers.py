@@ -235,12 +235,13 @@ def test_the_exports_loss_with_no_flag_is_the_trainers(runs, kind, transformers,
     assert theirs == pytest.approx(ours, abs=1e-5)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2", "FacebookAI/roberta-base"])
-def test_the_exports_tokenizer_gives_the_tokens_of_prepare(name, transformers, tmp_path):
+def test_the_exports_tokenizer_gives_the_tokens_of_prepare(name, family, transformers, tmp_path):
     text = "a  12345 x\n\n  1. é"
     web = prepare(tmp_path / "web", [text] * 20, name)
     overrides = [f"data.tokenizer={name}", "model={vocab: 50304, hidden: 8, layers: 1}"]
-    run = stopped_at_step_1(data_settings(tmp_path, [web], *overrides))
+    run = stopped_at_step_1(data_settings(tmp_path, [web], *overrides, f"model.family={family}"))
     with (
         open_checkpoint(run.root, 1) as opened,
         new_folder(tmp_path / "hf") as folder,
