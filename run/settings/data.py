@@ -104,7 +104,7 @@ class Data(Section):
     paths: Annotated[
         tuple[Source, ...], BeforeValidator(_as_sources), AfterValidator(_check_blend)
     ] = (Source(path=(SAMPLE,)),)
-    """The sources: prepared prefixes with optional weights, or `sample` for the packaged text."""
+    """Prepared prefixes with optional weights, or `sample`. `data.blend_file` reads such a list."""
     tokenizer: Annotated[str, AfterValidator(tokenizer_name)] = BYTES
     """`bytes`, or a Hugging Face tokenizer's name or path."""
     cache: AbsolutePath | None = None

@@ -21,6 +21,7 @@ _UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
 _ALIKE = 0.8
 # What other trainers have settings for, by patterns of the keys that people try.
 _UNSUPPORTED = {
+    r"blend|data_args": "Megatron's blend files are read with data.blend_file=FILE.",
     r"(^|[._])(moe|experts?|router)([._]|$)": "Mixtures of experts are not supported.",
     r"^optimizer\.(name|type|kind|class|algorithm|momentum|nesterov)$|muon|shampoo": (
         "Other optimizers than AdamW are not supported."
