@@ -57,9 +57,13 @@ def export(
     ],
     step: CheckpointStep = None,
     form: Annotated[
-        Literal["hf", "megatron"],
-        typer.Option("--format", help="A Hugging Face Llama folder, or Megatron's torch_dist."),
-    ] = "hf",
+        Literal["hf", "megatron", "dcp"] | None,
+        typer.Option(
+            "--format",
+            help="A Hugging Face folder (the default), or Megatron's torch_dist. "
+            "A script's state is written for torch.distributed.checkpoint (dcp).",
+        ),
+    ] = None,
     dtype: Annotated[
         Literal["fp32", "bf16", "fp16"] | None,
         typer.Option(help="Of the stored weights. Unless given, it follows train.precision."),
@@ -71,10 +75,20 @@ def export(
 ) -> None:
     """Write a checkpoint's weights, config and tokenizer for other programs. Needs no GPU."""
     from ..run.saving.averaging import MeanWeights
-    from ..run.saving.locating import find_checkpoints, open_checkpoint
+    from ..run.saving.locating import find_checkpoints, is_a_scripts, open_checkpoint
 
     averaged = _steps_to_average(average, step)
-    find_checkpoints(run, averaged or ([] if step is None else [step]))  # before torch is imported
+    # This comes before torch is imported.
+    found = find_checkpoints(run, averaged or ([] if step is None else [step]))
+    if is_a_scripts(found):
+        if form not in (None, "dcp") or dtype or averaged:
+            raise UserError(
+                f"{run} holds a script's state, which is exported as it is, for "
+                "torch.distributed.checkpoint. Leave out --format, --dtype and --average."
+            )
+        return _export_state(run, step, output)
+    if form == "dcp":
+        raise UserError("--format dcp is for a script's state. Try --format megatron.")
 
     from ..train.convert.export import new_folder, write_model
 
@@ -85,9 +99,22 @@ def export(
         opened = [stack.enter_context(open_checkpoint(run, each)) for each in steps]
         last = opened[-1]
         weights = MeanWeights(opened) if averaged else last.weights
-        write_model(last.settings, weights, last.step, folder, form, dtype, averaged)
+        write_model(last.settings, weights, last.step, folder, form or "hf", dtype, averaged)
     what = f"the mean of steps {', '.join(map(str, averaged))}" if averaged else f"step {last.step}"
     print(f"Exported {what} to {output}")
+    return None
+
+
+def _export_state(run: str, step: int | None, output: Path) -> None:
+    from ..run.saving.locating import verified_checkpoint
+    from ..run.system.logs import log
+    from ..train.convert.export import new_folder
+    from ..train.script.export import write_state
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with new_folder(output) as folder, verified_checkpoint(run, step, log.warning) as reader:
+        write_state(reader, folder)
+    print(f"Exported step {reader.checkpoint.manifest.step} to {output}")
 
 
 def _steps_to_average(text: str | None, step: int | None) -> list[int]:

@@ -178,11 +178,13 @@ class Tracker:
 def _checked(state: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise UserError('state should be a dict by name, such as {"model": model}')
+    if "outlast" in state:
+        raise UserError("state cannot have the name 'outlast', which an export uses for the step")
     for name, each in state.items():
         is_generator = (type(each).__module__, type(each).__name__) == ("torch._C", "Generator")
         if not (is_generator or (hasattr(each, "state_dict") and hasattr(each, "load_state_dict"))):
             raise UserError(
-                f"state[{name!r}] is a {type(each).__name__}, which lacks state_dict() or "
+                f"state[{name!r}] has the type {type(each).__name__}, which lacks state_dict() or "
                 "load_state_dict(). Put it in an object that has both."
             )
     return dict(state)

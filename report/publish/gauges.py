@@ -71,7 +71,7 @@ class Gauges:
             "step_seconds": speed.step_seconds,
             "tokens_per_second": speed.tokens_per_second,
             "mfu": speed.mfu,
-            "data_seconds": None if restored.source == "script" else step.data_seconds,
+            "data_seconds": step.data_seconds if self.run.workload.uses_recipe else None,
             "save_seconds": step.save_seconds / speed.steps,
             "memory_bytes": step.memory_bytes or None,
             "tokens": step.step * restored.tokens_per_step or None,

@@ -1,7 +1,7 @@
 """Opens the checkpoint that a user names: in a run, or in a folder that was copied from one."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -120,6 +120,14 @@ def find_checkpoints(path: str | Path, needed: Iterable[int] = ()) -> dict[int, 
             kept = ", ".join(map(str, found))
             raise UserError(f"{path} has no checkpoint of step {step}. It has {kept}.")
     return found
+
+
+def is_a_scripts(found: dict[int, Path]) -> bool:
+    """Whether these checkpoints hold a script's state, which unlike a model's has no flat parts."""
+    for folder in reversed(found.values()):
+        with suppress(Damaged):
+            return not StoredCheckpoint(folder).snapshot(0).header.index.parts
+    return False
 
 
 def _checkpoints_at(path: Path) -> dict[int, Path]:

@@ -1,3 +1,5 @@
+import msgspec
+
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.system.processes import ProcessId
@@ -32,3 +34,11 @@ def test_a_script_reports_steps_only_once_it_has_used_the_tracker():
     assert (state.reports_steps, state.known_step) == (False, None)
     state.apply(FIRST_REPORT)
     assert (state.reports_steps, state.known_step) == (True, 0)
+
+
+def test_the_journal_remembers_that_a_script_has_state_until_it_runs_without():
+    restored = msgspec.structs.replace(FIRST_REPORT, source="start")
+    state = RunState.of([started("train.py"), restored, started("train.py")])
+    assert capabilities(state.workload) == {"has_snapshots", "stops_between_steps"}
+    state.apply(FIRST_REPORT)
+    assert capabilities(state.workload) == set()

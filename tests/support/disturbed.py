@@ -22,9 +22,9 @@ class ScriptRun(Run):
         self.script, self.nodes, self._prefix = script, nodes, prefix
         self.cues = self.path.with_name(f"{self.path.name}.cues")
         self.cues.mkdir(parents=True)
-        self._environment = dict(environment) | {FOLDER: str(self.cues)}
-        search = self._environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        self._environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTS), search]))
+        self.environment = dict(environment) | {FOLDER: str(self.cues)}
+        search = self.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTS), search]))
         self._overrides = [
             f"cluster.nodes={nodes}",
             "cluster.spares=1",
@@ -39,7 +39,7 @@ class ScriptRun(Run):
         """Starts the run, or resumes it. It has no file of settings."""
         first, *rest = [*self._overrides, *overrides]
         return self.start(
-            first, *rest, script=self.script, environment=self._environment, prefix=self._prefix
+            first, *rest, script=self.script, environment=self.environment, prefix=self._prefix
         )
 
     def hold(self, *steps):
