@@ -61,8 +61,10 @@ class ScriptObjects:
         if isinstance(each, torch.Generator):
             return each.get_state()
         kind = type(each)
-        if kind.state_dict is Optimizer.state_dict and (
-            kind.load_state_dict is Optimizer.load_state_dict
+        if (
+            isinstance(each, Optimizer)
+            and kind.state_dict is Optimizer.state_dict
+            and kind.load_state_dict is Optimizer.load_state_dict
         ):
             return self._by_parameter_name(each)
         return each.state_dict()
