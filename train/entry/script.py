@@ -10,6 +10,7 @@ import runpy
 import sys
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from ...run.link.client import AgentClient, StateKeeper
 from ...run.link.messages import SCRIPT_TEXT, STANDBY, Done
 from .imports import import_shared
 from .joining import connect, join_attempt, report_failure, wait_to_be_killed
+from .script_imports import correct_imported_rank, import_leading
 
 
 def _run(command: list[str]) -> None:
@@ -43,12 +45,17 @@ def _run_file(name: str, frozen: str) -> None:
     exec(compile(text, frozen, "exec"), vars(module))
 
 
-def _import_ahead() -> None:
-    """Imports torch. A standby has the time for what optimizers and `Tracker` import later, too."""
+def _import_ahead(command: list[str]) -> None:
+    """Imports torch. A standby has the time for what the script will import, too."""
     import_module("..watch.probe", __package__)
     if STANDBY in os.environ:
         import_shared()
         import_module("..script.keeper", __package__)
+        if command[0] != "-m":
+            text = Path(os.environ.get(SCRIPT_TEXT, command[0]))
+            import_leading(text, Path(command[0]).resolve().parent)
+        elif command[1].startswith("outlast.") and (spec := find_spec(command[1])) and spec.origin:
+            import_leading(Path(spec.origin), Path.cwd())
 
 
 def _keep_state(*arguments: Any, **options: Any) -> StateKeeper:
@@ -81,7 +88,8 @@ def _finish(client: AgentClient, stopped: bool = False) -> None:
 def main(command: list[str]) -> None:
     client = connect()
     try:
-        settings = join_attempt(client, _import_ahead)
+        settings = join_attempt(client, partial(_import_ahead, command))
+        correct_imported_rank(client.assignment.rank)
         from ..script.ddp import notice_wrappers
         from ..watch.probe import ScriptMonitor
 
