@@ -1,0 +1,1 @@
+"""In-memory recovery for other trainers. Each module needs its trainer, an optional extra."""
