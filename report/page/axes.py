@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from ...run.text import si
 
 _TIME_UNITS = [(86_400, "d"), (3600, "h"), (60, "min"), (1, "s")]
+_LARGEST, _DIGITS = 1e100, 100
+
+
+def drawable(value: float) -> float:
+    """Bounds and rounds a value, so that an axis can be computed between it and any other."""
+    return round(min(max(value, -_LARGEST), _LARGEST), _DIGITS)
 
 
 @dataclass(frozen=True)

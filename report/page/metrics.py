@@ -3,15 +3,13 @@
 from collections import defaultdict
 
 from ..ledger import Ledger
-from .axes import Axis
+from .axes import Axis, drawable
 from .charts import Chart, Points, chart_of
 from .marks import Marks
 
 # Together these keep a run's metrics under 1 MB of the page.
 _MOST_CHARTS = 128
 _BUCKETS = 250
-# An axis can be computed between any two values within these bounds.
-_LARGEST, _DIGITS = 1e100, 100
 
 
 def metric_charts(ledger: Ledger) -> list[Chart]:
@@ -30,13 +28,9 @@ def metric_charts(ledger: Ledger) -> list[Chart]:
     charts: list[Chart] = []
     steps = Axis(first, max(last, first + 1))
     for name in sorted(extremes)[:_MOST_CHARTS]:
-        line = sorted({(x, _drawable(y)) for pair in extremes[name].values() for y, x in pair})
+        line = sorted({(x, drawable(y)) for pair in extremes[name].values() for y, x in pair})
         title = f"Metric {name}"
         if len(charts) + 1 == _MOST_CHARTS < len(extremes):
             title += f" (--steps has {len(extremes) - _MOST_CHARTS} more)"
         charts.append(chart_of(title, steps, None, {"kept": [line]}, Marks({}, {}), {}))
     return charts
-
-
-def _drawable(value: float) -> float:
-    return round(min(max(value, -_LARGEST), _LARGEST), _DIGITS)

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from ..ledger import Ledger
 from ..summary.schema import Report
-from .axes import Axis
+from .axes import Axis, drawable
 from .charts import Chart, Points, chart_of
 from .marks import Marks
 
@@ -14,6 +14,7 @@ _BUCKETS = 300
 # There are this many colours, and more sets than that go on to another chart.
 _LINES_PER_CHART = 6
 _MOST_CHARTS = 48
+_MOST_DOTS = 30
 
 
 def training_charts(ledger: Ledger, report: Report) -> list[Chart]:
@@ -29,7 +30,7 @@ def training_charts(ledger: Ledger, report: Report) -> list[Chart]:
         **{f"Score {name}": line for name, line in list(report["scores"].items())[:_MOST_CHARTS]},
     }
     return charts + [
-        chart_of(title, steps, None, {"kept": [_thinned(line)]}, Marks({}, {}), {})
+        chart_of(title, steps, None, _series("kept", line), Marks({}, {}), {})
         for title, line in curves.items()
         if line
     ]
@@ -38,12 +39,12 @@ def training_charts(ledger: Ledger, report: Report) -> list[Chart]:
 def compare_evaluations(reports: Mapping[str, Report]) -> list[Chart]:
     """Gives a chart for each validation set and each score, with a line for each run."""
     by_title: dict[str, dict[str, list[tuple[int, float]]]] = {}
-    for run, report in reports.items():
-        curves = {f"Validation loss on {name}": c for name, c in report["validation"].items()}
-        curves |= {f"Score {name}": curve for name, curve in report["scores"].items()}
-        for title, curve in curves.items():
+    kinds = [("Validation loss on", run, each["validation"]) for run, each in reports.items()]
+    kinds += [("Score", run, each["scores"]) for run, each in reports.items()]
+    for kind, run, curves in kinds:
+        for name, curve in curves.items():
             # A run that lacks the curve keeps its place, so that it has one colour on all charts.
-            by_title.setdefault(title, {name: [] for name in reports})[run] = curve
+            by_title.setdefault(f"{kind} {name}", {other: [] for other in reports})[run] = curve
     steps = Axis(0, max(report["steps"] or 1 for report in reports.values()))
     return [_lines(title, steps, runs) for title, runs in list(by_title.items())[:_MOST_CHARTS]]
 
@@ -51,12 +52,21 @@ def compare_evaluations(reports: Mapping[str, Report]) -> list[Chart]:
 def _lines(title: str, steps: Axis, lines: Mapping[str, list[tuple[int, float]]]) -> Chart:
     styles = {f"run{n % _LINES_PER_CHART} n{n}": name for n, name in enumerate(lines)}
     legend = {style: name for style, name in styles.items() if lines[name]}
-    series = {style: [_thinned(lines[name])] for style, name in legend.items()}
+    series: dict[str, list[Points]] = {}
+    for style, name in legend.items():
+        series |= _series(style, lines[name])
     return chart_of(title, steps, None, series, Marks({}, {}), legend)
+
+
+def _series(style: str, line: list[tuple[int, float]]) -> dict[str, list[Points]]:
+    """Gives a line, and a dot at each point of a short one, which might otherwise not show."""
+    points = _thinned(line)
+    dots = {f"dots {style}": [[point] for point in points]} if len(line) <= _MOST_DOTS else {}
+    return {style: [points], **dots}
 
 
 def _thinned(line: list[tuple[int, float]]) -> Points:
     """Keeps the ends, and each bucket's lowest and highest value, so that a spike still shows."""
     buckets = batched(line, len(line) // _BUCKETS + 1)
     extremes = (pick(bucket, key=itemgetter(1)) for bucket in buckets for pick in (min, max))
-    return sorted({line[0], *extremes, line[-1]})
+    return [(step, drawable(value)) for step, value in sorted({line[0], *extremes, line[-1]})]

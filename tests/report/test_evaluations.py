@@ -92,3 +92,9 @@ def test_the_gradient_norm_and_the_rate_are_shown_for_kept_steps_with_their_spik
     assert (report["validation"], report["lr"]) == ({"web": [[5000, 2]]}, 5e-5)
     assert json.loads(in_process("report", run, "--steps").splitlines()[1233])["grad_norm"] == 50
     assert "learning rate 5e-05\nvalidation web 2.0000 (step 5,000)" in in_process("report", run)
+
+
+def test_scores_of_any_size_can_be_drawn():
+    story = running().train(2).add(ev.Scored(1, {"tiny": 5e-324, "huge": -1e18}))
+    drawn = charts(run=story.add(ev.Scored(2, {"tiny": 0.0, "huge": 1e18})))
+    assert len(drawn["Score tiny"]["kept"]) == len(drawn["Score huge"]["kept"]) == 2
