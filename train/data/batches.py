@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,9 +17,17 @@ from ...run.settings import Settings
 from ...run.settings.padding import padded_seq_len, pads_documents
 from ..model.kernels import Kernels
 from .packing import document_bounds, pack
-from .stream import Stream
 
 ReadSample = Callable[[int], NDArray[np.int64]]
+
+
+class SampleSource(Protocol):
+    """Gives samples by their index: a run's `Stream`, or one held-out set."""
+
+    def sample(self, index: int) -> NDArray[np.int64]: ...
+
+    @property
+    def end_of_text(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Batches:
         settings: Settings,
         layout: Layout,
         kernels: Kernels,
-        stream: Stream,
+        stream: SampleSource,
         device: torch.device,
     ) -> None:
         self._train = settings.train

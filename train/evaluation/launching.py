@@ -66,9 +66,7 @@ def run_ranks(job: EvaluationJob, place: Place) -> dict[str, float]:
     _prepare_process(job, place)
     ranks = job.settings.cluster.ranks_per_node
     try:
-        start_processes(  # type: ignore[no-untyped-call]
-            _rank, (job, place, scratch), ranks, daemon=True, start_method="fork"
-        )
+        start_processes(_rank, (job, place, scratch), ranks, daemon=True, start_method="fork")
     except ProcessException as error:
         if (scratch / "refusal").exists():
             raise UserError((scratch / "refusal").read_text()) from None
