@@ -70,7 +70,9 @@ def commands_reading(run: RunDirectory) -> list[Reader]:
         file = run.requests / name[0]
         with contextlib.suppress(FileNotFoundError):  # it has just ended
             if time.time() - file.lstat().st_mtime < _STALE_SECONDS:
-                found.append(Reader(int(name[1]), "an export, a sample or a fork", file))
+                found.append(
+                    Reader(int(name[1]), "an export, an evaluation, a sample or a fork", file)
+                )
     return found
 
 
