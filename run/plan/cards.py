@@ -14,6 +14,8 @@ class Card:
     name: str
     """As NVML reports it, which is how its peak FLOP/s are found."""
     memory_bytes: int
+    memory_rate: float
+    """Bytes per second between the GPU and its own memory."""
     node_rate: float
     """Bytes per second in one direction to the node's other GPUs: NVLink, or else PCIe."""
     network_rate: float
@@ -24,13 +26,13 @@ _GB, _GIB = 10**9, 2**30
 
 # Memory is a little under what the driver reports, which is not quite what the name says.
 CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 79 * _GIB, 450 * _GB, 50 * _GB),
-    "h100-pcie": Card("NVIDIA H100 PCIe", 79 * _GIB, 64 * _GB, 50 * _GB),
-    "h200": Card("NVIDIA H200", 139 * _GIB, 450 * _GB, 50 * _GB),
-    "b200": Card("NVIDIA B200", 178 * _GIB, 900 * _GB, 50 * _GB),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 79 * _GIB, 300 * _GB, 25 * _GB),
-    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 39 * _GIB, 300 * _GB, 25 * _GB),
-    "l40s": Card("NVIDIA L40S", 44 * _GIB, 32 * _GB, 25 * _GB),
+    "h100": Card("NVIDIA H100 80GB HBM3", 79 * _GIB, 3350 * _GB, 450 * _GB, 50 * _GB),
+    "h100-pcie": Card("NVIDIA H100 PCIe", 79 * _GIB, 2000 * _GB, 64 * _GB, 50 * _GB),
+    "h200": Card("NVIDIA H200", 139 * _GIB, 4800 * _GB, 450 * _GB, 50 * _GB),
+    "b200": Card("NVIDIA B200", 178 * _GIB, 8000 * _GB, 900 * _GB, 50 * _GB),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 79 * _GIB, 2039 * _GB, 300 * _GB, 25 * _GB),
+    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 39 * _GIB, 1555 * _GB, 300 * _GB, 25 * _GB),
+    "l40s": Card("NVIDIA L40S", 44 * _GIB, 864 * _GB, 32 * _GB, 25 * _GB),
 }
 
 

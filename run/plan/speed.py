@@ -1,31 +1,43 @@
-"""An estimate of a step's time. Every rate here is assumed: none was measured on a GPU."""
+"""An estimate of a step's time: the slowest stage's kernels, the traffic in their way, the bubble.
+
+docs/benchmarks.md gives the method, and its error against published steps.
+"""
 
 from dataclasses import dataclass
 
-from ..model.arithmetic import datasheet_peak
 from ..model.layout import Layout
 from ..settings import Settings
 from .cards import Card
+from .compute import Rates, micro_batch_seconds, update_seconds
 from .stage import Stage, distinct_stages
-from .traffic import traffic
+from .traffic import Kind, traffic
 
-# Shares of the datasheet's peak that a layer reaches when it waits for nothing.
-KERNEL_EFFICIENCY = {"bf16": 0.62, "fp8": 0.45}
-# The host's time to launch a layer's kernels, forward and backward. Small layers wait for it.
-LAUNCH_SECONDS = 1.5e-3
-# Shares of tensor-parallel traffic that matmuls hide. Megatron alone overlaps 4 collectives in 10.
-HIDDEN_BY_ENGINE, HIDDEN_BY_MEGATRON = 0.75, 0.4
+ERROR = 0.05
+"""The estimate is within this share of each published step, so an MFU is given as such a range."""
+
+# The share of tensor-parallel traffic's time that overlapping saves. It is far from all, since the
+# matmuls are cut into pieces and share the GPU. This is fitted to the published steps.
+TENSOR_OVERLAP_GAIN = 0.3
+# Without user buffers, Megatron overlaps only 4 of a layer's 10 collectives.
+_OVERLAPPED_BY_MEGATRON = 0.4
+# Traffic in the background takes about 16 of an H100's 132 multiprocessors from the kernels.
+_BACKGROUND_COST = 0.12
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """A step's estimated seconds, by what they are spent on."""
+    """A step's estimated seconds on the slowest stage, by what they are spent on."""
 
     compute: float
-    """On the slowest stage."""
+    """The sum of `forward`, `backward` and `optimizer`."""
     communication: float
-    """What computation does not hide."""
+    """The sum of `exposed`."""
     bubble: float
+    forward: float
+    backward: float
+    optimizer: float
+    exposed: dict[Kind, float]
+    """What each kind of parallelism's traffic adds to the step, after overlap."""
 
     @property
     def total(self) -> float:
@@ -40,42 +52,51 @@ def bubble_share(layout: Layout) -> float:
 
 def step_time(settings: Settings, layout: Layout, card: Card) -> StepTime | None:
     """Estimates a step's time. Gives None if the card has no published peak for the precision."""
-    precision = settings.train.precision
-    peak, bf16_peak = datasheet_peak(card.name, precision), datasheet_peak(card.name, "bf16")
-    if not peak or not bf16_peak:
+    rates = Rates.of(card, settings.train.precision)
+    if rates is None:
         return None
-    rate, bf16_rate = peak * KERNEL_EFFICIENCY[precision], bf16_peak * KERNEL_EFFICIENCY["bf16"]
-
-    def micro_batch_seconds(stage: Stage) -> float:
-        layers = stage.layer_flops / rate + stage.attention_flops / bf16_rate
-        return max(layers, stage.layers * LAUNCH_SECONDS) + stage.output_flops / bf16_rate
-
     # The slowest stage sets the pace: the last, with its output layer, or one with a layer more.
-    stage = max(distinct_stages(settings, layout), key=micro_batch_seconds)
-    micro_batch = micro_batch_seconds(stage)
-    compute = micro_batch * layout.micro_batches
-
-    seconds = {kind: sent.seconds for kind, sent in traffic(stage, card).items()}
-    hidden = HIDDEN_BY_ENGINE if stage.user_buffers else HIDDEN_BY_MEGATRON
-    waiting = seconds.get("tensor", 0) * (1 - hidden)
-    waiting += seconds.get("context", 0)
-    if layout.virtual_stages == 1:  # only the interleaved schedule overlaps its transfers
-        waiting += seconds.get("pipeline", 0)
-    share = bubble_share(layout)
-    bubble = (compute + waiting) * share / (1 - share)
-    waiting += _exposed_data_seconds(stage, seconds.get("data", 0), micro_batch)
-    return StepTime(compute, waiting, bubble)
+    times = (_on_stage(stage, card, rates) for stage in distinct_stages(settings, layout))
+    return max(times, key=lambda time: time.total)
 
 
-def _exposed_data_seconds(stage: Stage, seconds: float, micro_batch: float) -> float:
-    """Gives the part of the data-parallel traffic's time that computation does not hide.
+def _on_stage(stage: Stage, card: Card, rates: Rates) -> StepTime:
+    layout, passes = stage.layout, micro_batch_seconds(stage, rates)
+    exposed = {
+        kind: _exposed_seconds(kind, sent.seconds, stage, passes.total)
+        for kind, sent in traffic(stage, card).items()
+    }
+    forward, backward = (layout.micro_batches * one for one in (passes.forward, passes.backward))
+    in_the_pipeline = forward + backward + sum(exposed.values()) - exposed.get("data", 0)
+    share, optimizer = bubble_share(layout), update_seconds(stage, rates)
+    return StepTime(
+        compute=forward + backward + optimizer,
+        communication=sum(exposed.values()),
+        bubble=in_the_pipeline * share / (1 - share),
+        forward=forward,
+        backward=backward,
+        optimizer=optimizer,
+        exposed=exposed,
+    )
 
-    Gathering hides behind the first forward pass, and reducing behind the last backward one.
-    """
+
+def _exposed_seconds(kind: Kind, seconds: float, stage: Stage, micro_batch: float) -> float:
+    """Gives what traffic that takes `seconds` by itself adds to the step."""
+    if kind == "tensor":
+        overlapped = 1.0 if stage.user_buffers else _OVERLAPPED_BY_MEGATRON
+        return seconds * (1 - overlapped * TENSOR_OVERLAP_GAIN)
+    hidden = 0.0
+    if kind == "data" and stage.settings.parallel.overlap_data:
+        hidden = _hidden_data_seconds(stage, seconds, micro_batch)
+    elif kind == "pipeline" and stage.layout.virtual_stages > 1:  # only that schedule overlaps
+        hidden = min(seconds, micro_batch * stage.layout.micro_batches)
+    return seconds - hidden * (1 - _BACKGROUND_COST)
+
+
+def _hidden_data_seconds(stage: Stage, seconds: float, micro_batch: float) -> float:
+    """Gathering hides behind the first forward pass, and reducing behind the last backward one."""
     parallel, layout = stage.settings.parallel, stage.layout
-    if not parallel.overlap_data:
-        return seconds
     window = micro_batch * (layout.interleave_group if layout.virtual_stages > 1 else 1)
     # Nothing hides the bucket that is needed first and finished last, which holds the embedding.
     bucket = min(max(parallel.bucket_size, stage.weights.vocab_matrix) / stage.parameters, 1)
-    return max(seconds - window, seconds * bucket)
+    return min(window, seconds * (1 - bucket))

@@ -19,7 +19,7 @@ from .fit import Fit, fit
 from .memory import Memory, memory
 from .ranking import Candidate, rank_layouts
 from .saving import Saving, checkpoint_bytes, checkpoints_kept, saving
-from .speed import StepTime, bubble_share, step_time
+from .speed import ERROR, StepTime, bubble_share, step_time
 from .stage import stages
 from .traffic import Kind, Traffic, traffic
 
@@ -43,6 +43,7 @@ class Estimate:
     step_seconds: float
     step: StepTime
     mfu: float
+    mfu_range: tuple[float, float]
     peak_flops: float
     run_seconds: float
     gpu_hours: float
@@ -161,6 +162,10 @@ def _estimate(settings: Settings, layout: Layout, card: Card, price: float) -> E
         step_seconds=step.total,
         step=step,
         mfu=_mfu(settings, step.total, peak),
+        mfu_range=(
+            _mfu(settings, step.total * (1 + ERROR), peak),
+            _mfu(settings, step.total * (1 - ERROR), peak),
+        ),
         peak_flops=peak,
         run_seconds=seconds,
         gpu_hours=gpu_hours,

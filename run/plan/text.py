@@ -7,7 +7,7 @@ from ..settings import Settings
 from ..text import duration, plural, si, size
 from .memory import Memory
 from .saving import COPY_RATE, DISK_RATE
-from .speed import KERNEL_EFFICIENCY
+from .speed import ERROR
 from .summary import Alternative, Estimate, Plan
 
 
@@ -87,14 +87,15 @@ def _time(plan: Plan, settings: Settings) -> Iterator[str]:
     if estimate is None:
         yield f"Time, cost and save intervals are unknown: the card has no listed {precision} peak."
         return
-    step, assumed = estimate.step, KERNEL_EFFICIENCY[precision]
-    yield f"Time and cost (estimated, with kernels assumed to reach {assumed:.0%} of the peak)"
+    step, (low, high) = estimate.step, estimate.mfu_range
+    yield f"Time and cost (estimated by a method that is within {ERROR:.0%} of five published steps)"
     yield (
         f"{estimate.step_seconds:.2f} s per step: computing {step.compute:.2f}, "
         f"communication not hidden {step.communication:.2f}, bubble {step.bubble:.2f}"
     )
     yield (
-        f"{si(settings.tokens_per_step / estimate.step_seconds)} tokens/s; MFU {estimate.mfu:.0%} "
+        f"{si(settings.tokens_per_step / estimate.step_seconds)} tokens/s; "
+        f"MFU {100 * low:.0f} to {high:.0%} "
         f"of the dense {precision} peak of {estimate.peak_flops / 1e12:,.0f} TFLOP/s"
     )
     spares = ", spares included" if settings.cluster.spares else ""
