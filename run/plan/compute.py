@@ -17,7 +17,7 @@ MEMORY_EFFICIENCY = 0.85
 # The host's time to launch a layer's kernels, forward and backward. Small layers wait for it.
 LAUNCH_SECONDS = 1.5e-3
 
-# Adam reads a gradient and updates three fp32 values. The norm, the clipping and the cast read more.
+# Adam reads a gradient and updates three fp32 values. The norm, clipping and the cast add more.
 _UPDATE_BYTES = 28 + 18
 
 
