@@ -72,7 +72,7 @@ def plan_fork(
     new sequence length, RoPE or batch is both. A stage's `recipe` gives further values.
     """
     state = read_state(source.journal)
-    if not state.workload.has_snapshots:
+    if not state.workload.uses_recipe:
         raise UserError(f"{source.root} supervises a script, which has its own saves")
     if is_there(output) and (not is_folder(output) or any(output.iterdir())):
         raise UserError(f"{output} exists. Choose a new folder.")

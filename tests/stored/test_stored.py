@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from outlast.run.pretrained.resolving import resolve_settings
+from outlast.run.saving.locating import open_checkpoint
 from support.in_process import outlast
 
 RELEASES = sorted(Path(__file__).parent.glob("version-*"))
@@ -35,5 +37,17 @@ def test_it_opens_whole(stored):
 def test_it_resumes_to_the_same_losses(stored, run):
     moved = [f"data.paths=[{stored}/data/text]", f"cluster.history={stored}/history"]
     run.start(run.directory.settings, *moved, "cluster.nodes=1", "faults=[]", "train.device=cpu")
-    expected = json.loads((stored / "expected.json").read_text())["losses"]
-    assert run.finish().losses() == pytest.approx(expected, abs=1e-4)
+    expected = json.loads((stored / "expected.json").read_text())
+    assert run.finish().losses() == pytest.approx(expected["losses"], abs=1e-4)
+    assert run.steps()[-1].get("metrics", {}) == pytest.approx(
+        expected.get("metrics", {}), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+def test_its_checkpoint_stands_alone(release, tmp_path):
+    copy = shutil.copytree(release / "run/checkpoints/step-000000012", tmp_path / "copy")
+    with open_checkpoint(copy) as opened:
+        assert (opened.settings.model.hidden, opened.settings.train.global_batch) == (8, 6)
+        assert opened.schedule.tokens(opened.step) == 832
+    assert resolve_settings("toy", [f"model.init_from={copy}"]).model.hidden == 8

@@ -30,7 +30,7 @@ from outlast.run.link import messages as rank
 from outlast.run.system.backoff import Backoff
 from outlast.run.workload import TRAINER
 from support.scripted_run import settings_for
-from support.snapshots import snapshot_bytes
+from support.snapshots import snapshot_bytes, write_as_a_rank
 from support.storage import Storage
 from support.supervising import cluster_of
 
@@ -174,10 +174,10 @@ class RunWithoutRanks:
                 replicator = self.connections.replicators[node]
                 key = wire.SnapshotKey(step, attempt, len(active), number)
                 content = snapshot_bytes(step, number, len(active), attempt)
-                slots = await replicator.buffers.provide(number, 3, len(content))
+                slots = replicator._lent[number]
                 oldest = min(slots, key=lambda slot: slot.key.step if slot.key else 0)
                 replicator.staging(number, slots.index(oldest))
-                oldest.memory[:] = content
+                write_as_a_rank(oldest.path, content)
                 staged = rank.Staged(slots.index(oldest), step, True, to_disk, 0, len(content))
                 replicator.staged(key, staged)
             for _ in active:

@@ -1,5 +1,7 @@
 """Snapshots of one small weight, without torch."""
 
+from pathlib import Path
+
 import numpy as np
 
 from outlast.run.checkpoint.snapshot import ADAM_PARTS, Block, Counters, Header, Snapshot, seal
@@ -26,3 +28,8 @@ def snapshot_bytes(step, rank=0, ranks=1, attempt=1, values_bytes=0):
             snapshot.block(part, block)[:] = values(step, part)[block.region.inside(WHOLE)]
     seal(content)
     return content
+
+
+def write_as_a_rank(path, content):
+    with Path(path).open("r+b") as file:  # which may lengthen it
+        file.write(content)

@@ -13,7 +13,7 @@ from outlast.launch.policy.snapshots import complete_sets
 from outlast.launch.protocol import AgentWarning, FetchSnapshots, SnapshotKey
 from outlast.run.checkpoint.folder import CheckpointFolder
 from outlast.run.link import messages as rank
-from support.snapshots import snapshot_bytes
+from support.snapshots import snapshot_bytes, write_as_a_rank
 
 RANKS = 4
 
@@ -86,11 +86,6 @@ def test_at_every_instant_any_node_can_be_lost(tmp_path):
         assert all(len(node.replicator.buffers.held()) == 4 for node in nodes)
 
     asyncio.run(main())
-
-
-def write_as_a_rank(path, content):
-    with Path(path).open("r+b") as file:  # which may lengthen it
-        file.write(content)
 
 
 def test_snapshots_that_grow_and_shrink_reach_the_buddy_and_the_disk_whole(tmp_path):
