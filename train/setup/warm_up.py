@@ -57,6 +57,7 @@ def _run(trainer: Trainer, chunk: Any, ddp_chunk: Any, micro: MicroBatch) -> Non
     output, reduce = trainer.forward(iter([micro]), ddp_chunk)
     if chunk.post_process:
         output, _, _ = reduce(output)
+    del reduce  # it holds the logits, which a step's backward pass frees early
     if output.requires_grad:
         torch.autograd.backward(output, torch.ones_like(output))
     chunk.set_input_tensor(None)
