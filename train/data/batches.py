@@ -130,7 +130,7 @@ class Batches:
         tokens, labels = text[..., self._queries], text[..., self._queries + 1]
         batch = [
             MicroBatch(tokens[index], labels[index], weights[index], is_padding=not real.any())
-            for index, real in enumerate(host_weights)
+            for index, real in enumerate(host_weights.numpy())
         ]
         if self._kernels == "torch":
             masks = (self._visibility(sequences[:, :-1]) for sequences in text)
