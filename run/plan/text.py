@@ -88,7 +88,7 @@ def _time(plan: Plan, settings: Settings) -> Iterator[str]:
         yield f"Time, cost and save intervals are unknown: the card has no listed {precision} peak."
         return
     step, (low, high) = estimate.step, estimate.mfu_range
-    yield f"Time and cost (estimated by a method that is within {ERROR:.0%} of five published steps)"
+    yield f"Time and cost (estimated, by a method within {ERROR:.0%} of five published steps)"
     yield (
         f"{estimate.step_seconds:.2f} s per step: computing {step.compute:.2f}, "
         f"communication not hidden {step.communication:.2f}, bubble {step.bubble:.2f}"
