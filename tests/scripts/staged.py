@@ -90,7 +90,8 @@ class WatchedWarmUp:
             self.warm_up(trainer, batches)
         self.disturbed += [name for name, now in self.state(trainer).items() if now != before[name]]
         talks = {call.name.lower() for call in seen if call.kind == "collective"}
-        self.disturbed += [name for name in talks if "send" in name or "recv" in name]
+        if trainer.settings.parallel.context == 1:  # ring attention sends within its stage
+            self.disturbed += [name for name in talks if "send" in name or "recv" in name]
 
     def state(self, trainer):
         import torch
