@@ -38,7 +38,7 @@ def eval(
 ) -> None:
     """Measure a checkpoint's loss on every token of held-out text, in any layout."""
     from ..launch.slurm.step_nodes import step_nodes
-    from ..run.evaluation.layout import check_overrides, evaluation_settings
+    from ..run.evaluation.layout import check_overrides, evaluation_settings, rounds_weights
     from ..run.evaluation.sets import given_sets, run_sets
     from ..run.saving.locating import open_checkpoint
 
@@ -60,7 +60,8 @@ def eval(
         place = Place(nodes.node, nodes.nodes, nodes.address) if nodes else Place()
         machine = inspect_machine(place.nodes, values.get("train.device") != "cpu")
         settings, device = evaluation_settings(trained, values, machine, scratch)
-        job = EvaluationJob(checkpoint.step, checkpoint.weights, sets, settings, device)
+        rounded = rounds_weights(trained, values)
+        job = EvaluationJob(checkpoint.step, checkpoint.weights, sets, settings, device, rounded)
         if place.node == 0:
             print(_describe(job), file=sys.stderr, flush=True)
         try:

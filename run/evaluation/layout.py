@@ -60,25 +60,34 @@ def evaluation_settings(
     data parallelism takes the others. With no GPU, each node runs one rank.
     """
     train = trained.train
+    device = overrides.get("train.device", "cpu" if train.device == "cpu" else "auto")
+    on_gpus = device != "cpu" and machine.gpus > 0
     values = {
         "run.dir": str(scratch),
         "train.seq_len": train.seq_len,
         "train.mask_documents": train.mask_documents,
         "train.micro_batch": 1 if train.mask_documents else train.micro_batch,
-        "train.precision": "fp32" if train.precision == "fp32" else "bf16",
+        "train.precision": "bf16" if on_gpus and train.precision != "fp32" else "fp32",
         "train.kernels": "torch" if train.kernels == "torch" else "auto",
-        "train.device": "cpu" if train.device == "cpu" else "auto",
+        "train.device": device,
         "parallel.overlap_tensor": False,
         "cluster.nodes": machine.nodes,
         **overrides,
     }
-    on_gpus = values["train.device"] != "cpu" and machine.gpus > 0
     if on_gpus and overrides.keys().isdisjoint(_SIZES):
         settings = _smallest_that_fits(trained, values, machine)
     else:
         settings = _settings(trained, values, machine.gpus if on_gpus else 1)
     _check_machine(settings, machine, on_gpus)
     return settings, "cuda" if on_gpus else "cpu"
+
+
+def rounds_weights(trained: Settings, overrides: Mapping[str, Any]) -> bool:
+    """Whether to round the master weights to bf16, as the run's own model and its export have them.
+
+    A CPU computes with them in fp32, which is exact and for most CPUs quicker.
+    """
+    return overrides.get("train.precision", trained.train.precision) != "fp32"
 
 
 def _settings(trained: Settings, values: Mapping[str, Any], devices: int) -> Settings:

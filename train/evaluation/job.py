@@ -17,3 +17,5 @@ class EvaluationJob:
     sets: list[HeldOutSet]
     settings: Settings
     device: Device
+    rounds_weights: bool
+    """Whether the weights are rounded to bf16, even if the ranks compute in fp32."""

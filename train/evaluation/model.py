@@ -25,13 +25,20 @@ class ForwardModel:
     """The trainer's model and pipeline schedule, with weights straight from a `WeightSource`."""
 
     def __init__(
-        self, settings: Settings, layout: Layout, kernels: Kernels, weights: WeightSource
+        self,
+        settings: Settings,
+        layout: Layout,
+        kernels: Kernels,
+        weights: WeightSource,
+        rounded: bool,
     ) -> None:
         self._layout, self._micro_batch = layout, settings.train.micro_batch
         config = self._config = transformer_config(settings, layout, kernels)
         chunks = build_chunks(settings, config)
         for chunk in chunks:
-            fill_weights(chunk, settings.model, weights)
+            fill_weights(
+                chunk, settings.model, weights, torch.bfloat16 if rounded else torch.float32
+            )
         self._chunks = [(Float16Module(config, c) if config.bf16 else c).eval() for c in chunks]
 
     @torch.no_grad()

@@ -27,7 +27,7 @@ def evaluate(job: EvaluationJob, store: dist.Store, rank: int) -> dict[str, floa
     join_world(store, rank, layout.ranks, device, TIMEOUT_SECONDS)
     split_world(layout, settings.run.seed, TIMEOUT_SECONDS)
     connect_groups(layout, device)
-    model = ForwardModel(settings, layout, kernels, job.weights)
+    model = ForwardModel(settings, layout, kernels, job.weights, job.rounds_weights)
     losses = {}
     for each in job.sets:
         reader = HeldOutReader(each, settings)

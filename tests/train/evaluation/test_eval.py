@@ -59,6 +59,12 @@ def by_document(window):
     return [window[start : stop + 1] for start, stop in pairwise(cuts)]
 
 
+def transformers_losses(exports, sets):
+    packages = subprocess.check_output([ROOT / "scripts/trainers-env"], text=True).strip()
+    command = [sys.executable, Path(__file__).with_name("transformers_loss.py"), sets, *exports]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": packages}))
+
+
 @pytest.fixture(scope="module")
 def theirs(trained, folder):
     """Gives a function that checks some losses against those of transformers."""
@@ -67,17 +73,17 @@ def theirs(trained, folder):
     sets["masked"] = [piece for window in sets["val"] for piece in by_document(window)]
     assert len(sets["val"][-1]) == 23
     (folder / "sets.json").write_text(json.dumps(sets))
-    in_process("export", trained.path, "--output", folder / "hf")
-    packages = subprocess.check_output([ROOT / "scripts/trainers-env"], text=True).strip()
-    script = Path(__file__).with_name("transformers_loss.py")
-    command = [sys.executable, script, folder / "hf", folder / "sets.json"]
-    losses = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": packages}))
+    for dtype in ("fp32", "bf16"):
+        in_process("export", trained.path, "--output", folder / dtype, "--dtype", dtype)
+    losses, rounded = transformers_losses([folder / "fp32", folder / "bf16"], folder / "sets.json")
+    losses |= {f"{name} in bf16": loss for name, loss in rounded.items()}
+    assert abs(losses["val in bf16"] - losses["val"]) > 1e-5
     assert abs(losses["masked"] - losses["val"]) > 1e-4
 
     def agree_with(ours, **names):
         expected = {name: losses[theirs] for name, theirs in names.items()}
         print({name: f"{abs(ours[name] - loss):.1e}" for name, loss in expected.items()})
-        assert ours == pytest.approx(expected, abs=1e-5)
+        assert ours == pytest.approx(expected, abs=2e-6)
 
     return agree_with
 
@@ -121,10 +127,14 @@ def test_the_lm_eval_example_hands_back_what_lm_eval_has_written(trained, tmp_pa
 
 
 def test_a_copied_checkpoint_in_tensor_and_pipeline_parallelism(trained, theirs, tmp_path):
+    """It is made to say that its run trained in bf16, so the default export has those weights."""
     copy = shutil.copytree(trained.directory.checkpoints.path(STEP), tmp_path / "copy")
+    described = json.loads((copy / "run.json").read_text())
+    described["settings"]["train"]["precision"] = "bf16"
+    (copy / "run.json").write_text(json.dumps(described))
     done = outlast("eval", copy, "--json", "parallel={tensor: 2, pipeline: 2, virtual_stages: 2}")
     assert "TP 2, PP 2, 2 virtual stages, DP 1" in done.stderr
-    theirs(json.loads(done.stdout)["losses"], web="web", val="val")
+    theirs(json.loads(done.stdout)["losses"], web="web in bf16", val="val in bf16")
 
 
 def test_masked_documents_in_context_and_data_parallelism(trained, theirs, folder):

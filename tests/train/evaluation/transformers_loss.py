@@ -1,4 +1,4 @@
-"""Prints the mean loss that transformers gives an export, for each named list of sequences."""
+"""Prints the mean loss that transformers gives each export, for each named list of sequences."""
 
 import json
 import sys
@@ -17,6 +17,8 @@ def mean_loss(model, sequences):
 
 
 if __name__ == "__main__":
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
-    sets = json.loads(Path(sys.argv[2]).read_text())
-    print(json.dumps({name: mean_loss(model, sequences) for name, sequences in sets.items()}))
+    sets, losses = json.loads(Path(sys.argv[1]).read_text()), []
+    for export in sys.argv[2:]:
+        model = AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+        losses.append({name: mean_loss(model, sequences) for name, sequences in sets.items()})
+    print(json.dumps(losses))
