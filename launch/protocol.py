@@ -214,7 +214,13 @@ class RankMessage(ControlMessage):
     attempt: int
     rank: int
     message: (
-        link.JournalEvent | link.Paused | link.NotFinite | link.Rejected | link.Staged | link.Done
+        link.JournalEvent
+        | link.StepParts
+        | link.Paused
+        | link.NotFinite
+        | link.Rejected
+        | link.Staged
+        | link.Done
     )
 
 

@@ -347,7 +347,9 @@ class WorkerGroup:
                 if isinstance(message.event, Step):
                     self._on_step(message.event)
                     self._has_stepped = True
-            case link.Paused() | link.NotFinite() | link.Rejected() | link.Done():
+            case (
+                link.StepParts() | link.Paused() | link.NotFinite() | link.Rejected() | link.Done()
+            ):
                 self._tell_supervisor(wire.RankMessage(self.attempt, rank, message))
 
     def _on_change(self) -> None:

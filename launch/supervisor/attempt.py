@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...run.breakdown.collector import BreakdownCollector
 from ...run.control.adjusting import needs_new_ranks
 from ...run.control.loss_monitor import LossMonitor
 from ...run.link import messages as rank
+from ...run.model.layout import Layout
 from ...run.saving.intervals import Intervals, IntervalTuner
 from ...run.schedule.in_force import operational_values
 from .. import protocol as wire
@@ -80,8 +82,18 @@ class Attempt:
         self._watchdog = ProgressWatchdog(
             services, connections, cluster.device, pool.active, learned.tuner, learned.limits
         )
+        breakdown = BreakdownCollector(
+            number, lambda: Layout.of(services.settings, self._ranks), services.journal.write
+        )
         self.events = RankEvents(
-            services, connections, pool, saves, self._watchdog, learned.tuner, learned.losses
+            services,
+            connections,
+            pool,
+            saves,
+            self._watchdog,
+            learned.tuner,
+            learned.losses,
+            breakdown,
         )
         self._ranks = len(pool.active) * services.settings.cluster.ranks_per_node
         self._intervals = self._best_intervals()
@@ -113,6 +125,7 @@ class Attempt:
             self._tend()
             await services.changes.until(self._is_over, TICK_SECONDS)
         watching.cancel()
+        self.events.breakdown.flush()
         self._versions.note_halt()
         self.noticed = services.journal.now()
         if self._script_stop and not self.events.not_finite:

@@ -2,6 +2,7 @@
 
 import math
 
+from ...run.breakdown.collector import BreakdownCollector
 from ...run.control.loss_monitor import LossMonitor
 from ...run.journal import events as ev
 from ...run.link import messages as rank
@@ -30,6 +31,7 @@ class RankEvents:
         watchdog: ProgressWatchdog,
         tuner: IntervalTuner,
         losses: LossMonitor,
+        breakdown: BreakdownCollector,
     ) -> None:
         self.restored = False
         """The ranks have loaded their state, and so can save it."""
@@ -39,6 +41,7 @@ class RankEvents:
         self.not_finite: Verdict | None = None
         """Set once a script has reported a NaN or infinite loss, in `not_finite_step`."""
         self.not_finite_step: int | None = None
+        self.breakdown = breakdown
         self._services = services
         self._connections = connections
         self._pool = pool
@@ -56,6 +59,8 @@ class RankEvents:
         match report.message:
             case rank.JournalEvent() as told:
                 self._record(told.event, told.seconds_ago)
+            case rank.StepParts() as parts:
+                self.breakdown.hear(report.rank, parts)
             case rank.Staged() as staged:
                 self._tuner.snapshot_seconds.append(staged.seconds)
             case rank.Paused() as paused:
@@ -71,6 +76,8 @@ class RankEvents:
 
     def _record(self, event: ev.AnyEvent, seconds_ago: float) -> None:
         journal = self._services.journal
+        if isinstance(event, ev.Suspended | ev.Traced):  # the step under way is not typical
+            self.breakdown.ignore_through(journal.state.step + 1)
         match event:
             case ev.Starting() if len(event.seconds) > self._phases_ended:
                 self._phases_ended = len(event.seconds)

@@ -7,6 +7,7 @@ import msgspec
 from ..settings.commands import without_arguments, without_commands
 from ..system.processes import ProcessId
 from .causes import Cause
+from .parts import COMPUTE, Part
 
 VERSION = 1
 
@@ -203,6 +204,57 @@ class Step(Event, tag="step"):
     """Set where a change of batch has made it differ from `Restored.tokens_per_step`."""
     metrics: dict[str, float | None] = {}
     """What callbacks or a script recorded, by name. None stands for NaN or infinity."""
+
+
+class Slowest(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The rank that stands out in one part of a step."""
+
+    rank: Whole
+    seconds: Real
+    usual: Real
+    """The median of the ranks in its pipeline stage."""
+
+
+class Breakdown(Event, tag="breakdown"):
+    """Where the time went in the steps that were measured since the last such event, as means."""
+
+    attempt: int
+    step: Whole
+    """The last of them."""
+    steps: Annotated[int, msgspec.Meta(ge=1, le=LARGEST)]
+    seconds: Annotated[float, msgspec.Meta(ge=1e-9, le=LARGEST)]
+    """A step's length, saves included. It comes from the hosts' clocks, not from the parts."""
+    stages: dict[Part, list[Real]]
+    """Each part's seconds in each pipeline stage. A part that took no time is left out."""
+    slowest: dict[Part, Slowest] = {}
+    """For a rank's own work, the rank furthest above its stage's median. For traffic, the rank
+    that waited longest in the group that `transfer` is of."""
+    transfer: dict[Part, Real] = {}
+    """The shortest wait of any member, in the group where that is longest. A late member does
+    not lengthen it, and a slow link does."""
+    tokens: Whole = 0
+    """The tokens in each of the steps."""
+
+    def __post_init__(self) -> None:
+        if len({len(each) for each in self.stages.values()}) > 1 or not all(self.stages.values()):
+            raise ValueError("every part needs a time for each stage")
+
+    @property
+    def by_stage(self) -> list[dict[Part, float]]:
+        rows = zip(*self.stages.values(), strict=True)
+        return [dict(zip(self.stages, row, strict=True)) for row in rows]
+
+    @property
+    def slowest_stage(self) -> int:
+        """The stage that computes longest, and so sets the pipeline's pace."""
+        work = [sum(stage.get(part, 0.0) for part in COMPUTE) for stage in self.by_stage]
+        return work.index(max(work)) if work else 0
+
+    @property
+    def parts(self) -> dict[Part, float]:
+        """The slowest stage's seconds, which are what `outlast plan` predicts."""
+        stage = self.slowest_stage
+        return {part: seconds[stage] for part, seconds in self.stages.items()}
 
 
 class Suspended(Event, tag="suspended"):
@@ -424,6 +476,7 @@ AnyEvent = (
     | Starting
     | Restored
     | Step
+    | Breakdown
     | Suspended
     | Evaluated
     | Scored

@@ -103,6 +103,17 @@ class JournalEvent(Message):
     seconds_ago: float = 0.0
 
 
+class StepParts(Message, gc=False):
+    """Where this rank's time went in a step. All ranks measure the same steps."""
+
+    step: int
+    seconds: float
+    """The step's length by the host's clock, saves included."""
+    parts: tuple[float, ...]
+    """The seconds of each of run/journal/parts.py's `PARTS`, by the device's clock."""
+    tokens: int = 0
+
+
 class Paused(Message):
     """A script's rank has come to the end of a `Tracker.pause`."""
 
@@ -216,6 +227,7 @@ FromRank = (
     | ImportsDone
     | Heartbeat
     | JournalEvent
+    | StepParts
     | Paused
     | NotFinite
     | Rejected
