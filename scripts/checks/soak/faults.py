@@ -182,7 +182,8 @@ def _damage_checkpoint(aim: Aim) -> Iterator[None]:
     if len(sound) < 2 or aim.status["state"] == "finished":
         raise NoTarget
     site.damaged.add(sound[-1])
-    path = aim.choose(sorted(checkpoints.path(sound[-1][0]).glob("*.*")))
+    folder = checkpoints.path(sound[-1][0])
+    path = aim.choose([folder / "manifest.json", *sorted(folder.glob("*.safetensors"))])
     place = aim.dice.randrange(path.stat().st_size)
     match aim.choose(["flip", "truncate", "remove"]):
         case "flip":
