@@ -71,7 +71,7 @@ class _ReadingPlanner(dcp.DefaultSavePlanner):
 
 
 def _merge(first: dict[Any, Any], other: dict[Any, Any]) -> dict[Any, Any]:
-    """Adds to `first` what only `other` has, as a pipeline's later stage does. Gives what differs."""
+    """Adds to `first` what only `other` has, such as a later stage's layers. Gives what differs."""
     differing = {}
     for key, value in other.items():
         if key not in first:

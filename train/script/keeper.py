@@ -64,7 +64,8 @@ class ScriptKeeper:
 
         stager = Stager(self._state, client, self._device)
         counters, source = restore(self._state, stager.restored, RunDirectory.of(settings), client)
-        self._state.generators.apply()
+        self._generators = Generators.now()
+        """As the last step left them."""
         self.restored_step = self._saved_step = counters.step
         self.source: RestoredFrom = source
         self._saver = Saver(settings, last_step, client, stager, counters.step)
@@ -85,7 +86,7 @@ class ScriptKeeper:
         self._updates.end_step()
         for buckets in self._buckets:
             buckets.end_step()
-        self._state.generators = Generators.now()
+        self._generators = Generators.now()
         if client.step == self.restored_step:  # an optimizer has its state only now
             self._state.encode()
 
@@ -114,6 +115,7 @@ class ScriptKeeper:
         if self._saved_step < self._client.step:
             self._client.enter("paused")  # other ranks may have more to do before they end
             self._state.peers = StorePeers(self._client.assignment)
+            self._state.earlier_generators = self._generators
             if not self._state.peers.all_have(self._client.step):
                 raise UserError("the script's ranks have ended after different steps")
             problem = self._what_is_not_finite(None, will_save=True)

@@ -56,8 +56,8 @@ class ScriptState:
     ) -> None:
         self.peers: Peers = group
         """With whom `capture` compares the replicas."""
-        self.generators = Generators.now()
-        """What `capture` stores, or what was loaded. The caller reads and sets the real ones."""
+        self.earlier_generators: Generators | None = None
+        """If set, `capture` stores these in place of the present ones."""
         self._objects = objects
         self._group = group
         self._updates = updates
@@ -73,6 +73,8 @@ class ScriptState:
     def capture(self) -> Capture:
         """Gives this rank's share. Every rank must call it."""
         tree, tensors = self.encode()
+        # These come second, since a loader's `state_dict` may draw a seed.
+        generators = self.earlier_generators or Generators.now()
         replicated = self._find_replicated(tensors)
         own, pieces = dict(tensors), {}
         for group, names in _replica_groups(tensors, replicated).items():
@@ -89,13 +91,13 @@ class ScriptState:
             None,
             {name: TensorLayout.of(tensor) for name, tensor in tensors.items()},
             replicated,
-            self.generators.others,
+            generators.others,
             [each.order for each in self._buckets],
         )
         return Capture(
             tensors=own,
             values=msgspec.to_builtins(stored) | {"tree": tree},
-            rng=self.generators.of_torch,
+            rng=generators.of_torch,
             pieces=pieces,
             at_once=own.keys() - later.keys(),
             check=partial(_require_unchanged, later, _versions(later)),
@@ -146,10 +148,10 @@ class ScriptState:
                 else:
                     shard.copy_(stored_tensor(nearest, name))
 
-        fresh = self.generators
+        fresh = Generators.now()
         self._load(nearest, fill)
         if rank >= before:  # two ranks must not draw the same numbers
-            self.generators = fresh
+            fresh.apply()
 
     def _load(
         self, snapshot: Snapshot, fill: Callable[[Stored, Mapping[str, Tensor]], None]
@@ -165,7 +167,7 @@ class ScriptState:
             fill(stored, tensors)
         self._objects.load_state_dict(decode(stored.tree, tensors.__getitem__))
         of_torch = {name: torch.from_numpy(state.copy()) for name, state in snapshot.rng.items()}
-        self.generators = Generators(of_torch, stored.generators)
+        Generators(of_torch, stored.generators).apply()
 
     def _find_replicated(self, tensors: Mapping[str, Tensor]) -> list[str]:
         if self._group.count == 1:

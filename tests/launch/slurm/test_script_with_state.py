@@ -15,7 +15,8 @@ def test_a_script_with_state_loses_no_step_to_its_time_limit_or_to_slurms_sigter
     with start_cluster(nodes=2, conf="OverTimeLimit=UNLIMITED") as cluster:
         run, settings = ClusterRun(cluster), cluster.work / "cluster.yaml"
         settings.write_text(
-            f"run: {{dir: {run.path}}}\nwandb: {{mode: disabled}}\nslurm: {{time: '2:00:00', poll_seconds: 1}}\n"
+            f"run: {{dir: {run.path}}}\nwandb: {{mode: disabled}}\n"
+            "slurm: {time: '2:00:00', poll_seconds: 1}\n"
             "checkpoint: {memory_every_steps: 0}\nrecovery: {standby: false}\n"
             "watchdog: {hang_seconds: 300}\n"
         )

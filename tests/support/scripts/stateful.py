@@ -83,6 +83,7 @@ def main(output, steps, kinds="ddp,fsdp,hsdp"):
     tracker = Tracker(state=state, resizable="RESIZABLE" in os.environ, tokens_per_step=8 * ranks)
     for step in range(tracker.restore() + 1, int(steps) + 1):
         batch = (next(loader) * (1 + torch.rand(1, generator=noise))).to(device)
+        batch += torch.rand_like(batch) / 10  # the emulated GPU's dropout draws on the CPU
         if "ddp" in models:
             models["ddp"].module[0].weight.data.mul_(0.99)
             state["average"].update_parameters(models["ddp"].module)

@@ -1,7 +1,7 @@
 """A DDP script with state: `steered.py FOLDER`. It steps until FOLDER/finish exists.
 
-Each step adds 1 to every weight. FOLDER/nan spoils one update, though not its loss, and FOLDER/slow-NODE
-slows that node.
+Each step adds 1 to every weight. FOLDER/nan spoils one update, though not its loss, and
+FOLDER/slow-NODE slows that node.
 """
 
 import sys

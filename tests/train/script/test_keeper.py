@@ -160,6 +160,19 @@ def test_an_object_with_no_saved_state_does_not_quietly_start_afresh(start):
         start(net=Holder(1)).restore()
 
 
+def test_a_state_dict_that_draws_a_seed_leaves_the_resumed_run_with_the_same_numbers(start):
+    class Loader(Holder):
+        def state_dict(self):
+            return {"value": torch.rand(1)}
+
+    (tracker := start(loader=Loader(None))).restore()
+    tracker.step(1)
+    expected = torch.rand(1)
+    AgentClient.current.keeper.finish()
+    start(loader=Loader(None)).restore()
+    assert torch.rand(1) == expected
+
+
 def test_misuse_is_explained(start):
     tracker = start(model=Holder(1))
     with pytest.raises(UserError, match=r"call tracker\.restore\(\) before"):
