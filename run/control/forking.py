@@ -73,7 +73,7 @@ def plan_fork(
     """
     state = read_state(source.journal)
     if not state.workload.uses_recipe:
-        raise UserError(f"{source.root} supervises a script, which has its own saves")
+        raise UserError(f"{source.root} supervises a script, whose run cannot be forked")
     if is_there(output) and (not is_folder(output) or any(output.iterdir())):
         raise UserError(f"{output} exists. Choose a new folder.")
     require_checkpoint(source.checkpoints, step)

@@ -92,7 +92,7 @@ def type_of(tensor: Tensor) -> TensorType:
 
 
 def piece_of(tensor: DTensor) -> Piece:
-    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[no-untyped-call]
+    (chunk,) = tensor.__create_chunk_list__()
     return Piece(tuple(tensor.shape), tuple(chunk.offsets))
 
 

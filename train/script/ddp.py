@@ -49,7 +49,7 @@ class Buckets:
         self._is_new_pass = True
         self._is_settled = False
         self._hooks = [wrapper.register_forward_pre_hook(self._note_forward)] + [
-            parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, place))  # type: ignore[no-untyped-call]
+            parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, place))
             for place, parameter in enumerate(_trained(wrapper))
         ]
 
@@ -61,7 +61,7 @@ class Buckets:
         for hook in self._hooks:
             hook.remove()
         last = _trained(self.wrapper)[self.order[-1]]
-        last.register_post_accumulate_grad_hook(lambda _: self._on_last_gradient())  # type: ignore[no-untyped-call]
+        last.register_post_accumulate_grad_hook(lambda _: self._on_last_gradient())
 
     def play_back(self, order: Sequence[int], steps: int) -> None:
         """Takes DDP through its first `steps` steps with gradients of zero. All ranks must call it.
@@ -74,7 +74,7 @@ class Buckets:
             return
         # A static graph's first step only counts the gradients, and its second notes their order.
         for _ in range(min(steps, 2 if wrapper.static_graph else 1)):
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 _backward_in_order(wrapper, [parameters[place] for place in order])
             wrapper.zero_grad()
         self.end_step()
@@ -100,8 +100,8 @@ def _backward_in_order(wrapper: DDP, parameters: Sequence[Tensor]) -> None:
     DDP has no public way to do that, so this calls the two halves of its `forward`.
     """
     start = parameters[0].new_zeros((), requires_grad=True)
-    wrapper._pre_forward(start)  # type: ignore[no-untyped-call]
-    wrapper._post_forward(_GradientsInOrder.apply(start, parameters)).backward()  # type: ignore[no-untyped-call]
+    wrapper._pre_forward(start)
+    wrapper._post_forward(_GradientsInOrder.apply(start, parameters)).backward()
 
 
 class _GradientsInOrder(torch.autograd.Function):

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from ...run.checkpoint.stored import CheckpointReader
 from ..checkpoint.capture import read_tensor, stored_tensor
@@ -33,12 +35,12 @@ def write_state(reader: CheckpointReader, folder: Path) -> None:
             others[str(rank)] = own
     state[OWN] = {"step": reader.checkpoint.manifest.step, "ranks": others}
     # With one file for all tensors, or by copying ahead, the writer would keep them in memory.
-    writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
+    writer = FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
     with warnings.catch_warnings(action="ignore"):  # that torch.distributed is not in use
-        dcp.save(state, storage_writer=writer, planner=planner, no_dist=True)
+        save(state, storage_writer=writer, planner=planner, no_dist=True)
 
 
-class _ReadingPlanner(dcp.DefaultSavePlanner):
+class _ReadingPlanner(DefaultSavePlanner):
     """Plans with stand-ins for the tensors that several ranks have stored, and reads each late."""
 
     def __init__(self, reader: CheckpointReader) -> None:

@@ -55,7 +55,7 @@ class TensorLayout(msgspec.Struct, frozen=True, array_like=True):
 
 
 def dim_order(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim)))
+    return tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim]))
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class Updates:
                 self._stepping.append(optimizer)
             before_update()
 
-        register_optimizer_step_pre_hook(torch.compiler.disable(hook))  # type: ignore[no-untyped-call]
+        register_optimizer_step_pre_hook(torch.compiler.disable(hook))
 
     def end_step(self) -> None:
         """Makes the other methods describe the optimizers that have stepped since the last call."""
