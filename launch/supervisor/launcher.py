@@ -160,6 +160,8 @@ class AttemptLauncher:
             edits=state.edits,
             evaluated_step=state.evaluated_step,
             known=self._known_device(),
+            answers=state.check_answers,
+            corrupt_devices=state.corrupt_devices,
             # NCCL chooses its transport anew in each attempt.
             measure_network=crosses_network and (cluster.device == "cuda" or not state.active),
         )

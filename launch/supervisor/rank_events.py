@@ -52,6 +52,7 @@ class RankEvents:
         self._blend_starts = {span.first_step for span in services.schedule.blends[1:]}
         self._phases_ended = -1
         self._evaluated_step = 0
+        self._checks: set[tuple[int, str]] = set()
         self._suspensions = Suspensions()
         self._script_pauses = ScriptPauses()
 
@@ -92,6 +93,9 @@ class RankEvents:
                 self._write(event)
             case ev.Evaluated() if event.step > self._evaluated_step:
                 self._evaluated_step = event.step
+                self._write(event)
+            case ev.Checked() if (event.step, event.trigger) not in self._checks:
+                self._checks.add((event.step, event.trigger))
                 self._write(event)
             case ev.FaultFired():
                 self.injected_fault = True

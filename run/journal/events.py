@@ -295,6 +295,37 @@ class Traced(Event, tag="traced"):
     error: str = ""
 
 
+class Answer(msgspec.Struct, frozen=True, array_like=True):
+    """What one device made of one piece of work, in a check for silent corruption."""
+
+    question: str
+    """A hash of all that decides the result: the work, the software and the kind of device."""
+    fingerprint: int
+    node: str
+    local_rank: int
+
+
+class Checked(Event, tag="checked"):
+    """The devices have been checked for silent corruption, with the state after `step`."""
+
+    attempt: int
+    step: Whole
+    trigger: Literal["start", "interval", "spike", "end"]
+    """A `spike` is in the step after `step`, which has not been applied yet."""
+    outcome: Literal["passed", "doubtful", "failed", "undecided"]
+    """Only `passed` vouches for the active nodes. After `doubtful` too, training goes on."""
+    seconds: Real
+    nodes: list[str] = []
+    """The culprits if it `failed`, which need not be active, and otherwise the suspects."""
+    rank: int | None = None
+    """The first rank that runs on a device of theirs that erred."""
+    evidence: list[str] = []
+    by_peers: bool = True
+    """False if some device could be compared only with its own answers."""
+    answers: list[Answer] | None = None
+    """The answers that vote in later attempts, if they have changed."""
+
+
 class Saved(Event, tag="saved"):
     """A checkpoint has been committed to disk."""
 
@@ -343,6 +374,8 @@ class FaultFired(Event, tag="fault_fired"):
     index: int
     """Its position in the `faults` setting."""
     fault: dict[str, Any]
+    device: tuple[str, int] | None = None
+    """The node and the local rank that a `corrupt` fault stays with."""
 
 
 class Notice(Event, tag="notice"):
@@ -482,6 +515,7 @@ AnyEvent = (
     | Scored
     | Norms
     | Traced
+    | Checked
     | Saved
     | Incident
     | Leaving

@@ -64,6 +64,10 @@ class RunState:
     """The full-size job that waits to take the run over."""
     pace: Pace = field(default_factory=Pace)
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
+    corrupt_devices: list[tuple[int, str, int]] = field(default_factory=list)
+    """The index, the node and the local rank of each `corrupt` fault that has happened."""
+    check_answers: list[ev.Answer] = field(default_factory=list)
+    """What devices have answered in checks for silent corruption, as far as it still counts."""
     edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
     """The changes and skips that make up the `TrainingSchedule`, in the order they were decided."""
     adjustments: dict[str, Adjustment] = field(default_factory=dict)
@@ -225,6 +229,10 @@ class RunState:
                 self.leaving = event.cause
             case ev.FaultFired():
                 self.fired_faults.append(event.fault)
+                if event.device:
+                    self.corrupt_devices.append((event.index, *event.device))
+            case ev.Checked() if event.answers is not None:
+                self.check_answers = event.answers
             case ev.Ended():
                 self.state = event.state
                 self.ended = event

@@ -98,7 +98,9 @@ class ControlClient(ABC):
         self.phase = phase
 
     def record(
-        self, event: ev.Starting | ev.Restored | ev.Step | ev.Evaluated, seconds_ago: float = 0.0
+        self,
+        event: ev.Starting | ev.Restored | ev.Step | ev.Evaluated | ev.Checked,
+        seconds_ago: float = 0.0,
     ) -> None:
         """Sends an event that all ranks know to the journal. Every rank calls it.
 

@@ -37,6 +37,7 @@ Phase = Literal[
     "saving",
     "profiling",
     "evaluating",
+    "checking",
     "script",
     "paused",
     "done",
@@ -97,6 +98,7 @@ class JournalEvent(Message):
         | ev.Evaluated
         | ev.Norms
         | ev.Traced
+        | ev.Checked
         | ev.FaultFired
         | ev.Notice
     )
@@ -265,6 +267,10 @@ class AttemptConfig(msgspec.Struct):
     measure_network: bool = False
     operational: dict[str, Any] = {}
     """Under plain torchrun, where ranks load their own settings: as in `SetOperational`."""
+    answers: list[ev.Answer] = []
+    """What devices have answered in earlier checks for silent corruption."""
+    corrupt_devices: list[tuple[int, str, int]] = []
+    """The index, the node and the local rank of each `corrupt` fault that has happened."""
 
 
 class Assignment(Message):
