@@ -80,6 +80,13 @@ def spare_script(settings: Settings, folder: Path) -> str:
     return _render("spare.sbatch", **_frozen(settings, folder))
 
 
+def tuning_script(
+    settings: Settings, options: Sequence[str], arguments: Sequence[str], folder: Path
+) -> str:
+    """Gives the script of a job that runs `outlast tune` with these arguments."""
+    return _render("tune.sbatch", options=options, arguments=arguments, **_frozen(settings, folder))
+
+
 def run_setup(commands: Sequence[str]) -> None:
     """Runs `slurm.setup` in a job whose batch script `outlast submit` did not write.
 

@@ -66,6 +66,8 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
     if settings.train.precision == "fp8":
         # Transformer Engine's own norm clears its fp8 scale with the GIL held.
         environment["NVTE_NORM_FWD_USE_CUDNN"] = "1"
+    if settings.train.norm_kernels == "cudnn":
+        environment |= {f"NVTE_NORM_{way}_USE_CUDNN": "1" for way in ("FWD", "BWD")}
     if settings.train.deterministic:
         environment |= {
             "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

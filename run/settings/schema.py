@@ -108,6 +108,8 @@ class Train(Section):
     """`auto` uses GPUs when there is one for every rank, and otherwise the CPU."""
     kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
     """`auto` uses Transformer Engine on GPUs where it is installed, except in fp32."""
+    norm_kernels: Literal["transformer_engine", "cudnn"] = "transformer_engine"
+    """Whose RMSNorm Transformer Engine runs. Under fp8, the forward pass always has cuDNN's."""
     deterministic: bool = False
     """Makes GPU runs repeat bit for bit, more slowly. CPU runs always do."""
     recompute: Literal["none", "selective", "full"] = "none"
