@@ -8,12 +8,13 @@ import typer
 
 from ..run.errors import UserError
 from ..run.system.logs import configure_logging, log
-from . import before, evaluate, follow, investigate, steer, train, weights
+from . import before, evaluate, follow, investigate, steer, train, tune, weights
 
 # The groups of `outlast --help`. Each has a module, and each command is a function in it.
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Before": [
         before.plan,
+        tune.tune,
         before.simulate,
         before.prepare,
         before.index,
