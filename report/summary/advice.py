@@ -62,7 +62,10 @@ def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
         case "suspended":
             return "Ask for a partition or QOS whose jobs are not suspended."
         case "evaluation":
-            return "Raise data.validate_every_steps, or lower data.validation_sequences."
+            return (
+                "Raise data.validate_every_steps, lower data.validation_sequences, or use a "
+                "smaller source of weight 0."
+            )
     return "Resume sooner after the run fails or loses its supervisor: run `outlast watch`."
 
 
