@@ -18,6 +18,7 @@ from .data.batches import Batches
 from .metrics import Metrics
 from .step import StepCost, StepInfo, StepResult, StepTimer, all_reduce_step
 from .trainer import Trainer
+from .watch.breakdown import BreakdownTimer
 
 
 @dataclass
@@ -31,6 +32,7 @@ class TrainingLoop:
     saver: Saver
     callbacks: Callback
     timer: StepTimer
+    breakdown: BreakdownTimer
     metrics: Metrics
 
     def run(self, restored_step: int) -> None:
@@ -45,51 +47,69 @@ class TrainingLoop:
             if result.flags.stop:
                 break
             self.callbacks.after_step(step)
+        self.breakdown.finish()
         self.saver.finish()
         self.client.enter("done")
         self.client.send(Done(self.client.step))
 
     def _train_step(self, step: StepInfo) -> StepResult:
         trainer, saver, callbacks = self.trainer, self.saver, self.callbacks
+        part = self.breakdown.part
         trainer.apply_settings(step.settings)
 
         # Data. The next step's batch is read in the background meanwhile.
         self.client.enter("data")
         began = time.perf_counter()
         samples = self.schedule.samples
-        batch = self.batches.training(samples(step.number), following=samples(step.number + 1))
+        with part("data"):
+            batch = self.batches.training(samples(step.number), following=samples(step.number + 1))
         data_seconds = time.perf_counter() - began
 
         # Forward and backward. The last step's snapshot is being copied beside them.
         self.client.enter("first_step" if step.is_first else "training")
         callbacks.before_forward(step, batch)
-        local_loss = trainer.compute_gradients(batch, partial(callbacks.extra_loss, step))
+        with self.breakdown.passes(len(batch)):
+            local_loss = trainer.compute_gradients(batch, partial(callbacks.extra_loss, step))
 
         # Update. That copy must have ended before the state changes.
-        saver.wait_for_copy()
+        with part("saving"):
+            saver.wait_for_copy()
         callbacks.before_update(step)
-        grad_norm = trainer.update(step.lr)
+        with part("optimizer"):
+            grad_norm = trainer.update(step.lr)
         local_flags = saver.local_flags(step.number)
         callbacks.after_update(step, local_flags)
 
         # Report. After the all-reduce every rank has the same result, and so decides alike.
         local_cost = StepCost(data_seconds, saver.take_blocked_seconds(), self._peak_memory())
-        loss, flags, cost, metrics = all_reduce_step(
-            local_loss, local_flags, local_cost, self.metrics
-        )
+        with part("sync"):
+            loss, flags, cost, metrics = all_reduce_step(
+                local_loss, local_flags, local_cost, self.metrics
+            )
         result = StepResult(loss / step.settings.tokens_per_step, grad_norm, flags, cost, metrics)
         callbacks.before_report(step, result)
         decision = saver.decide(step.number, flags)
-        self._report(step, result, has_snapshot=decision.to_buddy)
+        seconds = self._lap(step)
+        with part("sync"):
+            self._report(step, result, seconds, has_snapshot=decision.to_buddy)
 
         # Snapshot. It comes last, so that a step which failed a check on any rank is never saved.
         attempt = self.client.assignment.config.attempt
-        saver.save(Counters(attempt, step.number, self.schedule.position(step.number)), decision)
+        counters = Counters(attempt, step.number, self.schedule.position(step.number))
+        with part("saving"):
+            saver.save(counters, decision)
         return result
 
-    def _report(self, step: StepInfo, result: StepResult, has_snapshot: bool) -> None:
-        # Every rank has waited for the slowest in the all-reduce, so this is the slowest's time.
+    def _lap(self, step: StepInfo) -> float:
+        """Ends the step's time. Every rank has waited for the slowest, so it is the slowest's."""
+        is_typical = not (step.is_first or self.timer.was_paused)
         seconds = self.timer.lap()
+        self.breakdown.end_step(step.number, seconds, step.settings.tokens_per_step, is_typical)
+        return seconds
+
+    def _report(
+        self, step: StepInfo, result: StepResult, seconds: float, has_snapshot: bool
+    ) -> None:
         blocked = min(result.cost.save_seconds, seconds)
         tokens = step.settings.tokens_per_step
         self.client.step = step.number

@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ..run.breakdown.sampling import period
 from ..run.journal.events import Restored
 from ..run.journal.metrics import MOST_METRICS
 from ..run.link.client import ControlClient
@@ -16,6 +17,7 @@ from ..run.schedule import TrainingSchedule
 from ..run.settings import Settings
 from ..run.system.software import rank_software
 from .callbacks.base import Callback, CallbackList
+from .callbacks.delays import Delays
 from .callbacks.evaluation import Evaluator
 from .callbacks.fault_injection import FaultInjector
 from .callbacks.housekeeping import GarbageCollector, StepMarker
@@ -40,7 +42,8 @@ from .setup.timer import StartTimer
 from .setup.warm_up import warm_up
 from .step import StepTimer
 from .trainer import Trainer
-from .watch.collectives import CollectiveTracker
+from .watch.breakdown import BreakdownTimer
+from .watch.collectives import CollectiveTracker, unwatched_tracker
 
 # Each place for a metric makes the all-reduce larger, so a run without callbacks has few.
 _BUILT_IN_METRICS = 4
@@ -94,7 +97,17 @@ def train(
     start.end("compiling", device)
     handover.publish()
 
-    faults = FaultInjector(settings, client, device)
+    tracker = collectives or unwatched_tracker()
+    every = period(layout, settings.model.layers, device.type)
+    breakdown = BreakdownTimer(
+        tracker,
+        trainer.chunks[0].config,
+        layout,
+        every,
+        client.send,
+        only_when_measuring=not collectives,
+    )
+    faults = FaultInjector(settings, client, device, Delays(batches, trainer, tracker))
     stager = Stager(state, client, device, faults.during_snapshot)
     client.enter("restoring")
     counters, source = state.restore(stager.restored, client)
@@ -137,8 +150,8 @@ def train(
         *(make(trainer) for make in more_callbacks),
     ]
     saver = Saver(schedule.base, schedule.last_step, client, stager, counters.step)
-    hooks = CallbackList(callbacks)
-    loop = TrainingLoop(schedule, client, batches, trainer, saver, hooks, timer, metrics)
+    hooks = CallbackList(callbacks, timed=breakdown.part("callbacks"))
+    loop = TrainingLoop(schedule, client, batches, trainer, saver, hooks, timer, breakdown, metrics)
     loop.run(counters.step)
 
 

@@ -92,6 +92,8 @@ class StepTimer:
     """Times each step from the end of the one before, so that no time between them goes missing."""
 
     def __init__(self) -> None:
+        self.was_paused = False
+        """Whether any work has been left out since the last lap."""
         self.restart()
 
     def restart(self) -> None:
@@ -101,6 +103,7 @@ class StepTimer:
         """Gives the seconds since the last lap."""
         seconds = time.perf_counter() - self._since
         self._since += seconds
+        self.was_paused = False
         return seconds
 
     @contextmanager
@@ -109,3 +112,4 @@ class StepTimer:
         began = time.perf_counter()
         yield
         self._since += time.perf_counter() - began
+        self.was_paused = True

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from outlast.run.directory import RunDirectory
 from outlast.run.link.client import ControlClient
 from outlast.run.link.messages import SetOperational, TraceStep
+from outlast.run.model.layout import Layout
 from outlast.run.schedule import TrainingSchedule
 from outlast.train.callbacks import numerics
 from outlast.train.callbacks.base import Callback, CallbackList
@@ -22,6 +23,8 @@ from outlast.train.failures import KnownFailure
 from outlast.train.loop import TrainingLoop
 from outlast.train.metrics import Metrics
 from outlast.train.step import StepFlags, StepTimer
+from outlast.train.watch.breakdown import BreakdownTimer
+from outlast.train.watch.collectives import CollectiveTracker
 
 STEP = [
     *("around_step", "data", "first_step", "before_forward", "wait_for_copy"),
@@ -75,7 +78,9 @@ def run(rank, notes, *callbacks):
     update = rank.trainer.update
     rank.trainer.update = lambda lr: notes.calls.append("update") or update(lr)
     schedule, callbacks = TrainingSchedule(rank.settings, []), CallbackList([notes, *callbacks])
-    parts = rank.batches, rank.trainer, notes, callbacks, StepTimer()
+    config, layout = rank.trainer.chunks[0].config, Layout.of(rank.settings, 1)
+    breakdown = BreakdownTimer(CollectiveTracker(), config, layout, 1, lambda parts: None)
+    parts = rank.batches, rank.trainer, notes, callbacks, StepTimer(), breakdown
     TrainingLoop(schedule, notes, *parts, Metrics(dist.HashStore(), 1, rank.trainer.device)).run(0)
 
 

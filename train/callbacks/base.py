@@ -1,7 +1,7 @@
 """The hooks through which all but training itself attaches to the loop. Users have api.py's."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from torch import Tensor
 
@@ -63,9 +63,15 @@ class Callback:
 
 
 class CallbackList(Callback):
-    """Calls each hook on several callbacks, in the order in which they are given."""
+    """Calls each hook on several callbacks, in the order in which they are given.
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
+    `timed` encloses each hook that comes once in a step, but `around_step`.
+    """
+
+    def __init__(
+        self, callbacks: Sequence[Callback], timed: AbstractContextManager[None] | None = None
+    ) -> None:
+        self._timed = timed or nullcontext()
         self._callbacks = callbacks
 
     def before_training(self, restored_step: int) -> None:
@@ -80,8 +86,9 @@ class CallbackList(Callback):
             yield
 
     def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
-        for callback in self._callbacks:
-            callback.before_forward(step, batch)
+        with self._timed:
+            for callback in self._callbacks:
+                callback.before_forward(step, batch)
 
     def extra_loss(self, step: StepInfo, forward: ForwardPass) -> Tensor | None:
         given = (callback.extra_loss(step, forward) for callback in self._callbacks)
@@ -89,17 +96,21 @@ class CallbackList(Callback):
         return sum(terms[1:], terms[0]) if terms else None
 
     def before_update(self, step: StepInfo) -> None:
-        for callback in self._callbacks:
-            callback.before_update(step)
+        with self._timed:
+            for callback in self._callbacks:
+                callback.before_update(step)
 
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
-        for callback in self._callbacks:
-            callback.after_update(step, flags)
+        with self._timed:
+            for callback in self._callbacks:
+                callback.after_update(step, flags)
 
     def before_report(self, step: StepInfo, result: StepResult) -> None:
-        for callback in self._callbacks:
-            callback.before_report(step, result)
+        with self._timed:
+            for callback in self._callbacks:
+                callback.before_report(step, result)
 
     def after_step(self, step: StepInfo) -> None:
-        for callback in self._callbacks:
-            callback.after_step(step)
+        with self._timed:
+            for callback in self._callbacks:
+                callback.after_step(step)

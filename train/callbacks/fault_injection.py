@@ -25,6 +25,7 @@ from .. import private
 from ..data.batches import MicroBatch
 from ..step import StepInfo
 from .base import Callback
+from .delays import Delays
 
 _SO_ATTACH_FILTER = 26
 
@@ -36,7 +37,10 @@ class FaultInjector(Callback):
     it.
     """
 
-    def __init__(self, settings: Settings, client: ControlClient, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, client: ControlClient, device: torch.device, delays: Delays
+    ) -> None:
+        self._delays = delays
         self._client = client
         self._device = device
         self._pending = {
@@ -50,7 +54,7 @@ class FaultInjector(Callback):
     def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
         self._fire("step", step.number, batch)
         if self._step_delay:
-            time.sleep(self._step_delay)
+            self._delays.slow_next_pass(self._step_delay)
 
     def during_snapshot(self, step: int) -> None:
         """Runs in the snapshot's thread, when half of the state has been copied."""
@@ -97,6 +101,10 @@ class FaultInjector(Callback):
                 threading.Event().wait()
             case "slow":
                 self._step_delay = fault.seconds
+            case "slow_data":
+                self._delays.slow_data(fault.seconds)
+            case "slow_link":
+                self._delays.slow_link(fault.seconds)
             case "slow_copy":
                 self._copy_delay = fault.seconds
 

@@ -1,5 +1,6 @@
 """From sample numbers to this rank's micro-batches on its device, one step ahead."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -69,6 +70,8 @@ class Batches:
         stream: SampleSource,
         device: torch.device,
     ) -> None:
+        self.injected_delay = 0.0
+        """The seconds that the `slow_data` fault adds to each batch."""
         self._train = settings.train
         self._layout = layout
         self._kernels = kernels
@@ -90,6 +93,8 @@ class Batches:
 
     def training(self, samples: Sequence[int], following: Sequence[int] = ()) -> list[MicroBatch]:
         """Gives this rank's part of a global batch, and starts to read the `following` one."""
+        if self.injected_delay:
+            time.sleep(self.injected_delay)
         host = (self._ahead.pop(tuple(samples), None) or self._read_ahead(samples)).result()
         self._ahead = {tuple(following): self._read_ahead(following)}
         return self._to_device(*host)

@@ -13,6 +13,7 @@ import msgspec
 from torch.distributed import Store
 
 from ...run import requests
+from ...run.breakdown.collector import BreakdownCollector
 from ...run.checkpoint.snapshot import Damaged, seal
 from ...run.control.applying import EditApplier
 from ...run.control.loss_monitor import LossMonitor
@@ -39,6 +40,7 @@ from ...run.system.logs import log
 from ...run.system.outages import once_storage_answers
 from ...run.text import duration
 from ..failures import KnownFailure
+from .standalone_breakdown import StoreRelay
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 5.0
@@ -88,6 +90,9 @@ class StandaloneClient(ControlClient):
             raise UserError(answer)
         if answer is not None:
             self.receive(msg.Assignment(self._rank, os.uname().nodename, answer))
+            layout = Layout.of(self._settings, answer.ranks)
+            collector = BreakdownCollector(answer.attempt, lambda: layout, self._write)
+            self._relay = StoreRelay(self._store, self._rank, collector if self._journal else None)
             self.report_suspensions()
         return answer is not None
 
@@ -163,11 +168,15 @@ class StandaloneClient(ControlClient):
                     self._slot = mmap.mmap(self._slot_file, message.bytes)
                 self._tuner.snapshot_seconds.append(message.seconds)
                 threading.Thread(target=self._save, args=(message.step,), daemon=True).start()
+            case msg.StepParts():
+                self._relay.send(message)
             case msg.Rejected() if self._journal:
                 self._write(
                     ev.Notice("warning", self._run.checkpoints.reject(message.step, message.reason))
                 )
             case msg.JournalEvent() if self._journal:
+                if isinstance(message.event, ev.Suspended | ev.Traced):
+                    self._relay.ignore_through(self.step + 1)
                 if event := self._suspensions.for_journal(message.event, self._journal.now()):
                     self._write(event)
                 if isinstance(event, ev.Step):
@@ -276,6 +285,7 @@ class StandaloneClient(ControlClient):
     def finish(self) -> None:
         """Waits for the last save and journals the end. Raises if the run has not ended well."""
         self._retry_last_save()
+        self._relay.finish()
         if self._save_error:
             raise OSError(self._save_error)
         if self._divergence:

@@ -5,6 +5,7 @@ sends and receives. Here each operation is counted when it is queued, when the d
 and when the device begins and ends its wait for it.
 """
 
+import contextlib
 import functools
 import re
 import threading
@@ -14,7 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,15 @@ _COLLECTIVES = re.compile(
 )
 _MAX_CALLS_PER_STEP = 100_000
 _MAX_LISTED_MEMBERS = 64
+_POLL_SECONDS = 0.1
+
+
+class Waited(NamedTuple):
+    """What the device has waited for."""
+
+    group: str
+    """The description that the group was made with."""
+    to_peer: bool
 
 
 @dataclass
@@ -34,6 +44,7 @@ class _Channel:
     """The counts for one group, or for one direction with one peer."""
 
     name: str
+    kind: Waited
     members: tuple[int, ...] = ()
     enqueued: int = 0
     started: int = 0
@@ -108,6 +119,12 @@ class CollectiveTracker:
 
     def __init__(self) -> None:
         self.clock = DeviceClock()
+        self.on_wait: Callable[[Waited, float], None] = lambda waited, seconds: None
+        """It is given each wait and its seconds, once the device has passed it."""
+        self.is_resting = False
+        """While this is set, nothing is counted."""
+        self.injected_delay = 0.0
+        """The seconds that the `slow_link` fault adds to each transfer."""
         self._channels: dict[tuple[str, str, int], _Channel] = {}
         self._unawaited: weakref.WeakKeyDictionary[Any, _Operations] = weakref.WeakKeyDictionary()
         self._batch: _Operations | None = None
@@ -193,12 +210,12 @@ class CollectiveTracker:
                 name = f"{ends[0]} to {ends[1]} in {name}"
             elif group.size() <= _MAX_LISTED_MEMBERS:
                 ends = tuple(dist.get_process_group_ranks(group))
-            self._channels[key] = _Channel(name, ends)
+            self._channels[key] = _Channel(name, Waited(group.group_desc, to_peer), ends)
         return self._channels[key]
 
     def _call(self, operation: str, call: Any, group: Any, *arguments: Any, **options: Any) -> Any:
         """Counts an operation around the call that queues it."""
-        if group.size() == 1:
+        if self.is_resting or group.size() == 1:
             return call(group, *arguments, **options)
         channel = self._channel(group, operation, arguments)
         channel.operations.append(operation)
@@ -220,7 +237,7 @@ class CollectiveTracker:
             self._batch += numbered
         elif work is None:  # a synchronous NCCL call, queued on the compute stream itself
             self.clock.when_reached(functools.partial(self._await, numbered), mark=False)
-            self.clock.when_reached(functools.partial(self._complete, numbered))
+            self._end_wait(numbered)
         else:
             self._unawaited[work] = numbered
         return work
@@ -244,8 +261,13 @@ class CollectiveTracker:
         # The wait begins once the device gets there: one stuck in a matmul waits for nobody.
         self.clock.when_reached(functools.partial(self._await, numbered))
         result = call(work, *arguments, **options)
-        self.clock.when_reached(functools.partial(self._complete, numbered))
+        self._end_wait(numbered)
         return result
+
+    def _end_wait(self, numbered: _Operations) -> None:
+        if self.injected_delay:
+            time.sleep(self.injected_delay)
+        self.clock.when_reached(functools.partial(self._complete, numbered))
 
     def _await(self, numbered: _Operations, now: float) -> None:
         """Notes that the device waits for these operations.
@@ -260,8 +282,25 @@ class CollectiveTracker:
 
     def _complete(self, numbered: _Operations, now: float) -> None:
         self._waited += now - self._wait_began
+        self.on_wait(numbered[0][0].kind, now - self._wait_began)
         for channel, number in numbered:
             channel.completed = max(channel.completed, number)
+
+
+@functools.cache
+def unwatched_tracker() -> CollectiveTracker:
+    """Gives the tracker of a process that has no heartbeats, with a thread to poll its clock."""
+    tracker = CollectiveTracker()
+    tracker.install()
+
+    def poll() -> None:
+        with contextlib.suppress(RuntimeError):  # a CUDA error, which the main thread reports
+            while threading.main_thread().is_alive():
+                tracker.clock.poll()
+                time.sleep(_POLL_SECONDS)
+
+    threading.Thread(target=poll, name="device clock").start()
+    return tracker
 
 
 def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
