@@ -11,6 +11,7 @@ from ...run.directory import RunDirectory
 from ...run.journal import events as ev
 from ...run.journal.reading import read_events
 from ...run.journal.state import RunState
+from .breakdowns import Breakdowns
 from .evaluations import Evaluations
 from .interruptions import Downtime, Interruption
 from .interventions import Intervention
@@ -42,6 +43,7 @@ class Ledger:
         self.steps = StepHistory(self.sizes.totals_for)
         self.validation = Evaluations(self.steps)
         self.scores = Evaluations(self.steps)
+        self.breakdowns = Breakdowns()
         self.nodes = NodeUsage()
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
@@ -162,6 +164,10 @@ class Ledger:
                 self.state = "unfinished"
             case ev.Ended():
                 self.state = event.state
+            case ev.Launched():
+                self.breakdowns.launch(event)
+            case ev.Breakdown():
+                self.breakdowns.add(event)
             case ev.Evaluated():
                 self.validation.add(event.step, event.losses)
             case ev.Scored():

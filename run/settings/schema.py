@@ -342,6 +342,8 @@ RankFault = Literal[
     "cut_off",
     "stuck_stream",
     "slow",
+    "slow_data",
+    "slow_link",
     "slow_copy",
 ]
 NodeFault = Literal["kill_node", "freeze_node", "slow_buddy", "slow_disk"]
@@ -361,7 +363,7 @@ class Fault(Section):
     during: Literal["step", "snapshot", "restore"] = "step"
     """When a rank's fault comes: as the step starts, in its snapshot, or in a later restore."""
     seconds: PositiveAmount = 1.0
-    """For the slow kinds: the delay of each step, copy, transfer or write from that step on."""
+    """For the slow kinds: the delay of each step, batch, copy, transfer or write from then on."""
 
 
 class Settings(Section):

@@ -59,6 +59,7 @@ def _train(store_path, rank, settings, callbacks):
     store = dist.FileStore(str(store_path))
     client = StandaloneClient(settings, store, rank)
     assert client.open("cpu", None)
+    client.assignment.config.faults += range(len(settings.faults))  # delays need no supervisor
     train(settings, client, store, None, callbacks)
     client.finish()
     dist.barrier()
