@@ -13,6 +13,7 @@ from ...run.saving.intervals import Intervals
 from ...run.saving.missing import explain_lost_checkpoints
 from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
+from ...run.settings.schema import Fault
 from .. import protocol as wire
 from ..channel import Address
 from ..policy.blame import is_shared
@@ -33,7 +34,8 @@ def pending_faults(settings: Settings, state: RunState) -> list[int]:
 
     They are matched by content, so that editing the list between resumes repeats none.
     """
-    fired = Counter(repr(sorted(fault.items())) for fault in state.fired_faults)
+    defaults = {name: field.default for name, field in Fault.model_fields.items()}
+    fired = Counter(repr(sorted((defaults | fault).items())) for fault in state.fired_faults)
     pending = []
     for index, fault in enumerate(settings.faults):
         content = repr(sorted(fault.model_dump().items()))

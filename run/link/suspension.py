@@ -81,7 +81,7 @@ class Suspensions:
                 self._seconds = 0.0
             case ev.Step():
                 return self._correct_step(event, now)
-            case ev.Evaluated():
+            case ev.Evaluated() | ev.Checked():
                 return replace(event, seconds=event.seconds - self._take(event.seconds, now))
         return event
 

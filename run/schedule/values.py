@@ -52,6 +52,7 @@ OPERATIONAL = (
     "numerics.on_nan",
     "numerics.spike_ratio",
     "numerics.divergence_steps",
+    "numerics.replay_every_steps",
     "numerics.matmul_every_steps",
     "profile.steps",
     "profile.ranks",

@@ -293,6 +293,8 @@ class Numerics(Section):
     """A loss this many times the recent median, and far outside its noise, is a spike."""
     divergence_steps: Count = 500
     """The run stops when a spike lasts this many steps; 0 for never."""
+    replay_every_steps: Count | Auto = "auto"
+    """Steps between checks for silent corruption; 0 for never. `auto` costs under 0.5%."""
     matmul_every_steps: Count = 100
     """Steps between known-answer matmuls, which look for silent corruption; 0 for never."""
     norms_every_steps: Count = 0
@@ -345,6 +347,7 @@ RankFault = Literal[
     "slow_data",
     "slow_link",
     "slow_copy",
+    "corrupt",
 ]
 NodeFault = Literal["kill_node", "freeze_node", "slow_buddy", "slow_disk"]
 
@@ -360,8 +363,12 @@ class Fault(Section):
     """The rank that it happens to."""
     node: str | None = None
     """The node that it happens to."""
-    during: Literal["step", "snapshot", "restore"] = "step"
-    """When a rank's fault comes: as the step starts, in its snapshot, or in a later restore."""
+    during: Literal["step", "snapshot", "restore", "check"] = "step"
+    """When a rank's fault comes: as the step starts, or in the next snapshot, restore or check."""
+    error: Literal["bit", "small", "large"] = "bit"
+    """For `corrupt`: whether some values have their lowest bit flipped, or are 1% or far off."""
+    chance: PositiveAmount = Field(1.0, le=1)
+    """For `corrupt`: the share of micro-batches that go wrong."""
     seconds: PositiveAmount = 1.0
     """For the slow kinds: the delay of each step, batch, copy, transfer or write from then on."""
 
