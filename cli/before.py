@@ -19,40 +19,50 @@ from .output import echo, without_megatrons_warnings
 if TYPE_CHECKING:
     from ..train.prepare.job import PrepareJob, PrepareResult
 
+RatesFrom = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="Take step times from a run, or from `outlast tune`."),
+]
+
 
 def plan(
     config: Config,
     overrides: Overrides = None,
     gpu: Annotated[
-        str, typer.Option(metavar="CARD", help="h100, h200, b200, a100, and some others.")
-    ] = "h100",
+        str | None,
+        typer.Option(metavar="CARD", help="h100 (the default), h200, b200, a100, and some others."),
+    ] = None,
     gpu_memory: Annotated[
         float | None,
         typer.Option(metavar="GIB", help="Replaces the card's memory, but not its speed."),
     ] = None,
     price: Annotated[float, typer.Option(metavar="DOLLARS", help="Per GPU-hour.")] = 2.5,
     layouts: Annotated[int, typer.Option(min=1, help="How many layouts to rank.")] = 6,
+    rates_from: RatesFrom = None,
     as_json: AsJson = False,
 ) -> None:
     """Work out a run's sizes, memory, time and cost, and rank its layouts, with no GPU."""
     from ..run.data.checks import check_without_data
-    from ..run.plan.cards import check_card, find_card
+    from ..run.plan.cards import check_card
+    from ..run.plan.measured import choose_card
     from ..run.plan.summary import make_plan, own_part
     from ..run.plan.text import plan_lines
     from ..run.pretrained.resolving import resolve_settings
     from ..run.settings.kernels import check_kernels
+    from ..run.tuning.rates import read_measured
 
-    card = find_card(gpu)
     check_price(price)
+    settings = own_part(resolve_settings(config, overrides or ()))
+    measured = read_measured(rates_from, settings) if rates_from else None
+    card = choose_card(gpu, measured)
     if gpu_memory is not None:
         if not 0 < gpu_memory < math.inf:
             raise UserError(f"--gpu-memory {gpu_memory}: should be GiB above 0, such as 8")
         card = replace(card, memory_bytes=round(gpu_memory * 2**30))
-    settings = own_part(resolve_settings(config, overrides or ()))
     check_without_data(settings)
     check_kernels(settings)
     check_card(settings, card)
-    made = make_plan(settings, card, price, layouts)
+    made = make_plan(settings, card, price, layouts, measured)
     if as_json:
         print(json.dumps(asdict(made)))
     else:
@@ -85,8 +95,9 @@ def simulate(
         typer.Option(metavar="COST=SECONDS", help="Set one cost; may be repeated."),
     ] = None,
     gpu: Annotated[
-        str, typer.Option(metavar="CARD", help="For the step time, as in `plan`.")
-    ] = "h100",
+        str | None, typer.Option(metavar="CARD", help="For the step time, as in `plan`.")
+    ] = None,
+    rates_from: RatesFrom = None,
     seed: int = 1,
     price: Price = None,
     html: Html = None,
@@ -94,7 +105,7 @@ def simulate(
 ) -> None:
     """Replay failures through the real policy, and compare spares and intervals."""
     from ..launch.simulation import study
-    from ..launch.simulation.costs import measure_costs, parse_costs
+    from ..launch.simulation.costs import measure_costs, parse_costs, step_costs
     from ..launch.simulation.replay import replay
     from ..report.ledger import Ledger
     from ..report.summary.figures import build_report
@@ -102,16 +113,20 @@ def simulate(
     from ..report.summary.schema import SimulationReport
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_events
-    from ..run.plan.cards import find_card
+    from ..run.plan.measured import choose_card
+    from ..run.tuning.rates import read_measured
 
     check_price(price)
     failures = study.Failures(mttf_days, per_gpus, trace, trace_servers, days, seed)
     settings = study.load_at_any_size(config, overrides or [])
     known = parse_costs(assume or [])
+    measured = read_measured(rates_from, settings) if rates_from else None
+    if measured:
+        known = step_costs(settings, measured) | known
     if costs_from:
         events = read_events(RunDirectory.existing(costs_from).journal)
         known = measure_costs(events, costs_from) | known
-    planned = study.plan_study(settings, find_card(gpu), known, failures)
+    planned = study.plan_study(settings, choose_card(gpu, measured), known, failures, measured)
 
     outcomes = []
     for policy, scenario in planned.scenarios.items():

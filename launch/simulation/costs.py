@@ -10,6 +10,7 @@ from ...run.errors import UserError
 from ...run.journal import events as ev
 from ...run.model.layout import Layout
 from ...run.plan.cards import Card
+from ...run.plan.measured import Measured
 from ...run.plan.saving import COPY_RATE, DISK_RATE
 from ...run.plan.speed import step_time
 from ...run.saving.host_memory import snapshot_bytes
@@ -71,6 +72,12 @@ def parse_costs(assumptions: Sequence[str]) -> SourcedCosts:
             raise UserError(f"--assume {assumption}: should be seconds, such as {name}=30")
         given[name] = seconds, "given"
     return given
+
+
+def step_costs(settings: Settings, measured: Measured) -> SourcedCosts:
+    """Gives the step's time from a tuning or a run, measured or else scaled to these settings."""
+    step = measured.timing(settings, Layout.of(settings, settings.ranks))
+    return {"step": (step.seconds, step.method), "data": (0.0, "part of the step")}
 
 
 def settle_costs(

@@ -9,6 +9,7 @@ from typing import Any
 from ...run.errors import UserError
 from ...run.model.arithmetic import datasheet_peak
 from ...run.plan.cards import Card
+from ...run.plan.measured import Measured
 from ...run.pretrained.resolving import resolve_settings
 from ...run.saving.intervals import Intervals, expected_mttf
 from ...run.settings import Settings
@@ -79,7 +80,13 @@ def load_at_any_size(config: str, overrides: Sequence[str]) -> Settings:
             raise refusal from None
 
 
-def plan_study(settings: Settings, card: Card, known: SourcedCosts, failures: Failures) -> Study:
+def plan_study(
+    settings: Settings,
+    card: Card,
+    known: SourcedCosts,
+    failures: Failures,
+    measured: Measured | None = None,
+) -> Study:
     """Gives the run as configured, and with other spares and intervals, under the same faults."""
     cluster, sourced = settings.cluster, settle_costs(settings, card, known)
     costs = Costs.of(sourced)
@@ -89,14 +96,17 @@ def plan_study(settings: Settings, card: Card, known: SourcedCosts, failures: Fa
     _check_time_limit(costs, seconds)
     peak = datasheet_peak(card.name, settings.train.precision) or 0.0
     on_this_card = sourced["step"][1] == "given" or "step" not in known
+    device, peak = card.name, peak if on_this_card else 0.0
+    if measured:
+        device, peak = measured.device, measured.peak_flops
     scenario = Scenario(
         settings.model_copy(update={"faults": ()}) if mttf else settings,
         costs,
         faults,
         seconds,
         None if mttf else settings.train.steps,
-        card.name,
-        peak if on_this_card else 0.0,
+        device,
+        peak,
     )
     assumptions = {
         "failures": described,

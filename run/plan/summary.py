@@ -16,10 +16,11 @@ from ..schedule.values import with_values
 from ..settings import Settings
 from .cards import Card
 from .fit import Fit, fit
+from .measured import Measured, Source, timing
 from .memory import Memory, memory
 from .ranking import Candidate, rank_layouts
 from .saving import Saving, checkpoint_bytes, checkpoints_kept, saving
-from .speed import ERROR, StepTime, bubble_share, step_time
+from .speed import ERROR, StepTime, bubble_share
 from .stage import stages
 from .traffic import Kind, Traffic, traffic
 
@@ -41,9 +42,13 @@ class Estimate:
     """The time and cost of a run with no failures and no validation."""
 
     step_seconds: float
-    step: StepTime
+    source: Source
+    method: str
+    step: StepTime | None
+    """Its parts, in estimated proportions. None for a measured device that has no estimate."""
     mfu: float
     mfu_range: tuple[float, float]
+    """It has no width where the step was measured."""
     peak_flops: float
     run_seconds: float
     gpu_hours: float
@@ -72,6 +77,7 @@ class Alternative:
     recompute: str
     peak_memory_bytes: int
     mfu: float | None
+    source: Source | None
     overrides: list[str]
 
 
@@ -111,8 +117,13 @@ def own_part(settings: Settings) -> Settings:
     return with_values(settings, {"train.tokens": max(tokens, 1), "train.batch_ramp": []})
 
 
-def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Plan:
-    """Plans a run on `card` at `price` per GPU-hour, with up to `layouts` alternatives."""
+def make_plan(
+    settings: Settings, card: Card, price: float, layouts: int, measured: Measured | None = None
+) -> Plan:
+    """Plans a run on `card` at `price` per GPU-hour, with up to `layouts` alternatives.
+
+    With `measured`, every time comes from that, and `card` decides only the memory and traffic.
+    """
     layout, room = Layout.of(settings, settings.ranks), fit(settings, card)
     sequences = sum(size.steps * size.sequences for size in settings.train.batch_sizes())
     tokens = sequences * settings.train.seq_len
@@ -141,38 +152,46 @@ def make_plan(settings: Settings, card: Card, price: float, layouts: int) -> Pla
         host_memory=host_memory(settings),
         checkpoint_bytes=checkpoint_bytes(settings),
         checkpoints_kept=checkpoints_kept(settings),
-        estimate=_estimate(settings, layout, card, price),
+        estimate=_estimate(settings, layout, card, price, measured),
         sources=sources,
         sources_unknown=unknown,
-        layouts=[_alternative(found, card) for found in rank_layouts(settings, card, layouts)],
+        layouts=_alternatives(settings, card, layouts, measured),
     )
 
 
-def _estimate(settings: Settings, layout: Layout, card: Card, price: float) -> Estimate | None:
-    step = step_time(settings, layout, card)
-    peak = datasheet_peak(card.name, settings.train.precision)
+def _estimate(
+    settings: Settings, layout: Layout, card: Card, price: float, measured: Measured | None
+) -> Estimate | None:
+    step, peak = timing(settings, layout, card, measured), _peak(settings, card, measured)
     if not step or not peak:
         return None
     cluster, seconds = settings.cluster, 0.0
     for size in settings.train.batch_sizes():
         smaller = layout.for_batch(size.sequences, settings.train.micro_batch)
-        seconds += size.steps * (step_time(settings, smaller, card) or step).total
+        seconds += size.steps * (timing(settings, smaller, card, measured) or step).seconds
     gpu_hours = (cluster.nodes + cluster.spares) * cluster.ranks_per_node * seconds / 3600
+    error = 0 if step.source == "measured" else ERROR
     return Estimate(
-        step_seconds=step.total,
-        step=step,
-        mfu=_mfu(settings, step.total, peak),
+        step_seconds=step.seconds,
+        source=step.source,
+        method=step.method,
+        step=step.parts,
+        mfu=_mfu(settings, step.seconds, peak),
         mfu_range=(
-            _mfu(settings, step.total * (1 + ERROR), peak),
-            _mfu(settings, step.total * (1 - ERROR), peak),
+            _mfu(settings, step.seconds * (1 + error), peak),
+            _mfu(settings, step.seconds * (1 - error), peak),
         ),
         peak_flops=peak,
         run_seconds=seconds,
         gpu_hours=gpu_hours,
         price=price,
         cost=gpu_hours * price,
-        saving=saving(settings, step.total),
+        saving=saving(settings, step.seconds),
     )
+
+
+def _peak(settings: Settings, card: Card, measured: Measured | None) -> float | None:
+    return measured.peak_flops if measured else datasheet_peak(card.name, settings.train.precision)
 
 
 def _mfu(settings: Settings, step_seconds: float, peak: float) -> float:
@@ -182,16 +201,25 @@ def _mfu(settings: Settings, step_seconds: float, peak: float) -> float:
     return share
 
 
-def _alternative(found: Candidate, card: Card) -> Alternative:
-    train, seconds = found.settings.train, found.step_seconds
-    peak = datasheet_peak(card.name, train.precision)
-    share = _mfu(found.settings, seconds, peak) if seconds and peak else None
+def _alternatives(
+    settings: Settings, card: Card, count: int, measured: Measured | None
+) -> list[Alternative]:
+    found = [_alternative(one, card, measured) for one in rank_layouts(settings, card, count)]
+    return sorted(found, key=lambda one: -(one.mfu or 0)) if measured else found
+
+
+def _alternative(found: Candidate, card: Card, measured: Measured | None) -> Alternative:
+    settings, peak = found.settings, _peak(found.settings, card, measured)
+    step = timing(settings, found.layout, card, measured)
+    if step and step.source == "scaled" and not step.parts:  # FLOPs cannot tell layouts apart
+        step = None
     return Alternative(
         found.layout,
-        train.micro_batch,
-        train.recompute,
+        settings.train.micro_batch,
+        settings.train.recompute,
         found.fit.peak_bytes,
-        share,
+        _mfu(settings, step.seconds, peak) if step and peak else None,
+        step.source if step else None,
         found.overrides,
     )
 

@@ -87,21 +87,33 @@ def _time(plan: Plan, settings: Settings) -> Iterator[str]:
     if estimate is None:
         yield f"Time, cost and save intervals are unknown: the card has no listed {precision} peak."
         return
-    step, (low, high) = estimate.step, estimate.mfu_range
-    yield f"Time and cost (estimated, by a method within {ERROR:.0%} of five published steps)"
-    yield (
-        f"{estimate.step_seconds:.2f} s per step: computing {step.compute:.2f}, "
-        f"communication not hidden {step.communication:.2f}, bubble {step.bubble:.2f}"
-    )
-    yield (
-        f"{si(settings.tokens_per_step / estimate.step_seconds)} tokens/s; "
-        f"MFU {100 * low:.0f} to {high:.0%} "
-        f"of the dense {precision} peak of {estimate.peak_flops / 1e12:,.0f} TFLOP/s"
-    )
+    yield from _step(estimate, settings)
     spares = ", spares included" if settings.cluster.spares else ""
     yield (
         f"{duration(estimate.run_seconds)} without failures; {si(estimate.gpu_hours)} GPU-hours"
         f"{spares}; ${si(estimate.cost)} at ${estimate.price:.2f} each"
+    )
+
+
+def _step(estimate: Estimate, settings: Settings) -> Iterator[str]:
+    step, seconds, (low, high) = estimate.step, estimate.step_seconds, estimate.mfu_range
+    if is_estimated := estimate.source == "estimated":
+        yield f"Time and cost (estimated, by a method within {ERROR:.0%} of five published steps)"
+    else:
+        yield f"Time and cost (the step is {estimate.method}; the rest follows from it)"
+    line = f"{seconds:.2f} s per step" if is_estimated else f"{seconds:.4g} s per step"
+    if step:
+        line += "" if is_estimated else ", in estimated proportions"
+        line += (
+            f": computing {step.compute:.2f}, "
+            f"communication not hidden {step.communication:.2f}, bubble {step.bubble:.2f}"
+        )
+    yield line
+    share = f"{100 * low:.0f} to {high:.0%}" if is_estimated else f"{estimate.mfu:.1%}"
+    peak = estimate.peak_flops / 1e12
+    yield (
+        f"{si(settings.tokens_per_step / seconds)} tokens/s; MFU {share} of the dense "
+        f"{settings.train.precision} peak of {peak:,.{0 if peak >= 10 else 2}f} TFLOP/s"
     )
 
 
@@ -156,17 +168,20 @@ def _layouts(plan: Plan, settings: Settings) -> Iterator[str]:
     if not plan.layouts:
         yield "No layout fits. Use more GPUs, a larger card or a shorter train.seq_len."
         return
-    yield "Layouts that fit" + (", fastest first (estimated)" if plan.estimate else "")
+    is_measured = plan.estimate and plan.estimate.source != "estimated"
+    order = ", fastest first" + ("" if is_measured else " (estimated)")
+    yield "Layouts that fit" + (order if any(other.mfu for other in plan.layouts) else "")
     rows = [["layout", "micro-batch", "recompute", "peak", "MFU"]]
     for other in plan.layouts:
         mark = " (this one)" if _is_set(other, plan, settings) else ""
+        source = f" {other.source:>8}" if is_measured and other.source else ""
         rows.append(
             [
                 f"{other.layout}{mark}",
                 str(other.micro_batch),
                 other.recompute,
                 size(other.peak_memory_bytes),
-                f"{other.mfu:.1%}" if other.mfu else "unknown",
+                f"{other.mfu:.1%}{source}" if other.mfu else "unknown",
             ]
         )
     yield from _table(rows)

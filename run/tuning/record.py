@@ -161,7 +161,7 @@ class TuningFolder:
         write_atomically(self._owner, msgspec.json.encode(ProcessId.current()))
 
     def read(self) -> Record | None:
-        return _decode(self.record, Record) if is_there(self.record) else None
+        return read_record(self.record) if is_there(self.record) else None
 
     def write(self, record: Record) -> None:
         write_atomically(self.record, msgspec.json.encode(record))
@@ -171,6 +171,10 @@ class TuningFolder:
         names = (self.root / f"record-{number}.json" for number in itertools.count(1))
         self.fastest.unlink(missing_ok=True)
         return self.record.rename(next(name for name in names if not is_there(name)))
+
+
+def read_record(path: Path) -> Record:
+    return _decode(path, Record)
 
 
 def _next_number(parent: Path) -> Path:

@@ -55,7 +55,7 @@ class Search:
             for one in usable
             if one.changes and all(one.seconds < p.seconds + _step_noise(p, one) for p in present)
         ]
-        if not rivals:
+        if len(present) + len(rivals) < 2:
             return
         finalists = [one.changes for one in (*present, *rivals[:FINALISTS])]
         for _ in range(STARTS):  # once more than is needed, for a failure of the present settings
