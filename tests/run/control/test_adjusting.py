@@ -109,11 +109,21 @@ def test_a_teammate_can_change_the_watchdog_but_not_the_checkpoints(stopped, key
 
 
 def test_a_script_takes_only_what_watches_it_and_stays_finished(tmp_path):
-    ScriptedRun(settings_for(tmp_path), script=["train.py"]).launch().train(10).end("finished")
+    run = ScriptedRun(settings_for(tmp_path), script=["train.py"])
+    run.launch(source="script").train(10).end("finished")
     in_process("change", tmp_path, "checkpoint.keep=7", status=2)
     in_process("change", tmp_path, "watchdog.hang_seconds=99")
     state = read_state(RunDirectory(tmp_path).journal)
     assert (list(state.adjustments), state.state) == (["watchdog.hang_seconds"], "finished")
+
+
+def test_a_script_with_state_also_takes_how_it_is_saved_but_no_fork(tmp_path):
+    run = tmp_path / "run"
+    ScriptedRun(settings_for(run), script=["train.py"]).launch().train(10).save().end("finished")
+    in_process("change", run, "checkpoint.keep=7")
+    in_process("change", run, "data.validate_every_steps=7", status=2)
+    in_process("fork", run, "--at", 10, "--output", tmp_path / "fork", status=2)
+    assert list(read_state(RunDirectory(run).journal).adjustments) == ["checkpoint.keep"]
 
 
 def test_changes_that_wait_for_a_start_are_judged_in_order(tmp_path):
