@@ -87,7 +87,7 @@ def rounds_weights(trained: Settings, overrides: Mapping[str, Any]) -> bool:
 
     A CPU computes with them in fp32, which is exact and for most CPUs quicker.
     """
-    return overrides.get("train.precision", trained.train.precision) != "fp32"
+    return bool(overrides.get("train.precision", trained.train.precision) != "fp32")
 
 
 def _settings(trained: Settings, values: Mapping[str, Any], devices: int) -> Settings:
