@@ -48,6 +48,7 @@ class TrainingLoop:
                 break
             self.callbacks.after_step(step)
         self.breakdown.finish()
+        self.callbacks.after_training(self.client.step)
         self.saver.finish()
         self.client.enter("done")
         self.client.send(Done(self.client.step))
@@ -75,7 +76,8 @@ class TrainingLoop:
         with part("saving"):
             saver.wait_for_copy()
         callbacks.before_update(step)
-        with part("optimizer"):
+        before_clipping = partial(callbacks.before_clipping, step, local_loss)
+        with part("optimizer"), trainer.showing_norm(before_clipping):
             grad_norm = trainer.update(step.lr)
         local_flags = saver.local_flags(step.number)
         callbacks.after_update(step, local_flags)

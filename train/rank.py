@@ -24,6 +24,7 @@ from .callbacks.housekeeping import GarbageCollector, StepMarker
 from .callbacks.norms import NormRecorder
 from .callbacks.numerics import FiniteCheck, KnownAnswerCheck
 from .callbacks.profiling import Profiler
+from .callbacks.replay import CorruptionCheck
 from .callbacks.users import UserCallbacks, make_callbacks, stateful
 from .callbacks.z_loss import ZLossMetric
 from .checkpoint.saving import Saver
@@ -107,14 +108,16 @@ def train(
         client.send,
         only_when_measuring=not collectives,
     )
-    faults = FaultInjector(settings, client, device, Delays(batches, trainer, tracker))
+    faults = FaultInjector(settings, client, trainer, Delays(batches, trainer, tracker))
+    timer = StepTimer()
+    check = CorruptionCheck(schedule, layout, client, trainer, batches, timer, faults.during_check)
     stager = Stager(state, client, device, faults.during_snapshot)
     client.enter("restoring")
     counters, source = state.restore(stager.restored, client)
     faults.during_restore(counters.step)
     start.end("restoring", device)
 
-    client.step = counters.step
+    client.step, check.restored_from = counters.step, counters.attempt
     if peak:
         client.record(
             Restored(
@@ -132,7 +135,6 @@ def train(
             )
         )
 
-    timer = StepTimer()
     names = dist.PrefixStore(f"metrics-{config.attempt}", store)
     metrics = Metrics(names, MOST_METRICS if users else _BUILT_IN_METRICS, device)
     callbacks = [
@@ -148,6 +150,7 @@ def train(
         ZLossMetric(metrics),
         *([UserCallbacks(users, trainer, state, metrics)] if users else []),
         *(make(trainer) for make in more_callbacks),
+        check,
     ]
     saver = Saver(schedule.base, schedule.last_step, client, stager, counters.step)
     hooks = CallbackList(callbacks, timed=breakdown.part("callbacks"))

@@ -41,6 +41,10 @@ class StepFlags:
     norms_due: bool = False
     is_milestone: bool = False
     evaluation_due: bool = False
+    replay_on: bool = False
+    replay_due: bool = False
+    knew_answer: bool = False
+    wrong_answer: bool = False
 
 
 class StepCost(NamedTuple):

@@ -1,6 +1,7 @@
 """Megatron's model, DDP, distributed optimizer and pipeline schedule, put together."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -92,6 +93,19 @@ class Trainer:
             group["weight_decay"] = self.settings.optimizer.weight_decay * group["wd_mult"]
         _, grad_norm, _ = self.optimizer.step()
         return float(grad_norm)
+
+    @contextmanager
+    def showing_norm(self, show: Callable[[Tensor | float], None]) -> Iterator[None]:
+        """Has `update` call `show` with the gradients' norm, while nothing has changed yet."""
+
+        def get_grad_norm() -> Tensor | float:
+            del self.optimizer.get_grad_norm
+            norm: Tensor | float = self.optimizer.get_grad_norm()
+            show(norm)
+            return norm
+
+        self.optimizer.get_grad_norm = get_grad_norm
+        yield
 
     @torch.no_grad()
     def evaluate(self, batch: Sequence[MicroBatch]) -> Tensor:

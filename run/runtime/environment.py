@@ -46,6 +46,9 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # The static launcher holds the GIL, so a full launch queue would silence a healthy rank.
         "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
+        # Reductions that are tuned by timing add in an order that differs from node to node, which
+        # would look like corruption. Setting it from Python misses autograd's thread.
+        "TORCHINDUCTOR_DETERMINISTIC": "1",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         # NVLink SHARP's buffers cost GPU memory in every communicator.
         "NCCL_NVLS_ENABLE": "0",
@@ -73,8 +76,6 @@ def training_environment(settings: Settings, device: Device) -> dict[str, str]:
             "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
             "NCCL_ALGO": "Ring",
             "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
-            # Setting it from Python misses autograd's thread, which compiles backward kernels.
-            "TORCHINDUCTOR_DETERMINISTIC": "1",
         }
     return environment
 

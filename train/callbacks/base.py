@@ -20,12 +20,14 @@ class Callback:
                 before_forward
                 (forward, with extra_loss for each micro-batch, and backward)
                 before_update
+                before_clipping
                 (the update)
                 after_update
                 (the all-reduce)
                 before_report
                 (the report and the snapshot)
             after_step
+        after_training
 
     A hook that raises ends the attempt. One that reads a tensor's value makes the host wait for
     the GPU, and one that uses a collective must do so on every rank.
@@ -49,6 +51,9 @@ class Callback:
     def before_update(self, step: StepInfo) -> None:
         """Runs once the gradients are complete, and before they are clipped."""
 
+    def before_clipping(self, step: StepInfo, local_loss: Tensor, norm: Tensor | float) -> None:
+        """Sees this rank's share of the summed loss, and the norm of all ranks' gradients."""
+
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
         """May raise this rank's flags. If it raises an exception, no rank saves the step."""
 
@@ -61,11 +66,14 @@ class Callback:
         It must not change the weights or the optimizer's state, which a snapshot may be copying.
         """
 
+    def after_training(self, last_step: int) -> None:
+        """Runs once the ranks have finished, or have stopped as asked."""
+
 
 class CallbackList(Callback):
     """Calls each hook on several callbacks, in the order in which they are given.
 
-    `timed` encloses each hook that comes once in a step, but `around_step`.
+    `timed` encloses each hook that comes once in a step, but `around_step` and `before_clipping`.
     """
 
     def __init__(
@@ -100,6 +108,10 @@ class CallbackList(Callback):
             for callback in self._callbacks:
                 callback.before_update(step)
 
+    def before_clipping(self, step: StepInfo, local_loss: Tensor, norm: Tensor | float) -> None:
+        for callback in self._callbacks:
+            callback.before_clipping(step, local_loss, norm)
+
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
         with self._timed:
             for callback in self._callbacks:
@@ -114,3 +126,7 @@ class CallbackList(Callback):
         with self._timed:
             for callback in self._callbacks:
                 callback.after_step(step)
+
+    def after_training(self, last_step: int) -> None:
+        for callback in self._callbacks:
+            callback.after_training(last_step)

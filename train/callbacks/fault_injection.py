@@ -24,25 +24,28 @@ from ...run.settings.schema import Fault
 from .. import private
 from ..data.batches import MicroBatch
 from ..step import StepInfo
+from ..trainer import Trainer
 from .base import Callback
+from .corrupt import corrupt_device
 from .delays import Delays
 
 _SO_ATTACH_FILTER = 26
 
 
 class FaultInjector(Callback):
-    """Causes this rank's faults, each in a step, in a snapshot or in a restore.
+    """Causes this rank's faults, each in a step, a snapshot, a restore or a check.
 
     The faults are real. The journal is told of each only so that the next attempt does not repeat
     it.
     """
 
     def __init__(
-        self, settings: Settings, client: ControlClient, device: torch.device, delays: Delays
+        self, settings: Settings, client: ControlClient, trainer: Trainer, delays: Delays
     ) -> None:
         self._delays = delays
         self._client = client
-        self._device = device
+        self._device = trainer.device
+        self._trainer = trainer
         self._pending = {
             index: settings.faults[index]
             for index in client.assignment.config.faults
@@ -50,6 +53,12 @@ class FaultInjector(Callback):
         }
         self._step_delay = 0.0
         self._copy_delay = 0.0
+        self._place = client.assignment.node, client.local_rank
+        listed = dict(enumerate(settings.faults))
+        for index, node, local_rank in client.assignment.config.corrupt_devices:
+            fault = listed.get(index)
+            if (node, local_rank) == self._place and fault and fault.kind == "corrupt":
+                self._cause(fault, ())
 
     def before_forward(self, step: StepInfo, batch: Sequence[MicroBatch]) -> None:
         self._fire("step", step.number, batch)
@@ -65,13 +74,17 @@ class FaultInjector(Callback):
     def during_restore(self, step: int) -> None:
         self._fire("restore", step)
 
+    def during_check(self, step: int) -> None:
+        self._fire("check", step)
+
     def _fire(self, moment: str, step: int, batch: Sequence[MicroBatch] = ()) -> None:
         """Causes the first fault that is due. Not every step has a snapshot or a restore."""
         for index, fault in list(self._pending.items()):
             on_time = step == fault.step if moment == "step" else step >= fault.step
             if fault.during == moment and on_time:
                 del self._pending[index]
-                self._client.send(JournalEvent(FaultFired(index, fault.model_dump())))
+                place = self._place if fault.kind == "corrupt" else None
+                self._client.send(JournalEvent(FaultFired(index, fault.model_dump(), place)))
                 self._cause(fault, batch)
                 return
 
@@ -86,6 +99,8 @@ class FaultInjector(Callback):
             case "nan":
                 for micro in batch:
                     micro.weights.fill_(torch.nan)
+            case "corrupt":
+                corrupt_device(fault, self._trainer, self._place)
             case "spin":
                 collections.deque(itertools.repeat(None), maxlen=0)  # never yields the GIL
             case "wrong_collective":

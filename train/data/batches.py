@@ -99,6 +99,10 @@ class Batches:
         self._ahead = {tuple(following): self._read_ahead(following)}
         return self._to_device(*host)
 
+    def again(self, samples: Sequence[int]) -> list[MicroBatch]:
+        """Gives this rank's part of a global batch, and keeps what has been read ahead."""
+        return self._to_device(*self._read_ahead(samples).result())
+
     def any_samples(self, read: ReadSample, samples: range) -> list[MicroBatch]:
         """Gives this rank's part of other samples, padded to the run's first global batch."""
         return self._to_device(*self._read(read, samples, self._layout))

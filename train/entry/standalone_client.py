@@ -139,6 +139,7 @@ class StandaloneClient(ControlClient):
             edits=state.edits,
             evaluated_step=state.evaluated_step,
             known=None,
+            answers=state.check_answers,
             operational=operational,
         )
 

@@ -32,6 +32,7 @@ _REPLACED = [
     "data.validation_sequences=1",
     "model.init_from=null",
     "numerics.matmul_every_steps=0",
+    "numerics.replay_every_steps=0",
     "train.device=cuda",
     "train.steps=3",
     "faults=[]",
