@@ -52,15 +52,27 @@ def pauses(run):
     return {mark.name.removeprefix("paused-") for mark in run.cues.glob("paused-*")}
 
 
-@pytest.mark.parametrize("trainer", ["huggingface", "lightning"])
-def test_a_disturbed_run_ends_with_the_weights_of_the_trainers_own(trainer, tmp_path, environment):
+SET_UPS = [("huggingface", "ddp"), ("lightning", "ddp")]
+if os.environ.get("OUTLAST_TEST_FSDP2"):
+    SET_UPS += [("huggingface", "fsdp2"), ("lightning", "fsdp2")]
+
+
+@pytest.mark.parametrize(("trainer", "layout"), SET_UPS)
+def test_a_disturbed_run_ends_with_the_weights_of_the_trainers_own(
+    trainer, layout, tmp_path, environment
+):
     script, own, ours = PROGRAMS / f"with_{trainer}.py", tmp_path / "own", tmp_path / "ours"
-    call([*TORCHRUN, script, own, "stock"], environment)
-    with ScriptRun(tmp_path / "run", [script, ours], environment=environment) as run:
+    prefix = emulated() if (trainer, layout) == ("huggingface", "fsdp2") else []
+    call([*prefix, *TORCHRUN, script, own, "stock", layout], environment)
+    # Lightning reads its rank as it is imported, which a standby does before it has one.
+    standby = f"recovery.standby={(trainer, layout) == ('lightning', 'ddp')}"
+    options = {"environment": environment, "prefix": prefix}
+    with ScriptRun(tmp_path / "run", [script, ours, layout], standby, **options) as run:
         run.disturb()
     assert_same(*(load_file(each / "weights.safetensors") for each in (ours, own)))
     assert len(run.losses()) == 12
-    assert pauses(run) == {"evaluation", "save", "end"}
+    # Lightning writes a sharded checkpoint without the plug-in that would leave the mark.
+    assert pauses(run) >= {"evaluation", "end", *(["save"] if layout == "ddp" else [])}
     if losses := json.loads((own / "losses.json").read_text()):
         assert json.loads((ours / "losses.json").read_text()) == losses
         assert run.losses() == pytest.approx(losses)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
 
 from outlast.run.link.client import AgentClient
 
@@ -41,8 +42,11 @@ def in_pause(what):
 
 
 def save_weights(folder, model, losses=None):
+    weights = {
+        name: (each.full_tensor() if isinstance(each, DTensor) else each).cpu().clone()
+        for name, each in model.state_dict().items()
+    }
     if os.environ["RANK"] == "0":
         folder.mkdir(exist_ok=True)
-        weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         save_file(weights, folder / "weights.safetensors")
         (folder / "losses.json").write_text(json.dumps(losses))

@@ -1,4 +1,4 @@
-"""A user's script for Hugging Face's Trainer: `with_huggingface.py FOLDER [stock]`."""
+"""A user's script for Hugging Face's Trainer: `with_huggingface.py FOLDER [stock] [fsdp2]`."""
 
 import sys
 from pathlib import Path
@@ -31,6 +31,7 @@ def build(folder, stock=False, rows=14, stream=False, patience=None, **changes):
     """An epoch has seven batches a rank, so its last step has one and the others have two."""
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    config.attn_pdrop = 0  # which the emulated GPU lacks. The other two dropouts stay.
     config.bos_token_id = config.eos_token_id = 0
     settings = {
         "output_dir": str(folder),
@@ -61,7 +62,10 @@ def build(folder, stock=False, rows=14, stream=False, patience=None, **changes):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    trainer = build(folder, stock="stock" in sys.argv[2:], rows=28, ddp_backend="gloo")
+    options = {"ddp_backend": "gloo"}
+    if "fsdp2" in sys.argv[2:]:
+        options = {"fsdp": True, "fsdp_config": {"version": 2}}
+    trainer = build(folder, stock="stock" in sys.argv[2:], rows=28, **options)
     trainer.train()
     in_pause("end")
     losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]

@@ -1,4 +1,4 @@
-"""A user's script for Lightning: `with_lightning.py FOLDER [stock]`."""
+"""A user's script for Lightning: `with_lightning.py FOLDER [stock] [fsdp2]`."""
 
 import os
 import sys
@@ -10,6 +10,8 @@ from common import Stream, in_pause, in_step, save_weights, tokens
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
+from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -22,6 +24,10 @@ class Model(lightning.LightningModule):
         self.plateau, self.estimates = plateau, estimates
         layers = [torch.nn.Embedding(32, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 32)]
         self.layers = torch.nn.Sequential(*layers)
+
+    def configure_model(self):
+        if self.device_mesh:
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
     def loss(self, batch):
         return torch.nn.functional.cross_entropy(self.layers(batch[:, :-1]).mT, batch[:, 1:])
@@ -80,9 +86,11 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ["WORLD_SIZE"]) // devices
-    trainer, model, *loaders = build(
-        folder, "stock" in sys.argv[2:], rows=28, estimates=True, devices=devices, num_nodes=nodes
-    )
+    assert rank_zero_only.rank == int(os.environ["RANK"]), "a standby imported it with no rank"
+    options = {"rows": 28, "estimates": True, "devices": devices, "num_nodes": nodes}
+    if "fsdp2" in sys.argv[2:]:
+        options["strategy"] = "ModelParallelStrategy"
+    trainer, model, *loaders = build(folder, "stock" in sys.argv[2:], **options)
     trainer.fit(model, *loaders)
     in_pause("end")
     save_weights(folder, model)
