@@ -26,7 +26,7 @@ METHODS = {
     "memory": "Outlast, a snapshot",
     "async_save": "`async_save`",
     "disk": "Outlast, a snapshot and a checkpoint",
-    "tuned": "`async_save` with a kept stager that copies in the background",
+    "tuned": "`async_save`, tuned",
 }
 # Outlast's intervals fall on the first turn and the middle one.
 TURNS = ["disk", "none", "copy", "async_save", "memory", "none", "tuned", "none"]
