@@ -24,18 +24,22 @@ CheckpointStep = Annotated[
 
 
 def checkpoints(run: Run, as_json: AsJson = False) -> None:
-    """List a run's checkpoints and verify each. Exits with 1 if one is damaged."""
-    from ..run.checkpoint.folder import list_checkpoints
+    """List a run's checkpoints and verify each. Exits with 1 if one is damaged or spoiled."""
     from ..run.directory import RunDirectory
+    from ..run.saving.listing import list_with_coverage
 
-    checkpoints = RunDirectory.existing(run).checkpoints
-    found = list_checkpoints(checkpoints)
+    directory = RunDirectory.existing(run)
+    checkpoints, found = directory.checkpoints, list_with_coverage(directory)
     if as_json:
         print(json.dumps([vars(each) for each in found]))
     else:
         for each in found:
             verdict = f"valid, {size(each.bytes)}" if each.valid else f"DAMAGED: {each.problem}"
             marks = {
+                "SPOILED, and set aside at the next start": each.spoiled,
+                "checked": each.checked_by_peers,
+                "checked without peers": each.checked and not each.checked_by_peers,
+                "kept for a rollback": each.for_rollback,
                 "kept for good": each.kept,
                 "pinned": each.pinned,
                 "held for its job": each.held,
@@ -46,7 +50,7 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
             print("no checkpoints yet")
         if aside := len(list(checkpoints.rewound.glob("*/*"))):
             print(f"{aside} more, set aside by rewinds, lie in {checkpoints.rewound} until deleted")
-    if not all(each.valid for each in found):
+    if not all(each.valid and not each.spoiled for each in found):
         raise typer.Exit(1)
 
 

@@ -14,6 +14,7 @@ from ...run.text import duration, plural
 from ...run.workload import TRAINER, Workload
 from ..history import NodeRecord
 from .blame import left_behind
+from .corruption import break_tie, unexplained_rollbacks
 from .verdict import Interruption, PlannedRestart, Verdict
 
 _NEEDS_A_PERSON = ("user_error", "gpu_oom", "host_oom")
@@ -83,6 +84,8 @@ def decide(settings: Settings, why: Interruption, situation: Situation) -> Decis
             "on; cluster.spares or cluster.min_nodes would have let it go on by itself"
         )
         return replace(decision, action="stop", reason=reason, short_of_nodes=True)
+    if isinstance(why, Verdict) and why.check == "tie":
+        return _settle_tie(settings, why, situation)
     if decision.action == "replay" and not decision.exclude:
         active = _moved([*active, *situation.spares], why.nodes, len(active))
     elif decision.action == "restart" and decision.exclude:
@@ -172,6 +175,18 @@ def _blame(settings: Settings, verdict: Verdict, situation: Situation) -> Decisi
     return Decision(action, strike=again, reason="a second strike, but the node cannot be spared")
 
 
+def _settle_tie(settings: Settings, tie: Verdict, situation: Situation) -> Decision:
+    order = break_tie(settings, tie.nodes, situation.active, situation.spares, situation.incidents)
+    if order:
+        return Decision("replay", order, reason="another node does the same work, to break the tie")
+    return Decision(
+        "stop",
+        reason=f"a check for silent corruption cannot tell which is wrong of "
+        f"{', '.join(tie.nodes)}, and no other node can break the tie. Run it again with one more "
+        "in cluster.spares, or on other nodes. It will then undo the steps that are in doubt",
+    )
+
+
 def _replayed(situation: Situation) -> Incident | None:
     """The last incident, if it was a NaN that this attempt has met again."""
     last = situation.incidents[-1] if situation.incidents else None
@@ -227,6 +242,10 @@ def _reason_to_stop(
         return decision.reason
     if isinstance(why, Verdict) and why.final:
         return why.evidence[0]
+    if isinstance(why, Verdict) and why.check == "mismatch" and not decision.exclude:
+        times = unexplained_rollbacks(situation.incidents, situation.step) + 1
+        if times > settings.recovery.max_restarts:
+            return f"{plural(times, 'check')} failed before step {situation.step}, with no culprit"
     if why.cause in _NEEDS_A_PERSON and (often := _keeps_recurring(why, situation)):
         return f"{why.cause} {often}, which another restart would not mend"
     stalled = situation.incidents[-situation.stalls :] if situation.stalls else ()

@@ -8,7 +8,10 @@ def is_hardwares(why: Interruption) -> bool:
 
     Any other is put down to the new code, and so neither strikes a node nor counts as a failure.
     """
-    return isinstance(why, Verdict) and (why.cause == "node_lost" or why.by_health_check)
+    if not isinstance(why, Verdict):
+        return False
+    has_erred = why.check is not None and why.removes_nodes
+    return why.cause == "node_lost" or why.by_health_check or has_erred
 
 
 def going_back(why: Interruption | None, *, is_stopping: bool) -> PlannedRestart:

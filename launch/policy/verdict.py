@@ -25,6 +25,8 @@ class Verdict:
     """It may come from the network. What the pair tests find then replaces its nodes."""
     by_health_check: bool = False
     """It rests on findings, which are weighed against other nodes' before any is recorded."""
+    check: Literal["mismatch", "tie"] | None = None
+    """What a check for silent corruption found. In a tie, the nodes are only suspects."""
 
     @property
     def leaves_job(self) -> bool:

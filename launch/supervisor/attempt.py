@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from ...run.breakdown.collector import BreakdownCollector
 from ...run.control.adjusting import needs_new_ranks
 from ...run.control.loss_monitor import LossMonitor
+from ...run.journal.events import Checked
 from ...run.link import messages as rank
 from ...run.model.layout import Layout
 from ...run.saving.intervals import Intervals, IntervalTuner
 from ...run.schedule.in_force import operational_values
 from .. import protocol as wire
+from ..policy.corruption import judge_check
 from ..policy.deaths import Death, judge_ending, not_from_the_dump, read_rank_exit
 from ..policy.limits import HangLimits
 from ..policy.snapshots import CompleteSet, complete_sets
@@ -139,6 +141,8 @@ class Attempt:
 
     def judge(self) -> Interruption | None:
         """Gives what ended it, from all that is known by now. None if it finished or stopped."""
+        if check := self._mismatch:  # whatever else has happened will show in the next attempt
+            return judge_check(check, len(self._pool.active))
         if self._shutdown.job_is_ending:
             return None
         pool, all_lost = self._pool, self._connections.lost
@@ -175,6 +179,14 @@ class Attempt:
                     self._services.changes.notify_all()
             case wire.RankMessage() if self._versions.heeds(message.message):
                 self.events.hear(message)
+                if self._mismatch:
+                    self._services.changes.notify_all()
+
+    @property
+    def _mismatch(self) -> Checked | None:
+        """The check for silent corruption that this attempt has not passed, if there is one."""
+        check = self._services.state.coverage.mismatch
+        return check if check and check.attempt == self.number else None
 
     @property
     def _suspicion(self) -> Verdict | None:
@@ -195,7 +207,7 @@ class Attempt:
         self._services.changes.notify_all()
 
     def _is_over(self) -> bool:
-        if self.events.not_finite or self._shutdown.is_immediate:
+        if self.events.not_finite or self._mismatch or self._shutdown.is_immediate:
             return True
         if self._script_stop:  # each rank may save before it goes, whatever befalls the others
             return self._all_ranks_have_gone() or self._script_stop.is_overdue()
@@ -308,7 +320,7 @@ class Attempt:
             self._deaths = {}  # these ranks only lost the peers that were halted before them
         self._services.journal.ranks.clear()
         held = complete_sets({node: halt.held for node, halt in halts.items()})
-        return [each for each in held if not state.is_void(each.attempt)]
+        return [each for each in held if state.may_load(each.attempt, each.step)]
 
     async def _collect_evidence(self) -> None:
         self.kept_evidence = True

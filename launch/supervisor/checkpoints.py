@@ -73,6 +73,7 @@ class CheckpointCommitter:
         self._open: dict[wire.SnapshotSetId, _Save] = defaultdict(_Save)
         self._lost_copies: set[tuple[str, wire.SnapshotKey]] = set()
         self._failed_writes: Counter[str] = Counter()
+        self._last_commit = 0
         self._waiting = False
         """The run has said that it waits for storage, and does not say so at every try."""
         self._checkpoints_lock = asyncio.Lock()
@@ -109,6 +110,13 @@ class CheckpointCommitter:
     def pin_before(self, spike: int) -> None:
         """Keeps the last checkpoint before a loss spike, for a rewind to go back to."""
         self._start(self._pin_before(spike))
+
+    async def prune(self) -> None:
+        """Applies retention anew, if anything has been committed."""
+        if self._last_commit in self.steps:
+            self._start(self._prune(self._last_commit))
+            timeout = self._services.settings.watchdog.storage_seconds
+            await asyncio.wait(self._in_background, timeout=timeout)
 
     async def settle(self) -> None:
         """Waits for the writes and commits that are under way."""
@@ -240,7 +248,11 @@ class CheckpointCommitter:
         if events:
             for older in [name for name in self._open if name[:2] <= (step, attempt)]:
                 del self._open[older]
-            self.steps.difference_update(await in_thread(self._store.prune, step))
+            self._last_commit = step
+            await self._prune(step)
+
+    async def _prune(self, committed: int) -> None:
+        self.steps.difference_update(await in_thread(self._store.prune, committed))
 
     def _note_saved(self, saved: Saved) -> None:
         self.steps.add(saved.step)

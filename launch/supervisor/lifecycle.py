@@ -25,6 +25,7 @@ from .node_blame import apply_history
 from .nodes import NodePool
 from .previous_job import recover_previous_job
 from .requests import RequestHandler
+from .rollback import inherit_mismatch, roll_back
 from .services import Services
 from .shutdown import GracefulShutdown
 from .startup import Startup
@@ -114,12 +115,15 @@ class SupervisedRun:
     async def _train(self, past: RunState) -> Ended:
         services, shutdown, pool = self.services, self.shutdown, self._pool
         requests, checkpoints = self._requests, services.run.checkpoints
+        inherit_mismatch(services, pool, past)
         store = await recover_previous_job(services, shutdown, pool.records, past)
+        await roll_back(services)
         await requests.poll()
         await requests.operations.finish_adjustments()
         await requests.apply_edits()
         in_job = self._scheduler.job is not None
         milestones = Milestones(services, lambda: requests.rewind_waits, in_job=in_job)
+        await milestones.withdraw_spoiled()
         saved = await services.from_storage(checkpoints.steps)
         for step in saved:
             milestones.follow(step)

@@ -4,19 +4,23 @@ The hold is a file that is committed with the checkpoint, so the next supervisor
 """
 
 import asyncio
+import contextlib
+import os
 import re
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
+from ...run.checkpoint.folder import HOLD, SPOILED
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
 from ...run.system.files import is_there, write_atomically
 from ...run.system.processes import ProcessId
-from ..slurm.commands import SlurmBusy, clean_environment
+from ..slurm.commands import SlurmBusy, call, clean_environment
 from ..slurm.queue import ENDED_STATES, job_states
 from ..waiting import in_thread
 from .services import Services
@@ -75,6 +79,40 @@ class Milestones:
         for task in self._followed.values():
             task.cancel()
 
+    async def withdraw_spoiled(self) -> None:
+        """Ends the jobs of the checkpoints that a rollback has set aside. It can be repeated."""
+        services, rewound = self._services, self._services.state.rewound
+        if not rewound or rewound.spoiled_after is None or services.state.attempt > rewound.attempt:
+            return
+        for step, task in self._followed.items():
+            if step > rewound.step:
+                task.cancel()
+        pattern = f"attempt-{rewound.attempt}/step-*/{SPOILED}"
+        for mark in await in_thread(lambda: sorted(self._checkpoints.rewound.glob(pattern))):
+            step = int(mark.parent.name.split("-")[1])
+            try:
+                if await in_thread(self._end_job, step, mark):
+                    services.warn(f"the job for step {step} is void, and runs again with that step")
+            except (OSError, ValueError, UserError) as error:
+                services.warn(f"the job for the spoiled step {step} cannot be ended: {error}")
+
+    def _end_job(self, step: int, mark: Path) -> bool:
+        """Ends the command and what it has submitted, and says why in its log, if it has one."""
+        hold, log = mark.with_name(HOLD), self._services.run.milestone_log(step)
+        if not is_there(log):
+            return False
+        if is_there(hold) and (held := hold.read_bytes()):
+            if (process := msgspec.json.decode(held, type=ProcessId)).is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGTERM)
+            if jobs := _submitted(log, self._command):
+                call("scancel", *jobs)
+        # The log goes with the checkpoint, since the job will run again and write its own.
+        mark.with_name(log.name).touch(0o600)
+        mark.with_name(log.name).write_bytes(log.read_bytes() + b"outlast: " + mark.read_bytes())
+        log.unlink()
+        return True
+
     def _forget(self, step: int, task: asyncio.Task[None]) -> None:
         if self._followed.get(step) is task:
             del self._followed[step]
@@ -101,9 +139,12 @@ class Milestones:
         """Whether the step has a job to follow or to start. None starts while a rewind waits."""
         if await in_thread(self._was_cut_off, step):
             await in_thread(hold.write_bytes, b"")
-        while self._rewind_waits() and not await in_thread(self._checkpoints.holder, step):  # noqa: ASYNC110
+        while self._may_be_undone(step) and not await in_thread(self._checkpoints.holder, step):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return await in_thread(self._checkpoints.is_held, step)
+
+    def _may_be_undone(self, step: int) -> bool:
+        return self._rewind_waits() or self._services.state.coverage.is_spoiled(step)
 
     def _was_cut_off(self, step: int) -> bool:
         """Whether an earlier supervisor's command died before it could leave its status."""

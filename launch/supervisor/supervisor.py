@@ -34,6 +34,7 @@ from .planned_restarts import RestartPlanner
 from .replenishing import Replenisher
 from .requests import RequestHandler
 from .revival import NodeReviver
+from .rollback import is_injected, roll_back
 from .script import end_of_script, with_killed_script
 from .services import Services
 from .shutdown import GracefulShutdown
@@ -63,6 +64,7 @@ class Supervisor:
         self._shutdown = shutdown
         self._pool = pool
         self._requests = requests
+        self._milestones = milestones
         requests.operations.keeps_snapshots = cluster.snapshots
         self._versions = versions = requests.versions
         self._policy = RecoveryPolicy(current, services.workload, can_requeue=shutdown.can_requeue)
@@ -127,6 +129,7 @@ class Supervisor:
                 why = self._planner.with_all_evictions(why)
             decision = await self._decide(why)
             self._record(why, decision)
+            await self._roll_back()
             if decision.action in ("requeue", "stop"):
                 return await self._give_up(why, decision)
             if await self._shutdown.stops_within(decision.pause_seconds):
@@ -201,6 +204,8 @@ class Supervisor:
         """Whether the ranks have done all there is to do, and no waiting edit may add to it."""
         if isinstance(why, PlannedRestart) and not self._services.workload.stops_between_steps:
             return False  # the script has exited because it was asked to
+        if isinstance(why, Verdict) and why.check:
+            return False
         may_move = self._requests.has_edits and not self._shutdown.is_stopping
         return self._attempt.complete and self._is_at_last_step() and not may_move
 
@@ -243,7 +248,8 @@ class Supervisor:
         """Journals the incident, and carries out what was decided about the nodes."""
         attempt, pool = self._attempt, self._pool
         on_a_node = any(map(pool.records.has_injected_fault, why.nodes))
-        injected = attempt.events.injected_fault or on_a_node
+        is_corrupt = why.cause == "gpu_hardware" and is_injected(self._state, why.nodes)
+        injected = attempt.events.injected_fault or on_a_node or is_corrupt
         incident = incident_of(
             why,
             decision,
@@ -286,8 +292,21 @@ class Supervisor:
             await self._flush_to_disk()
             raise
         if self._state.rewound is not rewound:
-            self._in_memory = ()
-            self._learned = replace(self._learned, losses=self._new_loss_monitor())
+            self._forget_undone_steps()
+
+    async def _roll_back(self) -> None:
+        """Undoes the steps that a failed check has put in doubt, if there are any."""
+        if self._state.coverage.spoiled_after is None:
+            return
+        await self._flush_to_disk(wait=False)  # only snapshots that are beyond doubt are left
+        async with self._saves.paused():
+            await roll_back(self._services)
+        self._forget_undone_steps()
+        await self._milestones.withdraw_spoiled()
+
+    def _forget_undone_steps(self) -> None:
+        self._in_memory = ()
+        self._learned = replace(self._learned, losses=self._new_loss_monitor())
 
     def _new_loss_monitor(self) -> LossMonitor:
         return LossMonitor(lambda: self._services.settings.numerics)
@@ -300,6 +319,7 @@ class Supervisor:
         """Saves, and gives the end of a run that has finished or was asked to stop."""
         attempt, workload = self._attempt, self._services.workload
         await self._flush_to_disk()
+        await self._saves.prune()  # the last check may have passed since the last commit
         due = max((snapshots.step for snapshots in self._in_memory), default=0)
         if attempt.complete and workload.has_snapshots:
             due = self._state.step
@@ -316,6 +336,10 @@ class Supervisor:
                 noticed=attempt.noticed,
             )
         if attempt.complete and self._is_at_last_step():
+            coverage = self._state.coverage
+            if coverage.settled_step == self._state.step != coverage.checked_step:
+                step = coverage.checked_step or 0
+                self._services.warn(f"no passed check covers the steps after {step}")
             return ev.Ended("finished", "")
         return ev.Ended.as_asked()
 

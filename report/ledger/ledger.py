@@ -206,6 +206,8 @@ class Ledger:
                 self._interrupt(event)
             case ev.Evaluated() if self._activity is None:
                 self._spend(min(event.t, self.time.clock + event.seconds), "evaluation")
+            case ev.Checked() if self._activity is None:
+                self._spend(min(event.t, self.time.clock + event.seconds), "checking")
             case ev.Suspended() if not self._job_ended:
                 self._suspend(event)
             case ev.Ended():
@@ -328,6 +330,11 @@ class Ledger:
         self._discount_warm_up()
         self.validation.discard_after(event.step)
         self.scores.discard_after(event.step)
+        if event.spoiled_after is not None:  # the steps are a failure's cost, and nobody's choice
+            self._go_to(event.step)
+            self.steps.discard_after(event.step)
+            self.steps.head = event.step
+            return
         discarded = self.steps.discard_after(event.step)
         seconds = sum(step.productive for step in discarded)
         self.time.move(seconds, "productive", "discarded")

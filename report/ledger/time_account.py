@@ -16,6 +16,7 @@ Category = Literal[
     "saving",
     "data",
     "evaluation",
+    "checking",
     "suspended",
     "down",
 ]

@@ -18,6 +18,8 @@ _MOST_HELD_UNSAVED = 1000
 class Curves:
     """Holds back each step's figures, and releases them once a checkpoint on disk covers it.
 
+    In a run that checks for silent corruption, a check must cover that checkpoint too.
+
     A rewind, or a damaged checkpoint, can still undo released steps. If they then come out the
     same, nothing is sent. If not, the curves go on as a new branch, under names of their own.
     """
@@ -32,6 +34,8 @@ class Curves:
         self._last_validated = -1
         self._safe = 0
         """The last step that a failure can no longer undo."""
+        self._saved: set[int] = set()
+        """The checkpoints that a failed check might go back to."""
         self._released = 0
         self._branch = 1
 
@@ -60,10 +64,28 @@ class Curves:
             case ev.Ended() if event.state == "finished" or may_never_save:
                 self._safe = run.step
         through = min(self._safe, run.step)
+        if isinstance(event, ev.Step):
+            through = min(through, self._released) if self._awaits_checks(run) else through
+        else:
+            through = self._checked_up_to(through, event, run)
         # Most steps release nothing, and should not cost a search of all that are held.
         if through != self._released or not isinstance(event, ev.Step):
             self._released = through
             yield from self._release(through)
+
+    @staticmethod
+    def _awaits_checks(run: RunState) -> bool:
+        return run.coverage.settled_step is not None and run.state != "finished"
+
+    def _checked_up_to(self, safe: int, event: ev.AnyEvent, run: RunState) -> int:
+        """Gives the newest checkpoint up to `safe` that no failed check is likely to undo."""
+        if isinstance(event, ev.Rewound):
+            self._saved = {step for step in self._saved if step < event.step}
+        self._saved |= {safe, event.step} if isinstance(event, ev.Saved) else {safe}
+        limit = min(safe, run.coverage.settled_step or 0) if self._awaits_checks(run) else safe
+        through = max((step for step in self._saved if step <= limit), default=0)
+        self._saved = {step for step in self._saved if step >= through}
+        return through
 
     def _release(self, through: int) -> Iterator[Values]:
         for step in sorted(step for step in self._held if step <= through):

@@ -59,6 +59,8 @@ def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
             return _save_less(settings)
         case "data":
             return "Put the data on faster storage, or on the nodes' own disks."
+        case "checking":
+            return "Raise numerics.replay_every_steps, or set it to auto."
         case "suspended":
             return "Ask for a partition or QOS whose jobs are not suspended."
         case "evaluation":

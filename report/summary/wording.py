@@ -19,6 +19,7 @@ LABELS: dict[Category, str] = {
     "saving": "blocked on saves",
     "data": "waiting for data",
     "evaluation": "evaluation",
+    "checking": "checking",
     "suspended": "suspended",
     "down": "down",
 }
@@ -33,6 +34,7 @@ MEANINGS: dict[Category, str] = {
     "saving": "held up by snapshots, checkpoints and a script's pauses",
     "data": "held up by the next batch",
     "evaluation": "measuring the validation loss",
+    "checking": "checks for silent corruption",
     "suspended": "the job was suspended, or a rank was frozen",
     "down": "no job was running or eligible to run",
 }

@@ -31,6 +31,8 @@ from .stored import (
 PIN = "pinned"
 HOLD = "held"
 KEPT = "kept"
+# This one is in a checkpoint that a rollback has set aside, and says why.
+SPOILED = "spoiled"
 
 
 def _manifest_entry(shard: Path) -> ShardEntry:
@@ -194,8 +196,11 @@ class CheckpointFolder:
     def rewound(self) -> Path:
         return self.folder / "rewound"
 
-    def set_aside_after(self, step: int, name: str) -> Path | None:
-        """Moves later checkpoints and saves to where nothing loads or removes them."""
+    def set_aside_after(self, step: int, name: str, spoiled: str = "") -> Path | None:
+        """Moves later checkpoints and saves to where nothing loads or removes them.
+
+        `spoiled` says why they must not be used, if that is so, in a file that goes with each.
+        """
         later = [self.path(each) for each in self.steps() if each > step]
         later += [self.pending_path(*save) for save in self.pending() if save[1] > step]
         if not later:
@@ -203,6 +208,8 @@ class CheckpointFolder:
         aside = self.rewound / name
         aside.mkdir(parents=True, exist_ok=True)
         for path in later:
+            if spoiled:
+                (path / SPOILED).write_text(f"{spoiled}\n")
             taken = is_there(aside / path.name)
             path.rename(aside / (f"{path.name}-{secrets.token_hex(3)}" if taken else path.name))
         sync_folder(self.folder)
@@ -251,6 +258,14 @@ class ListedCheckpoint:
     valid: bool = False
     bytes: int = 0
     problem: str | None = None
+    checked: bool = False
+    """A passed check for silent corruption covers it."""
+    checked_by_peers: bool = False
+    """In that check, every device was compared with another."""
+    spoiled: bool = False
+    """A check has failed, and the run's next start will set it aside."""
+    for_rollback: bool = False
+    """It is kept because a failed check would go back to it."""
 
 
 def list_checkpoints(checkpoints: CheckpointFolder) -> list[ListedCheckpoint]:

@@ -79,6 +79,8 @@ def plan_fork(
     require_checkpoint(source.checkpoints, step)
     if step > state.furthest_step:
         raise UserError(f"step {step} was discarded by a rewind")
+    if state.coverage.is_spoiled(step):
+        raise UserError(f"a device may have spoiled the steps after {state.coverage.spoiled_after}")
     if recipe:
         values = stage_values(recipe, values)
     theirs = TrainingSchedule.of(source.read_settings(), state)
@@ -116,6 +118,8 @@ def plan_fork(
 
     differing = changed_settings(state.started, as_it_was) if state.started else {}
     differences = [text for key, text in differing.items() if key in values]
+    if (checked := state.coverage.checked_step) is not None and step > checked:
+        differences.append(f"No check for silent corruption covers step {step} yet.")
     if void:
         differences.append("The source's later skips are left out: their samples are cut anew.")
     if changed:

@@ -1,4 +1,4 @@
-"""Takes a run back to a checkpoint.
+"""Takes a run back to a checkpoint, as someone asks or as a failed check demands.
 
 The journal's `Rewound` event decides a rewind. Moving the later checkpoints aside follows from it.
 """
@@ -15,6 +15,7 @@ from ..journal.events import Rewound, Skipped
 from ..journal.reading import read_state
 from ..journal.state import RunState
 from ..requests import Rewind
+from ..saving.missing import explain_lost_checkpoints
 from ..schedule import TrainingSchedule
 from ..schedule.values import context_of
 
@@ -74,7 +75,41 @@ def finish_rewind(checkpoints: CheckpointFolder, state: RunState) -> Path | None
     rewound = state.rewound
     if rewound is None or state.attempt > rewound.attempt:
         return None
-    return checkpoints.set_aside_after(rewound.step, f"attempt-{rewound.attempt}")
+    spoiled = "" if rewound.spoiled_after is None else _what_is_spoiled(rewound)
+    return checkpoints.set_aside_after(rewound.step, f"attempt-{rewound.attempt}", spoiled)
+
+
+def plan_rollback(run: RunDirectory, state: RunState) -> Rewound:
+    """Gives the event that undoes the spoiled steps. It writes nothing.
+
+    Retention keeps the checkpoint that it needs. If someone has deleted that, it settles for the
+    oldest, since starting over would cost the whole run.
+    """
+    sound, first_saved = state.coverage.spoiled_after, state.coverage.first_saved
+    assert sound is not None
+    steps = run.checkpoints.steps()
+    if before := [step for step in steps if step <= sound]:
+        target = before[-1]
+    elif first_saved is None or first_saved > sound:
+        target = 0
+    elif steps:
+        target = steps[0]
+    else:
+        raise UserError(explain_lost_checkpoints(run, first_saved))
+    return Rewound(target, state.attempt, spoiled_after=sound)
+
+
+def describe_rollback(rewound: Rewound, aside: Path | None) -> str:
+    text = f"{_what_is_spoiled(rewound)}, so the run goes back to step {rewound.step}"
+    if rewound.step > (rewound.spoiled_after or 0):
+        text += ". That may be spoiled too, but the checkpoint before it is gone"
+    if aside:
+        text += f". Later checkpoints are in {aside}: discard any export or fork of them"
+    return text
+
+
+def _what_is_spoiled(rewound: Rewound) -> str:
+    return f"a device may have spoiled the steps after {rewound.spoiled_after}"
 
 
 def undo_steps_after(run: RunDirectory, sound_step: int, keep: int) -> str:

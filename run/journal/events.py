@@ -310,7 +310,7 @@ class Checked(Event, tag="checked"):
 
     attempt: int
     step: Whole
-    trigger: Literal["start", "interval", "spike", "end"]
+    trigger: Literal["start", "interval", "spike", "end", "known_answer"]
     """A `spike` is in the step after `step`, which has not been applied yet."""
     outcome: Literal["passed", "doubtful", "failed", "undecided"]
     """Only `passed` vouches for the active nodes. After `doubtful` too, training goes on."""
@@ -450,6 +450,8 @@ class Rewound(Event, tag="rewound"):
     skip: Skipped | None = None
     by: str = ""
     request: str = ""
+    spoiled_after: Whole | None = None
+    """Set if nobody asked for it: a device may have spoiled the steps after this one."""
 
 
 class Forked(Event, tag="forked"):

@@ -12,6 +12,7 @@ from ..system.processes import ProcessId
 from ..workload import Workload
 from . import events as ev
 from .causes import Cause
+from .coverage import Coverage
 from .pace import Pace
 from .recent import RecentSteps
 
@@ -68,6 +69,7 @@ class RunState:
     """The index, the node and the local rank of each `corrupt` fault that has happened."""
     check_answers: list[ev.Answer] = field(default_factory=list)
     """What devices have answered in checks for silent corruption, as far as it still counts."""
+    coverage: Coverage = field(default_factory=Coverage)
     edits: list[ev.Changed | ev.Skipped] = field(default_factory=list)
     """The changes and skips that make up the `TrainingSchedule`, in the order they were decided."""
     adjustments: dict[str, Adjustment] = field(default_factory=dict)
@@ -150,6 +152,21 @@ class RunState:
         """The folder in `jobs/` that a next job should run."""
         return max(filter(None, (self.submission, self.staged)), default=None)
 
+    @property
+    def checks_are_on(self) -> bool:
+        """Whether the ranks look for silent corruption. Earlier releases journalled no checks."""
+        numerics = self.started.settings.get("numerics", {}) if self.started else {}
+        if "replay_every_steps" not in numerics or not self.workload.uses_recipe:
+            return False
+        return any(
+            each.value if (each := self.adjustments.get(f"numerics.{key}")) else numerics.get(key)
+            for key in ("replay_every_steps", "matmul_every_steps")
+        )
+
+    def may_load(self, attempt: int, step: int) -> bool:
+        """Whether that attempt's snapshot or unfinished save of `step` may be used."""
+        return not (self.is_void(attempt) or self.coverage.is_spoiled(step))
+
     def is_void(self, attempt: int) -> bool:
         """Whether that attempt's snapshots and unfinished saves must never be loaded.
 
@@ -207,6 +224,7 @@ class RunState:
                 self.attempt = event.attempt
                 self.pids = event.pids
                 self.traces = {}
+                self.coverage.mismatch = None
                 self.active = list(event.pids)
                 self.recent.launch(event)
                 if event.on_trial:
@@ -223,6 +241,8 @@ class RunState:
                 self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
                 self.evaluated_step = min(self.evaluated_step, event.step)
                 self.software |= event.software
+                self.coverage.go_back(event.step)
+                self._follow_checks()
             case ev.Incident():
                 self._apply_incident(event)
             case ev.Leaving():
@@ -231,8 +251,11 @@ class RunState:
                 self.fired_faults.append(event.fault)
                 if event.device:
                     self.corrupt_devices.append((event.index, *event.device))
-            case ev.Checked() if event.answers is not None:
-                self.check_answers = event.answers
+            case ev.Checked():
+                if event.answers is not None:
+                    self.check_answers = event.answers
+                usable = {*self.active, *(self.agents.keys() - self.excluded - self.released)}
+                self.coverage.check(event, self.active, usable)
             case ev.Ended():
                 self.state = event.state
                 self.ended = event
@@ -242,6 +265,7 @@ class RunState:
             case ev.Saved() if event.step >= self.saved_step:
                 self.saved_step = event.step
                 self.saved = event
+                self.coverage.first_saved = self.coverage.first_saved or event.step
             case ev.Evaluated():
                 self.evaluated_step = event.step
             case ev.Norms():
@@ -261,6 +285,7 @@ class RunState:
             case ev.Rewound():
                 self._go_to(event.step)
                 self.rewound = event
+                self.coverage.rewind(event)
                 if event.skip:
                     self.edits.append(event.skip)
                 self._note_granted(event)
@@ -268,6 +293,7 @@ class RunState:
                 self._go_to(event.step)
                 self.edits = list(event.edits)
                 self.forked_at = event.step
+                self.coverage.first_saved = event.step
             case ev.Answered():
                 self.answers[event.request] = event
                 self.answers = dict(list(self.answers.items())[-_KEPT_ANSWERS:])
@@ -312,6 +338,14 @@ class RunState:
         }
         self.settings_revision += 1
         self._note_granted(event)
+        if self.state == "training":
+            self._follow_checks()
+
+    def _follow_checks(self) -> None:
+        if self.checks_are_on:
+            self.coverage.begin(self.active, self.step)
+        else:
+            self.coverage.pause()
 
     def _drop_overridden(self, settings: dict[str, Any]) -> None:
         """Ends the adjustment of each key that the user has since edited in their own settings."""

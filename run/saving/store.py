@@ -63,6 +63,8 @@ class CheckpointStore:
         self._rewound = journal.state.rewound
         self._kept_as_of = self._changes_of_keeping()
         self._device = self._run.root.stat().st_dev
+        self._sound_steps = journal.state.coverage.sound_steps()
+        """Those of the coverage, as far as the journal is known to be durable."""
 
     @property
     def _policy(self) -> Checkpoint:
@@ -108,7 +110,7 @@ class CheckpointStore:
         self._require_mounted()
         if self._journal.is_superseded():
             return []
-        if self._journal.state.is_void(attempt):
+        if not self._journal.state.may_load(attempt, step):
             checkpoints.discard(attempt, step)
             return []
         if not checkpoints.is_complete(attempt, step):
@@ -130,7 +132,14 @@ class CheckpointStore:
         for asked in requests.waiting(self._run):
             if isinstance(asked.request, requests.Rewind):  # the newer ones are about to go
                 spared |= {step for step in self._checkpoints.steps() if step <= asked.request.step}
-        return self._checkpoints.prune(self._policy, just_committed, spared)
+        return self._checkpoints.prune(self._policy, just_committed, spared | self._for_rollbacks())
+
+    def _for_rollbacks(self) -> set[int]:
+        """Gives the checkpoints that a failed check for silent corruption would go back to."""
+        sound = self._journal.state.coverage.sound_steps()
+        if sound != self._sound_steps and self._journal.sync():
+            self._sound_steps = sound
+        return newest_up_to(self._checkpoints.steps(), sound | self._sound_steps)
 
     def pin_before(self, spike: int) -> list[ev.AnyEvent]:
         """Keeps the last checkpoint before a loss spike, for a rewind to go back to."""
@@ -238,7 +247,7 @@ class CheckpointStore:
             (attempt, step)
             for attempt, step in self._checkpoints.pending()
             if step < before
-            and not self._journal.state.is_void(attempt)
+            and self._journal.state.may_load(attempt, step)
             and self._checkpoints.is_complete(attempt, step)
         ]
         return sorted(saves, key=lambda save: (save[1], save[0]))
@@ -280,6 +289,11 @@ class CheckpointStore:
             for step in last_attempts
             if past.step < step.step <= saved and not past.is_void(step.attempt)
         ]
+
+
+def newest_up_to(steps: Collection[int], limits: Iterable[int]) -> set[int]:
+    """Gives the newest of the steps up to each limit, for those limits that have one."""
+    return {max((step for step in steps if step <= limit), default=0) for limit in limits} - {0}
 
 
 def _kept_by_history(events: Iterable[ev.AnyEvent], steps: Collection[int]) -> set[int]:

@@ -19,6 +19,7 @@ from outlast.run.system.processes import ProcessId
 from support.snapshots import snapshot_bytes
 
 STEP_SECONDS = 0.2
+CHECK_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 0.5
 _requests = msgspec.json.Decoder(wire.ToAgent)
 _shard = functools.cache(snapshot_bytes)
@@ -360,22 +361,56 @@ class MemoryRanks:
         world, attempt = self._world, self.config.attempt
         await asyncio.sleep(world.delay(0.1))
         lineage = self._restore()
+        await self._check("start")
         usual = STEP_SECONDS * world.slowdown(self.config.ranks)
         while self._step < self._last_step():
             await asyncio.sleep(seconds := usual * world.random.uniform(0.9, 1.1))
             self._move_to(self._step + 1)
             lineage = world.lineages[self._step, attempt] = (*lineage, attempt)
+            if world.erring(agent.node for agent in self.agents):
+                world.spoiled.add((self._step, attempt))
             for agent in self.agents:
                 agent.report(ev.Step(attempt, self._step, 1.0, seconds))
             is_last = self._must_stop or self._step == self._last_step()
             await self._take_snapshot(is_last)
             if is_last:
+                await self._check("end")
                 break
+            if world.checks and self._step % world.settings.numerics.replay_every_steps == 0:
+                await self._check("interval")
         self.is_done = True
         self._phase = "done"
         for agent in self.agents:
             for rank in agent.own_ranks:
                 agent.tell(wire.RankMessage(attempt, rank, link.Done(self._step)))
+
+    async def _check(self, trigger):
+        """Compares the nodes, which are all replicas. After a mismatch it waits to be ended.
+
+        Two cannot outvote each other, until another node has done the same work.
+        """
+        world, nodes = self._world, sorted(agent.node for agent in self.agents)
+        if not world.checks:
+            return
+        self._phase = "checking"
+        world.observe("checking")
+        await asyncio.sleep(CHECK_SECONDS)
+        tied = {answer.node: answer.fingerprint for answer in self.config.answers}
+        votes = tied | dict.fromkeys(nodes, 0) | dict.fromkeys(world.erring(nodes), 1)
+        wrong = [node for node, vote in votes.items() if vote]
+        check = ev.Checked(self.config.attempt, self._step, trigger, "passed", CHECK_SECONDS)
+        check.answers = []
+        if wrong and len(votes) > 2 * len(wrong):
+            check.outcome, check.nodes = "failed", wrong
+        elif wrong:
+            check.outcome, check.nodes = "undecided", sorted(votes)
+            check.answers = [ev.Answer("", vote, node, 0) for node, vote in votes.items()]
+        check.evidence = [f"{node} differs" for node in check.nodes]
+        for agent in self.agents:
+            agent.report(check)
+        if wrong:
+            await asyncio.Event().wait()
+        self._phase = "training"
 
     def _restore(self):
         """Loads what the supervisor has named, which must be there. Gives the state's lineage."""

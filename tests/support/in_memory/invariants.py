@@ -68,12 +68,13 @@ def _only_faults_count_as_failures(world, life):
     attempts = {each.attempt for each in _of(life.events, ev.Launched)}
     incidents = [each for each in _of(life.events, ev.Incident) if each.attempt in attempts]
     failures = [each for each in incidents if not each.planned and each.cause != "storage"]
+    failures = [each for each in failures if not (world.corrupt and each.cause == "gpu_hardware")]
     assert len(failures) <= len(life.faults)
     assert {each.suspect for each in failures} <= {None, *life.faults}
 
 
 def _only_failed_nodes_are_held_to_account(world, events):
-    failed = {node for life in world.lives for node in life.faults}
+    failed = {node for life in world.lives for node in life.faults} | set(world.corrupt)
     evicted = {node for life in world.lives for node in life.evicted}
     swaps = [request for request, _ in world.asked.values() if isinstance(request, requests.Swap)]
     excluded = {each.node for each in _of(events, ev.NodeExcluded)}

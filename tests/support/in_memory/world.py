@@ -39,7 +39,7 @@ _SETTINGS = f"""
     train.steps={STEPS} train.global_batch=12 train.micro_batch=1
     checkpoint.every_steps=6 checkpoint.memory_every_steps=1 recovery.max_restarts=20
     watchdog.node_seconds=1.5 watchdog.hang_seconds=2 watchdog.startup_seconds=4
-    watchdog.storage_seconds=30 slurm.save_seconds=2
+    watchdog.storage_seconds=30 slurm.save_seconds=2 numerics.matmul_every_steps=0
 """
 # As in Slurm, SIGKILL follows SIGTERM.
 _GRACE_SECONDS = 30.0
@@ -109,12 +109,20 @@ class World:
         """Each request that was left, by name, with how many steps had been made by then."""
         self.lineages = {}
         """By a state's step and attempt, the attempt that made each of the steps in it."""
+        self.corrupt = {}
+        """The nodes that compute wrongly, each with the chance that a step or a check shows it."""
+        self.spoiled = set()
+        """The step and the attempt of each step that such a node got wrong."""
+        self.keeps_nodes = False
+        """Whether every supervisor has the same nodes, as on a laptop."""
         self.errors = []
         """The exceptions that reached the loop, or that an agent raised."""
         self.import_error = None
         """What new code raises as the agents preload it."""
         self._freezes = freezes
         self._overrides = overrides
+        self.checks = any(each.startswith("numerics.replay_every_steps") for each in overrides)
+        """Whether the ranks check for silent corruption, which only some tests ask for."""
         self.slowdown = lambda ranks: 1.0
         """Gives how many times longer a step takes on so many ranks."""
         self._job_seconds = job_seconds
@@ -136,7 +144,8 @@ class World:
     def supervise(self):
         """Runs one supervisor until it ends or is killed. Gives None if the run was finished."""
         number, cluster = len(self.lives) + 1, self.settings.cluster
-        nodes = [f"job{number}-n{index}" for index in range(cluster.nodes + cluster.spares)]
+        name = "job1" if self.keeps_nodes else f"job{number}"
+        nodes = [f"{name}-n{index}" for index in range(cluster.nodes + cluster.spares)]
         job = self._job_seconds and MemoryJob(self.clock, number, nodes, self._job_seconds)
         self.life = life = Life(MemoryScheduler(self, nodes, job))
         self._supervisor = None
@@ -248,7 +257,9 @@ class World:
     def _note_moment(self, seen):
         held = {node: agent.held for node, agent in self.life.scheduler.agents.items()}
         state, saved = self._journal.state, self.run.checkpoints.steps()
-        in_memory = [each.step for each in complete_sets(held) if not state.is_void(each.attempt)]
+        sets = complete_sets(held)
+        in_memory = [each.step for each in sets if state.may_load(each.attempt, each.step)]
+        saved = [each for each in saved if not state.coverage.is_spoiled(each)]
         # After a rewind, the later checkpoints may have yet to be set aside.
         if state.rewound and state.attempt <= state.rewound.attempt:
             saved = [each for each in saved if each <= state.rewound.step]
@@ -275,6 +286,18 @@ class World:
         if agent := self._agent_with_ranks(place):
             self.life.faults.append(agent.node)
             agent.ranks.crash(agent)
+
+    def corrupt_node(self, place, chance=1.0):
+        self.corrupt[self.node(place)] = chance
+
+    def erring(self, nodes):
+        """Draws which of these nodes get one piece of work wrong."""
+        return [n for n in nodes if n in self.corrupt and self.random.random() < self.corrupt[n]]
+
+    def spoiled_steps_in(self, step):
+        """Gives the wrong steps that have gone into a checkpoint."""
+        lineage = enumerate(self.lineage_on_disk(step), 1)
+        return [made for made, attempt in lineage if (made, attempt) in self.spoiled]
 
     def hang_rank(self, place):
         if agent := self._agent_with_ranks(place):

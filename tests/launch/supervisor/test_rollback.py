@@ -1,0 +1,234 @@
+"""The real supervisor meets a node that computes wrongly, with a kill at each moment of it."""
+
+import json
+import math
+import random
+from functools import partial
+
+import pytest
+
+from outlast.launch import history
+from outlast.launch import protocol as wire
+from outlast.report.ledger import Ledger
+from outlast.report.publish.curves import Curves
+from outlast.run import requests
+from outlast.run.checkpoint.folder import SPOILED
+from outlast.run.journal import events as ev
+from outlast.run.journal.state import RunState
+from support.in_memory.agents import CHECK_SECONDS
+from support.in_memory.invariants import check_invariants
+from support.in_memory.world import Cue, World, step
+from support.in_process import in_process
+
+STEPS = 24
+
+
+def world_of(folder, *overrides, nodes=3, spares=1, **options):
+    """Checks come after every fifth step and checkpoints after every second, of which one stays."""
+    settings = f"""
+        cluster.nodes={nodes} cluster.spares={spares} train.steps={STEPS}
+        numerics.replay_every_steps=5 checkpoint.every_steps=2 checkpoint.keep=1
+    """
+    return World(folder, *settings.split(), *overrides, **options)
+
+
+def passed(number):
+    return lambda seen: isinstance(seen, ev.Checked) and seen.step >= number
+
+
+def mismatch(seen):
+    return isinstance(seen, ev.Checked) and seen.outcome != "passed"
+
+
+def corrupt_after_check(world, number, place=1, *then):
+    world.plan(Cue(passed(number), partial(world.corrupt_node, place)), *then)
+
+
+def excluded(world):
+    return {each.node for each in world.events(ev.NodeExcluded)}
+
+
+def ends_unspoiled(world):
+    world.run_to_the_end()
+    check_invariants(world)
+    assert world.spoiled, "the fault never struck"
+    assert world.spoiled_steps_in(STEPS) == []
+
+
+def test_the_culprit_goes_and_the_run_returns_to_before_its_last_passed_check(tmp_path):
+    world = world_of(tmp_path)
+    corrupt_after_check(world, 10)
+    ends_unspoiled(world)
+
+    (incident,) = world.events(ev.Incident)
+    assert (incident.cause, incident.action) == ("gpu_hardware", "swap")
+    assert (incident.nodes, incident.evidence[0]) == (["job1-n1"], "job1-n1 differs")
+    records, _ = history.read_records(tmp_path / "history")
+    assert [(each.kind, each.node) for each in records] == [("exclude", "job1-n1")]
+    (rewound,) = world.events(ev.Rewound)
+    assert (rewound.step, rewound.spoiled_after) == (10, 10)
+    aside = list(world.run.checkpoints.rewound.glob("*/step-*"))
+    assert aside and all("after 10" in (each / SPOILED).read_text() for each in aside)
+    assert world.run.checkpoints.steps() == [STEPS]
+
+    ledger = Ledger.of(world.events())
+    assert ledger.interruptions[0].steps_lost == 5
+    assert (ledger.interventions, ledger.seconds["discarded"]) == ([], 0)
+    assert ledger.seconds["recomputed"] == pytest.approx(1.0, rel=0.3)
+    checks = len(world.events(ev.Checked))
+    assert ledger.seconds["checking"] == pytest.approx(checks * CHECK_SECONDS, rel=0.2)
+
+
+def test_retention_keeps_one_more_checkpoint_at_most(tmp_path):
+    world, counts = world_of(tmp_path), []
+    count = Cue(ev.Step, lambda: counts.append(len(world.run.checkpoints.steps())))
+    world.plan(*[count] * (STEPS - 1))
+    world.run_to_the_end()
+    assert 2 <= max(counts) <= 3  # the third is there between a commit and its pruning
+    assert world.run.checkpoints.steps() == [STEPS]
+
+
+def test_no_curve_shows_a_spoiled_step(tmp_path):
+    world = world_of(tmp_path)
+    corrupt_after_check(world, 5)
+    ends_unspoiled(world)
+    curves, state, rows = Curves(), RunState(), []
+    for event in world.events():
+        state.apply(event)
+        is_wrong = isinstance(event, ev.Step) and (event.step, event.attempt) in world.spoiled
+        rows += curves.rows(event, state, {"loss": 9.0 if is_wrong else 1.0})
+    points = [row for row in rows if len(row) > 1]
+    assert points == [{"train/step": n, "train/loss": 1.0} for n in range(1, STEPS + 1)]
+
+
+def test_a_snapshot_in_memory_spares_the_way_back_to_the_last_checkpoint(tmp_path):
+    world = world_of(tmp_path, "numerics.replay_every_steps=1", "checkpoint.every_steps=100")
+    corrupt_after_check(world, 10)
+    ends_unspoiled(world)
+    assert [each.step for each in world.events(ev.Rewound)] == [10]
+
+
+def test_a_wrong_last_step_is_not_finished(tmp_path):
+    world = world_of(tmp_path)
+    world.plan(Cue(step(STEPS - 1), partial(world.corrupt_node, 0)))
+    ends_unspoiled(world)
+    assert [each.step for each in world.events(ev.Rewound)] == [20]
+    assert [each.state for each in world.events(ev.Ended)] == ["finished"]
+
+
+def test_a_spare_that_is_wrong_from_the_start_costs_no_step(tmp_path):
+    world = world_of(tmp_path, spares=2)
+    world.plan(Cue(step(7), lambda: (world.corrupt_node(3), world.lose_node(0))))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert excluded(world) == {"job1-n0", "job1-n3"}
+    assert (world.spoiled, world.events(ev.Rewound)) == (set(), [])
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_spare_breaks_the_tie_of_two_replicas(tmp_path, place):
+    world = world_of(tmp_path, nodes=2)
+    corrupt_after_check(world, 10, place)
+    ends_unspoiled(world)
+    assert [each.action for each in world.events(ev.Incident)] == ["replay", "swap"]
+    assert excluded(world) == {f"job1-n{place}"}
+
+
+def test_a_tie_that_nothing_can_break_stops_the_run_and_other_nodes_undo_it(tmp_path):
+    world = world_of(tmp_path, nodes=2, spares=0)
+    corrupt_after_check(world, 10)
+    ended = world.supervise().ended
+    assert (
+        ended.state == "failed" and "cannot tell which is wrong of job1-n0, job1-n1" in ended.reason
+    )
+    assert excluded(world) == set()
+    listed = json.loads(in_process("checkpoints", world.run.root, "--json"))
+    marks = [(each["step"], each["checked"], each["for_rollback"]) for each in listed]
+    assert marks == [(10, True, True), (15, False, False)]
+    first, second = in_process("checkpoints", world.run.root).splitlines()
+    assert first.endswith("checked, kept for a rollback") and "checked" not in second.split()
+
+    world.run_to_the_end()
+    assert world.spoiled_steps_in(STEPS) == []
+
+
+MOMENTS = {
+    "check": lambda seen: seen == "checking",
+    "verdict": mismatch,
+    "halt": wire.Halted,
+    "incident": ev.Incident,
+    "exclusion": ev.NodeExcluded,
+    "flush": wire.FlushSnapshots,
+    "rewound": ev.Rewound,
+    "warm-up": wire.WarmUp,
+    "launch": ev.Launched,
+}
+
+
+@pytest.mark.parametrize("delay", [0, 0.01])
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("nodes", [2, 3])
+def test_no_kill_of_the_supervisor_resumes_from_spoiled_state(tmp_path, nodes, moment, delay):
+    world = world_of(tmp_path, nodes=nodes)
+    world.keeps_nodes = True
+    reached = Cue(step(14), lambda: None)
+    corrupt_after_check(world, 10, 1, reached, Cue(MOMENTS[moment], world.kill_supervisor, delay))
+    ends_unspoiled(world)
+    assert world.lives[0].ended is None
+    assert excluded(world) == {"job1-n1"}
+    assert min(each.step for each in world.events(ev.Rewound)) == 10
+
+
+@pytest.mark.parametrize("moment", list(MOMENTS)[1:])
+def test_a_next_job_without_the_culprit_goes_back_all_the_same(tmp_path, moment):
+    world = world_of(tmp_path, job_seconds=math.inf)
+    reached = Cue(step(14), lambda: None)
+    corrupt_after_check(world, 10, 1, reached, Cue(MOMENTS[moment], world.kill_supervisor))
+    ends_unspoiled(world)
+    records, _ = history.read_records(tmp_path / "history")
+    assert {(each.kind, each.node) for each in records} == {("exclude", "job1-n1")}
+    failures = Ledger.of(world.events()).failures_by_cause()
+    assert failures == {"gpu_hardware": 1, "crash": 1}
+
+
+def test_spoiled_checkpoints_show_until_the_next_start(tmp_path):
+    world = world_of(tmp_path)
+    corrupt_after_check(world, 10, 1, Cue(mismatch, world.kill_supervisor))
+    world.supervise()
+    listed = json.loads(in_process("checkpoints", world.run.root, "--json", status=1))
+    assert [each["spoiled"] for each in listed] == [False, True]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_other_mishaps_around_the_rollback_leave_nothing_spoiled(tmp_path, seed):
+    draw = random.Random(seed)
+    world = world_of(tmp_path, nodes=draw.choice([2, 3]), spares=3, seed=seed)
+    world.keeps_nodes = True
+    mishaps = [
+        partial(world.crash_rank, 0),
+        partial(world.hang_rank, 1),
+        partial(world.lose_node, 0),
+        partial(world.fill_disk, 1.0),
+        partial(world.ask, requests.Save()),
+        world.ask_to_rewind,
+        world.ask_to_stop,
+        world.send_sigterm,
+        world.kill_supervisor,
+    ]
+    moments = [ev.Step, *MOMENTS.values()]
+    later = [Cue(draw.choice(moments), draw.choice(mishaps), draw.random() / 10) for _ in range(3)]
+    world.plan(Cue(step(draw.randrange(1, 18)), partial(world.corrupt_node, 1)), *later)
+    world.run_to_the_end()
+    check_invariants(world)
+    assert world.spoiled_steps_in(STEPS) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_intermittent_fault_is_undone_back_to_the_last_check_that_it_passed(tmp_path, seed):
+    world = world_of(tmp_path, "numerics.replay_every_steps=1", seed=seed)
+    world.plan(Cue(step(2), partial(world.corrupt_node, 1, 0.3)))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert excluded(world) == {"job1-n1"}
+    (caught,) = filter(mismatch, world.events(ev.Checked))
+    assert all(made < caught.step for made in world.spoiled_steps_in(STEPS))
