@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +12,7 @@ import typer
 
 from ..run.errors import UserError
 from ..run.system.logs import log
-from ..run.text import plural, printable
+from ..run.text import plural
 from .arguments import AsJson, Config, Overrides, local_path
 from .output import echo
 
@@ -88,12 +89,13 @@ def _tune_here(
     from ..run.tuning.result import make_result, remarks, table, trial_line
 
     def show(trial: "Trial") -> None:
-        print(printable(trial_line(settings, trial)), file=sys.stderr, flush=True)
+        log.info(trial_line(settings, trial))
 
     # So that scancel and the time limit, like Ctrl-C, end the ranks and record nothing of them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        tuned = session.tune(settings, folder, options, show)
+        with redirect_stdout(sys.stderr):  # standard output is for the result alone
+            tuned = session.tune(settings, folder, options, show)
     except (KeyboardInterrupt, AllocationLost) as error:
         log.error(f"{str(error) or 'interrupted'}. The same command resumes.")
         raise typer.Exit(1) from None
