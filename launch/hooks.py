@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ..run.journal import events as ev
-from ..run.progress import incident_and_action
+from ..run.progress import describe_slowdown, incident_and_action
 from ..run.settings import Settings
 from ..run.settings.commands import hide_arguments
 from ..run.system.commands import run_command
@@ -23,7 +23,7 @@ def run_hook(setting: str, command: Sequence[str], *arguments: str) -> str | Non
 
 
 class Notifier:
-    """Runs `recovery.notify_command` for each incident and for the end, in order, in a thread."""
+    """Runs `recovery.notify_command` for incidents, slowdowns and the end, in a thread."""
 
     def __init__(self, settings: Settings) -> None:
         self._command = settings.recovery.notify_command
@@ -34,6 +34,8 @@ class Notifier:
         match event:
             case ev.Incident() if self._command:
                 self._thread.submit(self._notify, incident_and_action(event))
+            case ev.Slowdown() if self._command:
+                self._thread.submit(self._notify, describe_slowdown(event))
             case ev.Ended() if self._command:
                 text = f"{event.state}: {event.reason}" if event.reason else event.state
                 self._thread.submit(self._notify, text)

@@ -383,6 +383,8 @@ class PairTestResult(ControlMessage):
     passed: bool | None
     """None if the test could not be made."""
     detail: str
+    rate: float = 0.0
+    """The slowest device's bytes per second, if the test has passed."""
 
 
 ToAgent = (

@@ -50,6 +50,13 @@ def incident_and_action(incident: ev.Incident) -> str:
     return f"{describe_incident(incident)}: {ACTIONS[incident.action]}"
 
 
+def describe_slowdown(slowdown: ev.Slowdown) -> str:
+    """Says how slow the steps are, and what is known of why."""
+    what = "the slowdown is over" if slowdown.cause == "over" else "slowdown"
+    speed = f"steps take {slowdown.seconds:.3g} s, against {slowdown.best_seconds:.3g} s at best"
+    return "; ".join([f"{what} {at_step(slowdown.step)}: {speed}", *slowdown.evidence])
+
+
 def _row(cells: list[str]) -> str:
     return " ".join(cell.rjust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
 
@@ -118,6 +125,8 @@ class ProgressPrinter:
                 self._heading_due = True
                 evidence = [f"    {line}" for line in event.evidence]
                 return [incident_and_action(event), *evidence]
+            case ev.Slowdown():
+                return [describe_slowdown(event)]
             case ev.NodeExcluded():
                 return [f"excluded {event.node}: {event.reason}"]
             case ev.NodeReadmitted():

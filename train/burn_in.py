@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
-from ..run.runtime.burn_in import CANNOT_TEST, BurnInResult
+from ..run.runtime.burn_in import CANNOT_TEST, BurnInResult, PairRate
 from ..run.runtime.environment import allow_pinned_memory
 from .known_answer import factors, is_the_answer
 
@@ -30,6 +30,9 @@ from .known_answer import factors, is_the_answer
 type Test = Callable[[], tuple[float, bool]]
 
 _COLLECTIVE_TIMEOUT = timedelta(seconds=120)
+# A pair's rate is the best of so many rounds or so many seconds, whichever takes longer.
+_PAIR_ROUNDS = 3
+_PAIR_SECONDS = 0.5
 
 
 def matmul_test(device: torch.device) -> Test:
@@ -128,16 +131,29 @@ def work_pair(rank: int, address: str, port: int, seconds: float, gpus: int) -> 
     signal.setitimer(signal.ITIMER_REAL, seconds)
     timeout = timedelta(seconds=seconds)
     store = TCPStore(str(endpoint[0]), port, 2, rank == 0, timeout, master_listen_fd=listener)
+    best_rates = []
     for device in [torch.device("cuda", gpu) for gpu in range(gpus)] or [torch.device("cpu")]:
         print(f"testing {device}", flush=True)
         signal.setitimer(signal.ITIMER_REAL, seconds)  # each starts CUDA and NCCL anew
         _join(PrefixStore(str(device), store), rank, 2, device, timeout)
-        test = all_reduce_test(device)
-        rates, right = zip(*(test() for _ in range(3)), strict=True)
+        rates, right = zip(*_repeat(all_reduce_test(device), device), strict=True)
         dist.destroy_process_group()
         if not all(right):
             sys.exit(f"{device}: the all-reduce gave a wrong sum")
         print(f"{device}: {max(rates) / 1e9:.3g} GB/s", flush=True)
+        best_rates.append(max(rates))
+    print(msgspec.json.encode(PairRate(min(best_rates))).decode(), flush=True)
+
+
+def _repeat(test: Test, device: torch.device) -> list[tuple[float, bool]]:
+    """Repeats a pair's test until both ranks have timed it for long enough."""
+    rounds = [test() for _ in range(_PAIR_ROUNDS - 1)]
+    end = time.monotonic() + _PAIR_SECONDS
+    over = torch.zeros(1, device=device)
+    while not over.item():
+        rounds.append(test())
+        dist.all_reduce(over.fill_(time.monotonic() >= end))
+    return rounds
 
 
 def _join(store: Store, rank: int, ranks: int, device: torch.device, timeout: timedelta) -> None:

@@ -216,7 +216,7 @@ class Agent:
     async def _run_pair_test(self, request: wire.RunPairTest) -> wire.PairTestResult:
         host, port = request.address
         result = await in_thread(pair_test, request.rank, host, port, PAIR_TEST_SECONDS, self._gpus)
-        return wire.PairTestResult(result.passed, result.detail)
+        return wire.PairTestResult(result.passed, result.detail, result.rate)
 
     def _inject_fault(self, fault: wire.InjectFault) -> None:
         match fault.kind:

@@ -19,7 +19,7 @@ from importlib.util import find_spec
 
 import msgspec
 
-from ...run.runtime.burn_in import CANNOT_TEST
+from ...run.runtime.burn_in import CANNOT_TEST, PairRate
 from ...run.system.commands import run_command
 from .burn_in import MODULE, STARTUP_SECONDS
 
@@ -36,6 +36,8 @@ class PairTrial:
     second: str
     passed: bool | None
     """None where the test itself could not be run, which is evidence of nothing."""
+    rate: float = 0.0
+    """The bytes per second of a test that has passed."""
 
 
 type Rounds = Sequence[Sequence[PairTrial]]
@@ -112,6 +114,8 @@ class PairResult(msgspec.Struct, frozen=True):
     passed: bool | None
     """None where the test could not be made."""
     detail: str
+    rate: float = 0.0
+    """The slowest device's bytes per second, if the test has passed."""
 
 
 def free_port(address: str) -> int:
@@ -136,8 +140,13 @@ def pair_test(rank: int, address: str, port: int, seconds: float, gpus: int) -> 
     if process.status == -signal.SIGALRM:
         stage = (process.output.splitlines() or ["waiting for the partner"])[-1]
         return PairResult(False, f"no result within {seconds:g} s ({stage})")
+    if process.status == 0:
+        # NCCL_DEBUG makes NCCL print there too.
+        line = next(each for each in reversed(process.output.splitlines()) if each.startswith("{"))
+        rate = msgspec.json.decode(line, type=PairRate).bytes_per_second
+        return PairResult(True, process.last_output, rate)
     # It has its own alarm, so with no status it never got past importing: storage, most likely.
-    passed = None if process.status in (None, CANNOT_TEST) else process.status == 0
+    passed = None if process.status in (None, CANNOT_TEST) else False
     return PairResult(passed, process.last_output)
 
 

@@ -7,12 +7,12 @@ rounds to find, among four nodes or among thousands.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from statistics import median_high, median_low
+from statistics import median_low
 
 from ...run.text import plural, size
 from ..health import pair_test
 from ..health.pair_test import PairTrial, Rounds
-from ..topology.hostlist import compress
+from .slowdowns import name_nodes
 
 ENOUGH_NODES = 4
 """So many make two pairs, which can be compared in the first round."""
@@ -34,8 +34,9 @@ def next_round(nodes: Sequence[str], rounds: Rounds) -> list[tuple[str, str]]:
     """Gives the pairs to time next, or none when testing is over."""
     if len(nodes) < ENOUGH_NODES:  # one pair at a time has nothing to be compared with
         return list(combinations(nodes, 2))[len(rounds) :][:1]
-    # Half of four nodes are in the slow one's pair, so the higher median is the sound one.
-    usual = median_high(_best_rates(rounds).values() or [0.0])
+    # Each slow node drags its partner down, so the upper quartile stands for the sound ones.
+    rates = sorted(_best_rates(rounds).values())
+    usual = rates[len(rates) * 3 // 4] if rates else 0.0
     return pair_test.next_round(nodes, _graded(rounds, usual))
 
 
@@ -54,7 +55,7 @@ def judge_links(nodes: Sequence[str], rounds: Rounds) -> LinkFinding:
     alike = [each for each in slow if rates[each] * _SLOW_SHARE <= rates[node]]
     if len(alike) > 1:
         shared = "They may share a switch, so none is blamed"
-        return LinkFinding(f"{compress(alike)} reach as little as {speed}. {shared}")
+        return LinkFinding(f"{name_nodes(alike)} reach as little as {speed}. {shared}")
     return LinkFinding(f"{node} reaches at most {speed}", node)
 
 

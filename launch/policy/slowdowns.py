@@ -15,6 +15,7 @@ from ...run.breakdown.summary import MeasuredStep, groups
 from ...run.journal import events as ev
 from ...run.journal.parts import COMPUTE, PARTS, TRAFFIC, Part
 from ...run.model.layout import Layout
+from ...run.text import natural_order, plural
 from ..topology.hostlist import compress
 
 STRETCHES = 4
@@ -24,6 +25,7 @@ FEWEST_STEPS = 3
 # A best that is barely better is not worth a line in the journal.
 _BETTER = 0.99
 _MEASURED_STEPS = 8
+_NAMED_NODES = 16
 
 
 class Stretch(NamedTuple):
@@ -79,8 +81,9 @@ def is_new_best(now: ev.StepTimes, best: ev.StepTimes | None) -> bool:
     return best is None or now.seconds < best.seconds * _BETTER
 
 
-def is_slow(window: Window, best: ev.StepTimes, ratio: float) -> bool:
-    return all(each.step_seconds > best.seconds * ratio for each in window.stretches)
+def is_slow(window: Window, than_seconds: float, ratio: float) -> bool:
+    """Whether the steps of every stretch take `ratio` times as long."""
+    return all(each.step_seconds > than_seconds * ratio for each in window.stretches)
 
 
 def has_recovered(now: ev.StepTimes, best: ev.StepTimes, ratio: float) -> bool:
@@ -132,7 +135,7 @@ def explain(window: Window, best: ev.StepTimes, nodes: Sequence[str]) -> Explana
     if len(slow) == 1 < len(nodes):
         rank = int(compute.argmax())
         return Explanation("rank", f"rank {rank} on {slow[0]} computes for {times}", slow[0], rank)
-    where = f"the ranks on {compress(slow)}" if slow else "one rank after another"
+    where = f"the ranks on {name_nodes(slow)}" if slow else "one rank after another"
     return Explanation("compute", f"computing takes {times} for {where}, which blames no node")
 
 
@@ -149,10 +152,17 @@ def _explain_waits(
     members = groups(window.layout, part)[transfers > before + grown[part] / 2]
     slow = _nodes_of(members.ravel(), window.layout.ranks, nodes)
     kind = part.replace("_", "-")
-    text = f"{kind} transfers take {_against(now.transfer[part], before)} on {compress(slow)}"
+    text = f"{kind} transfers take {_against(now.transfer[part], before)} on {name_nodes(slow)}"
     if len(slow) == 1 < len(nodes):
         return Explanation("link", text, slow[0], int(members.min()))
     return Explanation("link", text)
+
+
+def name_nodes(nodes: Sequence[str]) -> str:
+    """Names a few nodes, and only counts many."""
+    if len(nodes) > _NAMED_NODES:
+        return plural(len(nodes), "node")
+    return compress(sorted(nodes, key=natural_order))
 
 
 def _nodes_of(ranks: NDArray[np.int64], of: int, nodes: Sequence[str]) -> list[str]:

@@ -29,6 +29,7 @@ from .rank_events import RankEvents
 from .script import ScriptStop
 from .services import Services
 from .shutdown import GracefulShutdown
+from .slowdowns import SlowdownMonitor
 from .versions import Versions
 from .watchdog import ProgressWatchdog
 
@@ -45,6 +46,7 @@ class CrossAttemptState:
     tuner: IntervalTuner
     losses: LossMonitor
     limits: HangLimits
+    slowdowns: SlowdownMonitor
 
 
 class Attempt:
@@ -87,6 +89,8 @@ class Attempt:
         breakdown = BreakdownCollector(
             number, lambda: Layout.of(services.settings, self._ranks), services.journal.write
         )
+        self._slowdowns = learned.slowdowns
+        self._slowdowns.begin_attempt(breakdown)
         self.events = RankEvents(
             services,
             connections,
@@ -96,6 +100,7 @@ class Attempt:
             learned.tuner,
             learned.losses,
             breakdown,
+            learned.slowdowns,
         )
         self._ranks = len(pool.active) * services.settings.cluster.ranks_per_node
         self._intervals = self._best_intervals()
@@ -278,7 +283,8 @@ class Attempt:
         """Gives a reason to end the attempt. New code is one for a script with no steps too."""
         planned = None
         if self.events.restored:
-            planned = self._planner.plan(self._watchdog.look_for_straggler())
+            straggler = self._watchdog.look_for_straggler() or self._slowdowns.swap
+            planned = self._planner.plan(straggler) or self._slowdowns.test
         may_stop = self.events.restored or not self._services.state.reports_steps
         if planned is None and may_stop and not self._shutdown.is_stopping:
             planned = self._versions.needed_restart(self._pool.active)

@@ -186,7 +186,7 @@ class NodeChecks:
         self.services.inform(f"the network is suspected, so {len(nodes)} nodes are tested in pairs")
         rounds: list[list[PairTrial]] = []
         while not self.shutdown.is_stopping and (pairs := next_round(nodes, rounds)):
-            rounds.append(await asyncio.gather(*(self._test_pair(*pair) for pair in pairs)))
+            rounds.append(await asyncio.gather(*(self.test_pair(*pair) for pair in pairs)))
         found = culprits(nodes, rounds)
         if not found:
             return replace(verdict, evidence=(*verdict.evidence, "pair tests named no node"))
@@ -199,7 +199,8 @@ class NodeChecks:
             evidence=(*verdict.evidence, *(f"{node} {why}" for node, why in found.items())),
         )
 
-    async def _test_pair(self, first: str, second: str) -> PairTrial:
+    async def test_pair(self, first: str, second: str) -> PairTrial:
+        """Has two nodes that do not train all-reduce with each other."""
         ask = self.connections.ask
         offers = await ask({first: wire.ChoosePairTestAddress()}, wire.PairTestAddress)
         halves = {
@@ -209,4 +210,6 @@ class NodeChecks:
         }
         replies = await ask(halves, wire.PairTestResult)
         results = [PairResult(reply.passed, reply.detail) for reply in replies.values()]
-        return PairTrial(first, second, both_passed(*results) if len(results) == 2 else None)
+        passed = both_passed(*results) if len(results) == 2 else None
+        rate = min(reply.rate for reply in replies.values()) if passed else 0.0
+        return PairTrial(first, second, passed, rate)

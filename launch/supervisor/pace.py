@@ -76,7 +76,7 @@ class PaceMeter:
         parts = [
             settings,
             state.software,
-            (len(state.active), state.recent.ranks, state.restored.peak_source),
+            (len(state.active), state.recent.ranks, state.restored.device),
             step.tokens or state.restored.tokens_per_step,
             # What a script imports is in no digest, so each job of it stands by itself.
             services.workload.uses_recipe or (state.started.t, state.submission),

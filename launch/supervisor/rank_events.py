@@ -16,6 +16,7 @@ from .launcher import pending_faults
 from .nodes import NodePool
 from .script import ScriptPauses
 from .services import Services
+from .slowdowns import SlowdownMonitor
 from .watchdog import ProgressWatchdog
 
 
@@ -32,6 +33,7 @@ class RankEvents:
         tuner: IntervalTuner,
         losses: LossMonitor,
         breakdown: BreakdownCollector,
+        slowdowns: SlowdownMonitor,
     ) -> None:
         self.restored = False
         """The ranks have loaded their state, and so can save it."""
@@ -49,6 +51,7 @@ class RankEvents:
         self._watchdog = watchdog
         self._tuner = tuner
         self._losses = losses
+        self._slowdowns = slowdowns
         self._blend_starts = {span.first_step for span in services.schedule.blends[1:]}
         self._phases_ended = -1
         self._evaluated_step = 0
@@ -79,6 +82,7 @@ class RankEvents:
         journal = self._services.journal
         if isinstance(event, ev.Suspended | ev.Traced):  # the step under way is not typical
             self.breakdown.ignore_through(journal.state.step + 1)
+            self._slowdowns.ignore_through(journal.state.step + 1)
         match event:
             case ev.Starting() if len(event.seconds) > self._phases_ended:
                 self._phases_ended = len(event.seconds)
@@ -108,6 +112,7 @@ class RankEvents:
         if isinstance(written, ev.Step):
             self._watchdog.stepped(written.step, written.seconds)
             self._tuner.step_seconds.append(written.seconds)
+            self._slowdowns.stepped(written)
         self._inject_node_faults(step.step + 1)
         if step.loss is not None:
             self._watch_loss(step.step, step.loss)

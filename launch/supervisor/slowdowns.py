@@ -10,7 +10,6 @@ from ...run.journal import events as ev
 from ..health.pair_test import PairTrial, Rounds
 from ..policy import slow_links
 from ..policy.slowdowns import (
-    Explanation,
     Window,
     explain,
     has_recovered,
@@ -114,7 +113,7 @@ class SlowdownMonitor:
         episode = self._episode
         if not episode or not isinstance(why, PlannedRestart):
             return why
-        if why is self.swap or isinstance(why, LinkTest):
+        if why.cause == "straggler":
             episode.lost_seconds = 0.0
         if not isinstance(why, LinkTest):
             return why
@@ -148,13 +147,14 @@ class SlowdownMonitor:
                 self._end(episode)
         if best is None or is_new_best(now, best):
             services.journal.write(ev.BestSteps(work, now))
-        elif is_slow(window, best, ratio):
+        elif is_slow(window, best.seconds, ratio):
             episode = self._episode = self._episode or _Episode(work, best, now.seconds)
             episode.count(window)
-            self._respond(episode, explain(window, best, self._pool.active))
+            self._respond(episode, window)
 
-    def _respond(self, episode: _Episode, why: Explanation) -> None:
+    def _respond(self, episode: _Episode, window: Window) -> None:
         """Tells people of a new cause, and proposes a swap or a test that is worth its stop."""
+        why = explain(window, episode.best, self._pool.active)
         obstacle = self._obstacle_to_tests() if why.needs_link_tests else None
         if (why.cause, why.node) not in episode.told:
             episode.told.add((why.cause, why.node))
@@ -164,7 +164,7 @@ class SlowdownMonitor:
             reason = f"{episode.summary}: {why.evidence}"
             self.swap = PlannedRestart(reason, "straggler", why.node, why.rank)
         ratio = self._services.settings.watchdog.straggler_ratio
-        is_news = episode.seconds > episode.tested_seconds * ratio
+        is_news = is_slow(window, episode.tested_seconds, ratio)
         cost = self._restart_seconds + self._test_seconds
         if why.needs_link_tests and not obstacle and is_news and self._is_worth(episode, cost):
             self.test = LinkTest(episode.summary, "straggler", details=(why.evidence,))

@@ -38,6 +38,7 @@ from .rollback import is_injected, roll_back
 from .script import end_of_script, with_killed_script
 from .services import Services
 from .shutdown import GracefulShutdown
+from .slowdowns import SlowdownMonitor
 
 
 class Supervisor:
@@ -70,9 +71,6 @@ class Supervisor:
         self._policy = RecoveryPolicy(current, services.workload, can_requeue=shutdown.can_requeue)
         with_buddies = settings.cluster.nodes + settings.cluster.spares > 1
         tuner = IntervalTuner(current, cluster.snapshots, with_buddies)
-        self._learned = CrossAttemptState(
-            tuner, self._new_loss_monitor(), HangLimits(lambda: current().watchdog)
-        )
         self._saves = saves = CheckpointCommitter(
             services,
             connections,
@@ -85,6 +83,10 @@ class Supervisor:
         )
         self._checks = checks = NodeChecks(
             services, connections, shutdown, pool, cluster.data_files
+        )
+        slowdowns = SlowdownMonitor(services, cluster, pool, shutdown, checks, self._may_swap)
+        self._learned = CrossAttemptState(
+            tuner, self._new_loss_monitor(), HangLimits(lambda: current().watchdog), slowdowns
         )
         self._admission = admission = Admission(services, cluster, connections, pool, checks)
         self._reviver = NodeReviver(services, cluster, connections, shutdown, pool, admission)
@@ -125,6 +127,7 @@ class Supervisor:
                     return ended
                 self._shutdown.note_recovering()
             why = await self._checks.investigate(why)
+            why = await self._learned.slowdowns.investigate(why)
             if isinstance(why, PlannedRestart):
                 why = self._planner.with_all_evictions(why)
             decision = await self._decide(why)

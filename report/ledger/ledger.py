@@ -47,6 +47,7 @@ class Ledger:
         self.nodes = NodeUsage()
         self.interruptions: list[Interruption] = []
         self.interventions: list[Intervention] = []
+        self.slowdowns: list[ev.Slowdown] = []
         self.starts: list[AttemptStart] = []
         self.recovered_losses = RecoveredLosses()
         self.state: ev.Ending | Literal["unfinished"] = "unfinished"
@@ -166,6 +167,8 @@ class Ledger:
                 self.state = event.state
             case ev.Launched():
                 self.breakdowns.launch(event)
+            case ev.Slowdown():
+                self.slowdowns.append(event)
             case ev.Breakdown():
                 self.breakdowns.add(event)
             case ev.Evaluated():

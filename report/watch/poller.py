@@ -56,4 +56,5 @@ class Poller:
             ending_repeated=state.started is not None and not state.started.trains,
             may_have_job=status.job is not None and status.in_queue is not False,
             pace=measure_pace(steps, self._stretch_seconds, setup),
+            slowdown_evidence=tuple(state.slowdown.evidence) if state.slowdown else (),
         )

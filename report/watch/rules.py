@@ -41,6 +41,8 @@ class RunObservation:
     may_have_job: bool = False
     """The scheduler still has a job of this run, or cannot be asked."""
     pace: Pace | None = None
+    slowdown_evidence: tuple[str, ...] = ()
+    """What the supervisor has found of why steps are slow."""
 
     def alert(self, kind: AlertKind, text: str) -> Alert:
         return Alert(kind, text, self.step, self.now)
@@ -114,7 +116,8 @@ def _on_pace(state: WatchState, seen: RunObservation, pace: Pace, slow_ratio: fl
     ratio = pace.seconds / best.best_seconds
     speed = f"steps take {pace.seconds:.3g} s, against {best.best_seconds:.3g} s at best"
     if not state.slow and ratio >= slow_ratio:
-        return replace(state, slow=True), seen.alert("slow", f"slow {_at(seen)}: {speed}")
+        text = "; ".join([f"slow {_at(seen)}: {speed}", *seen.slowdown_evidence])
+        return replace(state, slow=True), seen.alert("slow", text)
     # It must come halfway back, so that a run near the limit does not cross it at every poll.
     if state.slow and ratio < (1 + slow_ratio) / 2:
         return replace(state, slow=False), seen.alert("recovered", f"recovered its speed: {speed}")

@@ -19,6 +19,8 @@ Real = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
 # A queued run has given up its nodes, and waits for a job that will carry it on.
 Ending = Literal["finished", "stopped", "failed", "queued"]
 Action = Literal["restart", "swap", "shrink", "grow", "replay", "skip_batch", "requeue", "stop"]
+# What has made steps slower than the run's best. Once they no longer are, it is `over`.
+SlowdownCause = Literal["rank", "compute", "link", "storage", "callbacks", "unknown", "over"]
 # What the ranks do before their first step, in order.
 StartPhase = Literal["data", "context", "communicators", "building", "compiling", "restoring"]
 
@@ -255,6 +257,38 @@ class Breakdown(Event, tag="breakdown"):
         """The slowest stage's seconds, which are what `outlast plan` predicts."""
         stage = self.slowest_stage
         return {part: seconds[stage] for part, seconds in self.stages.items()}
+
+
+class StepTimes(msgspec.Struct, frozen=True):
+    """A typical step's seconds, and the longest that any rank spends on each kind of work."""
+
+    seconds: Real
+    storage: Real
+    """Waits for data and saves."""
+    compute: Real = 0.0
+    callbacks: Real = 0.0
+    transfer: dict[Part, Real] = {}
+    """As in `Breakdown`."""
+
+
+class BestSteps(Event, tag="best_steps"):
+    """Steps have been faster than any before that did the same work."""
+
+    work: str
+    """A digest of the settings, the code, the batch and the number of ranks."""
+    times: StepTimes
+
+
+class Slowdown(Event, tag="slowdown"):
+    """Steps have stayed slower than the run's best, or more has been learned of why."""
+
+    step: Whole
+    seconds: Real
+    best_seconds: Real
+    cause: SlowdownCause
+    node: str | None = None
+    """The node that is singled out."""
+    evidence: list[str] = []
 
 
 class Suspended(Event, tag="suspended"):
@@ -512,6 +546,8 @@ AnyEvent = (
     | Restored
     | Step
     | Breakdown
+    | BestSteps
+    | Slowdown
     | Suspended
     | Evaluated
     | Scored

@@ -19,6 +19,7 @@ from .recent import RecentSteps
 FOLD = "fold.json"
 _FOLD_VERSION = 1
 _KEPT_ANSWERS = 100
+_KEPT_BESTS = 32
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class RunState:
     move: ev.MoveQueued | None = None
     """The full-size job that waits to take the run over."""
     pace: Pace = field(default_factory=Pace)
+    best_steps: dict[str, ev.StepTimes] = field(default_factory=dict)
+    """The fastest steps so far, by the digest of their work."""
+    slowdown: ev.Slowdown | None = None
+    """What this supervisor has last found of a slowdown that is not over."""
     fired_faults: list[dict[str, Any]] = field(default_factory=list)
     corrupt_devices: list[tuple[int, str, int]] = field(default_factory=list)
     """The index, the node and the local rank of each `corrupt` fault that has happened."""
@@ -268,6 +273,11 @@ class RunState:
                 self.coverage.first_saved = self.coverage.first_saved or event.step
             case ev.Evaluated():
                 self.evaluated_step = event.step
+            case ev.BestSteps():
+                self.best_steps[event.work] = event.times
+                self.best_steps = dict(list(self.best_steps.items())[-_KEPT_BESTS:])
+            case ev.Slowdown():
+                self.slowdown = None if event.cause == "over" else event
             case ev.Norms():
                 self.norms = event
             case ev.Traced():
@@ -303,6 +313,7 @@ class RunState:
         self.state = "starting"
         self.started = event
         self.restarted = None
+        self.slowdown = None
         self.ended = None
         self.move = None
         self.leaving = None

@@ -6,6 +6,13 @@ import msgspec
 CANNOT_TEST = 2
 
 
+class PairRate(msgspec.Struct, frozen=True):
+    """The last line that a pair test prints, if it has passed."""
+
+    bytes_per_second: float
+    """The rate of the slowest device, each at its best."""
+
+
 class BurnInResult(msgspec.Struct, frozen=True):
     """One rank's results. The rates are medians over the rounds."""
 

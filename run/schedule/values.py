@@ -62,6 +62,7 @@ OPERATIONAL = (
     "watchdog.storage_seconds",
     "watchdog.straggler_ratio",
     "watchdog.straggler_seconds",
+    "watchdog.slowdown_ratio",
 )
 
 

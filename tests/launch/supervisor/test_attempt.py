@@ -31,6 +31,8 @@ def test_a_loss_that_diverges_while_the_watchdog_looks_for_a_hang_ends_the_attem
         parts.pool.activate(["a"])
         parts.connections.ask = halt
         tuner = IntervalTuner(lambda: settings, False, False)
+        limits = HangLimits(lambda: settings.watchdog)
+        slowdowns = SimpleNamespace(begin_attempt=lambda _: None, stepped=lambda _: None)
         attempt = Attempt(
             1,
             services=parts.services,
@@ -42,7 +44,7 @@ def test_a_loss_that_diverges_while_the_watchdog_looks_for_a_hang_ends_the_attem
             launcher=SimpleNamespace(launch=launch, buddies=dict),
             planner=None,
             versions=Versions(parts.services, parts.connections),
-            learned=CrossAttemptState(tuner, losses, HangLimits(lambda: settings.watchdog)),
+            learned=CrossAttemptState(tuner, losses, limits, slowdowns),
         )
         attempt._watchdog.look_for_hang = find_no_hang
         asyncio.run(asyncio.wait_for(attempt.run(()), PATIENCE))

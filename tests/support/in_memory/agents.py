@@ -206,6 +206,8 @@ class MemoryAgent:
                 await self._flush(request.keys)
             case wire.ChoosePairTestAddress():
                 return wire.PairTestAddress((self.node, 0))
+            case wire.RunPairTest() if self._world.speeds:
+                return await self._world.speeds.pair_test(self.node)
             case wire.RunPairTest():
                 return wire.PairTestResult(True, "")
             case wire.Configure() | wire.CollectEvidence() | wire.SigtermReceived():
@@ -364,13 +366,17 @@ class MemoryRanks:
         await self._check("start")
         usual = STEP_SECONDS * world.slowdown(self.config.ranks)
         while self._step < self._last_step():
-            await asyncio.sleep(seconds := usual * world.random.uniform(0.9, 1.1))
+            made = ev.Step(attempt, self._step + 1, 1.0, usual * world.random.uniform(0.9, 1.1))
+            parts = world.speeds.shape(made, self.agents) if world.speeds else []
+            await asyncio.sleep(made.seconds)
+            for agent, message in parts:
+                agent.tell(message)
             self._move_to(self._step + 1)
             lineage = world.lineages[self._step, attempt] = (*lineage, attempt)
             if world.erring(agent.node for agent in self.agents):
                 world.spoiled.add((self._step, attempt))
             for agent in self.agents:
-                agent.report(ev.Step(attempt, self._step, 1.0, seconds))
+                agent.report(made)
             is_last = self._must_stop or self._step == self._last_step()
             await self._take_snapshot(is_last)
             if is_last:

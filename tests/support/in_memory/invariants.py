@@ -76,6 +76,7 @@ def _only_faults_count_as_failures(world, life):
 def _only_failed_nodes_are_held_to_account(world, events):
     failed = {node for life in world.lives for node in life.faults} | set(world.corrupt)
     evicted = {node for life in world.lives for node in life.evicted}
+    failed |= world.speeds.ever_slow if world.speeds else set()
     swaps = [request for request, _ in world.asked.values() if isinstance(request, requests.Swap)]
     excluded = {each.node for each in _of(events, ev.NodeExcluded)}
     assert excluded <= failed | evicted | {swap.node for swap in swaps}

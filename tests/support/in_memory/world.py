@@ -125,6 +125,8 @@ class World:
         """Whether the ranks check for silent corruption, which only some tests ask for."""
         self.slowdown = lambda ranks: 1.0
         """Gives how many times longer a step takes on so many ranks."""
+        self.speeds = None
+        """A `Speeds` gives the steps parts that can be slowed, and the links a rate."""
         self._job_seconds = job_seconds
         self._chains: list[deque[Cue]] = []
         self._full_until = {}
