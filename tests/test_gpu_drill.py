@@ -76,6 +76,9 @@ def test_cut_down_it_ends_with_its_mfu_its_phases_and_a_pass(run, tmp_path):
         assert (recovery["source"], recovery["tolerance"]) == ("memory", TOLERANCE)
         assert recovery["steps_compared"] >= 3
     assert [each["phases"]["compiling"] > 0 for each in report["starts"]] == [True] * 4
+    for stage in report["breakdown"]["stages"]:
+        assert stage["forward"] and stage["backward"] and stage["bubble"]
+        assert sum(stage.values()) == pytest.approx(report["breakdown"]["step_seconds"], rel=0.05)
     ending = run.output.rpartition("finished: ")[2]
     for wanted in ("MFU", "on Emulated GPU", "communicators", "passed: after 3 of 3 recoveries"):
         assert wanted in ending

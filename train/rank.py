@@ -99,7 +99,7 @@ def train(
     handover.publish()
 
     tracker = collectives or unwatched_tracker()
-    every = period(layout, settings.model.layers, device.type)
+    every = period(layout, settings.model.layers, device.type, is_watched=bool(collectives))
     breakdown = BreakdownTimer(
         tracker,
         trainer.chunks[0].config,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ...run.journal import events as ev
 from ...run.journal.parts import PARTS, Part
+from ...run.journal.state import RunState
 
 # About an hour of a long attempt.
 _KEPT = 12
@@ -19,23 +20,27 @@ class Breakdowns:
     def __init__(self) -> None:
         self.ranks = 0
         """How many ranks their attempt had."""
-        self.pids: dict[str, list[int]] = {}
+        self.started: ev.Started | None = None
+        """Their attempt's settings are in this, and its device in `restored`."""
+        self.restored: ev.Restored | None = None
+        self._pids: dict[str, list[int]] = {}
         self._events: deque[ev.Breakdown] = deque(maxlen=_KEPT)
         self._launched: ev.Launched | None = None
 
     def launch(self, event: ev.Launched) -> None:
         self._launched = event
 
-    def add(self, event: ev.Breakdown) -> None:
+    def add(self, event: ev.Breakdown, run: RunState) -> None:
         if self._events and _kind(self._events[-1]) != _kind(event):
             self._events.clear()
         self._events.append(event)
+        self.started, self.restored = run.started, run.restored
         if self._launched:
-            self.ranks, self.pids = self._launched.ranks, self._launched.pids
+            self.ranks, self._pids = self._launched.ranks, self._launched.pids
 
     def node_of(self, rank: int) -> str | None:
         """Gives the rank's node, which plain torchrun does not record."""
-        nodes = [node for node, pids in self.pids.items() for _ in pids]
+        nodes = [node for node, pids in self._pids.items() for _ in pids]
         return nodes[rank] if 0 <= rank < len(nodes) == self.ranks else None
 
     def current(self) -> ev.Breakdown | None:

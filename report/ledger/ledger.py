@@ -170,7 +170,7 @@ class Ledger:
             case ev.Slowdown():
                 self.slowdowns.append(event)
             case ev.Breakdown():
-                self.breakdowns.add(event)
+                self.breakdowns.add(event, self.run)
             case ev.Evaluated():
                 self.validation.add(event.step, event.losses)
             case ev.Scored():

@@ -14,7 +14,7 @@ from ...run.errors import UserError
 from ...run.progress import ACTIONS, describe_incident
 from ...run.text import duration, percent, plural, si
 from ..ledger import Ledger
-from ..summary import wording
+from ..summary import breakdown_wording, wording
 from ..summary.schema import Report
 from .charts import compare_losses, run_charts
 from .marks import named
@@ -44,6 +44,7 @@ def render_page(ledgers: Mapping[str, Ledger], reports: Mapping[str, Report]) ->
     jinja.filters |= {"duration": duration, "si": si, "plural": plural}
     jinja.filters |= {"percent": percent, "amount": wording.amount, "dollars": wording.dollars}
     jinja.globals |= {"wording": wording, "ACTIONS": ACTIONS, "describe": describe_incident}
+    jinja.globals["step_wording"] = breakdown_wording
     files = resources.files(__name__)
     several = len(ledgers) > 1
     return jinja.from_string((files / "page.html").read_text("utf-8")).render(

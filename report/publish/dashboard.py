@@ -27,6 +27,14 @@ PLOTS = {
         "MFU": "live/mfu",
         "Step time and waits (s)": f"train/(step|data|save)_seconds{_BRANCHES}",
     },
+    "Where a step's time goes": {
+        "Computing, and the plan (s)": "breakdown/(plan_)?(forward|backward|optimizer)",
+        "Traffic and bubble, and the plan (s)": "breakdown/(.*_parallel|(plan_)?bubble)",
+        "The rest (s)": "breakdown/(data|sync|saving|callbacks|unaccounted)",
+        "Computing by stage (s)": "slowest/stage_.*",
+        "Slowest rank or group, over the median (s)": "slowest/.*_excess",
+        "Which rank that is": "slowest/.*_rank",
+    },
     "Where the time went": {
         "Goodput and ETTR so far": "run/(goodput|ettr)",
         "Time lost (s)": f"time/({'|'.join(name for name in CATEGORIES if name != 'productive')})",

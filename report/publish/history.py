@@ -14,6 +14,7 @@ from ..alert import Alert
 from ..ledger.interruptions import Interruption
 from ..ledger.nodes import ROLES
 from ..summary.figures import steering_fields
+from .breakdown import BreakdownCurves
 from .curves import Curves, Values
 from .gauges import Gauges
 
@@ -21,7 +22,7 @@ STEP_AXIS, TIME_AXIS = "train/step", "run/hours"
 AXES = {
     **dict.fromkeys(["train", "validation", "scores", "metrics"], STEP_AXIS),
     **dict.fromkeys(["live", "run", "time", "checkpoint", "cluster", "node"], TIME_AXIS),
-    **dict.fromkeys(["gradient_norm", "weight_norm"], TIME_AXIS),
+    **dict.fromkeys(["gradient_norm", "weight_norm", "breakdown", "slowest"], TIME_AXIS),
 }
 LIVE = ("loss", "grad_norm", "tokens_per_second", "mfu")
 MOST_NODES_WITH_CURVES = 128
@@ -65,6 +66,7 @@ class WandbHistory:
     def __init__(self) -> None:
         self.gauges = Gauges()
         self._curves = Curves()
+        self._breakdown = BreakdownCurves()
         self._began: float | None = None
         self._number = -1
         self._ledger_shown = 0.0
@@ -155,6 +157,8 @@ class WandbHistory:
                     for section, norms in sections.items()
                     for layer, norm in by_layer(norms).items()
                 }
+            case ev.Breakdown():
+                return self._breakdown.values(event, self.gauges.ledger.breakdowns)
             case ev.Saved():
                 return {
                     "checkpoint/step": event.step,

@@ -56,7 +56,7 @@ def _remedy(category: Category, ledger: Ledger, settings: Settings) -> str:
         case "saving" if saves_itself:
             return "Shorten the script's pauses, and what it does after its last step."
         case "saving":
-            return _save_less(settings)
+            return save_less(settings)
         case "data":
             return "Put the data on faster storage, or on the nodes' own disks."
         case "checking":
@@ -135,7 +135,7 @@ def _lose_fewer_steps(ledger: Ledger, settings: Settings) -> str:
     return f"Lower checkpoint.memory_every_steps (now {memory}), or set it to auto."
 
 
-def _save_less(settings: Settings) -> str:
+def save_less(settings: Settings) -> str:
     checkpoint = settings.checkpoint
     if checkpoint.memory_every_steps not in (0, "auto"):
         return f"Set checkpoint.memory_every_steps=auto (now {checkpoint.memory_every_steps})."

@@ -19,6 +19,7 @@ from ..ledger.steps import StepRecord, speed_of
 from ..ledger.time_account import share
 from . import schema
 from .advice import best_advice
+from .breakdown import breakdown_fields
 from .mttf import CONFIDENCE, Mttf, estimate_mttf
 
 PROJECTED_GPUS = (1024, 4096, 16_384)
@@ -75,6 +76,7 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
             "recoveries": [recovery_fields(each) for each in ledger.recovered_losses.recoveries],
         },
         **steering_fields(ledger),
+        "breakdown": breakdown_fields(ledger.breakdowns),
         "advice": best_advice(ledger, settings),
     }
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from ...run.journal.causes import Cause
 from ...run.journal.events import Action, Ending
+from ...run.journal.parts import Part
 from ..ledger.evaluations import Curves
 from ..ledger.starts import Phase
 from ..ledger.time_account import Category
@@ -207,6 +208,53 @@ class Advice(TypedDict):
     text: str
 
 
+class SlowRank(TypedDict):
+    """The rank that takes longest over one part of its own work, and its stage's median."""
+
+    part: Part
+    rank: int
+    node: str | None
+    seconds: float
+    usual_seconds: float
+
+
+class SlowGroup(TypedDict):
+    """A group whose members all wait for at least `seconds`, and its stage's median wait."""
+
+    part: Part
+    ranks: list[int]
+    seconds: float
+    usual_seconds: float
+
+
+class SpeedAdvice(TypedDict):
+    """The remedy for the part of a step that is furthest above the plan."""
+
+    part: Part
+    seconds: float
+    share: float
+    """Those seconds as a share of the step."""
+    text: str
+
+
+class BreakdownFields(TypedDict):
+    """Where the time of the latest steps went. `parts` and `predicted` are the slowest stage's."""
+
+    attempt: int
+    step: int
+    steps: int
+    step_seconds: float
+    slowest_stage: int
+    parts: dict[Part, float]
+    unaccounted_seconds: float
+    predicted: dict[Part, float] | None
+    has_user_buffers: bool
+    stages: list[dict[Part, float]]
+    slowest_ranks: list[SlowRank]
+    slowest_groups: list[SlowGroup]
+    advice: SpeedAdvice | None
+
+
 class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     """All the figures of one run."""
 
@@ -242,6 +290,7 @@ class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     incidents: list[IncidentFields]
     starts: list[StartFields]
     recovered_losses: RecoveredLossFields
+    breakdown: BreakdownFields | None
     advice: Advice | None
 
 

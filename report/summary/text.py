@@ -6,7 +6,7 @@ from ...run.progress import incident_and_action
 from ...run.text import duration, percent, si
 from ..ledger import Ledger
 from ..ledger.evaluations import Curves
-from . import wording
+from . import breakdown_wording, wording
 from .figures import build_report
 from .schema import Report
 
@@ -24,13 +24,16 @@ def summary_text(ledger: Ledger, report: Report | None = None) -> str:
     report = report or build_report(ledger)
     rows = figure_rows(report) | {"steering": _steering(ledger), "incidents": _incidents(ledger)}
     parts = [rows_text(rows)]
+    if breakdown := report["breakdown"]:
+        parts.append(table_text(breakdown_wording.table(breakdown)))
+        parts.append(rows_text({"breakdown": breakdown_wording.notes(breakdown)}))
     table, notes = wording.starts(report, _SHOWN_STARTS)
     if table:
         parts.append(table_text(table))
     last_rows = {
         "" if table else "starts": notes,
         "verdict": wording.verdict(report, _SHOWN_RECOVERIES),
-        "change": [wording.advice(report)],
+        "change": [wording.advice(report), *breakdown_wording.advice(breakdown)],
     }
     return "\n".join([*parts, rows_text(last_rows)])
 

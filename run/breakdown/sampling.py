@@ -18,15 +18,18 @@ _MESSAGES_PER_STEP = 256
 _EARLY_STEPS = 2
 
 
-def period(layout: Layout, layers: int, device: str) -> int:
+def period(layout: Layout, layers: int, device: str, is_watched: bool = True) -> int:
     """Gives N, where one step in N is measured. Every rank comes to the same number.
 
     Unless it is 1 it is an odd prime, so that the measured steps have their fair share of what
-    comes at round intervals, such as snapshots and garbage collection.
+    comes at round intervals, such as snapshots and garbage collection. Unless a watchdog
+    already has each wait marked, measuring does that too.
     """
     marks = _MARKS_IN_THE_LOOP + 2 * layout.micro_batches * layout.virtual_stages
     groups = (layout.tensor > 1) + layout.context - 1
     waits = layout.micro_batches * layers / layout.pipeline * groups * _WAITS_PER_LAYER
+    if not is_watched:
+        marks += 3 * math.ceil(waits)
     seconds = marks * _MARK_SECONDS[device] + waits * _WAIT_SECONDS
     least = math.ceil(max(seconds / _BUDGET_SECONDS, layout.ranks / _MESSAGES_PER_STEP))
     if least == 1:

@@ -2,6 +2,7 @@
 
 from support.one_rank import one_rank  # isort: skip
 
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from outlast.run.directory import RunDirectory
+from outlast.run.journal.parts import PARTS
 from outlast.run.link.client import ControlClient
 from outlast.run.link.messages import SetOperational, TraceStep
 from outlast.run.model.layout import Layout
@@ -23,6 +25,7 @@ from outlast.train.failures import KnownFailure
 from outlast.train.loop import TrainingLoop
 from outlast.train.metrics import Metrics
 from outlast.train.step import StepFlags, StepTimer
+from outlast.train.watch import breakdown as timing
 from outlast.train.watch.breakdown import BreakdownTimer
 from outlast.train.watch.collectives import CollectiveTracker
 
@@ -74,12 +77,12 @@ def notes(monkeypatch):
     return Notes()
 
 
-def run(rank, notes, *callbacks):
+def run(rank, notes, *callbacks, send_parts=lambda parts: None):
     update = rank.trainer.update
     rank.trainer.update = lambda lr: notes.calls.append("update") or update(lr)
     schedule, callbacks = TrainingSchedule(rank.settings, []), CallbackList([notes, *callbacks])
     config, layout = rank.trainer.chunks[0].config, Layout.of(rank.settings, 1)
-    breakdown = BreakdownTimer(CollectiveTracker(), config, layout, 1, lambda parts: None)
+    breakdown = BreakdownTimer(CollectiveTracker(), config, layout, 1, send_parts)
     parts = rank.batches, rank.trainer, notes, callbacks, StepTimer(), breakdown
     TrainingLoop(schedule, notes, *parts, Metrics(dist.HashStore(), 1, rank.trainer.device)).run(0)
 
@@ -134,3 +137,27 @@ def test_a_wrong_matmul_doubts_the_steps_since_the_last_check_at_any_interval(no
     with one_rank("numerics.matmul_every_steps=2") as rank, pytest.raises(KnownFailure):
         run(rank, notes, KnownAnswerCheck(rank.settings, notes, rank.trainer.device))
     assert (doubted, notes.step) == ([2], 4)
+
+
+def test_time_outside_every_part_is_left_unaccounted(notes):
+    class Dawdler(Callback):
+        @contextmanager
+        def around_step(self, step):
+            time.sleep(0.3)
+            yield
+
+    with one_rank("train.steps=2") as rank:
+        run(rank, notes, Dawdler(), send_parts=(sent := []).append)
+    (told,) = sent
+    assert told.seconds - sum(told.parts) >= 0.3 and told.parts[PARTS.index("forward")] > 0
+
+
+def test_measuring_a_steps_parts_changes_no_bit(notes, monkeypatch):
+    def trained(is_measured):
+        monkeypatch.setattr(timing, "is_measured", lambda *_: is_measured)
+        with one_rank("train.steps=3") as rank:
+            run(rank, notes, send_parts=(sent := []).append)
+            assert len(sent) == 2 * is_measured
+            return [each.detach().clone() for each in rank.trainer.chunks[0].parameters()]
+
+    assert all(map(torch.equal, trained(True), trained(False)))

@@ -21,7 +21,7 @@ class StoreRelay:
 
     def send(self, parts: StepParts) -> None:
         line = msgspec.json.encode((self._rank, parts)).decode()
-        self._store.append(f"parts/{parts.step}", f"{line}\n")
+        self._store.append(f"parts/{parts.step}", f"{line}\n")  # type: ignore[attr-defined]
         if self._collector:
             with self._lock:
                 self._read(self._collector)

@@ -45,7 +45,6 @@ class BreakdownTimer:
         self._only_when_measuring = only_when_measuring
         self._first_step: int | None = None
         self._account = _Account(layout.pipeline > 1)
-        collectives.on_wait = self._account.add_wait
         self._spans = {part: _Span(self, part) for part in PARTS}
         self._set_measuring(False)
 
@@ -60,7 +59,7 @@ class BreakdownTimer:
             yield
             return
         forwards = micro_batches * self._layout.virtual_stages
-        self._collectives.clock.when_reached(partial(self._account.begin_passes, forwards))
+        self._collectives.clock.when_reached(partial(self._begin_passes, forwards))
         self._config.timers = self._megatron_timer
         try:
             yield
@@ -90,7 +89,12 @@ class BreakdownTimer:
         self._is_measuring = is_measuring
         self._collectives.is_resting = self._only_when_measuring and not is_measuring
 
+    def _begin_passes(self, forwards: int, now: float) -> None:
+        self._collectives.on_wait = self._account.add_wait
+        self._account.begin_passes(forwards, now)
+
     def _report(self, told: StepParts | None, now: float) -> None:
+        self._collectives.on_wait = None
         parts = self._account.take()
         if told:
             told.parts = parts

@@ -119,7 +119,7 @@ class CollectiveTracker:
 
     def __init__(self) -> None:
         self.clock = DeviceClock()
-        self.on_wait: Callable[[Waited, float], None] = lambda waited, seconds: None
+        self.on_wait: Callable[[Waited, float], None] | None = None
         """It is given each wait and its seconds, once the device has passed it."""
         self.is_resting = False
         """While this is set, nothing is counted."""
@@ -237,7 +237,9 @@ class CollectiveTracker:
             self._batch += numbered
         elif work is None:  # a synchronous NCCL call, queued on the compute stream itself
             self.clock.when_reached(functools.partial(self._await, numbered), mark=False)
-            self._end_wait(numbered)
+            if self.injected_delay:
+                time.sleep(self.injected_delay)
+            self.clock.when_reached(functools.partial(self._complete, numbered))
         else:
             self._unawaited[work] = numbered
         return work
@@ -261,13 +263,10 @@ class CollectiveTracker:
         # The wait begins once the device gets there: one stuck in a matmul waits for nobody.
         self.clock.when_reached(functools.partial(self._await, numbered))
         result = call(work, *arguments, **options)
-        self._end_wait(numbered)
-        return result
-
-    def _end_wait(self, numbered: _Operations) -> None:
         if self.injected_delay:
             time.sleep(self.injected_delay)
         self.clock.when_reached(functools.partial(self._complete, numbered))
+        return result
 
     def _await(self, numbered: _Operations, now: float) -> None:
         """Notes that the device waits for these operations.
@@ -282,7 +281,8 @@ class CollectiveTracker:
 
     def _complete(self, numbered: _Operations, now: float) -> None:
         self._waited += now - self._wait_began
-        self.on_wait(numbered[0][0].kind, now - self._wait_began)
+        if self.on_wait:
+            self.on_wait(numbered[0][0].kind, now - self._wait_began)
         for channel, number in numbered:
             channel.completed = max(channel.completed, number)
 

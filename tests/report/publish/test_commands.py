@@ -90,6 +90,8 @@ def test_every_plot_of_the_dashboard_finds_curves(settings, server, api_key, out
     names = "hottest_celsius power_watts throttled_gpus ecc_corrected ecc_uncorrected"
     run = ScriptedRun(settings).launch().train(5).write(ev.Evaluated(5, {"web": 2.0}, 0.0))
     run.write(ev.Scored(5, {"arc": 0.5}))
+    stages = {"forward": [0.3, 0.4], "bubble": [0.2, 0.1]}
+    run.write(ev.Breakdown(1, 5, 4, 0.5, stages, {"forward": ev.Slowest(1, 0.5, 0.4)}))
     run.write(ev.Step(1, 6, 1.0, 0.5, metrics={"entropy": 2.0})).save(6)
     run.write(ev.NodeHealth({"node0": dict.fromkeys(names.split(), 1)}))
     run.write(ev.Norms(5, {"lm_head.weight": 1.0}, {"lm_head.weight": 1.0})).save().end()

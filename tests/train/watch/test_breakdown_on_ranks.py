@@ -1,17 +1,20 @@
-"""A step's breakdown on four real ranks, with a delay in one rank's data, compute or link."""
+"""A step's breakdown on four CPU ranks, with a delay in one of them, and on the emulated GPU."""
+
+import json
 
 import pytest
 
 from outlast.report.ledger.ledger import read_ledger
 from outlast.run.directory import RunDirectory
 from outlast.run.journal.parts import OWN_WORK, TRAFFIC
+from support.emulator import PROGRAMS, run_emulated
 from support.in_turn import train_in_turn
 from support.runs import TINY, faults
 
 pytestmark = pytest.mark.slow
 
 DELAY = 0.6
-LINK_DELAY = 0.03
+LINK_DELAY = 0.02
 TENSOR, PIPELINE = "parallel.tensor=2", "parallel.pipeline=2"
 
 
@@ -97,3 +100,16 @@ def test_a_delay_while_the_pipeline_fills_is_the_other_stages_bubble(seen, name,
 def test_delays_change_no_loss(ledgers):
     data, compute, link = ([s.loss for s in ledgers[name].kept_steps] for name in list(CASES)[:3])
     assert data == compute == link
+
+
+def test_on_a_gpu_a_measured_step_adds_events_but_no_wait_and_no_launch(tmp_path):
+    program = PROGRAMS / "breakdown_calls.py"
+    settings = [*TINY, "train.steps=8", "train.kernels=torch", f"run.dir={tmp_path / 'run'}"]
+    counts = json.loads(run_emulated("python", program, *settings).stdout.splitlines()[-1])
+    breakdown = read_ledger(RunDirectory(tmp_path / "run")).breakdowns.current()
+    assert (breakdown.steps, breakdown.step) == (3, 6), "steps 2, 3 and 6 are measured"
+    measured, other = counts["6"], counts["7"]
+    assert measured.pop("event") > other.pop("event", 0) + 2 * 4
+    assert measured == other and other["wait"] > 0
+    # Recording the calls takes some time that is outside every part.
+    assert sum(breakdown.parts.values()) == pytest.approx(breakdown.seconds, rel=0.1)
