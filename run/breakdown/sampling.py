@@ -7,7 +7,7 @@ from ..model.layout import Layout
 
 # What measuring may cost a rank's host, as a mean over all steps.
 _BUDGET_SECONDS = 350e-6
-# These are rounded up from `scripts/bench-breakdown`. On a GPU, a mark is an event.
+# The CPU's are rounded up from `scripts/bench-breakdown`. That of a GPU's event is assumed.
 _MARK_SECONDS = {"cpu": 4e-6, "cuda": 20e-6}
 _WAIT_SECONDS = 0.5e-6
 _MARKS_IN_THE_LOOP = 26
