@@ -167,7 +167,7 @@ class SlurmNodes:
 
     def check(self) -> None:
         job = find_job(self._job)
-        if job is None or job.has_ended or job["State"] == "COMPLETING":
+        if job is None or job.has_ended or job["State"] == "COMPLETING" or job["PreemptTime"]:
             raise AllocationLost(f"job {self._job} is ending")
         if lost := set(self.names) - set(job.nodes):
             raise AllocationLost(f"job {self._job} has lost {compress(sorted(lost))}")

@@ -32,6 +32,7 @@ def trial_settings(settings: Settings, work: Path, steps: int) -> Settings:
         "train.tokens": None,
         "train.batch_ramp": (),
         "numerics.norms_every_steps": 0,
+        "numerics.replay_every_steps": 0,
     }
     nothing = {"checkpoint": Checkpoint(), "profile": Profile(), "faults": ()}
     return with_changes(settings, values).model_copy(update=nothing)
