@@ -323,7 +323,7 @@ class Recovery(Section):
     drain_command: tuple[str, ...] = ()
     """A command for when a real node is blamed. It is given the node's name and the reason."""
     notify_command: tuple[str, ...] = ()
-    """A command for each incident and each end of a job or the run. It is given a line of text."""
+    """A command for each incident, slowdown, and end of a job or the run. It gets one line."""
 
 
 class Profile(Section):

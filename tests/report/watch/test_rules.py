@@ -93,6 +93,12 @@ def test_slowness_is_against_the_best_pace_and_does_not_flap():
     assert alerts(*paces) == "- - - slow - - recovered"
 
 
+def test_a_slow_alert_says_what_the_supervisor_has_found():
+    state, _ = next_alert(WatchState(), training(1, 1), LIMITS)
+    seen = replace(training(2, 3), slowdown_evidence=("n2 is slow",))
+    assert next_alert(state, seen, LIMITS)[1].text.endswith("at best; n2 is slow")
+
+
 def test_another_batch_or_size_sets_its_own_pace():
     assert alerts(training(1, 1), training(2, 4, "b"), training(3, 6, "b")) == "- - slow"
 
