@@ -74,6 +74,8 @@ class Attempt:
         """The agents were asked for the stacks and flight-recorder dumps of a hang."""
         self.was_stopped = False
         """A script's ranks were ended at a step boundary, and so did not come to its end."""
+        self.skips_last_save = False
+        """A script changed its weights after its last step, which so has no snapshot."""
         self._services = services
         self._cluster = cluster
         self._connections = connections
@@ -178,6 +180,7 @@ class Attempt:
                 self._services.changes.notify_all()
             case wire.RankMessage(message=rank.Done() as done):
                 self.was_stopped |= done.stopped
+                self.skips_last_save |= done.skips_last_save
                 self._done.add(message.rank)
                 self._watchdog.finished(message.rank)
                 if self.complete:

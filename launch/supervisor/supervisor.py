@@ -324,7 +324,7 @@ class Supervisor:
         await self._flush_to_disk()
         await self._saves.prune()  # the last check may have passed since the last commit
         due = max((snapshots.step for snapshots in self._in_memory), default=0)
-        if attempt.complete and workload.has_snapshots:
+        if attempt.complete and workload.has_snapshots and not attempt.skips_last_save:
             due = self._state.step
         if self._saves.newest < due:
             self._shutdown.note_failed_last_save()

@@ -211,6 +211,8 @@ class StateKeeper(Protocol):
 
     restored_step: int
     source: Literal["start", "memory", "disk"]
+    skips_last_save: bool
+    """Whether `finish` has found that the state is no longer that of the last step."""
 
     def end_step(self, step: int, loss: float | None, metrics: Mapping[str, float]) -> None:
         """Reports the step, and takes a snapshot if one is due. On a stop it does not return."""

@@ -181,6 +181,8 @@ class Done(Message):
     step: int
     stopped: bool = False
     """A script says so if it was stopped, since only it knows its last step."""
+    skips_last_save: bool = False
+    """Whether a script has changed its weights since this step, which has no snapshot."""
 
 
 class CollectiveCounts(msgspec.Struct, frozen=True, gc=False):

@@ -61,8 +61,8 @@ class Capture:
     """The places of those plain tensors that are a part of a larger one."""
     at_once: Container[str] = ()
     """The tensors that are copied first, on the caller's thread and stream, and need no clone."""
-    check: Callable[[], None] = lambda: None
-    """Is called after the copy. If it raises, the snapshot is never used."""
+    release: Callable[[], None] = lambda: None
+    """Is called once the copy no longer needs the tensors."""
 
 
 class RankState(Protocol):

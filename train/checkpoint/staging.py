@@ -169,7 +169,7 @@ class Stager:
             copy_all(views[half:], sources[half:])
         if self._device.type == "cuda":
             self._stream.synchronize()
-        contents.capture.check()
+        contents.capture.release()
         staged.seconds += time.perf_counter() - began
         self._client.send(staged)
 

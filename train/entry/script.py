@@ -79,7 +79,7 @@ def _finish(client: AgentClient, stopped: bool = False) -> None:
         if issubclass(type(file), io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
-    client.send(Done(client.step, stopped))
+    client.send(Done(client.step, stopped, bool(client.keeper and client.keeper.skips_last_save)))
     # The attempt's store lives in rank 0, and the slower ranks may still need it.
     if client.assignment.rank == 0:
         wait_to_be_killed()

@@ -6,7 +6,7 @@ added. So with three ranks or more, the first step after a restart would round d
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -117,12 +117,3 @@ class _GradientsInOrder(torch.autograd.Function):
         for parameter in ctx.parameters:
             parameter.backward(torch.zeros_like(parameter))
         return gradient, None
-
-
-def synchronised_parameters(buckets: Sequence[Buckets]) -> Iterator[Tensor]:
-    """Gives the parameters whose gradients DDP averages."""
-    for each in buckets:
-        ignored = each.wrapper.parameters_to_ignore
-        for name, parameter in each.wrapper.module.named_parameters():
-            if name not in ignored:
-                yield parameter

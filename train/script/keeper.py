@@ -10,10 +10,10 @@ import torch
 from ...run.checkpoint.snapshot import Counters
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
-from ...run.journal.events import Step
+from ...run.journal.events import Notice, Step
 from ...run.journal.metrics import storable
 from ...run.link.client import AgentClient
-from ...run.link.messages import NotFinite
+from ...run.link.messages import JournalEvent, NotFinite
 from ...run.settings import Settings
 from ..checkpoint.restoring import RestoredFrom, restore
 from ..checkpoint.saving import SaveDecision, Saver
@@ -22,6 +22,7 @@ from ..step import StepTimer
 from ..watch.collectives import CollectiveTracker
 from . import ddp
 from .agreement import Agreement, Outcome
+from .last_weights import LastWeights
 from .objects import Generators, ScriptObjects
 from .peers import GroupPeers, StorePeers
 from .state import ScriptState
@@ -55,9 +56,10 @@ class ScriptKeeper:
         self._buckets = [
             ddp.Buckets(each, collectives.begin_unseen_wait) for each in ddp.wrappers()
         ]
-        self._state = ScriptState(
-            ScriptObjects(objects), peers, self._updates, self._buckets, resizable
-        )
+        named = ScriptObjects(objects)
+        self._state = ScriptState(named, peers, self._updates, self._buckets, resizable)
+        self._weights = LastWeights(named)
+        self.skips_last_save = False
         self._device = torch.device("cpu")
         if torch.cuda.is_initialized():
             self._device = torch.device("cuda", torch.cuda.current_device())
@@ -89,6 +91,7 @@ class ScriptKeeper:
         self._generators = Generators.now()
         if client.step == self.restored_step:  # an optimizer has its state only now
             self._state.encode()
+            self._weights.list_anew()
 
         flags = saver.local_flags(step)
         is_due = flags.memory_due or flags.disk_due or flags.stop or flags.is_milestone
@@ -100,6 +103,10 @@ class ScriptKeeper:
         decision = saver.decide(step, agreed.flags)
         self._report(step, agreed, has_snapshot=decision.to_buddy)
         self._save(decision)
+        if self._saved_step == step:
+            self._weights.list_anew()
+        else:
+            self._weights.note(self._updates.parameters())
         if agreed.flags.stop and step != self._last_step:
             saver.finish()
             self._stop()
@@ -108,7 +115,7 @@ class ScriptKeeper:
     def finish(self) -> None:
         """Gives the agent the last step, when the script has ended well. Every rank must call it.
 
-        If that step has no snapshot, the objects are saved as the script has left them.
+        If that step has no snapshot, the objects are saved now, unless the weights have changed.
         """
         assert self._saver
         self._saver.finish()
@@ -118,11 +125,25 @@ class ScriptKeeper:
             self._state.earlier_generators = self._generators
             if not self._state.peers.all_have(self._client.step):
                 raise UserError("the script's ranks have ended after different steps")
+            if any(self._state.peers.gather(self._weights.have_changed())):
+                self._skip_last_save()
+                return
             problem = self._what_is_not_finite(None, will_save=True)
             if any(self._state.peers.gather(problem)):
                 self._await_replay(self._client.step, problem)
             self._save(SaveDecision(to_buddy=False, to_disk=True, buddies_hold_last=False))
             self._saver.finish()
+
+    def _skip_last_save(self) -> None:
+        self.skips_last_save = True
+        if self._client.assignment.rank != 0:
+            return
+        text = f"step {self._client.step} is not saved, since the weights changed after it."
+        if self._saved_step:
+            text += f" An export, or a longer run, will start from step {self._saved_step}."
+        if self._last_step is None:
+            text += " Pass steps= to Tracker, so that the last step is saved in time."
+        self._client.send(JournalEvent(Notice("warning", text)))
 
     def _before_update(self) -> None:
         self._collectives.end_unseen_wait()

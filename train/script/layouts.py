@@ -58,6 +58,11 @@ def dim_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim]))
 
 
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Gives the values in one dimension, with no copy unless they have gaps between them."""
+    return (tensor if tensor.is_contiguous() else tensor.permute(dim_order(tensor))).reshape(-1)
+
+
 def local(tensor: Tensor) -> Tensor:
     """Gives this rank's shard of a DTensor, and any other tensor as it is. Call it in no_grad."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-from torch.optim import Optimizer
 
 from ...run.errors import UserError
+from .optimizers import NamedOptimizer, ZeroShard, stand_in_for
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -25,23 +25,31 @@ class ScriptObjects:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.names = list(objects)
-        self._objects = objects
         self._models = {name for name, each in objects.items() if _has_usual_keys(each)}
-        self._parameter_names: dict[Tensor, str] = {}
+        names: dict[Tensor, str] = {}
         for model in (objects[name] for name in objects if name in self._models):
             keys = get_model_state_dict(model).keys()
             for path, parameter in model.named_parameters():
                 key = _WRAPPERS.sub("", path)
                 key = key if key in keys else key.removeprefix("module.")
-                self._parameter_names.setdefault(parameter, key)
+                names.setdefault(parameter, key)
+        self._objects = {name: stand_in_for(name, each, names) for name, each in objects.items()}
+
+    def parameters(self) -> list[Tensor]:
+        """Gives the modules' parameters. Those of FSDP2 are its shards only after `state_dict`."""
+        modules = [each for each in self._objects.values() if isinstance(each, nn.Module)]
+        return [parameter for module in modules for parameter in module.parameters()]
 
     def state_dict(self) -> dict[str, Any]:
         return {name: self._state_of(name, each) for name, each in self._objects.items()}
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        keep_types = not any(_is_retyped(self._objects[n], states[n]) for n in self._models)
         for name, each in self._objects.items():
             if name in self._models:
-                set_model_state_dict(each, states[name])
+                _load_model(name, each, states[name])
+            elif isinstance(each, NamedOptimizer | ZeroShard):
+                each.load_state_dict(states[name], keep_types)
             elif isinstance(each, torch.Generator):
                 each.set_state(states[name])
             else:
@@ -60,35 +68,33 @@ class ScriptObjects:
             return get_model_state_dict(each)
         if isinstance(each, torch.Generator):
             return each.get_state()
-        kind = type(each)
-        if (
-            isinstance(each, Optimizer)
-            and kind.state_dict is Optimizer.state_dict
-            and kind.load_state_dict is Optimizer.load_state_dict
-        ):
-            return self._by_parameter_name(each)
         return each.state_dict()
 
-    def _by_parameter_name(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Gives an optimizer's state with names for its parameters' numbers, if each has one.
 
-        torch's `get_optimizer_state_dict` would make a step to create missing state, which Adam
-        counts. `load_state_dict` takes either form.
-        """
-        state = optimizer.state_dict()
-        groups = state["param_groups"]
-        numbers = [number for group in groups for number in group["params"]]
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        names = dict(zip(numbers, map(self._parameter_names.get, parameters), strict=True))
-        if len(set(names.values()) - {None}) < len(names):
-            return state
-        return state | {
-            "state": {names.get(key, key): value for key, value in state["state"].items()},
-            "param_groups": [
-                group | {"params": [names[number] for number in group["params"]]}
-                for group in groups
-            ],
-        }
+def _load_model(name: str, model: nn.Module, stored: dict[str, Any]) -> None:
+    """Raises UserError if the model has changed, which no restart would mend."""
+    was = _shapes(stored)
+    try:
+        set_model_state_dict(model, stored)
+    except RuntimeError:
+        now = _shapes(get_model_state_dict(model))
+        if was == now:
+            raise
+        key = min(key for key, _ in was.items() ^ now.items())
+        raise UserError(
+            f"state[{name!r}] is not the model that was saved: {key} was {was.get(key, 'absent')}, "
+            f"and is {now.get(key, 'absent')} now. Build it as before, or use another run.dir."
+        ) from None
+
+
+def _is_retyped(model: nn.Module, stored: Mapping[str, Any]) -> bool:
+    """Whether the model has another precision than it had, which its optimizer must follow."""
+    now: dict[str, Any] = get_model_state_dict(model)
+    return any(now[key].dtype != stored[key].dtype for key in now.keys() & stored.keys())
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: f"of shape {list(getattr(each, 'shape', ()))}" for key, each in state.items()}
 
 
 def _has_usual_keys(each: object) -> bool:

@@ -1,13 +1,13 @@
 """Finds the tensors that all ranks have alike, and shares out the work of storing them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
-from .layouts import dim_order
+from .layouts import in_memory_order
 from .peers import Peers
 
 SMALLEST_SHARED = 1024
@@ -51,13 +51,11 @@ class ReplicaFinder:
     def __init__(self) -> None:
         self._differing: set[str] = set()
 
-    def find(
-        self, tensors: Mapping[str, Tensor], is_synchronised: Callable[[Tensor], bool], peers: Peers
-    ) -> list[str]:
+    def find(self, tensors: Mapping[str, Tensor], peers: Peers) -> list[str]:
         """Names the tensors that are the same on every rank. Every rank must call it.
 
-        Of one that DDP keeps in step, a sample is compared, which is enough to notice a method
-        that lets the replicas drift, such as local SGD. Any other is read whole.
+        Each is read whole. Even DDP's replicas can differ in a few rows, as those of an embedding
+        with `max_norm` do.
         """
         candidates = {
             name: tensor
@@ -66,7 +64,7 @@ class ReplicaFinder:
             and tensor.numel() >= SMALLEST_SHARED
             and name not in self._differing
         }
-        prints = [_fingerprint(each, not is_synchronised(each)) for each in candidates.values()]
+        prints = list(map(_fingerprint, candidates.values()))
         digests = {
             name: _digest(f"{name} {tensor.dtype} {tensor.shape}".encode() + content)
             for (name, tensor), content in zip(candidates.items(), _read(prints), strict=True)
@@ -78,16 +76,16 @@ class ReplicaFinder:
         return [name for name in digests if name not in self._differing]
 
 
-def _fingerprint(tensor: Tensor, whole: bool) -> Tensor:
-    """Gives bytes that depend on a sample of the values, or on each value and its place."""
-    dense = tensor if tensor.is_contiguous() else tensor.permute(dim_order(tensor))
-    words = dense.reshape(-1).view(_INTEGERS[tensor.element_size()])
-    parts = [words[:: len(words) // _SAMPLES + 1]]
-    if whole:
-        end = len(words) - len(words) % SMALLEST_SHARED
-        grid = words[:end].view(-1, SMALLEST_SHARED)
-        parts += [grid.sum(0, dtype=words.dtype), grid.sum(1, dtype=words.dtype), words[end:]]
-    return torch.cat(parts).view(torch.uint8)
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """Gives bytes that depend on each value and its place.
+
+    The sample tells apart tensors of one value each, whose sums can wrap around to the same.
+    """
+    words = in_memory_order(tensor).view(_INTEGERS[tensor.element_size()])
+    end = len(words) - len(words) % SMALLEST_SHARED
+    grid = words[:end].view(-1, SMALLEST_SHARED)
+    sums = [grid.sum(dim, dtype=words.dtype) for dim in (0, 1)]
+    return torch.cat([words[:: len(words) // _SAMPLES + 1], *sums, words[end:]]).view(torch.uint8)
 
 
 def _read(prints: Sequence[Tensor]) -> list[bytes]:

@@ -1,7 +1,8 @@
 """One rank's share of a script's state: what its snapshots hold, and how that is loaded again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...run.errors import UserError
 from ...run.text import plural
 from ..checkpoint.capture import Capture, piece_of, read_tensor, stored_tensor
 from ..checkpoint.codec import Encoded, decode, encode
-from .ddp import Buckets, synchronised_parameters
+from .ddp import Buckets
 from .layouts import Allocator, Sharding, TensorLayout, address, local
 from .objects import Generators, ScriptObjects
 from .peers import GroupPeers, Peers
@@ -85,7 +86,8 @@ class ScriptState:
                     own[share.name] = shards[share.name][share.rows]
                     pieces[share.name] = _piece_from(tensors[share.name], share.rows.start)
         guarded = self._updates.guarded()
-        later = {name: guarded[at] for name in own if (at := address(tensors[name])) in guarded}
+        later = _lazy_clones({n: own[n] for n in own if address(tensors[n]) in guarded})
+        pieces |= {n: piece_of(each) for n in later if isinstance(each := own[n], DTensor)}
         stored = Stored(
             self._objects.names,
             None,
@@ -95,12 +97,12 @@ class ScriptState:
             [each.order for each in self._buckets],
         )
         return Capture(
-            tensors=own,
+            tensors=own | later,
             values=msgspec.to_builtins(stored) | {"tree": tree},
             rng=generators.of_torch,
             pieces=pieces,
             at_once=own.keys() - later.keys(),
-            check=partial(_require_unchanged, later, _versions(later)),
+            release=partial(_release, later.values()),
         )
 
     def fits(self, snapshot: Snapshot) -> bool:
@@ -172,9 +174,8 @@ class ScriptState:
     def _find_replicated(self, tensors: Mapping[str, Tensor]) -> list[str]:
         if self._group.count == 1:
             return []
-        synchronised = self._updates.with_state(synchronised_parameters(self._buckets))
         plain = {name: each for name, each in tensors.items() if not isinstance(each, DTensor)}
-        return self._replicas.find(plain, lambda each: address(each) in synchronised, self.peers)
+        return self._replicas.find(plain, self.peers)
 
     def _place_in(self, group: "_ReplicaGroup") -> tuple[int, int]:
         """Gives this rank's number in the group, and the group's size."""
@@ -225,15 +226,19 @@ def _piece_from(tensor: Tensor, row: int) -> Piece:
     return Piece(tuple(tensor.shape), (first + row, *rest))
 
 
-def _versions(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Gives torch's count of the in-place changes to each."""
-    return {name: tensor._version for name, tensor in tensors.items()}
+def _lazy_clones(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Gives clones that share the tensors' memory, until the script writes to those.
+
+    So a script may reset its optimizer's moments during the copy, even through `.data`.
+    """
+    clones = {}
+    for name, tensor in tensors.items():
+        with suppress(RuntimeError):  # torch cannot share pinned memory, or NumPy's, in this way
+            clones[name] = torch._lazy_clone(local(tensor))
+    return clones
 
 
-def _require_unchanged(tensors: Mapping[str, Tensor], versions: Mapping[str, int]) -> None:
-    for name, version in _versions(tensors).items():
-        if version != versions[name]:
-            raise UserError(
-                f"the script changed {name} outside the optimizer's step, while that was being "
-                "saved. Change it before tracker.step(), or inside `with tracker.pause():`."
-            )
+def _release(clones: Iterable[Tensor]) -> None:
+    """Gives the tensors their memory back, so that the next update does not copy them."""
+    for each in clones:
+        each.set_()

@@ -1,6 +1,6 @@
 """Follows a script's optimizers, whose own state is all that can be copied beside the next step.
 
-Anything else may change sooner: a forward pass updates BatchNorm's statistics, and a script may
+Anything else often changes sooner: a forward pass updates BatchNorm's statistics, and a script may
 clamp its weights or swap in their average at any time.
 """
 
@@ -36,33 +36,25 @@ class Updates:
         """Makes the other methods describe the optimizers that have stepped since the last call."""
         self._stepped, self._stepping = self._stepping, []
 
-    def guarded(self) -> dict[int, Tensor]:
-        """Gives, by address, the tensors that will not change until `before_update` is called."""
-        weights = set(map(address, self._parameters()))
-        return {
-            at: tensor
+    def guarded(self) -> set[int]:
+        """Gives the addresses of the tensors that seldom change until `before_update` is called."""
+        addresses = {
+            address(tensor)
             for optimizer in self._stepped
             if optimizer not in self._in_graphs
             for state in optimizer.state.values()
             for tensor in _tensors_in(state)
-            if (at := address(tensor)) and at not in weights
+            # A write to another part of a larger buffer would move all of that.
+            if local(tensor).nbytes == local(tensor).untyped_storage().nbytes()
         }
-
-    def with_state(self, parameters: Iterator[Tensor]) -> set[int]:
-        """Gives the addresses of these parameters, and of what the optimizers keep for them."""
-        found = set()
-        for parameter in parameters:
-            found.add(address(parameter))
-            for optimizer in self._stepped:
-                found.update(map(address, _tensors_in(optimizer.state.get(parameter))))
-        return found
+        return addresses - {0, *map(address, self.parameters())}
 
     def has_made_nans(self) -> bool:
         """Whether the update has spoiled a weight, which the loss would show only a step later."""
-        weights = [local(each) for each in self._parameters() if each.is_floating_point()]
+        weights = [local(each) for each in self.parameters() if each.is_floating_point()]
         return bool(torch.nn.utils.get_total_norm(weights).isnan())
 
-    def _parameters(self) -> Iterator[Tensor]:
+    def parameters(self) -> Iterator[Tensor]:
         for optimizer in self._stepped:
             for group in optimizer.param_groups:
                 yield from group["params"]

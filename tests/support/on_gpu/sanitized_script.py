@@ -7,6 +7,7 @@ import sys
 import threading
 
 import stateful
+import torch
 from torch.cuda import _sanitizer
 
 from outlast.train.checkpoint.staging import Stager
@@ -36,6 +37,7 @@ def finish_and_wait(stager):
 
 
 Stager._copy, Stager.stage, Stager.wait = sanitized_copy, stage_slowly, finish_and_wait
+torch._lazy_clone = torch.detach  # the sanitizer would make it a real one, which hides any race
 if sys.argv[1] == "--without-wait":
     del sys.argv[1]
     ScriptKeeper._before_update = lambda _: None

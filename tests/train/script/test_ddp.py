@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -16,17 +15,6 @@ class OutOfOrder(nn.Module):
     def forward(self, x):
         x = self.layers[0](self.layers[2](x))
         return self.layers[1](checkpoint(self.layers[3], x, use_reentrant=False)).sum()
-
-
-@pytest.fixture
-def group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    if dist.is_initialized():
-        yield
-        return
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def buckets_of_a_step(wrapper):

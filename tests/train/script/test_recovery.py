@@ -21,11 +21,11 @@ SCRIPT, STEPS = SCRIPTS / "stateful.py", 11
 RANKS = 3  # with two, the order of a sum does not matter, and so nor do DDP's buckets
 
 
-def without_outlast(folder, ranks, *arguments, prefix=()):
+def without_outlast(folder, ranks, *arguments, prefix=(), script=SCRIPT):
     """Runs the script as torchrun would, but with a rendezvous that listens nowhere."""
     shared = {"INIT_METHOD": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
-    command = [*prefix, sys.executable, SCRIPT, folder / "plain", *map(str, arguments)]
+    command = [*prefix, sys.executable, script, folder / "plain", *map(str, arguments)]
     processes = [
         subprocess.Popen(command, env=os.environ | shared | {"RANK": n, "LOCAL_RANK": n})
         for n in map(str, range(ranks))
@@ -116,6 +116,19 @@ def test_it_goes_on_with_fewer_ranks_only_if_it_says_that_it_can(disturbed):
     assert disturbed.events(ev.Restored)[-1].step == STEPS
     assert disturbed.status()["state"] == "finished"
     assert_same(ended(disturbed.script[1], 2), disturbed.ended[:2])
+
+
+def test_an_unusual_script_that_has_finished_can_be_run_for_longer(tmp_path):
+    script = [SCRIPTS / "unusual.py", tmp_path / "out", 5]
+    overrides = "cluster.spares=0", "checkpoint.memory_every_steps=2"
+    with ScriptRun(tmp_path / "run", script, *overrides) as run:
+        run.go().finish()
+        assert (run.status()["state"], run.directory.checkpoints.steps()) == ("finished", [4])
+        assert "step 5 is not saved, since the weights changed after it" in run.output
+        script[-1] = 8
+        run.go().finish()
+    expected = without_outlast(tmp_path, 2, 8, script=script[0])
+    torch.testing.assert_close(ended(tmp_path / "out", 2), expected, rtol=0, atol=0)
 
 
 def test_on_emulated_gpus_it_ends_alike_and_the_stream_sanitizer_finds_no_race(tmp_path):

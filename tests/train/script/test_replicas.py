@@ -23,9 +23,9 @@ def test_every_row_has_one_owner_and_none_has_much_more_than_its_part(seed):
 class Other:
     """A second rank, which is first asked what it would say."""
 
-    def __init__(self, tensors, is_synchronised):
+    def __init__(self, tensors):
         self.said = []
-        ReplicaFinder().find(tensors, is_synchronised, self)
+        ReplicaFinder().find(tensors, self)
         self.number, self.digests = self.said
 
     def all_have(self, number):
@@ -37,8 +37,8 @@ class Other:
         return [mine, getattr(self, "digests", mine)]
 
 
-def replicas(mine, theirs, *, by_ddp=False):
-    return ReplicaFinder().find(mine, lambda _: by_ddp, Other(theirs, lambda _: by_ddp))
+def replicas(mine, theirs):
+    return ReplicaFinder().find(mine, Other(theirs))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -51,7 +51,7 @@ def test_tensors_that_differ_only_in_where_a_value_lies_are_no_replicas(dtype, h
     assert replicas(state(here), state(there)) == ["same"]
 
 
-def test_replicas_of_ddp_that_drift_apart_and_a_tensor_of_one_rank_alone_are_kept_by_each():
+def test_replicas_that_drift_apart_and_a_tensor_of_one_rank_alone_are_kept_by_each():
     weight = torch.arange(4096.0)
     mine = {"drifts": weight, "same": weight, "only here": weight}
-    assert replicas(mine, {"drifts": weight + 1, "same": weight}, by_ddp=True) == ["same"]
+    assert replicas(mine, {"drifts": weight + 1, "same": weight}) == ["same"]
