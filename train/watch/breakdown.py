@@ -74,12 +74,16 @@ class BreakdownTimer:
 
     def end_step(self, step: int, seconds: float, tokens: int, is_typical: bool) -> None:
         """Ends a step that took the host `seconds`. One that is not typical is not reported."""
-        if self._is_measuring:
-            told = StepParts(step, seconds, (), tokens) if is_typical else None
-            self._collectives.clock.when_reached(partial(self._report, told), mark=False)
+        clock, was_measured = self._collectives.clock, self._is_measuring
+        told = StepParts(step, seconds, (), tokens)
+        if was_measured:
+            clock.when_reached(partial(self._fill, told), mark=False)
         if self._first_step is None:
             self._first_step = step
         self._set_measuring(is_measured(step + 1, self._first_step, self._every))
+        if was_measured and is_typical:
+            with self.part("sync"):  # a CPU rank sends it at once, in the next step's time
+                clock.when_reached(lambda now: self._send(told), mark=False)
 
     def finish(self) -> None:
         """Sends the last step's parts, if the device has passed it."""
@@ -93,12 +97,9 @@ class BreakdownTimer:
         self._collectives.on_wait = self._account.add_wait
         self._account.begin_passes(forwards, now)
 
-    def _report(self, told: StepParts | None, now: float) -> None:
+    def _fill(self, told: StepParts, now: float) -> None:
         self._collectives.on_wait = None
-        parts = self._account.take()
-        if told:
-            told.parts = parts
-            self._send(told)
+        told.parts = self._account.take()
 
     def _megatron_timer(self, name: str, log_level: int | None = None) -> "_PassTimer":
         return _PassTimer(self, _PASSES.get(name))

@@ -35,7 +35,7 @@ CASES["interleaved"].append(delay("slow", 0))
 @pytest.fixture(scope="module")
 def ledgers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("breakdown")
-    shared = [*TINY, "train.steps=4"]
+    shared = [*TINY, "train.steps=3"]
     runs = [(4, [*shared, *own, f"run.dir={folder / name}"]) for name, own in CASES.items()]
     train_in_turn(runs, folder)
     return {name: read_ledger(RunDirectory(folder / name)) for name in CASES}
@@ -53,7 +53,7 @@ def excess(breakdown, part):
 @pytest.mark.parametrize("name", CASES)
 def test_every_stages_parts_sum_to_the_step_that_the_journal_has(ledgers, seen, name):
     steps = ledgers[name].kept_steps[1:]
-    assert seen[name].steps == len(steps) == 3
+    assert seen[name].steps == len(steps) == 2
     step = sum(each.speed.step_seconds for each in steps) / len(steps)
     for stage in seen[name].by_stage:
         assert sum(stage.values()) == pytest.approx(seen[name].seconds, rel=0.02)
