@@ -15,14 +15,14 @@ from ..checkpoint.stored import DESCRIPTION
 from ..data.record import RECORD
 from ..errors import UserError
 from ..journal.events import Changed, Skipped
-from ..pretrained.checkpoints import reading_description
+from ..pretrained.checkpoints import reading_description, with_checksums
 from ..pretrained.copies import Copy
 from ..pretrained.files import description_in
 from ..pretrained.tokenizer_files import find_tokenizer, needs_no_network
 from ..schedule import TrainingSchedule
 from ..settings import Settings
 from ..settings.data import BYTES
-from ..system.files import is_folder, is_there, link_or_copy, write_atomically
+from ..system.files import is_file, is_folder, is_there, link_or_copy, write_atomically
 
 # Checkpoints get passed around, so what goes into one is listed, and not what stays out.
 _PUBLIC: dict[str, Any] = {
@@ -40,7 +40,7 @@ _NEVER = {"train": "callbacks", "data": "cache"}
 
 
 class _Description(msgspec.Struct):
-    """The content of `run.json`."""
+    """The content of `run.json`, but for its checksums."""
 
     model: dict[str, Any]
     """The `model` section as it held at the checkpoint's step, which follows from the rest."""
@@ -70,13 +70,21 @@ def describe(folder: Path, step: int, schedule: TrainingSchedule) -> None:
     ]
     public = _public(settings.model_dump(mode="json", include=_PUBLIC))
     described = _Description(schedule.at(step).model.model_dump(mode="json"), public, edits)
-    write_atomically(folder / DESCRIPTION, msgspec.json.format(msgspec.json.encode(described)))
+    as_read = msgspec.json.decode(msgspec.json.encode(described))
+    content = msgspec.json.encode(with_checksums(folder, as_read, _carried_files(folder)))
+    write_atomically(folder / DESCRIPTION, msgspec.json.format(content))
+
+
+def _carried_files(folder: Path) -> list[str]:
+    copies = Copy.of_tokenizer(folder).folder, Copy.of_source(folder).folder
+    paths = [folder / RECORD, *(path for copy in copies for path in copy.rglob("*"))]
+    return sorted(str(path.relative_to(folder)) for path in paths if is_file(path))
 
 
 def read_schedule(folder: Path) -> TrainingSchedule:
     """Gives the settings and edits that a checkpoint describes, with its folder as `run.dir`."""
     with reading_description(folder) as content:
-        described = msgspec.json.decode(content, type=_Description)
+        described = msgspec.convert(content, _Description)
         tree = _public(described.settings)
         tree["run"] = {**tree["run"], "dir": str(folder)}
         if is_folder(tokenizer := Copy.of_tokenizer(folder).folder):

@@ -131,6 +131,7 @@ def test_a_copied_checkpoint_in_tensor_and_pipeline_parallelism(trained, theirs,
     copy = shutil.copytree(trained.directory.checkpoints.path(STEP), tmp_path / "copy")
     described = json.loads((copy / "run.json").read_text())
     described["settings"]["train"]["precision"] = "bf16"
+    del described["checksum"]
     (copy / "run.json").write_text(json.dumps(described))
     done = outlast("eval", copy, "--json", "parallel={tensor: 2, pipeline: 2, virtual_stages: 2}")
     assert "TP 2, PP 2, 2 virtual stages, DP 1" in done.stderr
