@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...run.data.tokenizer_json import added_around, adding, bytes_tokenizer, token_text
+from ...run.families import BUILT_IN
 from ...run.pretrained.hf_config import (
     CONFIG,
     GENERATION_CONFIG,
@@ -38,6 +39,13 @@ _CLASS_DEFAULTS = {
     "Qwen2Tokenizer": {"unk_token": "<|endoftext|>", "pad_token": "<|endoftext|>"},
     "LlamaTokenizer": {"bos_token": "<s>", "unk_token": "<unk>", "padding_side": "left"},
 }
+_PLAIN_MODULE = "tokenization_plain"
+_PLAIN_SOURCE = """from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    pass
+"""
 
 
 def write_description(settings: Settings, folder: Path) -> Json:
@@ -52,6 +60,8 @@ def write_description(settings: Settings, folder: Path) -> Json:
         unknown = {"bos_token_id": None, "eos_token_id": None}
         return unknown | hf_config(settings.model, settings.train.seq_len, source.read(CONFIG))
     tokenizer_config = _write_tokenizer(special, settings.train.seq_len, folder)
+    if settings.model.spec.model_type not in {spec.model_type for spec in BUILT_IN.values()}:
+        _insist_on_plain_class(folder)
     if (generation := _generation_config(special, tokenizer_config)) is not None:
         write_json(folder / GENERATION_CONFIG, generation)
     return _model_config(settings, special, tokenizer_config)
@@ -157,6 +167,18 @@ def _with_plain_class(config: Json, older: Json, ids: Mapping[str, int]) -> Json
     inputs = {"model_input_names": ["input_ids", "attention_mask"]}
     kept = {key: value for key, value in config.items() if key != "auto_map"}
     return defaults | inputs | kept | {"tokenizer_class": _PLAIN_CLASSES[0]}
+
+
+def _insist_on_plain_class(folder: Path) -> None:
+    """Keeps AutoTokenizer from splitting text by the rules of the model's type.
+
+    For some types, qwen2 among them, it overrules `tokenizer_class` unless there is an `auto_map`.
+    It runs the module that this names only under `trust_remote_code=True`.
+    """
+    (folder / f"{_PLAIN_MODULE}.py").write_text(_PLAIN_SOURCE)
+    classes = {"AutoTokenizer": [None, f"{_PLAIN_MODULE}.PlainTokenizer"]}
+    config = read_object(folder / TOKENIZER_CONFIG)
+    write_json(folder / TOKENIZER_CONFIG, config | {"auto_map": classes})
 
 
 def _add_as_the_data_did(special: SpecialTokens, main: Path, config: Json) -> dict[str, bool]:

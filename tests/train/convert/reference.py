@@ -50,8 +50,8 @@ def train(source, tokens, rates, options, output):
     return steps
 
 
-def tokenize(source, text):
-    tokenizer = AutoTokenizer.from_pretrained(source)
+def tokenize(source, text, trust_remote_code=None):
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     tokens = tokenizer(text).input_ids
     return {"tokens": tokens, "text": tokenizer.decode(tokens), "end": tokenizer.eos_token_id}
 

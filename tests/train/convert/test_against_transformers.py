@@ -235,7 +235,7 @@ def test_the_exports_loss_with_no_flag_is_the_trainers(runs, kind, transformers,
     assert theirs == pytest.approx(ours, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", specs.QWEN2], ids=lambda name: name[-5:])
 @pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2", "FacebookAI/roberta-base"])
 def test_the_exports_tokenizer_gives_the_tokens_of_prepare(name, family, transformers, tmp_path):
     text = "a  12345 x\n\n  1. é"
@@ -250,6 +250,7 @@ def test_the_exports_tokenizer_gives_the_tokens_of_prepare(name, family, transfo
     theirs, (*tokens, end) = transformers("tokenize", tmp_path / "hf", text), documents(web)[0]
     # RoBERTa's tokenizer also ends a text.
     assert theirs["tokens"] == tokens + [end] * ("roberta" in name) and theirs["end"] == end
+    assert transformers("tokenize", tmp_path / "hf", text, True) == theirs
 
 
 def test_export_and_sample_commands_agree_with_transformers(runs, transformers, tmp_path):
