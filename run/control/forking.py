@@ -13,11 +13,11 @@ import msgspec
 
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import MANIFEST, shard_name
-from ..data.record import DataRecord
+from ..data.record import RECORD, DataRecord
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal import events as ev
-from ..journal.reading import read_state
+from ..journal.reading import read_events, read_state
 from ..journal.state import RunState
 from ..journal.writing import Journal
 from ..pretrained.copies import Copy
@@ -28,9 +28,12 @@ from ..saving.locating import schedule_of
 from ..saving.readers import reading
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
-from ..schedule.resuming import changed_settings
+from ..schedule.in_force import with_restarts
+from ..schedule.resuming import changed_settings, journalled_settings
 from ..schedule.values import CHANGEABLE, CONTEXT, OPERATIONAL, SCHEDULE, dotted, with_values
 from ..settings import Settings, store_settings
+from ..settings.callbacks import enabled_by_name
+from ..settings.explain import show
 from ..settings.length import superseded
 from ..system.files import is_folder, is_there, link_or_copy, sync_folder
 from ..system.logs import log
@@ -84,7 +87,7 @@ def plan_fork(
     if recipe:
         values = stage_values(recipe, values)
     theirs = TrainingSchedule.of(source.read_settings(), state)
-    rebased = rebased_values(theirs, step, values)
+    rebased = rebased_values(theirs, step, values, is_stage=bool(recipe))
     others = {key: value for key, value in values.items() if key not in CHANGEABLE}
     settings = _own_settings(source, state, output, others | rebased)
 
@@ -120,6 +123,8 @@ def plan_fork(
     differences = [text for key, text in differing.items() if key in values]
     if (checked := state.coverage.checked_step) is not None and step > checked:
         differences.append(f"No check for silent corruption covers step {step} yet.")
+    if "train.callbacks" not in values:
+        differences += _other_callbacks(source, step, settings)
     if void:
         differences.append("The source's later skips are left out: their samples are cut anew.")
     if changed:
@@ -136,6 +141,29 @@ def _own_settings(
     values = {"faults": [], "wandb.name": None, **inherited, **values, "run.dir": str(output)}
     overrides = [f"{key}={msgspec.json.encode(value).decode()}" for key, value in values.items()]
     return resolve_settings(str(source.settings), overrides)
+
+
+def _other_callbacks(source: RunDirectory, step: int, settings: Settings) -> list[str]:
+    """Names each callback that the source has added, changed or turned off since it made `step`."""
+    starts, given = RunState(), None
+    for event in read_events(source.journal):
+        if isinstance(event, ev.Started | ev.Restarted):
+            starts.apply(event)
+        elif isinstance(event, ev.Step) and event.step == step:
+            given = replace(starts)
+    if given is None or given.started is None:
+        return []
+    then = with_restarts(journalled_settings(given.started, source.root), given)
+    old, new = (
+        {name: f"has args {show(entry.args)}" for name, entry in enabled_by_name(each).items()}
+        for each in (then.train.callbacks, settings.train.callbacks)
+    )
+    return [
+        f"warning: as in the source now, the callback {name} {new.get(name, 'is off')}. At step "
+        f"{step} it {old.get(name, 'was off').replace('has', 'had', 1)}."
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
 
 
 def _is_later_skip(edit: ev.Changed | ev.Skipped, step: int) -> bool:
@@ -179,11 +207,12 @@ def write_fork(fork: Fork) -> None:
     output = Path(fork.schedule.base.run.dir)
     draft = RunDirectory(output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial"))
     try:
+        draft.root.mkdir(parents=True)
+        fork.data.record.with_checksums().write(draft)
         size = _take_checkpoint(fork, draft)
         settings = _take_copies(fork, draft)
         _take_indexes(fork.source, draft)
         store_settings(draft.root, settings)
-        fork.data.record.with_checksums().write(draft)
         open_for_requests(draft)
         _begin_journal(fork, draft, settings, size)
         draft.root.rename(output)
@@ -202,6 +231,8 @@ def _take_checkpoint(fork: Fork, draft: RunDirectory) -> int:
     folder.mkdir(parents=True)
     for name in [*map(shard_name, range(original.ranks)), MANIFEST]:
         link_or_copy(original.folder / name, folder / name)
+    if not is_there(fork.source.root / RECORD):  # a run of the last release has none
+        link_or_copy(draft.root / RECORD, folder / RECORD)
     describe(folder, fork.step, schedule_of(original.folder))
     sync_folder(folder)
     return sum(shard.bytes for shard in original.manifest.shards)

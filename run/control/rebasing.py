@@ -17,14 +17,15 @@ REBASED = (*CONTEXT, *BATCH)
 
 
 def rebased_values(
-    source: TrainingSchedule, step: int, values: Mapping[str, Any]
+    source: TrainingSchedule, step: int, values: Mapping[str, Any], *, is_stage: bool
 ) -> dict[str, Any]:
     """Gives those of a fork's `values` that go both into its settings and into its change.
 
     With a new context, the batch is among them, and a ramp in sequences of the old length ends.
+    A stage keeps the batch that it begins with, since its steps are counted from that.
     """
     own = {key: value for key, value in values.items() if key.startswith(REBASED)}
-    if not own:
+    if not (own or is_stage):
         return {}
     following = dotted(source.given_at(step + 1))
     batch = {key: following[key] for key in BATCH}

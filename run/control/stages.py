@@ -44,5 +44,9 @@ def stage_change(source: TrainingSchedule, step: int, fork: Settings, change: Ch
         )
     if not source.learning_rate(step):
         raise UserError(f"the learning rate is 0 at step {step}. Fork from before the cool-down.")
-    steps = with_values(fork, length | {"train.batch_ramp": []}).train.steps
+    train, made = with_values(fork, length).train, source.tokens(step)
+    steps = train.steps
+    if train.tokens:  # a ramp goes on from the tokens that the source has made
+        whole = train.model_copy(update={"tokens": made + train.tokens})
+        steps = whole.batch_sizes(step + 1, made)[-1].last_step - step
     return replace(change, values={"optimizer.final_lr_fraction": 1.0} | values, cool_down=steps)

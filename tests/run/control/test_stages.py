@@ -1,6 +1,7 @@
 """Forks to another context, and recipes as stages, with no ranks."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from support.in_process import in_process
 from support.scripted_run import ScriptedRun, settings_for
 from support.snapshots import snapshot_bytes
 
+EXAMPLES = Path(__file__).parents[3] / "examples"
 STAGES = [*(f"llama3-30b-long-{k}k" for k in (8, 16, 32, 64, 96, 128)), "llama3-30b-cool-down"]
 
 
@@ -106,6 +108,24 @@ def test_a_stage_counts_its_own_length_and_holds_the_rate(stopped, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("given", "changes"),
+    [
+        ("train.batch_ramp=[{global_batch: 4, until_tokens: 10K}]", []),
+        ("train.global_batch=16", [(21, "train.global_batch=4")]),
+        ("train.global_batch=16", [(25, "train.global_batch=64")]),
+    ],
+)
+def test_a_stage_has_its_tokens_whatever_became_of_the_sources_batch(tmp_path, given, changes):
+    source = stopped_at(tmp_path, 20, given)
+    for step, change in changes:
+        in_process("change", source.root, "--from", step, change)
+    (tmp_path / "end.yaml").write_text("train: {tokens: 20K}\noptimizer: {final_lr_fraction: 0}")
+    _, end, _ = fork(source, 20, "end", "--recipe", tmp_path / "end.yaml")
+    assert end.tokens(end.last_step - 1) < end.tokens(20) + 20_000 <= end.tokens(end.last_step)
+    assert end.learning_rate(end.last_step) == 0
+
+
+@pytest.mark.parametrize(
     ("given", "said"),
     [
         ("train.seq_len=1000000", "too little data"),
@@ -134,3 +154,17 @@ def test_the_30bs_stages_fit_and_take_llama_3s_share_of_the_tokens():
     whole = load_settings("llama3-30b")
     share = sum(each.train.tokens for each in stages[:-1]) / (whole.train.steps * 1024 * 8192)
     assert share == pytest.approx(800e9 / 15.6e12, rel=0.05)
+
+
+def test_a_fork_says_which_callbacks_the_source_has_changed_since_that_step(tmp_path):
+    def callbacks(more):
+        return f"train.callbacks=[{{class_path: '{EXAMPLES}/hard_tokens.py:HardTokens', {more}}}]"
+
+    source = stopped_at(tmp_path, 20, callbacks("args: {weight: 2}"))
+    _, same, said = fork(source, 20, "same")
+    assert same.base.train.callbacks[0].args == {"weight": 2} and "callback" not in said
+    later = ScriptedRun(settings_for(source.root, callbacks("enabled: false")))
+    later.launch(20, "disk").train(30).save().end("stopped")
+    said = fork(source, 20, "early")[2]
+    assert "HardTokens is off. At step 20 it had args" in said
+    assert "callback" not in fork(source, 30, "late")[2]
