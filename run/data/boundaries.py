@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
-from ..pretrained.copies import Copy
+from ..pretrained.copies import Copy, readable_tokenizer
 from ..pretrained.files import find_source
 from ..pretrained.tokenizer_files import TOKENIZER, needs_no_network
 from ..settings import Settings
@@ -126,6 +126,6 @@ def _begins(shards: Sequence[Shard], tokenizer: Tokenizer | None) -> list[Begin]
 
 
 def _tokenizer_if_needed(shards: Sequence[Shard], settings: Settings) -> Tokenizer | None:
-    name = settings.data.tokenizer
+    name = readable_tokenizer(settings)
     is_needed = any(shard.tokenizer is None for shard in shards)
     return load_any(name) if is_needed and needs_no_network(name) else None

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from ..errors import UserError
+from ..pretrained.copies import readable_tokenizer
 from ..settings import Settings
 from ..settings.data import BYTES
 from ..text import plural
@@ -54,7 +55,7 @@ def _check_tokenizer(catalogue: Catalogue, settings: Settings) -> None:
     # A name on the hub is looked up only when it is in doubt, as there may be no network.
     is_local = name == BYTES or Path(name).is_absolute()
     if is_local or any(used.name != name for used in recorded):
-        known = [load_any(name).vocabulary, *recorded]
+        known = [load_any(readable_tokenizer(settings)).vocabulary, *recorded]
     else:
         known = list(recorded)
     for used, prefix in recorded.items():

@@ -10,6 +10,7 @@ import msgspec
 
 from ..directory import RunDirectory
 from ..errors import UserError
+from ..pretrained.copies import readable_tokenizer
 from ..settings import Settings
 from ..settings.data import SAMPLE
 from .boundaries import Boundaries
@@ -26,7 +27,7 @@ def sample_shard(settings: Settings, *, keep: bool) -> Shard:
 
 def sample_again(recorded: Shard, settings: Settings, *, keep: bool) -> Shard:
     """Does as `sample_shard` for a run that has begun, by the rules that it began with."""
-    name = settings.data.tokenizer
+    name = readable_tokenizer(settings)
     if recorded.tokenizer is None or recorded.tokenizer.digest != load_any(name).vocabulary.digest:
         return sample_shard(settings, keep=keep)  # the caller finds that it is another
     return _tokenised(settings, load_like(name, recorded.tokenizer), keep)
@@ -34,7 +35,7 @@ def sample_again(recorded: Shard, settings: Settings, *, keep: bool) -> Shard:
 
 def first_sample_shard(settings: Settings) -> Shard:
     """Describes the shard as version 0.1.0 made it, which put no BOS before a document."""
-    tokenizer = load_tokenizer(settings.data.tokenizer, bos=False, parse_special_tokens=True)
+    tokenizer = load_tokenizer(readable_tokenizer(settings), bos=False, parse_special_tokens=True)
     return _tokenised(settings, tokenizer, keep=False)
 
 
@@ -56,7 +57,7 @@ def _tokenised(settings: Settings, tokenizer: Tokenizer, keep: bool) -> Shard:
 
 def _like_the_blend(settings: Settings) -> Tokenizer:
     """Loads the tokenizer so that the packaged text has BOS if the data beside it has."""
-    name = settings.data.tokenizer
+    name = readable_tokenizer(settings)
     for path in (path for path in settings.data.all_paths if path != SAMPLE):
         with contextlib.suppress(UserError):  # the scan of that source explains it
             other = read_shard(find_prefixes(path)[0])

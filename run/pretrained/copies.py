@@ -96,6 +96,16 @@ def with_copied_tokenizer(tree: Tree, layers: Sequence[Tree]) -> Tree:
     return tree
 
 
+def readable_tokenizer(settings: Settings) -> str:
+    """Gives `data.tokenizer`, or the run's copy if that was deleted after the settings were loaded.
+
+    A supervisor's settings and the journal's are as old as the job, and a checkpoint that served as
+    `model.init_from` may have been pruned since.
+    """
+    name, copy = settings.data.tokenizer, Copy.of_tokenizer(Path(settings.run.dir))
+    return str(copy.folder) if is_gone(name) and copy.origin == name else name
+
+
 def is_gone(source: str) -> bool:
     """Whether `source` is a path, and not a name on the hub, at which there is nothing."""
     return Path(source).is_absolute() and not is_there(Path(source))

@@ -7,6 +7,7 @@ import numpy as np
 from ...run.data import load_tokenizer
 from ...run.data.checksums import DataChanged
 from ...run.data.record import DataRecord
+from ...run.pretrained.copies import readable_tokenizer
 from ...run.schedule import TrainingSchedule
 from .stream import Stream
 
@@ -30,7 +31,7 @@ class BatchRow:
 def read_batch(schedule: TrainingSchedule, record: DataRecord, step: int) -> list[BatchRow]:
     """Reads and decodes the global batch of a step."""
     stream = Stream(schedule, lambda _: None, record.with_checksums(schedule.base))
-    tokenizer = load_tokenizer(schedule.base.data.tokenizer)
+    tokenizer = load_tokenizer(readable_tokenizer(schedule.base))
     batch = []
     for row, index in enumerate(schedule.samples(step)):
         source, position, shard = stream.origin(index)

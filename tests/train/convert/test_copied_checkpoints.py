@@ -13,6 +13,7 @@ from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.model.weights import EMBEDDING, Region
+from outlast.run.pretrained.copies import Copy
 from outlast.run.pretrained.fetching import fetch_weights
 from outlast.run.pretrained.resolving import resolve_settings
 from outlast.run.saving import store
@@ -119,6 +120,9 @@ def test_a_forks_first_checkpoint_stands_alone_too(run, tmp_path):
     in_process("fork", run.root, "--at", 2, "--output", tmp_path / "fork")
     copy = copied(RunDirectory(tmp_path / "fork"), 2, tmp_path / "copy")
     assert files_in(run.checkpoints.path(2)).keys() - files_in(copy).keys() == {"pinned"}
+    (run.root / "data.json").unlink()  # as in a run of the last release
+    in_process("fork", run.root, "--at", 2, "--output", tmp_path / "of-old")
+    assert "data.json" in files_in(RunDirectory(tmp_path / "of-old").checkpoints.path(2))
 
 
 def test_a_version_1_checkpoint_works_inside_its_run_and_says_so_outside(tmp_path):
@@ -139,6 +143,46 @@ def test_a_damaged_description_is_named(run, tmp_path, content):
     (copied(run, 1, tmp_path / "copy") / "run.json").write_text(content)
     said = in_process("export", tmp_path / "copy", "--output", tmp_path / "x", status=2)
     assert "run.json is damaged, or from a newer" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("run.json", '"rope_theta": ', '"rope_theta": 1'),
+        ("data.json", '"largest_token_seen":', '"largest_token_seen":1'),
+        ("tokenizer/tokenizer.json", "false", "true"),
+        ("init_from/generation_config.json", "0.6", "0.7"),
+        ("tokenizer/tokenizer_config.json", None, None),
+    ],
+)
+def test_damage_that_still_parses_reaches_no_export_and_no_new_run(run, tmp_path, name, old, new):
+    copy = copied(run, 1, tmp_path / "copy")
+    (copy / "run.json").write_bytes((copy / "run.json").read_bytes().replace(b"\n", b"\r\n"))
+    resolve_settings("toy", [f"model.init_from={copy}"])
+    if old:
+        (copy / name).write_text((copy / name).read_text().replace(old, new))
+    else:
+        (copy / name).unlink()
+    problem = f"{name} fails its checksum" if old else f"{name} is missing"
+    assert problem in in_process("export", copy, "--output", tmp_path / "x", status=2)
+    with pytest.raises(UserError, match=problem):
+        resolve_settings("toy", [f"model.init_from={copy}"])
+
+
+def test_a_run_whose_source_has_gone_shows_its_batches_and_takes_new_data(run, tmp_path):
+    assert "Some words" in in_process("batch", run.root, "--step", 3)
+    assert "changed from step 7" in in_process("change", run.root, "data.paths=[sample]")
+
+
+def test_what_a_run_does_later_leaves_its_checkpoints_linked_files_alone(run, tmp_path):
+    checkpoint, record = run.checkpoints.path(2), run.root / "data.json"
+    assert record.samefile(checkpoint / "data.json")
+    before = files_in(checkpoint)
+    more = prepare(tmp_path / "more", ["Other words. " * 40] * 200, run.root / "tokenizer")
+    in_process("change", run.root, f"data.paths=[{more}]", "train.steps=300")
+    Copy.of_tokenizer(run.root).replace("other", {"tokenizer.json": record})
+    assert record.read_bytes() != before["data.json"]
+    assert files_in(checkpoint) == before
 
 
 def test_a_description_that_cannot_be_written_costs_no_checkpoint(tmp_path, monkeypatch):
@@ -171,6 +215,7 @@ def test_the_mean_of_checkpoints_is_exported_from_a_run_or_from_copies(run, tmp_
         assert refusal in in_process("export", run.root, *options, "--output=x", status=2)
     described = read(copies / "step-000000002/run.json")
     described["settings"]["model"]["rope_theta"] = 7.0
+    del described["checksum"]
     write(copies / "step-000000002/run.json", described)
     said = in_process("export", copies, "--average=1,2", "--output", tmp_path / "x", status=2)
     assert "model.rope_theta is" in said and not (tmp_path / "x").exists()
