@@ -56,6 +56,7 @@ class Trainer(transformers.Trainer):
             "DeepSpeed. Use DDP or FSDP2": self.is_deepspeed_enabled,
             "FSDP1. Use FSDP2": fsdp and fsdp.fsdp_version != 2,
             "auto_find_batch_size. Set the batch size": self.args.auto_find_batch_size,
+            "enable_jit_checkpoint, which ends it at SIGTERM": self.args.enable_jit_checkpoint,
             "a hyperparameter search. Make each trial a run": self.hp_search_backend,
             "a second call of train(). Make each stage a run": self._recovery,
         }
@@ -159,7 +160,8 @@ class _Recovery(transformers.TrainerCallback):
         }
 
     def _load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self._trainer.state).update(json.loads(saved["state"]))
+        for name, value in json.loads(saved["state"]).items():
+            setattr(self._trainer.state, name, value)
         self._trainer.current_flos = saved["flos"]
         for name, callback in self._stateful_callbacks().items():
             for attribute, value in saved["callbacks"].get(name, {}).items():
@@ -195,7 +197,7 @@ class _Recovery(transformers.TrainerCallback):
         _set_epoch(self._loader, position.epoch)
         _set_epoch(loader, position.epoch)
         set_generators(self._loader, position.generators_at_epoch)
-        iterator = iter(loader)
+        iterator: Iterator[Any] = iter(loader)
         if earlier:
             next(iterator)  # which shuffles
             set_generators(self._loader, position.generators_at_last_fetch)

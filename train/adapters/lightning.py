@@ -7,12 +7,13 @@
 They are strategies and not a callback, because only a strategy is handed the data loader.
 """
 
+import signal
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch import Callback, LightningModule, strategies
+from lightning.pytorch import Callback, LightningModule, __version__, strategies
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
@@ -49,11 +50,19 @@ class _Recovering(strategies.Strategy):
     def _is_fitting(self) -> bool:
         return is_supervised() and self._trainer.state.fn == TrainerFn.FITTING
 
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return super().restore_checkpoint_after_setup and not self._is_fitting
+
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = super().load_checkpoint(*args, **kwargs)
-        if self._is_fitting:
-            self._own_checkpoint = checkpoint
-        return checkpoint
+        """Reads nothing for `fit`, since `setup` either restores something newer or refuses."""
+        if not self._is_fitting:
+            return super().load_checkpoint(*args, **kwargs)
+        self._own_checkpoint = {
+            "pytorch-lightning_version": __version__,
+            "state_dict": self.lightning_module.state_dict(),
+        }
+        return self._own_checkpoint
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -72,9 +81,10 @@ class _Recovering(strategies.Strategy):
         steps = trainer.max_steps if trainer.max_steps > 0 else None
         self._reporter = StepReporter(state, steps, **self._counts)
         self._restored_generators = get_generators(None)
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
         if self._own_checkpoint and not self._reporter.restored_step:
             raise own_checkpoint_error("ckpt_path")
-        self._own_checkpoint.clear()  # or the trainer would load its older optimizers next
+        self._own_checkpoint.clear()  # or the trainer would look for optimizers in it next
         if self._train_loader is not None:
             self._resume_loader(self._train_loader)
 
@@ -148,6 +158,7 @@ class _Recovering(strategies.Strategy):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self._take_back_sigterm()
         if self._reporter and self._trainer.train_dataloader is not self._train_loader:
             raise _unsupported("several training loaders. Combine their data sets in one")
 
@@ -169,8 +180,14 @@ class _Recovering(strategies.Strategy):
         return output
 
     def on_validation_start(self) -> None:
+        self._take_back_sigterm()  # the sanity check comes before on_train_start
         self._pause()
         super().on_validation_start()
+
+    def _take_back_sigterm(self) -> None:
+        """Lightning's handler would exit with status 0, and a preempted run would be finished."""
+        if self._reporter and self._is_fitting:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def lightning_module_state_dict(self) -> Any:
         """The first thing that the trainer asks for when it saves."""

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import DistributedSampler
+
 from .generators import get_generators, set_generators
 
 
@@ -111,7 +113,9 @@ class StatefulResumableLoader(ResumableLoader):
         super()._announce_fetch()
 
     def _wind_forward(self, position: dict[str, Any]) -> None:
-        if position["state"] is None:
+        # Until an epoch's first batch, a StatefulDistributedSampler has the last epoch's count.
+        is_by_epoch = isinstance(getattr(self._loader, "sampler", None), DistributedSampler)
+        if position["state"] is None or (is_by_epoch and not position["batches"]):
             super()._wind_forward(position)
             return
         self._loader.load_state_dict(position["state"])

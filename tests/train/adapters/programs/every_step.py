@@ -128,6 +128,7 @@ def huggingface():
     refusals = {
         "DeepSpeed": refusal(train, change=lambda t: setattr(t, "is_deepspeed_enabled", True)),
         "auto_find_batch_size": refusal(train, auto_find_batch_size=True),
+        "enable_jit_checkpoint": refusal(train, enable_jit_checkpoint=True),
         "resume_from_checkpoint": refusal(train, resume=True),
         "second call": refusal(train, change=lambda trainer: trainer.train()),
     }
@@ -161,14 +162,20 @@ def lightning():
     def seeded():
         return {"generator": torch.Generator().manual_seed(1)}
 
-    def with_its_sampler(data, batch_size, **_):
-        return StatefulDataLoader(data, batch_size, sampler=StatefulDistributedSampler(data))
+    def with_its_sampler(data, batch_size, shuffle, **options):
+        sampler = StatefulDistributedSampler(data, shuffle=shuffle)
+        return StatefulDataLoader(data, batch_size, sampler=sampler, **options)
+
+    def one_worker():
+        return {"num_workers": 1}
 
     alone = {"use_distributed_sampler": False}
     sweeps = {
         "epochs": sweep(ignoring_own_checkpoint, estimates=True),
+        "fsdp2": sweep(ignoring_own_checkpoint, fsdp2=True, max_epochs=2),
         "steps": sweep(train, max_steps=10, val_check_interval=2),
-        "workers": sweep(train, max_epochs=2, loader=lambda: {"num_workers": 1}),
+        "workers": sweep(train, max_epochs=2, loader=one_worker),
+        "stateful workers": sweep(train, max_epochs=2, loader=one_worker, kind=with_its_sampler),
         "global shuffle": sweep(train, **alone),
         "own generator": sweep(train, loader=seeded, **alone),
         "stateful": sweep(train, kind=with_its_sampler),

@@ -1,6 +1,7 @@
 """A user's script for Lightning: `with_lightning.py FOLDER [stock] [fsdp2]`."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
+from outlast.run.link.client import AgentClient
 from outlast.train.adapters import lightning as adapter
 
 
@@ -34,6 +36,8 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         in_step(self.global_step + 1)
+        if self.global_step == 10 and AgentClient.current:  # as Slurm does, at a preemption
+            signal.raise_signal(signal.SIGTERM)
         loss = self.loss(batch)
         self.log("loss", loss)
         return loss
@@ -66,9 +70,12 @@ def build(folder, stock=False, rows=14, stream=False, patience=None, kind=DataLo
     data = Stream(tokens(rows)) if stream else tokens(rows)
     loader = kind(data, batch_size=2, shuffle=not stream, **changes.pop("loader", dict)())
     stopping = [EarlyStopping("validation", 9.0, patience)] if patience else []
-    strategy = getattr(strategies if stock else adapter, changes.pop("strategy", "DDPStrategy"))
+    module = strategies if stock else adapter
+    strategy = module.DDPStrategy()
+    if changes.pop("fsdp2", False):
+        strategy = module.ModelParallelStrategy(int(os.environ.get("WORLD_SIZE", 1)), 1)
     settings = {
-        "strategy": strategy(),
+        "strategy": strategy,
         "accelerator": "cpu",
         "devices": 1,
         "max_epochs": 3,
@@ -83,13 +90,13 @@ def build(folder, stock=False, rows=14, stream=False, patience=None, kind=DataLo
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: None)  # as Outlast does in a Slurm job
     folder = Path(sys.argv[1])
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ["WORLD_SIZE"]) // devices
     assert rank_zero_only.rank == int(os.environ["RANK"]), "a standby imported it with no rank"
     options = {"rows": 28, "estimates": True, "devices": devices, "num_nodes": nodes}
-    if "fsdp2" in sys.argv[2:]:
-        options["strategy"] = "ModelParallelStrategy"
+    options["fsdp2"] = "fsdp2" in sys.argv[2:]
     trainer, model, *loaders = build(folder, "stock" in sys.argv[2:], **options)
     trainer.fit(model, *loaders)
     in_pause("end")
