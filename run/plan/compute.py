@@ -11,7 +11,7 @@ from .cards import Card
 from .stage import Stage
 
 # Shares of the datasheet's figures that kernels sustain on a card that is at its power limit.
-MATMUL_EFFICIENCY = {"bf16": 0.67, "fp8": 0.58}
+MATMUL_EFFICIENCY = {"bf16": 0.66, "fp8": 0.61}
 ATTENTION_EFFICIENCY = 0.43
 MEMORY_EFFICIENCY = 0.85
 # The host's time to launch a layer's kernels, forward and backward. Small layers wait for it.

@@ -77,11 +77,11 @@ def test_any_number_of_layers_is_shared_evenly_and_the_fullest_stage_found(pipel
 
 
 def test_a_stage_with_a_layer_more_sets_the_pace():
-    def compute(layers):
+    def forward(layers):
         first = stages_of(*LLAMA_405B, f"model.layers={layers}")[0]
-        return step_time(first.settings, first.layout, H100).compute
+        return step_time(first.settings, first.layout, H100).forward
 
-    assert compute(121) == compute(127) < compute(128)
+    assert forward(121) == forward(127) < forward(128)
 
 
 def test_bf16_gradients_and_fp8_weights_save_memory_and_traffic():
