@@ -119,8 +119,10 @@ class SlowdownMonitor:
             return why
         nodes = self._nodes_to_test()
         self._services.inform(f"the links of {len(nodes)} nodes are timed in pairs")
+        began = clock.monotonic()
         if (rounds := await self._time_links(nodes)) is None:
             return why
+        self._test_seconds = max(self._test_seconds, clock.monotonic() - began)
         found = slow_links.judge_links(nodes, rounds)
         evidence = (*why.details, found.evidence)
         self._tell(episode, "link" if found.node else None, found.node, evidence)

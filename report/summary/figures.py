@@ -70,6 +70,7 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
         **cost_fields(ledger, price),
         **_reliability_fields(ledger),
         "incidents": [_incident_fields(each) for each in ledger.interruptions],
+        "slowdowns": [slowdown_fields(each) for each in ledger.slowdowns],
         "starts": [_start_fields(each) for each in ledger.starts if each.attempt or each.seconds],
         "recovered_losses": {
             "verdict": ledger.recovered_losses.verdict,
@@ -242,6 +243,17 @@ def step_fields(step: StepRecord) -> schema.StepFields:
         "mfu": speed.mfu,
         "device": step.device,
         "metrics": step.metrics,
+    }
+
+
+def slowdown_fields(slowdown: ev.Slowdown) -> schema.SlowdownFields:
+    return {
+        "step": slowdown.step,
+        "step_seconds": slowdown.seconds,
+        "best_step_seconds": slowdown.best_seconds,
+        "cause": slowdown.cause,
+        "node": slowdown.node,
+        "evidence": slowdown.evidence,
     }
 
 

@@ -7,7 +7,7 @@ own, and `Report` inherits them.
 from typing import Any, Literal, TypedDict
 
 from ...run.journal.causes import Cause
-from ...run.journal.events import Action, Ending
+from ...run.journal.events import Action, Ending, SlowdownCause
 from ...run.journal.parts import Part
 from ..ledger.evaluations import Curves
 from ..ledger.starts import Phase
@@ -255,6 +255,17 @@ class BreakdownFields(TypedDict):
     advice: SpeedAdvice | None
 
 
+class SlowdownFields(TypedDict):
+    """What was found when steps stayed slower than the run's best, or ceased to."""
+
+    step: int
+    step_seconds: float
+    best_step_seconds: float
+    cause: SlowdownCause
+    node: str | None
+    evidence: list[str]
+
+
 class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     """All the figures of one run."""
 
@@ -288,6 +299,7 @@ class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     kernels: str | None
     software: dict[str, str]
     incidents: list[IncidentFields]
+    slowdowns: list[SlowdownFields]
     starts: list[StartFields]
     recovered_losses: RecoveredLossFields
     breakdown: BreakdownFields | None

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from ...run.progress import incident_and_action
+from ...run.progress import describe_slowdown, incident_and_action
 from ...run.text import duration, percent, si
 from ..ledger import Ledger
 from ..ledger.evaluations import Curves
@@ -13,6 +13,7 @@ from .schema import Report
 _SHOWN_INCIDENTS = 5
 _SHOWN_INTERVENTIONS = 5
 _SHOWN_STARTS = 5
+_SHOWN_SLOWDOWNS = 4
 _SHOWN_RECOVERIES = 3
 _SHOWN_CURVES = 20
 _WIDTH = 100
@@ -23,6 +24,7 @@ def summary_text(ledger: Ledger, report: Report | None = None) -> str:
     """Gives what `outlast report` prints. It builds the report unless it is given one."""
     report = report or build_report(ledger)
     rows = figure_rows(report) | {"steering": _steering(ledger), "incidents": _incidents(ledger)}
+    rows["slowdowns"] = [describe_slowdown(each) for each in ledger.slowdowns[-_SHOWN_SLOWDOWNS:]]
     parts = [rows_text(rows)]
     if breakdown := report["breakdown"]:
         parts.append(table_text(breakdown_wording.table(breakdown)))

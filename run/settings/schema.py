@@ -282,7 +282,7 @@ class Watchdog(Section):
     """A rank is slow when its own work takes this many times that of its stage's other ranks."""
     straggler_seconds: PositiveAmount = 120.0
     """How long a rank, or the whole step, must stay slow before anything is done about it."""
-    slowdown_ratio: PositiveAmount = Field(1.1, gt=1)
+    slowdown_ratio: Amount = Field(1.1, gt=1)
     """The run has slowed when its steps take this many times as long as at their best."""
 
 

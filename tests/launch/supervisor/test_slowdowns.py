@@ -9,7 +9,12 @@ import pytest
 
 from outlast.launch import history
 from outlast.launch import protocol as wire
+from outlast.launch.hooks import Notifier
 from outlast.launch.supervisor import startup
+from outlast.report.ledger import Ledger
+from outlast.report.page import render_page
+from outlast.report.summary.figures import build_report
+from outlast.report.summary.text import summary_text
 from outlast.run import requests
 from outlast.run.journal import events as ev
 from outlast.run.link import messages as link
@@ -77,6 +82,11 @@ def test_a_slow_link_is_named_and_swapped_with_no_step_lost(new_world, nodes):
     assert findings(world) == [("link", None), ("link", "job1-n1"), ("over", None)]
     assert records(world) == [("suspect", "job1-n1")]
     assert steps(world) == list(range(1, 161))
+    ledger = Ledger.of(world.events())
+    report = " ".join(summary_text(ledger).split())
+    assert "data-parallel transfers take" in report
+    assert "job1-n1 reaches at most" in report
+    assert "job1-n1 reaches at most" in render_page({"": ledger}, {"": build_report(ledger)})
 
 
 def test_a_slow_fabric_blames_nobody_and_is_tested_again_only_if_it_gets_worse(new_world):
@@ -108,10 +118,15 @@ def test_two_slow_links_are_named_and_neither_is_blamed(new_world):
     assert records(world) == []
 
 
-def test_slow_storage_is_reported_and_stops_nothing(new_world):
-    world = new_world()
+def test_slow_storage_is_reported_and_stops_nothing(new_world, tmp_path):
+    told = tmp_path / "told"
+    world = new_world(f"recovery.notify_command=[sh, -c, 'echo \"$0\" >> {told}']")
     finish(world, Cue(WARM, sets(world, "data_seconds", 0.5)))
     assert (findings(world), story(world), records(world)) == ([("storage", None)], [], [])
+    notifier = Notifier(world.settings)
+    notifier.observe(world.events(ev.Slowdown)[0])
+    notifier.close()
+    assert "waits for data and saves take 0.5 s a step" in told.read_text()
 
 
 def test_a_slow_device_is_swapped_without_a_test(new_world):

@@ -74,6 +74,7 @@ def test_the_resolved_copy_loads_back(write, recipe):
         ("model.num_layers=1", "Did you mean model.layers?"),
         ("optimizer.warmup=1", "Did you mean optimizer.warmup_steps?"),
         ("train.steps=0", "train.steps=0: should be greater than or equal to 1. For example"),
+        ("watchdog.slowdown_ratio=0.9", "should be greater than 1"),
         ("train.steps=yes", "should be a number"),
         ("train.precision=fp16", "'fp32', 'bf16' or 'fp8'"),
         ("checkpoint.every_steps=often", "should be 'auto'"),
