@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import signal
 import sys
 import tempfile
@@ -114,12 +115,16 @@ def score(
     step: Annotated[int, typer.Option(min=0, max=10**12, help="The checkpoint's step.")],
 ) -> None:
     """Record a checkpoint's scores, for the report and W&B. A milestone's job calls it."""
+    from ..run.control.scoring import ATTEMPT_VARIABLE
     from ..run.directory import RunDirectory
     from ..run.journal.reading import read_state
     from ..run.requests import Score
 
     directory = RunDirectory.existing(run)
-    reply = request_client(directory).send_scores(Score(step, dict(map(_parse_score, scores))))
+    attempt = os.environ.get(ATTEMPT_VARIABLE, "")
+    values = dict(map(_parse_score, scores))
+    request = Score(step, values, int(attempt) if attempt.isdecimal() else None)
+    reply = request_client(directory).send_scores(request)
     echo(reply.text)
     if reply.done and read_state(directory.journal).ended:
         _publish(directory)

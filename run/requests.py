@@ -103,6 +103,8 @@ class Score(_Request, frozen=True):
 
     step: StepNumber
     scores: dict[str, float]
+    attempt: int | None = None
+    """For a milestone's job, the attempt that was running as it began."""
 
 
 Request = (

@@ -201,6 +201,13 @@ class RestorePoints:
             for interval in (every.memory, every.disk):
                 self.memory = max(self.memory, period.newest_copy(interval, until, buddy_lag))
 
+    def keep_up_to(self, period: TrainingPeriod, sound_step: int) -> None:
+        """Leaves the newest checkpoint up to that step, which retention has kept, and no more."""
+        every = period.intervals.disk
+        if every and (step := sound_step // every * every) > period.restored:
+            self.disk = step
+        self.memory = 0
+
     def note_losses(self, faults: Sequence[Fault]) -> None:
         """Drops the step in memory if a node and its buddy have both been lost."""
         self._lost.update(fault.node for fault in faults if fault.cause == "node_lost")

@@ -31,6 +31,7 @@ class Costs:
     step: float
     data: float
     evaluation: float
+    check: float
     snapshot: float
     buddy: float
     write: float
@@ -90,10 +91,12 @@ def settle_costs(
     node_bytes = rank_bytes * cluster.ranks_per_node
     write = known["write"][0] if "write" in known else node_bytes / DISK_RATE
     batches = settings.data.validation_sequences / settings.train.global_batch
+    micro_batches = Layout.of(settings, settings.ranks).micro_batches
     return {
         "step": (step, how),
         "data": (0.0, "assumed"),
         "evaluation": (step * max(batches, 1) / 3, "estimated: forward passes only"),
+        "check": (step / micro_batches, "estimated: one micro-batch"),
         "snapshot": (rank_bytes / COPY_RATE, f"estimated at {_rate(COPY_RATE)} per GPU, unhidden"),
         "buddy": (node_bytes / _BUDDY_RATE, f"estimated at {_rate(_BUDDY_RATE)} per node"),
         "write": (write, f"estimated at {_rate(DISK_RATE)} per node"),
@@ -195,6 +198,10 @@ class _CostMeter:
                 self._awaited = "from_disk"
             case ev.Evaluated():
                 self.samples["evaluation"].append(event.seconds)
+                self._since += event.seconds
+            case ev.Checked() if self._awaited is None:  # one at a start is part of that
+                if event.trigger in ("interval", "end"):
+                    self.samples["check"].append(event.seconds)
                 self._since += event.seconds
             case ev.Suspended():
                 self._since += event.seconds

@@ -31,6 +31,9 @@ CAUSE_COUNTS: dict[Cause, int] = {
     "hang": 7,
 }
 
+# AEGIS (OSDI '26) found 18 GPUs that computed wrongly in 35 million GPU-hours.
+CORRUPTION_GPU_SECONDS = 35e6 * 3600 / 18
+
 NoticingCost = Literal["notice", "notice_hang", "notice_silence"]
 """How a fault shows, by the name of the cost of noticing it."""
 
@@ -43,6 +46,7 @@ _HANGS = ("hang", "freeze", "spin", "wrong_collective", "cut_off", "stuck_stream
 _INJECTED_CAUSES: dict[str, Cause] = {
     "kill": "crash",
     "error": "crash",
+    "corrupt": "gpu_hardware",
     "kill_node": "node_lost",
     "freeze_node": "node_lost",
     **dict.fromkeys(_HANGS, "hang"),
@@ -59,6 +63,8 @@ class Fault:
     rank: int | None = None
     injected_kind: str | None = None
     """Its kind, if it comes from the `faults` setting."""
+    is_silent: bool = False
+    """The node computes wrongly from then on, which only a check shows."""
 
     @property
     def noticing_cost(self) -> NoticingCost:
@@ -85,7 +91,7 @@ def node_names(count: int) -> list[str]:
     return [f"node{index}" for index in range(count)]
 
 
-def random_faults(nodes: int, node_mttf: float, seconds: float, seed: int) -> list[Fault]:
+def random_faults(nodes: int, node_mttf: float, seconds: float, seed: int | str) -> list[Fault]:
     """Draws faults. Each node has its own stream, so adding spares changes no other's faults."""
     refuse_too_many(nodes * seconds / node_mttf)
     faults, causes, weights = [], list(CAUSE_COUNTS), list(CAUSE_COUNTS.values())
@@ -94,6 +100,12 @@ def random_faults(nodes: int, node_mttf: float, seconds: float, seed: int) -> li
         while (at := at + draw.expovariate(1 / node_mttf)) < seconds:
             faults.append(Fault(at, node, draw.choices(causes, weights)[0]))
     return sorted(faults, key=lambda fault: fault.at)
+
+
+def silent_faults(nodes: int, gpus_per_node: int, seconds: float, seed: int) -> list[Fault]:
+    """Draws the GPUs that begin to compute wrongly, at the published rate."""
+    faults = random_faults(nodes, CORRUPTION_GPU_SECONDS / gpus_per_node, seconds, f"{seed} silent")
+    return [Fault(each.at, each.node, "gpu_hardware", is_silent=True) for each in faults]
 
 
 def refuse_too_many(faults: float) -> None:
@@ -115,7 +127,8 @@ def injected_fault(
     """Gives the fault that an entry of the `faults` setting causes on these nodes."""
     place = min((setting.rank or 0) // ranks_per_node, len(active) - 1)
     cause = injected_cause(setting)
-    return Fault(at, setting.node or active[place], cause, setting.rank, setting.kind)
+    node = setting.node or active[place]
+    return Fault(at, node, cause, setting.rank, setting.kind, setting.kind == "corrupt")
 
 
 # A trace names only the servers that failed. The published one, known by its SHA-256, watched 400.

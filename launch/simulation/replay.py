@@ -11,6 +11,7 @@ from ...run.model.arithmetic import flops_per_token
 from ...run.model.layout import Layout, slowdown
 from ...run.settings import Settings
 from ...run.workload import TRAINER
+from ..policy.corruption import judge_check
 from ..policy.moving import Prospects
 from ..policy.recovery import RecoveryPolicy, has_progressed, incident_of
 from ..policy.rules import Decision
@@ -19,7 +20,7 @@ from .cluster import NO_PROCESS, RestorePoints, SimulatedNodes
 from .costs import Costs
 from .faults import Fault, injected_fault, node_names, verdict_on
 from .moves import SimulatedMove
-from .training import TrainingPeriod, ramp_steps, tuner_for
+from .training import TrainingPeriod, check_interval, ramp_steps, tuner_for
 
 _GROWING = PlannedRestart("enough nodes are back to grow again")
 _MOVING = PlannedRestart("a full-size job has started", leaves_job=True)
@@ -67,6 +68,8 @@ class _Replay:
         self._step = 0
         self._furthest_step = 0
         self._failures = 0
+        self._mismatch: tuple[ev.Checked, int] | None = None
+        """The check that has ended the attempt, and the last step that is beyond doubt."""
         self._pids: dict[str, list[int]] = {}
 
     def events(self) -> Iterator[ev.AnyEvent]:
@@ -161,7 +164,8 @@ class _Replay:
         """Asks the policy about the faults, or else about the planned restart, and obeys it."""
         why: Interruption = planned
         if faults:
-            why = verdict_on(faults)
+            mismatch = self._mismatch
+            why = judge_check(mismatch[0], len(nodes.active)) if mismatch else verdict_on(faults)
             self._failures += 1
             self._restore_points.note_losses(faults)
         decision = policy.decide(why, nodes.summary(self._now), now=self._now, step=self._step + 1)
@@ -169,6 +173,10 @@ class _Replay:
         policy.record(incident)
         yield incident
         nodes.apply(decision, incident)
+        if self._mismatch:
+            self._step = self._furthest_step = self._restore_points.disk
+            sound, self._mismatch = self._mismatch[1], None
+            yield ev.Rewound(self._step, self._attempt, spoiled_after=sound, t=self._now)
         return decision
 
     def _run_attempt(
@@ -208,7 +216,10 @@ class _Replay:
         intervals = self._tuner.intervals(self._failures, self._trained_seconds)
         evaluate_every = settings.data.validate_every_steps if costs.evaluation else 0
         ramp = ramp_steps(settings, layout, step_seconds)
-        period = TrainingPeriod(ready, step, step_seconds, intervals, evaluate_every, costs, ramp)
+        check_every = check_interval(settings, costs, step_seconds)
+        period = TrainingPeriod(
+            ready, step, step_seconds, intervals, evaluate_every, costs, ramp, check_every
+        )
         restart_at = max(restart_at, period.end_of(step + 1))
         return (yield from self._train(nodes, period, min(until, restart_at)))
 
@@ -219,7 +230,11 @@ class _Replay:
         if last_step is not None:
             until = min(until, period.end_of(last_step))
         faults = []
-        if fault := self._first_fault(nodes, period, until):
+        fault = self._first_fault(nodes, period, until)
+        if fault and fault.is_silent and period.step_at(until) > period.step_at(fault.at):
+            faults = self._catch(nodes, period, fault, until)
+            until = period.end_of(self._step)
+        elif fault:
             self._step = period.step_at(fault.at)
             until = fault.at
             faults = self._notice(nodes, fault)
@@ -230,8 +245,24 @@ class _Replay:
         # A report dates a node's coming or going by the step before it, so that must be there too.
         marks = map(period.step_at, nodes.timeline.times_until(until))
         yield from period.events(self._attempt, [points.disk, points.memory, self._step, *marks])
+        if self._mismatch:
+            yield self._mismatch[0]
         self._trained_seconds += period.end_of(self._step) - period.began
         self._furthest_step = max(self._furthest_step, self._step)
+        return faults
+
+    def _catch(
+        self, nodes: SimulatedNodes, period: TrainingPeriod, silent: Fault, until: float
+    ) -> list[Fault]:
+        """Trains on to the check that finds the fault. What else fails by then goes with it."""
+        sound, self._step = period.checks_around(silent.at, until)
+        self._now = period.end_of(self._step) + self._costs.check
+        faults = [silent, *iter(partial(nodes.next_fault, self._now), None)]
+        check = ev.Checked(self._attempt, self._step, "interval", "failed", self._costs.check)
+        check.t, check.nodes = self._now, list(verdict_on(faults).nodes)
+        check.evidence = [f"simulated silent corruption on {silent.node}"]
+        self._mismatch = check, sound
+        self._restore_points.keep_up_to(period, sound)
         return faults
 
     def _first_fault(

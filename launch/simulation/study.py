@@ -15,7 +15,15 @@ from ...run.saving.intervals import Intervals, expected_mttf
 from ...run.settings import Settings
 from ...run.text import duration, plural
 from .costs import Costs, SourcedCosts, settle_costs
-from .faults import DAY, Fault, injected_cause, random_faults, read_trace, refuse_too_many
+from .faults import (
+    DAY,
+    Fault,
+    injected_cause,
+    random_faults,
+    read_trace,
+    refuse_too_many,
+    silent_faults,
+)
 from .replay import Scenario
 from .training import tuner_for
 
@@ -93,6 +101,10 @@ def plan_study(
     spare_counts = sorted({math.ceil(cluster.nodes * share) for share in _SPARE_SHARES})
     all_nodes = cluster.nodes + max(cluster.spares, *spare_counts)
     faults, seconds, mttf, described = _faults(settings, failures, all_nodes)
+    if mttf and settings.numerics.replay_every_steps:
+        silent = silent_faults(all_nodes, cluster.ranks_per_node, seconds, failures.seed)
+        faults = sorted([*faults, *silent], key=lambda fault: fault.at)
+        described += "; and silent corruption, once in 79 days on 1,024 GPUs"
     _check_time_limit(costs, seconds)
     peak = datasheet_peak(card.name, settings.train.precision) or 0.0
     on_this_card = sourced["step"][1] == "given" or "step" not in known
@@ -140,6 +152,9 @@ def _faults(
         mttf = trace.seconds * servers / trace.outages / training
         return trace.faults(nodes, seconds, seed), seconds, mttf, text
     if failures.mttf_days is None and settings.faults:
+        is_corrupted = any(each.kind == "corrupt" for each in settings.faults)
+        if is_corrupted and not settings.numerics.replay_every_steps:
+            raise UserError("with numerics.replay_every_steps=0, nothing finds a corrupt fault")
         causes = ", ".join(map(injected_cause, settings.faults))
         return [], seconds, None, f"the settings' own faults ({causes}), up to train.steps"
     mttf = expected_mttf(settings, 0, 0.0)

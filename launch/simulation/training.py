@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...run.journal import events as ev
 from ...run.model.layout import Layout
+from ...run.replay.pace import SHARE
 from ...run.saving.intervals import Intervals, IntervalTuner
 from ...run.settings import Settings
 from .costs import Costs
@@ -16,6 +17,13 @@ from .costs import Costs
 def tuner_for(settings: Settings, costs: Costs) -> IntervalTuner:
     """Gives the supervisor's tuner, as it would be once it had measured these costs."""
     return IntervalTuner.assuming(settings, costs.step, costs.snapshot, costs.write)
+
+
+def check_interval(settings: Settings, costs: Costs, step_seconds: float) -> int:
+    """Gives the steps between checks for silent corruption, or 0 for never."""
+    if (every := settings.numerics.replay_every_steps) != "auto":
+        return every
+    return max(math.ceil(costs.check / SHARE / (step_seconds + costs.data)), 1)
 
 
 class RampSteps(NamedTuple):
@@ -51,16 +59,26 @@ class TrainingPeriod:
     costs: Costs
     ramp: Sequence[RampSteps] = ()
     """The steps that are shorter than `step_seconds`."""
+    check_every: int = 0
 
     def end_of(self, step: int) -> float:
-        """Gives the time at which a step ends. Its snapshot and evaluation come after that."""
+        """Gives the time at which a step ends, before its snapshot, evaluation and check."""
         costs, after = self.costs, self.restored
         return (
             self.began
             + self._training(after, step)
             + self._snapshots(after, step) * costs.snapshot
             + self._due(self.evaluate_every, after, step) * costs.evaluation
+            + self._due(self.check_every, after, step) * costs.check
         )
+
+    def checks_around(self, time: float, until: float) -> tuple[int, int]:
+        """Gives the steps of the last check before that time, and of the next.
+
+        There is one as the period begins, and one as it ends at `until`.
+        """
+        last = self.step_at(time) // self.check_every * self.check_every
+        return max(last, self.restored), min(last + self.check_every, self.step_at(until))
 
     def seconds_of(self, step: int) -> float:
         return next((s.seconds for s in self.ramp if step <= s.last_step), self.step_seconds)
@@ -87,6 +105,11 @@ class TrainingPeriod:
             evaluations -= self._due(self.evaluate_every, self.restored, before)
             if seconds := evaluations * costs.evaluation:
                 yield ev.Evaluated(before, {}, seconds, t=self.end_of(before) + seconds)
+            checks = self._due(self.check_every, self.restored, step)
+            checks -= self._due(self.check_every, self.restored, before)
+            if checking := checks * costs.check:
+                at = self.end_of(before) + seconds + checking
+                yield ev.Checked(attempt, before, "interval", "passed", checking, t=at)
             snapshots = self._snapshots(self.restored, step)
             snapshots -= self._snapshots(self.restored, before)
             yield ev.Step(

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from ...run.checkpoint.folder import HOLD, SPOILED
+from ...run.control.scoring import ATTEMPT_VARIABLE
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.reading import read_state
@@ -191,7 +192,7 @@ class Milestones:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=clean_environment(),
+                env=clean_environment() | {ATTEMPT_VARIABLE: str(self._services.state.attempt)},
                 start_new_session=True,
             )
         process = ProcessId.of(child.pid)

@@ -1,8 +1,6 @@
 """Undoes the steps that a faulty device may have spoiled, and tells whoever was using them."""
 
-import errno
-
-from ...run.control.rewinding import describe_rollback, finish_rewind, plan_rollback
+from ...run.control.rewinding import finish_rollback, plan_rollback
 from ...run.errors import UserError
 from ...run.journal.state import RunState
 from ..policy.corruption import judge_check
@@ -21,16 +19,9 @@ async def roll_back(services: Services) -> None:
     journal, state, run = services.journal, services.state, services.run
     if state.coverage.spoiled_after is None:
         return
-
-    def set_aside() -> str:
-        if not journal.sync():
-            raise OSError(errno.EIO, "the journal cannot be written", str(run.journal))
-        return describe_rollback(rewound, finish_rewind(run.checkpoints, state))
-
     try:
-        rewound = await services.from_storage(lambda: plan_rollback(run, state))
-        journal.write(rewound)
-        services.warn(await services.from_storage(set_aside))
+        journal.write(await services.from_storage(lambda: plan_rollback(run, state)))
+        services.warn(await services.from_storage(lambda: finish_rollback(run, journal)))
     except OSError as error:
         raise UserError(f"the spoiled checkpoints cannot be set aside: {error}") from None
 
@@ -48,7 +39,7 @@ def inherit_mismatch(services: Services, pool: NodePool, past: RunState) -> None
     culprits = verdict.nodes if verdict.removes_nodes else ()
     injected = is_injected(past, verdict.nodes)
     if not (past.last_incident and past.last_incident.attempt == check.attempt):
-        decision = Decision("restart", exclude=culprits)
+        decision = Decision("swap" if culprits else "restart", exclude=culprits)
         incident = incident_of(
             verdict,
             decision,

@@ -119,7 +119,7 @@ class RequestClient:
         journal, and records the scores of all.
         """
         run = self.run
-        check_scores(read_state(run.journal), request.step, request.scores)
+        check_scores(read_state(run.journal), request)
         refuse_shared_checkpoints(run)
         name = requests.leave(run, request)
         while True:

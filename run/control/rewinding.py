@@ -3,17 +3,17 @@
 The journal's `Rewound` event decides a rewind. Moving the later checkpoints aside follows from it.
 """
 
+import errno
 from pathlib import Path
 
-from .. import requests
 from ..checkpoint.folder import CheckpointFolder
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import StoredCheckpoint
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal.events import Rewound, Skipped
-from ..journal.reading import read_state
 from ..journal.state import RunState
+from ..journal.writing import Journal
 from ..requests import Rewind
 from ..saving.missing import explain_lost_checkpoints
 from ..schedule import TrainingSchedule
@@ -99,7 +99,12 @@ def plan_rollback(run: RunDirectory, state: RunState) -> Rewound:
     return Rewound(target, state.attempt, spoiled_after=sound)
 
 
-def describe_rollback(rewound: Rewound, aside: Path | None) -> str:
+def finish_rollback(run: RunDirectory, journal: Journal) -> str:
+    """Sets aside what the journal's last `Rewound` has undone, and gives a warning that says so."""
+    if not journal.sync():
+        raise OSError(errno.EIO, "the journal cannot be written", str(run.journal))
+    rewound, aside = journal.state.rewound, finish_rewind(run.checkpoints, journal.state)
+    assert rewound
     text = f"{_what_is_spoiled(rewound)}, so the run goes back to step {rewound.step}"
     if rewound.step > (rewound.spoiled_after or 0):
         text += ". That may be spoiled too, but the checkpoint before it is gone"
@@ -110,28 +115,3 @@ def describe_rollback(rewound: Rewound, aside: Path | None) -> str:
 
 def _what_is_spoiled(rewound: Rewound) -> str:
     return f"a device may have spoiled the steps after {rewound.spoiled_after}"
-
-
-def undo_steps_after(run: RunDirectory, sound_step: int, keep: int) -> str:
-    """Asks for a rewind past the steps that a faulty device may have spoiled, and says so.
-
-    It goes back to the newest checkpoint up to `sound_step`. `keep` is `checkpoint.keep`: with
-    fewer checkpoints than that, none has been pruned yet, so going back to step 0 costs only the
-    run's first steps. A request outlives the rank, the supervisor and the job, and is applied
-    exactly once.
-    """
-    state, steps = read_state(run.journal), run.checkpoints.steps()
-    first_step = state.forked_at
-    may_have_pruned = len(steps) >= keep or "checkpoint.keep" in state.adjustments
-    sound_step = max(sound_step, first_step)
-    if sound := [step for step in steps if step <= sound_step]:
-        target = sound[-1]
-    elif steps and sound_step and (first_step or may_have_pruned):
-        target = steps[0]
-    else:
-        target = 0
-    requests.leave(run, requests.Rewind(target))
-    text = f"The steps after {sound_step} are in doubt, so the run goes back to step {target}"
-    if target > sound_step:
-        text += ". That is its oldest checkpoint, which the device may already have spoiled"
-    return text

@@ -1,7 +1,6 @@
 """Takes a checkpoint's scores into the journal. They arrive as requests, from any job or host."""
 
 import math
-from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -17,12 +16,15 @@ from ..settings import Settings
 from ..text import plural
 from .opening import open_offline
 
+ATTEMPT_VARIABLE = "OUTLAST_MILESTONE_ATTEMPT"
+"""A milestone's job has it in its environment, so that scores of undone weights are refused."""
 MOST_SCORES = 1000
 """How many one request can have."""
 
 
-def check_scores(state: RunState, step: int, scores: Mapping[str, float]) -> None:
-    """Raises UserError unless the journal can take these scores for that step."""
+def check_scores(state: RunState, request: Score) -> None:
+    """Raises UserError unless the journal can take these scores for their step."""
+    step, scores, rewound = request.step, request.scores, state.rewound
     if not 0 < len(scores) <= MOST_SCORES:
         raise UserError(f"give from 1 to {MOST_SCORES:,} scores, each as NAME=VALUE")
     for name, value in scores.items():
@@ -37,12 +39,14 @@ def check_scores(state: RunState, step: int, scores: Mapping[str, float]) -> Non
         raise UserError(
             f"step {step} has not been made, or has been undone: the run is at step {state.step}"
         )
+    if rewound and step > rewound.step and (request.attempt or math.inf) <= rewound.attempt:
+        raise UserError(f"step {step} has been undone and made again since this job began")
 
 
 def record_scores(journal: Journal, asked: PendingRequest, request: Score) -> tuple[bool, str]:
     """Journals the scores if it can, and gives whether it has, with the answer's text."""
     try:
-        check_scores(journal.state, request.step, request.scores)
+        check_scores(journal.state, request)
     except UserError as error:
         return False, str(error)
     journal.write(ev.Scored(request.step, request.scores, asked.by))

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..checkpoint.folder import CheckpointFolder
+from ..checkpoint.folder import SPOILED, CheckpointFolder
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import CheckpointReader, StoredCheckpoint, is_checkpoint
 from ..directory import RunDirectory
@@ -98,6 +98,12 @@ def _first_sound(path: Path, step: int | None, warn: Warn, holds: ExitStack) -> 
     for candidate in reversed(found) if step is None else [step]:
         if run := run_of(found[candidate]):
             holds.enter_context(reading(run, candidate))
+        if _is_spoiled(found[candidate], candidate, run):
+            problem = f"a device may have spoiled the checkpoint of step {candidate}"
+            if step is None and found[candidate] != path:
+                warn(f"{problem}, so it is passed over")
+                continue
+            warn(problem)
         try:
             checkpoint = StoredCheckpoint(found[candidate], candidate)
             return CheckpointReader(checkpoint, checkpoint.verify())
@@ -107,6 +113,13 @@ def _first_sound(path: Path, step: int | None, warn: Warn, holds: ExitStack) -> 
                 raise UserError(problem) from None
             warn(problem)
     raise UserError(f"{path} has no sound checkpoint")
+
+
+def _is_spoiled(folder: Path, step: int, run: RunDirectory | None) -> bool:
+    """Whether a rollback has set it aside, or has yet to."""
+    if is_there(folder / SPOILED):
+        return True
+    return run is not None and read_state(run.journal).coverage.is_spoiled(step)
 
 
 def find_checkpoints(path: str | Path, needed: Iterable[int] = ()) -> dict[int, Path]:

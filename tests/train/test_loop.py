@@ -125,18 +125,19 @@ def test_a_trace_that_cannot_be_written_is_reported_and_training_goes_on(notes, 
     assert (traced.step, bool(traced.error), notes.step) == (2, True, 3)
 
 
-def test_a_wrong_matmul_doubts_the_steps_since_the_last_check_at_any_interval(notes, monkeypatch):
-    answers, doubted = iter([True, False]), []
+def test_a_wrong_matmul_fails_its_check_before_the_step_is_reported(notes, monkeypatch):
+    answers = iter([True, False])
 
     def matmul_is_exact(device):
         notes.receive(SetOperational({"numerics.matmul_every_steps": 5}))
         return next(answers)
 
     monkeypatch.setattr(numerics, "matmul_is_exact", matmul_is_exact)
-    monkeypatch.setattr(numerics, "undo_steps_after", lambda run, step, keep: doubted.append(step))
+    notes.assignment.node, notes.record = "n7", (events := []).append
     with one_rank("numerics.matmul_every_steps=2") as rank, pytest.raises(KnownFailure):
         run(rank, notes, KnownAnswerCheck(rank.settings, notes, rank.trainer.device))
-    assert (doubted, notes.step) == ([2], 4)
+    checks = [(e.step, e.outcome, e.nodes) for e in events if hasattr(e, "outcome")]
+    assert (checks, notes.step) == ([(2, "passed", []), (4, "failed", ["n7"])], 4)
 
 
 def test_time_outside_every_part_is_left_unaccounted(notes):

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
+import torch.distributed as dist
 
-from ...run.control.rewinding import undo_steps_after
-from ...run.directory import RunDirectory
-from ...run.errors import UserError
+from ...run.journal import events as ev
 from ...run.link.client import ControlClient
 from ...run.settings import Settings
 from ..failures import KnownFailure
@@ -15,6 +15,9 @@ from ..known_answer import matmul_is_exact
 from ..model.nan_watch import NanWatch
 from ..step import StepFlags, StepInfo, StepResult
 from .base import Callback
+from .replay import end_after_mismatch
+
+_MOST_EVIDENCE = 4
 
 
 @dataclass
@@ -22,34 +25,44 @@ class KnownAnswerCheck(Callback):
     """Looks for silent data corruption, with a matmul whose answer is known.
 
     It runs before the all-reduce, so that no rank saves a step that a bad device helped to compute.
+    It is a weak test, so a pass vouches for the steps only where the real work is not checked.
     """
 
     settings: Settings
     client: ControlClient
     device: torch.device
-    _last_checked: int | None = None
-    """It is remembered, since the interval may change. None while the check is off."""
-
-    def before_training(self, restored_step: int) -> None:
-        if every := self.settings.numerics.matmul_every_steps:
-            self._last_checked = restored_step - restored_step % every
+    _is_wrong: bool = False
+    _vouches: bool = False
 
     def after_update(self, step: StepInfo, flags: StepFlags) -> None:
         every = self.client.in_force(self.settings).numerics.matmul_every_steps
-        if not every:
-            self._last_checked = None
-        if not every or step.number % every:
+        if every and step.number % every == 0:
+            self._is_wrong = not matmul_is_exact(self.device)
+            flags.knew_answer, flags.wrong_answer = not self._is_wrong, self._is_wrong
+
+    def before_report(self, step: StepInfo, result: StepResult) -> None:
+        self._vouches = result.flags.knew_answer and not result.flags.replay_on
+        if not result.flags.wrong_answer:
             return
-        if matmul_is_exact(self.device):
-            self._last_checked = step.number
-            return
-        last_checked = step.number - every if self._last_checked is None else self._last_checked
-        run = RunDirectory.of(self.settings)
-        try:
-            undone = undo_steps_after(run, last_checked, self.settings.checkpoint.keep)
-        except UserError as error:  # the node must be excluded all the same
-            undone = f"The steps after {last_checked} are in doubt, and stay: {error}"
-        raise KnownFailure("gpu_hardware", f"a matmul with a known answer came out wrong. {undone}")
+        nodes: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(nodes, self.client.assignment.node if self._is_wrong else None)
+        wrong = {rank: node for rank, node in enumerate(nodes) if node}
+        event = self._event(step.number - 1, "failed")
+        event.nodes, event.rank = list(dict.fromkeys(wrong.values())), min(wrong)
+        event.evidence = [
+            f"rank {rank}: a matmul with a known answer came out wrong in step {step.number}"
+            for rank in list(wrong)[:_MOST_EVIDENCE]
+        ]
+        self.client.record(event)
+        end_after_mismatch(self.client, event)
+
+    def after_step(self, step: StepInfo) -> None:
+        if self._vouches:
+            self.client.record(self._event(step.number, "passed"))
+
+    def _event(self, step: int, outcome: Literal["passed", "failed"]) -> ev.Checked:
+        attempt = self.client.assignment.config.attempt
+        return ev.Checked(attempt, step, "known_answer", outcome, 0.0, by_peers=False)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Literal, NoReturn
 
 from torch import Tensor
 
@@ -33,6 +33,13 @@ _OUTCOMES: dict[str, Literal["passed", "doubtful", "failed", "undecided"]] = {
     "erred_once": "doubtful",
     "unrepeatable": "doubtful",
 }
+
+
+def end_after_mismatch(client: ControlClient, event: ev.Checked) -> NoReturn:
+    """Waits for the supervisor, which acts on the event and ends the attempt. Else it raises."""
+    if isinstance(client, AgentClient):
+        threading.Event().wait()
+    raise KnownFailure("gpu_hardware", "; ".join(event.evidence), final=True)
 
 
 @dataclass
@@ -167,11 +174,8 @@ class CorruptionCheck(Callback):
             self._warned.add(event.evidence[0])
             text = f"the check for silent corruption at step {event.step} vouches for nothing"
             self._tell("warning", f"{text}: {'; '.join(event.evidence)}. Training goes on")
-        if event.outcome in ("passed", "doubtful"):
-            return
-        if isinstance(self.client, AgentClient):
-            threading.Event().wait()  # the supervisor acts on the event, and ends the attempt
-        raise KnownFailure("gpu_hardware", "; ".join(event.evidence), final=True)
+        if event.outcome not in ("passed", "doubtful"):
+            end_after_mismatch(self.client, event)
 
     def _tell(self, level: Literal["info", "warning"], text: str) -> None:
         if self.client.assignment.rank == 0:

@@ -18,6 +18,7 @@ from ...run.checkpoint.snapshot import Damaged, seal
 from ...run.control.applying import EditApplier
 from ...run.control.loss_monitor import LossMonitor
 from ...run.control.opening import open_run
+from ...run.control.rewinding import finish_rollback, plan_rollback
 from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal import events as ev
@@ -153,6 +154,9 @@ class StandaloneClient(ControlClient):
         for event in once_storage_answers(lambda: store.recover(past), timeout):
             self._write(event)
         store.clear_pending()
+        if journal.state.coverage.spoiled_after is not None:
+            self._write(plan_rollback(self._run, journal.state))
+            self._write(ev.Notice("warning", finish_rollback(self._run, journal)))
         EditApplier(self._run, settings, journal).apply_pending()
         if checkpoints_are_lost(self._run, journal.state):
             raise UserError(explain_lost_checkpoints(self._run, journal.state.saved_step))
@@ -182,6 +186,8 @@ class StandaloneClient(ControlClient):
                     self._write(event)
                 if isinstance(event, ev.Step):
                     self._after_step(event)
+                elif isinstance(event, ev.Checked) and self._journal.state.coverage.mismatch:
+                    self._after_mismatch(self._journal, event)
 
     def _after_step(self, step: ev.Step) -> None:
         """Does on rank 0 what a supervisor does when it hears of a step."""
@@ -192,6 +198,13 @@ class StandaloneClient(ControlClient):
             if requests.who_asked_to_stop(self._run):
                 self.request_stop()
             self._refuse_requests()
+
+    def _after_mismatch(self, journal: Journal, check: ev.Checked) -> None:
+        """Makes it durable before torchrun ends this rank, for the next start to go back."""
+        journal.sync()
+        if check.outcome in ("passed", "doubtful"):  # the other ranks would train on
+            text = "an earlier check was tied. Start the run again, to redo the steps in doubt"
+            raise KnownFailure("gpu_hardware", text, final=True)
 
     def _watch_loss(self, step: ev.Step) -> None:
         if step.loss is None:
@@ -291,6 +304,8 @@ class StandaloneClient(ControlClient):
             raise OSError(self._save_error)
         if self._divergence:
             raise KnownFailure("numerics", self._divergence, final=True)
+        if self._journal:  # the last check may have passed since the last commit
+            self._tidy(lambda: self._checkpoints.prune(self.step))
         finished = self.step >= self._last_step
         self._end(ev.Ended("finished", "") if finished else ev.Ended.as_asked())
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from outlast.launch.simulation.costs import NAMES, Costs, measure_costs
-from outlast.launch.simulation.faults import DAY, Fault, random_faults
+from outlast.launch.simulation.faults import DAY, Fault, random_faults, silent_faults
 from outlast.launch.simulation.replay import Scenario, replay
 from outlast.launch.simulation.training import TrainingPeriod
 from outlast.report.ledger import Ledger
@@ -194,7 +194,11 @@ def test_any_costs_give_a_sound_journal(seed):
         "toy",
         [*overrides.split(), f"slurm.replenish={seed % 4 > 0}", "data.validate_every_steps=7"],
     )
-    events = list(replay(Scenario(settings, costs, random_faults(6, 200, 3000, seed), 3000)))
+    faults = [
+        replace(each, is_silent=each.cause == "gpu_hardware" and draw.random() < 0.3)
+        for each in random_faults(6, 200, 3000, seed)
+    ]
+    events = list(replay(Scenario(settings, costs, faults, 3000)))
     times = [event.t for event in events]
     assert times == sorted(times)
     ledger = Ledger.of(events)
@@ -220,3 +224,22 @@ def test_costs_are_measured_from_a_journal():
     assert costs.items() >= {"step": 2, "data": 0.5, "startup": 11, "restart": 5.5}.items()
     assert costs.items() >= {"notice": 1, "notice_hang": 7, "load": 5, "ending": 3}.items()
     assert "notice_silence" not in costs
+
+
+def test_checks_take_their_share_and_auto_keeps_it_under_half_a_percent():
+    fixed = simulate([], "numerics.replay_every_steps=9", check=1)
+    assert fixed["seconds"]["checking"] == pytest.approx(100, abs=1)
+    auto = simulate([], seconds=100_000, check=1)
+    assert 0.0035 < auto["seconds"]["checking"] / 100_000 < 0.005
+
+
+def test_silent_corruption_goes_back_to_the_checkpoint_before_the_last_passed_check():
+    """Steps 280 and 320 are checked, so the checkpoint of step 300 is spoiled."""
+    silent = (290.5, "node1", "gpu_hardware", None, None, True)
+    found = simulate([silent], "cluster.spares=1 numerics.replay_every_steps=40")
+    assert outcomes(found) == [("swap", 120)]
+    assert (found["seconds"]["recomputed"], found["rewinds"]) == (120, [])
+
+
+def test_silent_corruption_comes_once_in_79_days_on_1024_gpus():
+    assert len(silent_faults(128, 8, 79_000 * DAY, seed=1)) == pytest.approx(1000, rel=0.1)

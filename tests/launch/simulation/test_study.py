@@ -73,7 +73,7 @@ def test_the_30b_keeps_its_goodput_with_spare_jobs_and_most_of_it_by_moving():
         return Ledger.of(replay(study.scenarios[AS_CONFIGURED])).goodput
 
     moving, staying = goodput("slurm.replenish=false"), goodput("slurm.replenish=false", FIXED_SIZE)
-    assert goodput() > 0.993 > moving > 0.98 > 0.95 > staying
+    assert goodput() > 0.989 > moving > 0.976 > 0.95 > staying
 
 
 def test_the_drill_is_simulated_with_a_runs_costs_which_are_printed(tmp_path):

@@ -9,12 +9,15 @@ import pytest
 
 from outlast.launch import history
 from outlast.launch import protocol as wire
+from outlast.launch.policy.corruption import break_tie, judge_check
+from outlast.launch.policy.recovery import NodeSummary, RecoveryPolicy, incident_of
 from outlast.report.ledger import Ledger
 from outlast.report.publish.curves import Curves
 from outlast.run import requests
 from outlast.run.checkpoint.folder import SPOILED
 from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
+from outlast.run.settings import load_settings
 from support.in_memory.agents import CHECK_SECONDS
 from support.in_memory.invariants import check_invariants
 from support.in_memory.world import Cue, World, step
@@ -232,3 +235,27 @@ def test_an_intermittent_fault_is_undone_back_to_the_last_check_that_it_passed(t
     assert excluded(world) == {"job1-n1"}
     (caught,) = filter(mismatch, world.events(ev.Checked))
     assert all(made < caught.step for made in world.spoiled_steps_in(STEPS))
+
+
+def test_mismatches_without_a_culprit_do_not_go_on_for_ever():
+    policy = RecoveryPolicy(lambda: load_settings("toy", []), can_requeue=False)
+    verdict = judge_check(ev.Checked(1, 9, "spike", "failed", 0, evidence=["no repeat"]), 1)
+    actions = []
+    for attempt in range(6):
+        policy.note_attempt(progressed=True)
+        decision = policy.decide(verdict, NodeSummary(["a"], []), now=0, step=10)
+        policy.record(incident_of(verdict, decision, attempt=attempt, step=10, noticed=0))
+        actions.append(decision.action)
+    assert actions == [*["restart"] * 5, "stop"]
+
+
+def test_without_a_spare_a_suspect_moves_to_another_stage():
+    settings = load_settings("toy", ["cluster.nodes=4", "parallel.pipeline=2"])
+    assert break_tie(settings, "ab", "abcd", [], []) == list("acbd")
+
+
+def test_a_known_answer_that_every_node_gets_wrong_blames_none():
+    def blamed(*nodes):
+        return judge_check(ev.Checked(1, 9, "known_answer", "failed", 0, list(nodes)), 3).nodes
+
+    assert (blamed("a"), blamed("a", "b", "c")) == (("a",), ())

@@ -7,7 +7,6 @@ import pytest
 from outlast.run import requests
 from outlast.run.control.adjusting import needs_new_ranks
 from outlast.run.control.offline import apply_requests_offline
-from outlast.run.control.rewinding import undo_steps_after
 from outlast.run.directory import RunDirectory
 from outlast.run.journal import events as ev
 from outlast.run.journal.reading import read_events, read_state
@@ -133,12 +132,6 @@ def test_changes_that_wait_for_a_start_are_judged_in_order(tmp_path):
     in_process("change", tmp_path, "checkpoint.keep=3")
     waiting = [asked.request.values for asked in requests.waiting(RunDirectory(tmp_path))]
     assert waiting == [{"checkpoint.keep": 1}, {"checkpoint.keep": 3}]
-
-
-def test_more_retention_does_not_send_a_corrupted_run_back_to_its_start(stopped):
-    in_process("change", stopped.root, "checkpoint.keep=7")
-    undo_steps_after(stopped, sound_step=5, keep=7)
-    assert [asked.request for asked in requests.waiting(stopped)] == [requests.Rewind(10)]
 
 
 @pytest.mark.parametrize(
