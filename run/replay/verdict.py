@@ -55,14 +55,14 @@ def judge(
         counts = Counter(answer.fingerprint for answer in given)
         if len(counts) == 1:
             continue
-        if shared := _shared(given):
-            wrong += [answer for answer in given if answer.fingerprint not in shared]
-            continue
+        shared = _shared(given)
         ((usual, _),) = counts.most_common(1)
         odd = [answer for answer in given if answer.fingerprint != usual]
         has_repeated = any(answer.question == question for answer in earlier)
-        if not has_repeated and not _steady_devices(given):
+        if not _steady_devices(given) and (shared or not has_repeated):
             is_unrepeatable = True
+        elif shared:
+            wrong += [answer for answer in given if answer.fingerprint not in shared]
         elif len(odd) == 1 and len(given) > 2 and device_of(odd[0]) not in doubted:
             lapses += odd
         else:

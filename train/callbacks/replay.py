@@ -144,6 +144,7 @@ class CorruptionCheck(Callback):
         result = self._ballot.hold(
             (attempt if step >= self._first_step else self.restored_from, step),
             self.schedule.samples(min(step + 1, self.schedule.last_step)),
+            is_mid_step=trigger == "spike",
             is_suspicious=is_suspicious,
             midway=(lambda: None) if trigger == "start" else partial(self.during_check, step),
         )

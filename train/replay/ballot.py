@@ -61,6 +61,7 @@ class Ballot:
         state: tuple[int, int],
         samples: Sequence[int],
         *,
+        is_mid_step: bool = False,
         is_suspicious: bool = False,
         midway: Callable[[], None] = lambda: None,
     ) -> Result:
@@ -70,6 +71,8 @@ class Ballot:
         `is_suspicious`, it goes on as after a mismatch. `midway` follows the first answers.
         """
         began = time.perf_counter()
+        if self._layout.data > 1 and not is_mid_step:
+            self._replayer.gather_weights()
         real = self._real_question(state, samples) if self._layout.data > 1 else None
         questions = [real, self._fixed_question] if real else [self._fixed_question]
         answers = questions[0]()
@@ -118,7 +121,6 @@ class Ballot:
         micro = self._batches.again(first * self._layout.data)[0]
         text = Fingerprint()
         text.add(micro.tokens)
-        self._replayer.gather_weights()
         share = self._replayer.first_layer, parallel_state.get_tensor_model_parallel_rank()
         name = question(self._conditions, share, state, text.value())
         return lambda: self._ask(name, self._replayer.real_weights(micro))

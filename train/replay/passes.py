@@ -40,7 +40,10 @@ class Replayer:
         self.first_layer: int = self._chunks[0].decoder.layers[0].layer_number
 
     def gather_weights(self) -> None:
-        """Gathers the weights now, where the next forward pass would have. All ranks call it."""
+        """Gathers the weights now, where the next forward pass would have. All ranks call it.
+
+        It must not come before a step's update, or the next step would take them for gathered.
+        """
         for ddp_chunk in self._trainer.ddp_chunks:
             if ddp_chunk.ddp_config.overlap_param_gather:
                 ddp_chunk.start_param_sync(force_sync=True)
@@ -68,6 +71,8 @@ class Replayer:
                 return part + 1 if weight.dim() == 1 else part
 
             layer = self._watched(layer, fingerprint, seeded)
+            for part in layer.modules():  # Transformer Engine must not keep these weights
+                vars(part)["disable_parameter_transpose_cache"] = True
             rope = chunk.rotary_pos_emb(micro.tokens.size(1) * self._config.context_parallel_size)
             for _ in range(self._stage_layers):
                 hidden = self._hidden(micro).requires_grad_()
@@ -82,6 +87,7 @@ class Replayer:
     def _isolated(self) -> Iterator[Fingerprint]:
         fingerprint = Fingerprint()
         device = self._trainer.device
+        self._trainer.optimizer.zero_grad()  # it may hold an fp32 copy of the gradients
         with seeded_generators(device), without_traffic(fingerprint.add), torch.enable_grad():
             yield fingerprint
 

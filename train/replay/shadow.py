@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from torch import Tensor, nn
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -16,7 +17,7 @@ _HOOK_OPTIONS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
-# Transformer Engine's own traffic is turned off, and so is its cache of fp8 weights.
+# Transformer Engine's own traffic is turned off. Its fp8 weights are cast anew, as in each step.
 _ENGINE: dict[str, Any] = {
     **dict.fromkeys(
         (
@@ -26,12 +27,14 @@ _ENGINE: dict[str, Any] = {
         False,
     ),
     "cp_group": None,
-    "disable_parameter_transpose_cache": True,
+    "is_first_microbatch": True,
 }
 
 
 def shadow[M: nn.Module](module: M, weight_for: Callable[[Any], Tensor] = lambda own: own) -> M:
     """Copies a module and all below it. Buffers are cloned, since a pass may change them."""
+    if isinstance(module, RotaryEmbedding):  # it caches a large table for each instance
+        return module
     copy = object.__new__(type(module))
     state = vars(copy)
     state.update(vars(module))
