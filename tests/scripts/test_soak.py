@@ -30,7 +30,7 @@ def test_a_short_soak_meets_the_bar(tmp_path):
     options = ["--sites=local", "--seed=43", "--runs=1", "--faults=6", f"--keep={tmp_path}"]
     ended = subprocess.run([SCRIPTS / "soak", *options], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert int(re.search(r"(\d+) of 6 planned faults", ended.stdout)[1]) >= 4
+    assert int(re.search(r"(\d+) of 7 planned faults", ended.stdout)[1]) >= 5
     assert ended.stdout.count("| 1 | 0 | 0 |\n") >= 1 + len(checks.CHECKS)
 
 

@@ -46,8 +46,7 @@ print_tables(outcomes)
 landed = sum(len(outcome.notes.hits) for outcome in outcomes)
 missed = [outcome.plan.name for outcome in outcomes if not outcome.passed]
 minutes = (time.monotonic() - began) / 60
-print(
-    f"{landed} of {asked.runs * asked.faults} planned faults found a target, in {minutes:.1f} min."
-)
+planned = sum(len(plan.faults) + len(plan.corruption) for plan in plans)
+print(f"{landed} of {planned} planned faults found a target, in {minutes:.1f} min.")
 print(f"MISSED: {', '.join(missed)}" if missed else "Every run met the bar.")
 sys.exit(bool(missed))

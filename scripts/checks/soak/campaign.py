@@ -100,8 +100,8 @@ def _try(
 def _site_for(plan: Plan, folder: Path) -> Site:
     if plan.site == "local":
         return Local(folder, plan.settings)
-    # The history keeps each harmed node out of the later jobs, which must not run short.
-    return Slurm(folder, plan.settings, 3 + sum(KINDS[each.kind].blames for each in plan.faults))
+    # The history keeps each harmed node out of the later jobs, and spare jobs need others too.
+    return Slurm(folder, plan.settings, 4 + sum(KINDS[each.kind].blames for each in plan.faults))
 
 
 def _responses(site: Site) -> Counter[str]:
@@ -109,6 +109,8 @@ def _responses(site: Site) -> Counter[str]:
     found = Counter(f"{each.cause}: {each.action}" for each in run.events(ev.Incident))
     found.update(f"resumed from {each.source}" for each in run.events(ev.Restored)[1:])
     found["a lost or cleared node readmitted"] = len(run.events(ev.NodeReadmitted))
+    found["spoiled steps undone"] = len(run.events(ev.Rewound))
+    found["a spare job started"] = len(run.events(ev.SpareJobStarted))
     found["a save failed"] = sum("could not be saved" in text for text in run.warnings())
     found["a checkpoint set aside"] = sum("was set aside" in text for text in run.warnings())
     found["a port seen down"] = sum("is now DOWN" in text for text in run.warnings())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from outlast.run.journal import events as ev
 from support.runs import Run
 
-from .faults import KINDS
+from .faults import CORRUPTION, KINDS
 from .leaks import leaks
 from .plan import NODE_SECONDS
 from .sites import Site
@@ -45,7 +45,7 @@ def unfair_exclusions(
     events: Iterable[ev.AnyEvent], hits: Sequence[Hit], in_history: Iterable[str]
 ) -> Iterator[str]:
     """A node is innocent unless it was harmed just before. Being paused briefly is no harm."""
-    harms = [hit for hit in hits if KINDS[hit.kind].blames]
+    harms = [hit for hit in hits if hit.kind == CORRUPTION or KINDS[hit.kind].blames]
     guilty = {hit.node for hit in harms if hit.on_home}  # the sentinels report these
     unfair: list[ev.NodeExcluded] = []
     passing: list[ev.NodeExcluded] = []

@@ -209,6 +209,9 @@ class Kind:
     needs: str = ""
 
 
+CORRUPTION = "corrupt a device"
+"""The one fault that comes from inside, through the run's settings. Its node may be blamed."""
+
 KINDS = {
     "kill a rank": Kind(partial(_kill, _rank), halts=True, blames=True),
     "stop a rank": Kind(partial(_stop, _rank), halts=True, blames=True),

@@ -1,5 +1,6 @@
 """From a seed to a run's settings and its bursts of faults. Pure."""
 
+import json
 import random
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -16,9 +17,10 @@ _GUARDS = [
     *("watchdog.startup_seconds=180", "watchdog.straggler_seconds=5", "watchdog.straggler_ratio=5"),
     *("recovery.revive_seconds=2", "slurm.poll_seconds=5", "slurm.save_seconds=20"),
     "health.poll_seconds=1",
-    "slurm.replenish=false",  # the faults and checks follow the nodes of one job
+    "numerics.replay_every_steps=5",
 ]
 _STEPS_BETWEEN_BURSTS = 25
+_STEPS_AFTER_CORRUPTION = 12
 # About how many pass during a fault that does not halt the run.
 _STEPS_PER_SECOND = 15
 # A rank that is stopped while it starts is waited for as long as a slow import would be.
@@ -71,13 +73,27 @@ class Plan:
         return [fault for burst in self.bursts for fault in burst.faults]
 
     @property
+    def corruption(self) -> list[dict[str, object]]:
+        """The `faults` setting, since nothing outside a rank can make its device err.
+
+        It comes after the bursts: no check could find a node out that was killed before the next.
+        """
+        if self.workload.is_script:
+            return []
+        dice, step = random.Random(self.name), self.steps - _STEPS_AFTER_CORRUPTION
+        rank = 0 if self.workload.may_shrink else dice.randrange(2)
+        error = dice.choice(["bit", "small"])
+        return [{"kind": "corrupt", "step": step, "rank": rank, "error": error}]
+
+    @property
     def settings(self) -> list[str]:
         standby = f"recovery.standby={str(self.standby).lower()}"
         return [
             *self.workload.settings,
             *self.workload.cluster,
-            *_GUARDS,
+            *(each for each in _GUARDS if not (self.workload.is_script and "numerics." in each)),
             standby,
+            f"faults={json.dumps(self.corruption)}",
             f"train.steps={self.steps}",
         ]
 
@@ -100,6 +116,7 @@ def draw_plan(site: str, seed: int, faults: int, available: Collection[str]) -> 
             step += int(_STEPS_PER_SECOND * burst[0].seconds)
         elif not KINDS[burst[0].kind].halts:
             step += int(_STEPS_PER_SECOND * min(max(fault.seconds for fault in burst), 4))
+    step += _STEPS_AFTER_CORRUPTION
     # Sites take turns, so each pair of seeds has one workload.
     return Plan(site, seed, WORKLOADS[seed // 2 % len(WORKLOADS)], seed % 3 == 0, bursts, step)
 

@@ -5,7 +5,7 @@ from bench_recovery.common import table
 
 from .campaign import Outcome
 from .checks import CHECKS, FINISHES
-from .faults import KINDS
+from .faults import CORRUPTION, KINDS
 from .leaks import SLACK, growth
 from .workloads import WORKLOADS
 
@@ -23,7 +23,8 @@ def print_tables(outcomes: Sequence[Outcome]) -> None:
         responses.update({(name, site): count for name, count in outcome.responses.items()})
     columns = (*_SITES, *_COMPANY)
     print()
-    table(["Fault", *columns], ([k, *(faults[k, c] for c in columns)] for k in [*KINDS, "all"]))
+    kinds = [*KINDS, CORRUPTION, "all"]
+    table(["Fault", *columns], ([k, *(faults[k, c] for c in columns)] for k in kinds))
     hits = [(each.plan.workload, each.plan.site) for each in outcomes for _ in each.notes.hits]
     table(
         ["Faults by workload", *_SITES],

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from .faults import KINDS, Aim, NoTarget
+from outlast.run.journal import events as ev
+
+from .faults import CORRUPTION, KINDS, Aim, NoTarget
 from .leaks import Reading, read_holdings
 from .plan import NODE_SECONDS, Burst, Fault, Plan
 from .sites import Missed, Site, Status
@@ -69,6 +71,11 @@ class Trial:
                 for healer in self._healers:
                     healer.join()
             self._await_exit()
+        self.notes.hits += [
+            Hit(CORRUPTION, fired.device[0], "singly", fired.t, self.notes.finished, on_home=False)
+            for fired in self._site.run.events(ev.FaultFired)
+            if fired.device
+        ]
 
     def _strike(self, burst: Burst) -> None:
         attempt = self._site.status()["attempt"]

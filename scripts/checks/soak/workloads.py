@@ -21,6 +21,10 @@ class Workload:
     def settings(self) -> list[str]:
         return [*TINY, "train.device=cpu", *self.training]
 
+    @property
+    def may_shrink(self) -> bool:
+        return any("min_nodes" in each for each in self.cluster)
+
     def command(self, run: Run, ends: Sequence[int]) -> list[str]:
         """What follows `--`, for a run whose state is wanted at these steps."""
         return list(map(str, [_SCRIPT, run.path, *ends])) if self.is_script else []
