@@ -104,3 +104,16 @@ def test_a_stop_that_cannot_save_fails(tmp_path, storage):
     with pytest.raises(OSError, match="step 1 was not saved") as failure:
         client.finish()
     client.fail(failure.value)
+
+
+def test_the_start_after_a_failed_check_goes_back_to_before_the_last_passed_one(tmp_path):
+    client = opened(tmp_path, "checkpoint.keep=1")
+    client.record(ev.Restored(1, 0, "start", "CPU", "torch", 1, "stated", 1, 1))
+    for step, outcome in ((1, "passed"), (2, "passed"), (3, "doubtful"), (4, "failed")):
+        make(client, step, save=True)
+        culprits = ["a host without rank 0"] * (outcome == "failed")
+        client.record(ev.Checked(1, step, "interval", outcome, 0, culprits))
+    client.fail(KnownFailure("gpu_hardware", "they differ"))
+    client = opened(tmp_path, "checkpoint.keep=1")
+    client.finish()
+    assert client.assignment.config.disk_steps == [2]
