@@ -1,7 +1,7 @@
 """When the next check for silent corruption is due."""
 
 from collections import deque
-from statistics import median
+from statistics import median_low
 from typing import Literal
 
 SHARE = 0.004
@@ -24,4 +24,4 @@ class Pace:
     def is_due(self, every: int | Literal["auto"], step: int, now: float) -> bool:
         if every != "auto":
             return every > 0 and step % every == 0
-        return not self._costs or (now - self._ended_at) * SHARE >= median(self._costs)
+        return not self._costs or (now - self._ended_at) * SHARE >= median_low(self._costs)

@@ -116,3 +116,11 @@ class AwaitsKill(Callback):
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
         if attempt <= 2 and step.number == 12 * attempt:
             threading.Event().wait()
+
+
+class Jolt(Callback):
+    """Causes a spike in the gradient norm that no repetition without it can find."""
+
+    def before_update(self, step, shards):
+        for shard in shards if step.number == 13 else ():
+            shard.gradient.mul_(1000)

@@ -35,7 +35,7 @@ BROKEN = {
     ),
     "it is version 2.17.0+2e559f06, and Outlast needs 2.21": (SOUND, "2.17.0+2e559f06"),
 }
-SHORT = [*TINY, "train.steps=2", "numerics.matmul_every_steps=0"]
+SHORT = [*TINY, "train.steps=2", "numerics={matmul_every_steps: 0, replay_every_steps: 0}"]
 
 
 @pytest.fixture

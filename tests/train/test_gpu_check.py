@@ -20,7 +20,7 @@ def gpu_check(folder, *options, on=(SCRIPT, "--cpu")):
 
 @pytest.mark.slow
 def test_every_part_runs_on_a_cpu(tmp_path):
-    halves = [["recovery"], ["standby", "slice", "stock", "gradients", "toy", "health"]]
+    halves = [["recovery", "replay"], ["standby", "slice", "stock", "gradients", "toy", "health"]]
     statuses = {}
     with ThreadPoolExecutor() as pool:
         checks = [pool.submit(gpu_check, tmp_path / half[0], "--only", *half) for half in halves]
@@ -30,6 +30,7 @@ def test_every_part_runs_on_a_cpu(tmp_path):
     assert {check for check, status in statuses.items() if status == "pass"} == {
         *("fused attention", "snapshot", "known answer", "gradients", "toy", "resume", "kill"),
         *("stuck stream", "final weights", "forked", "health", "burn-in"),
+        *("replay, real", "replay, fixed", "replay, low bit", "replay, again"),
     }
     assert statuses["our layers"] == statuses["stock layers"] == statuses["matmul"] == "figure"
 

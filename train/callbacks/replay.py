@@ -119,7 +119,7 @@ class CorruptionCheck(Callback):
         shift = self.layout.data // 2 * self.trainer.settings.train.micro_batch
         with self._redo.gradients_kept():
             self.client.enter("checking")
-            again = self._redo.values(self.batches.again(samples[shift:] + samples[:shift]))
+            again = self._redo.values(self._ballot.read(samples[shift:] + samples[:shift]))
             recurs = all(spike.recurs_in(again) for spike in spikes)
             result = self._hold("spike", step - 1, is_suspicious=not recurs)
         event = self._event("spike", step - 1, result, began)

@@ -89,9 +89,19 @@ class Ballot:
             answers += [answer for ask in questions for answer in ask()]
             if (verdict := judge(answers, self._earlier, self._doubted)).finding == "outvoted":
                 break
+        if verdict.finding == "unrepeatable":  # the next check will need its repeats too
+            result.usual_seconds = time.perf_counter() - began
         result.verdict, result.by_peers = verdict, not without_peers(answers, self._earlier)
         result.kept = self._remember(answers, verdict)
         return result
+
+    def read(self, samples: Sequence[int]) -> list[MicroBatch]:
+        """Gives this rank's part of a batch, in the phase in which a stall is the storage's."""
+        phase = self._client.phase
+        self._client.enter("data")
+        batch = self._batches.again(samples)
+        self._client.enter(phase)
+        return batch
 
     def _first_answers(self, so_far: list[Answer]) -> list[Answer]:
         """Asks the fixed question, and again if some answer is new, to see that it repeats."""
@@ -118,7 +128,7 @@ class Ballot:
     ) -> Callable[[], list[Answer]]:
         size = self._settings.train.micro_batch
         first = [samples[row % len(samples)] for row in range(size)]
-        micro = self._batches.again(first * self._layout.data)[0]
+        micro = self.read(first * self._layout.data)[0]
         text = Fingerprint()
         text.add(micro.tokens)
         share = self._replayer.first_layer, parallel_state.get_tensor_model_parallel_rank()

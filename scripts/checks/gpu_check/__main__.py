@@ -2,14 +2,16 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import pynvml
 
@@ -32,6 +34,21 @@ def in_a_rank(context: Context) -> Iterator[Result]:
     yield from _read(found)
 
 
+def in_two_ranks(context: Context) -> Iterator[Result]:
+    """Runs the part twice, each time with newly compiled kernels, and compares the fingerprints."""
+    found = []
+    for name in ("first", "second"):
+        folder = context.folder / f"{context.part}-{name}"
+        folder.mkdir()
+        caches = {f"{kind}_CACHE_DIR": str(folder / kind) for kind in ("TORCHINDUCTOR", "TRITON")}
+        with patch.dict(os.environ, caches):
+            results = list(in_a_rank(replace(context, folder=folder)))
+        yield from (each for each in results if name == "first" or each.status == "FAIL")
+        found.append([each.figures.get("fingerprints") for each in results])
+    same = found[0] == found[1]
+    yield judged("replay, again", same, f"a second process gets {'the same' if same else 'others'}")
+
+
 def _read(path: Path) -> list[Result]:
     return [Result(**json.loads(line)) for line in path.read_text().splitlines()]
 
@@ -42,6 +59,7 @@ PARTS: dict[str, tuple[Callable[[Context], Iterator[Result]], int]] = {
     "slice": (in_a_rank, 240),
     "stock": (in_a_rank, 120),
     "gradients": (in_a_rank, 150),
+    "replay": (in_two_ranks, 240),
     "toy": (commands.toy, 150),
     "recovery": (commands.recovery, 240),
     "health": (commands.health, 120),

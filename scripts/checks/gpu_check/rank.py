@@ -17,6 +17,7 @@ _SHAPES = {
     "slice": ["model.layers=4", "model.vocab=256", "train.global_batch=8"],
     # Stock attention keeps whole score matrices: about 20 GB a layer.
     "stock": ["model.layers=1", "model.vocab=256", "train.global_batch=8"],
+    "replay": ["model.layers=2", "model.vocab=32000", "train.global_batch=1"],
     "gradients": ["model.layers=2", "model.vocab=32000", "train={seq_len: 4096, global_batch: 2}"],
 }
 
@@ -43,12 +44,13 @@ def main(part: str, kind: Device, kernels: str, results: Path) -> None:
 
     from outlast.train.setup.groups import claim_device, join_world, split_world
 
-    from . import numerics, speed
+    from . import numerics, replay, speed
 
     device = claim_device(kind, 0)
     join_world(dist.HashStore(), 0, 1, device, 600)
     split_world(Layout.of(settings, 1), settings.run.seed, 600)
     parts = {"slice": speed.our_layers, "stock": speed.stock_layers, "gradients": numerics.check}
+    parts["replay"] = replay.check
     with results.open("a") as file:
         for result in parts[part](settings, device):
             print(json.dumps(asdict(result)), file=file, flush=True)

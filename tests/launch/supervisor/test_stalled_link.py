@@ -15,6 +15,7 @@ TWO_STAGES = [
     "parallel={tensor: 2, pipeline: 2}",
     "cluster={nodes: 2, spares: 1, ranks_per_node: 2}",
     "numerics.matmul_every_steps=0",
+    "numerics.replay_every_steps=0",
     "recovery.standby=false",
     "watchdog.hang_seconds=10",
     # A pause in which to take the link down, so that the step's first send is what stalls. Rank 3

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 
+import gc
 import json
 import os
 import sys
@@ -34,6 +35,7 @@ from outlast.train import private
 from outlast.train.checkpoint.state import ShardedState
 from outlast.train.data.batches import Batches
 from outlast.train.model.initial import SeededWeights
+from outlast.train.replay.passes import Replayer
 from outlast.train.setup.groups import claim_device, join_world, split_world
 from outlast.train.trainer import Trainer
 from support.staging import OneSlot
@@ -73,6 +75,33 @@ def step(settings, ranks, rank):
             }
     except (ValueError, RuntimeError, AssertionError) as error:
         return {"error": repr(error)}
+
+
+def replay(settings, ranks, rank):
+    """What the check for silent corruption sends, and its peak memory against a step's."""
+    gc.collect()
+    with built(settings, ranks, rank) as (trainer, state, batch, _):
+        replayer = Replayer(trainer)
+        state.resume(0)
+
+        def peak(work):
+            torch.cuda.reset_peak_memory_stats()
+            work()
+            return torch.cuda.max_memory_allocated()
+
+        def train():
+            trainer.compute_gradients(batch)
+            trainer.update(1e-3)
+
+        train()
+        peaks = {"step": peak(train)}
+        replayer.gather_weights()
+        with calls.recording() as seen:
+            peaks["real"] = peak(lambda: replayer.real_weights(batch[0]))
+            peaks["fixed"] = peak(lambda: replayer.fixed_weights(batch[0]))
+        peaks["next step"] = peak(train)
+        sent = {call.name for call in seen if call.kind == "collective" or "userbuf" in call.name}
+        return {"peaks": peaks, "sent": sorted(sent), "calls": len(seen)}
 
 
 def restore(settings, ranks, rank):
@@ -137,7 +166,7 @@ def snapshot(settings, ranks, rank):
 
 if __name__ == "__main__":
     asked, answers = map(Path, sys.argv[1:])
-    jobs = {"step": step, "restore": restore, "snapshot": snapshot}
+    jobs = {"step": step, "replay": replay, "restore": restore, "snapshot": snapshot}
     results = [
         jobs[job](Settings.model_validate(settings), ranks, rank)
         for job, settings, ranks, rank in json.loads(asked.read_text())
