@@ -172,7 +172,7 @@ class Ledger:
             case ev.Breakdown():
                 self.breakdowns.add(event, self.run)
             case ev.Evaluated():
-                self.validation.add(event.step, event.losses)
+                self.validation.add(event.step, event.losses, event.conditions)
             case ev.Scored():
                 self.scores.add(event.step, event.scores)
             case ev.Rewound():

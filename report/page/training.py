@@ -21,7 +21,8 @@ def training_charts(ledger: Ledger, report: Report) -> list[Chart]:
     """Gives those of the charts that the run has data for. They show only what was kept."""
     first = ledger.fork.step if ledger.fork else 0
     steps = Axis(first, max(ledger.steps.head, first + 1))
-    sets = batched(report["validation"].items(), _LINES_PER_CHART)
+    labelled = ((_label(name, report), line) for name, line in report["validation"].items())
+    sets = batched(labelled, _LINES_PER_CHART)
     charts = [_lines("Validation loss", steps, dict(some)) for some in sets][:_MOST_CHARTS]
     kept = ledger.kept_steps
     curves = {
@@ -44,9 +45,25 @@ def compare_evaluations(reports: Mapping[str, Report]) -> list[Chart]:
     for kind, run, curves in kinds:
         for name, curve in curves.items():
             # A run that lacks the curve keeps its place, so that it has one colour on all charts.
-            by_title.setdefault(f"{kind} {name}", {other: [] for other in reports})[run] = curve
+            note = _unlike(name, reports) if kind != "Score" else ""
+            by_title.setdefault(f"{kind} {name}{note}", {other: [] for other in reports})[run] = (
+                curve
+            )
     steps = Axis(0, max(report["steps"] or 1 for report in reports.values()))
     return [_lines(title, steps, runs) for title, runs in list(by_title.items())[:_MOST_CHARTS]]
+
+
+def _label(name: str, report: Report) -> str:
+    changes = ", ".join(
+        f"{step:,}" for step, _ in report["validation_conditions"].get(name, [])[1:]
+    )
+    return f"{name} (other text or length from step {changes})" if changes else name
+
+
+def _unlike(name: str, reports: Mapping[str, Report]) -> str:
+    lists = (each["validation_conditions"].get(name, []) for each in reports.values())
+    ways = {text for conditions in lists for _, text in conditions}
+    return " (not all on the same text and length)" if len(ways) > 1 else ""
 
 
 def _lines(title: str, steps: Axis, lines: Mapping[str, list[tuple[int, float]]]) -> Chart:

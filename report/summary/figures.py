@@ -43,6 +43,7 @@ def build_report(ledger: Ledger, price: float | None = None) -> schema.Report:
         "grad_norm": steps[-1].grad_norm if steps else None,
         "lr": steps[-1].lr if steps else None,
         "validation": ledger.validation.curves(),
+        "validation_conditions": ledger.validation.conditions(),
         "scores": ledger.scores.curves(),
         "wall_seconds": ledger.wall_seconds,
         "seconds": dict(seconds),

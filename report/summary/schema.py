@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 from ...run.journal.causes import Cause
 from ...run.journal.events import Action, Ending, SlowdownCause
 from ...run.journal.parts import Part
-from ..ledger.evaluations import Curves
+from ..ledger.evaluations import Conditions, Curves
 from ..ledger.starts import Phase
 from ..ledger.time_account import Category
 
@@ -277,6 +277,7 @@ class Report(MfuFields, CostFields, ReliabilityFields, SteeringFields):
     grad_norm: float | None
     lr: float | None
     validation: Curves
+    validation_conditions: Conditions
     scores: Curves
     wall_seconds: float
     seconds: dict[Category, float]

@@ -59,7 +59,8 @@ def figure_rows(report: Report) -> dict[str, list[str]]:
     return {
         "steps": [steps],
         "loss": _loss(report),
-        "validation": _latest(report["validation"]),
+        "validation": _latest(report["validation"])
+        + wording.validation_breaks(report)[:_SHOWN_CURVES],
         "scores": _latest(report["scores"]),
         "speed": _speed(report),
         "MFU": _mfu(report),

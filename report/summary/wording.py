@@ -1,9 +1,10 @@
 """The words for a run's figures, which the text summary and the HTML page share."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from ...run.text import duration, percent, plural, si
-from ..ledger.evaluations import Curves
+from ..ledger.evaluations import Conditions, Curves
 from ..ledger.starts import PHASES
 from ..ledger.time_account import Category
 from .schema import MttfFields, RecoveryFields, Report, StartFields
@@ -181,9 +182,10 @@ def advice(report: Report) -> str:
 def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
     """Gives a table with a column for each run, headings first."""
 
+    validation = [(each["validation"], each["validation_conditions"]) for each in runs.values()]
     evaluations = {
-        **_evaluation_rows("validation", [report["validation"] for report in runs.values()]),
-        **_evaluation_rows("score", [report["scores"] for report in runs.values()]),
+        **_evaluation_rows("validation", validation),
+        **_evaluation_rows("score", [(each["scores"], {}) for each in runs.values()]),
     }
 
     def cells(column: int, report: Report) -> dict[str, str]:
@@ -217,21 +219,40 @@ def comparison(runs: Mapping[str, Report]) -> list[list[str]]:
     return [["", *runs], *([name, *(each[name] for each in columns)] for name in columns[0])]
 
 
-def _evaluation_rows(kind: str, runs: Sequence[Curves]) -> dict[str, list[str]]:
+def _evaluation_rows(kind: str, runs: Sequence[tuple[Curves, Conditions]]) -> dict[str, list[str]]:
     """Gives the runs' values at the last step that they share, and at their own if that is later.
 
-    A run that has trained for longer would otherwise seem the better one.
+    A run that has trained for longer would otherwise seem the better one, as would one that was
+    measured on longer sequences or on easier text.
     """
     rows = {}
-    for name in dict.fromkeys(name for curves in runs for name in curves):
-        lines = [dict(curves.get(name, [])) for curves in runs]
+    for name in dict.fromkeys(name for curves, _ in runs for name in curves):
+        lines = [dict(curves.get(name, [])) for curves, _ in runs]
         shared = max(set.intersection(*(set(line) for line in lines if line)), default=None)
-        if shared is not None:
-            rows[f"{kind} {name}, step {shared:,}"] = [
-                f"{line[shared]:.4f}" if line else "-" for line in lines
-            ]
+        shown = {} if shared is None else {f"step {shared:,}": [shared] * len(lines)}
         if any(max(line) != shared for line in lines if line):
-            rows[f"{kind} {name}, latest"] = [
-                f"{line[max(line)]:.4f} (step {max(line):,})" if line else "-" for line in lines
-            ]
+            shown["latest"] = [max(line, default=0) for line in lines]
+        for when, at in shown.items():
+            cells, ways = [], []
+            for line, step, (_, conditions) in zip(lines, at, runs, strict=True):
+                which = f" (step {step:,})" if when == "latest" else ""
+                cells.append(f"{line[step]:.4f}{which}" if line else "-")
+                ways.append(_in_force(conditions.get(name, []), step))
+            rows[f"{kind} {name}, {when}"] = cells
+            if len({*ways} - {"-"}) > 1:
+                rows[f"NOT COMPARABLE: {name}, {when}, read"] = ways
     return rows
+
+
+def _in_force(conditions: Sequence[tuple[int, str]], step: int) -> str:
+    return next((text for first, text in reversed(conditions) if first <= step), "-")
+
+
+def validation_breaks(report: Report) -> list[str]:
+    """Gives a sentence for each set whose losses do not compare all along its curve."""
+    return [
+        f"{name} is measured on {now} from step {step:,}, and does not compare with {before} "
+        "before that"
+        for name, conditions in report["validation_conditions"].items()
+        for (_, before), (step, now) in [*pairwise(conditions)][-1:]
+    ]

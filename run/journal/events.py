@@ -303,6 +303,8 @@ class Evaluated(Event, tag="evaluated"):
     step: Whole
     losses: dict[str, float]
     seconds: float
+    conditions: dict[str, str] = {}
+    """Which text each loss was measured on, and how. Two losses compare only if these are equal."""
 
 
 class Scored(Event, tag="scored"):

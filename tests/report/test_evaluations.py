@@ -76,6 +76,28 @@ def test_forks_are_compared_at_the_last_step_that_both_have_measured(tmp_path):
     assert lines["run0"][1][0] == lines["run2"][1][0] and lines["run0"][1][1] > lines["run2"][1][1]
 
 
+def test_losses_on_other_text_or_at_another_length_are_not_passed_off_as_comparable(tmp_path):
+    def measured(*ways):
+        story = fork_at(100)
+        for way in ways:
+            story.train(10).add(ev.Evaluated(story.step, {"web": 2.0}, 0, {"web": way}))
+        return story
+
+    short, changed = measured("short", "short"), measured("short", "short", "long", "long")
+    runs = {name: each.write(tmp_path / name) for name, each in [("a", short), ("b", changed)]}
+    table = in_process("report", *runs.values())
+    assert re.search(r"NOT COMPARABLE: web, latest, read +short +long\n", table)
+    assert table.count("NOT COMPARABLE") == 1, "at step 120 they were measured alike"
+    assert "web is measured on long from step 130" in in_process("report", runs["b"])
+    assert "compare" not in in_process("report", runs["a"]).replace(str(tmp_path), "")
+    assert "Validation loss on web (not all on the same text and length)" in charts(
+        a=short, b=changed
+    )
+    assert "Validation loss on web" in charts(a=short, b=measured("short"))
+    ledger = changed.ledger()
+    assert "length from step 130" in render_page({"b": ledger}, {"b": build_report(ledger)})
+
+
 def test_the_gradient_norm_and_the_rate_are_shown_for_kept_steps_with_their_spikes(tmp_path):
     story = running().train(5000).rewind(4000).launch().restore(4000, source="disk").train(1000)
     for event in (each for each in story.events if isinstance(each, ev.Step)):

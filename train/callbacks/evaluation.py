@@ -54,16 +54,16 @@ class Evaluator(Callback):
 
     def _evaluate(self, step: int) -> None:
         began = time.perf_counter()
-        settings, losses = self.schedule.base, {}
+        settings, losses, conditions = self.schedule.base, {}, {}
         for held_out in validation_sets(self.schedule, self.stream.record, step):
             most = None if held_out.is_whole else settings.data.validation_sequences
             reader = HeldOutReader(held_out, settings, most)
             if reader.sequences:  # or else they all lay in shards that have been dropped
                 size, forward = settings.train.global_batch, self.trainer.evaluate
                 loss = held_out_loss(reader, self.batches, size, forward, self.client.enter)
-                losses[held_out.name] = loss
+                losses[held_out.name], conditions[held_out.name] = loss, reader.conditions
         for name in [name for name, loss in losses.items() if not math.isfinite(loss)]:
             text = f"the validation loss of {name} at step {step} is {losses.pop(name)}"
             if self.client.assignment.rank == 0:
                 self.client.send(JournalEvent(Notice("warning", text)))
-        self.client.record(Evaluated(step, losses, time.perf_counter() - began))
+        self.client.record(Evaluated(step, losses, time.perf_counter() - began, conditions))

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ...run.data.catalogue import Catalogue, SourceShards
@@ -32,6 +33,7 @@ class HeldOutReader:
         """
         self._set = held_out
         self._seq_len, self._vocab = settings.train.seq_len, settings.model.vocab
+        self._is_masked = settings.train.mask_documents
         if held_out.tokens < self._seq_len:
             most = None
         self._shards = [shard for shard in held_out.shards if most or not shard.dropped]
@@ -50,6 +52,14 @@ class HeldOutReader:
     def end_of_text(self) -> int:
         """The token that ends every document. Raises UserError if the shards differ in it."""
         return end_of_text(Catalogue([SourceShards(self._set.name, None, self._shards)]))
+
+    @property
+    def conditions(self) -> str:
+        """Says which sequences are read, and how. Losses compare only where this is the same."""
+        shards = [(shard.identity, self._set.start_in(shard)) for shard in self._shards]
+        text = xxhash.xxh32_hexdigest(repr((shards, self._firsts)).encode())
+        cut = f"{self.sequences:,} x {self._seq_len:,}"
+        return f"{cut}{' masked' if self._is_masked else ''} of text {text}"
 
     def sample(self, index: int) -> NDArray[np.int64]:
         """Gives `seq_len` + 1 tokens: the inputs, and shifted by one, the labels."""

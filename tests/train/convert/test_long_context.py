@@ -121,6 +121,7 @@ def test_what_counts_goes_on_across_the_stages(runs):
     report, model = runs.cool.report(), runs.cool.directory.read_settings().model
     assert report["flops_per_token"] == flops_per_token(model, 64)
     assert [step for step, _ in report["validation"]["text"]] == [12, 13]
+    assert [step for step, _ in report["validation_conditions"]["text"]] == [12]
     assert batch(runs.cool, 2) == batch(runs.short, 2)
     assert batch(runs.cool, 8) == batch(runs.long, 8)
 

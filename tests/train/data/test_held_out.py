@@ -87,3 +87,19 @@ def test_a_dropped_shard_is_not_read_and_the_other_sequences_stay(tmp_path, shar
     assert kept == [each for each in every if ord("b") not in each] and 0 < len(kept) < 12
     labels = [t for each in sequences(HeldOutReader(after, settings)) for t in each[1:]]
     assert len(labels) - labels.count(PADDING) == after.tokens < before.tokens
+
+
+def test_the_conditions_differ_with_whatever_else_than_the_weights_moves_a_loss(tmp_path, shards):
+    def conditions(*overrides, paths="?", most=12, dropped=""):
+        given = ["data.validation_fraction=0.5", *overrides]
+        settings = data_settings(tmp_path, [f"{tmp_path}/{paths}"], *given)
+        record = recorded(settings)
+        gone = {shard.identity for shard in record.shards if shard.prefix == dropped}
+        (held_out,) = validation_sets(TrainingSchedule(settings), record.with_dropped(gone), 1)
+        return HeldOutReader(held_out, settings, most).conditions
+
+    assert conditions() == conditions("run.seed=5", "train.global_batch=32")
+    others = ["train.seq_len=8", "train.mask_documents=true", "data.validation_fraction=0.4"]
+    every = [conditions(), conditions(most=11), conditions(dropped=shards["b"])]
+    every += [conditions(paths="a"), conditions(paths="b"), *map(conditions, others)]
+    assert len(set(every)) == len(every)
