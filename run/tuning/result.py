@@ -11,10 +11,10 @@ from ..model.arithmetic import flops_per_token
 from ..model.layout import Layout
 from ..settings import Settings
 from ..settings.stored import with_dotted
-from ..text import plural, si, size
+from ..text import si, size
 from .candidates import TUNED, with_changes
 from .record import Changes, Machine, Trial
-from .standings import COMPARED_STEPS, STARTS, TOLERANCES, Standing, choose
+from .standings import COMPARED_STEPS, TOLERANCES, Standing, choose
 
 _LAYOUT = TUNED[:4]
 
@@ -146,7 +146,7 @@ def remarks(result: Result, settings: Settings) -> Iterator[str]:
     else:
         yield (
             f"The fastest is {label(settings, result.fastest)}: {result.speedup:.2f} times the "
-            f"present speed, and ahead in all of {plural(STARTS, 'start')}."
+            "present speed."
         )
 
 

@@ -8,7 +8,7 @@ from statistics import quantiles
 
 from .candidates import Candidates
 from .record import Changes, Trial
-from .standings import LEAST_GAIN, STARTS, Standing, standings
+from .standings import LEAST_GAIN, MOST_STARTS, STARTS, Standing, standings
 
 FINALISTS = 2
 
@@ -63,6 +63,18 @@ class Search:
                 own = [one for one in self._usable() if one.changes == changes]
                 if own and len(own[0].timed) < STARTS:
                     self._start(changes)
+        for _ in range(MOST_STARTS - STARTS):
+            for changes in self._undecided(finalists):
+                self._start(changes)
+
+    def _undecided(self, finalists: Sequence[Changes]) -> list[Changes]:
+        """Gives who takes a further turn, while none has won and some have always been ahead."""
+        usable = [one for one in self._usable() if one.changes in finalists]
+        present = next((one for one in usable if not one.changes), None)
+        if present is None or any(one.beats(present) for one in usable):
+            return []
+        ahead = [one.changes for one in usable if one.leads(present)]
+        return [present.changes, *ahead] if ahead else []
 
     def _start_once(self, changes: Changes) -> None:
         if all(trial.changes != changes for trial in self._trials):

@@ -10,6 +10,8 @@ from .record import Changes, Outcome, TimedStep, Trial
 
 STARTS = 3
 """How often the finalists are started. One start's steps all share that start's luck."""
+MOST_STARTS = 7
+"""Luck seldom wins this many turns in a row."""
 LEAST_GAIN = 0.01
 # Rounding grows with each update, so later steps are only required to be finite.
 COMPARED_STEPS = 4
@@ -53,12 +55,17 @@ class Standing:
     def spread(self) -> float:
         return max(self.start_seconds) - min(self.start_seconds)
 
+    def leads(self, other: "Standing") -> bool:
+        """Whether it was ahead in every turn. A drift in the machine's speed cannot hide that."""
+        turns = zip(self.start_seconds, other.start_seconds, strict=False)
+        return all(ours < (1 - LEAST_GAIN) * theirs for ours, theirs in turns)
+
     def beats(self, other: "Standing") -> bool:
-        """Whether its slowest start is ahead of the other's fastest, by more than noise."""
-        if min(len(self.timed), len(other.timed)) < STARTS:
-            return False
-        lead = min(other.start_seconds) - max(self.start_seconds)
-        return lead > max(LEAST_GAIN * other.seconds, max(self.spread, other.spread) / 2)
+        """Whether even its slowest start is well ahead, or else it has led in the most turns."""
+        turns = min(len(self.timed), len(other.timed))
+        gap = min(other.start_seconds) - max(self.start_seconds)
+        is_clear = gap > max(LEAST_GAIN * other.seconds, self.spread, other.spread)
+        return (turns >= STARTS and is_clear) or (turns >= MOST_STARTS and self.leads(other))
 
 
 def standings(trials: Sequence[Trial], precision: str) -> list[Standing]:

@@ -10,7 +10,7 @@ from outlast.run.settings.loading import checked
 from outlast.run.tuning.candidates import CHOICES, TUNED, Candidates, with_changes
 from outlast.run.tuning.record import Machine
 from outlast.run.tuning.search import Search
-from outlast.run.tuning.standings import STARTS, TOLERANCES, choose, standings
+from outlast.run.tuning.standings import MOST_STARTS, STARTS, TOLERANCES, choose, standings
 from support.tuning import CPU, H100, failed, timed
 
 TOY = Candidates.on(CPU, load_settings("toy", ["cluster.ranks_per_node=4"]))
@@ -90,7 +90,7 @@ def test_from_any_point_it_resumes_with_just_the_trials_that_are_left():
         assert search(gains, whole[:cut], CHOICES) == (chosen, whole[cut:])
 
 
-@pytest.mark.parametrize(("gain", "least", "most"), [(0, 0, 0.04), (0.15, 0.9, 1)])
+@pytest.mark.parametrize(("gain", "least", "most"), [(0, 0, 0.04), (0.15, 0.95, 1)])
 def test_noise_seldom_unseats_the_present_settings_and_a_real_gain_does(gain, least, most):
     """Six layouts, and starts that differ by 3%. The fastest single start would win 5 in 6."""
     luck, layouts = random.Random(1), TOY.layouts(6)
@@ -104,6 +104,16 @@ def test_noise_seldom_unseats_the_present_settings_and_a_real_gain_does(gain, le
 
     chosen = [search(time, candidates=Ranked(TOY.present, TOY.card))[0] for _ in range(300)]
     assert least <= sum(map(bool, chosen)) / 300 <= most
+
+
+def test_a_gain_is_found_although_the_machine_speeds_up_by_more_meanwhile():
+    load = (1 + 3 * 0.8**trial for trial in range(99))
+
+    def time(changes):
+        return timed(changes, next(load) * (0.8 if changes == TENSOR else 1))
+
+    chosen, made = search(time, layouts=2)
+    assert (chosen, len(made)) == (TENSOR, 2 * MOST_STARTS)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
