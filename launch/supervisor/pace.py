@@ -10,7 +10,7 @@ from ...run.journal.speed import step_seconds
 from ..policy.slowdowns import FEWEST_STEPS, STRETCHES, Stretch, Window
 from .services import Services
 
-_SETTINGS_OF_SPEED = {
+_SETTINGS_OF_SPEED: dict[str, bool | set[str]] = {
     "model": True,
     "train": True,
     "parallel": True,
