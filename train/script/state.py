@@ -241,4 +241,4 @@ def _lazy_clones(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _release(clones: Iterable[Tensor]) -> None:
     """Gives the tensors their memory back, so that the next update does not copy them."""
     for each in clones:
-        each.set_()
+        each.set_()  # type: ignore[call-overload]
