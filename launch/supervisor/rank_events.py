@@ -55,7 +55,7 @@ class RankEvents:
         self._blend_starts = {span.first_step for span in services.schedule.blends[1:]}
         self._phases_ended = -1
         self._evaluated_step = 0
-        self._checks: set[tuple[int, str]] = set()
+        self._checks: set[tuple[int, str, str]] = set()
         self._suspensions = Suspensions()
         self._script_pauses = ScriptPauses()
 
@@ -98,8 +98,8 @@ class RankEvents:
             case ev.Evaluated() if event.step > self._evaluated_step:
                 self._evaluated_step = event.step
                 self._write(event)
-            case ev.Checked() if (event.step, event.trigger) not in self._checks:
-                self._checks.add((event.step, event.trigger))
+            case ev.Checked() if (event.step, event.trigger, event.outcome) not in self._checks:
+                self._checks.add((event.step, event.trigger, event.outcome))
                 self._write(event)
             case ev.FaultFired():
                 self.injected_fault = True

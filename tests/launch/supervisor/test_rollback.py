@@ -259,3 +259,19 @@ def test_a_known_answer_that_every_node_gets_wrong_blames_none():
         return judge_check(ev.Checked(1, 9, "known_answer", "failed", 0, list(nodes)), 3).nodes
 
     assert (blamed("a"), blamed("a", "b", "c")) == (("a",), ())
+
+
+def test_a_wrong_known_answer_just_after_a_right_one_is_heard(tmp_path):
+    """Both events name the same step, since the wrong one comes before its own step's report."""
+    world = world_of(tmp_path)
+
+    def answer():
+        agent = world.life.scheduler.agents[world.node(1)]
+        world.corrupt_node(1, chance=0)
+        agent.report(ev.Checked(1, 7, "known_answer", "passed", 0))
+        agent.report(ev.Checked(1, 7, "known_answer", "failed", 0, [agent.node], 1, ["wrong"]))
+
+    world.plan(Cue(step(7), answer))
+    world.run_to_the_end()
+    check_invariants(world)
+    assert excluded(world) == {"job1-n1"}
