@@ -124,7 +124,7 @@ class Replayer:
             parameter = stand_in(weight, values(weight) if values else weight)
             weight.main_grad.zero_()
             into = None if weight is left_out else fingerprint
-            parameter.register_post_accumulate_grad_hook(partial(_take_gradient, into))  # type: ignore[no-untyped-call]
+            parameter.register_post_accumulate_grad_hook(partial(_take_gradient, into))
             return parameter
 
         copy = shadow(module, weight_for)
@@ -171,10 +171,10 @@ def _make_up_input_gradients(attention: Any, inputs: tuple[Tensor, ...], output:
     if not output.requires_grad:
         return
     given: list[Tensor] = []
-    output.register_hook(lambda gradient: given.extend([gradient] * 3))  # type: ignore[no-untyped-call]
+    output.register_hook(lambda gradient: given.extend([gradient] * 3))
 
     def replace(gradient: Tensor) -> Tensor:
         return given.pop().reshape(-1)[: gradient.numel()].view(gradient.shape) * _DAMPING
 
     for tensor in inputs[:3]:
-        tensor.register_hook(replace)  # type: ignore[no-untyped-call]
+        tensor.register_hook(replace)

@@ -25,7 +25,7 @@ def describe_device(device: torch.device) -> list[object]:
         return [variables, model, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
     gpu = torch.cuda.get_device_properties(device)
     driver = [file.read_text() for file in Path("/sys/module/nvidia").glob("version")]
-    libraries = torch.version.cuda, torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    libraries = torch.version.cuda, torch.backends.cudnn.version()
     return [variables, gpu.name, gpu.multi_processor_count, driver, libraries]
 
 
