@@ -343,15 +343,15 @@ def burn_in(
 
 def path(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Such as slurm/burn-in.sbatch.")
+        str | None,
+        typer.Argument(metavar="[NAME]", help="Such as slurm/burn-in.sbatch, or examples."),
     ] = None,
 ) -> None:
-    """Print where an installed batch script or recipe is. With no name, list them."""
-    files = {
-        f"{folder}/{file.name}": file
-        for folder, pattern in [("slurm", "*.sbatch"), ("configs", "*.yaml")]
-        for file in sorted(Path(str(resources.files(f"outlast.{folder}"))).glob(pattern))
-    }
+    """Print where an installed batch script, recipe or example is. With no name, list them."""
+    files = {}
+    for folder, pattern in [("slurm", "*.sbatch"), ("configs", "*.yaml"), ("examples", "[!_]*")]:
+        files[folder] = place = Path(str(resources.files(f"outlast.{folder}")))
+        files |= {f"{folder}/{file.name}": file for file in sorted(place.glob(pattern))}
     if name is None:
         print(*files, sep="\n")
     elif name in files:

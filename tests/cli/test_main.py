@@ -16,6 +16,7 @@ def test_the_version_is_the_packages():
 def test_path_finds_each_file_that_it_lists():
     names = outlast("path").stdout.split()
     assert {"slurm/burn-in.sbatch", "configs/llama3-30b.yaml"} <= set(names)
+    assert {"examples", "examples/own_script.py", "examples/lm_eval_milestone.sh"} <= set(names)
     for name in names:
         assert Path(outlast("path", name).stdout.strip()).samefile(ROOT / name)
 

@@ -1,0 +1,1 @@
+"""Examples of users' own code. `outlast path examples` finds them in an installed package."""
