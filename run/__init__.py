@@ -1,10 +1,17 @@
 """What Outlast's processes must agree on about a run. Nothing here imports torch.
 
-The sub-packages build on each other in this order: `system` (files, processes, logs), `settings`,
-`model` (weights and arithmetic), `checkpoint` (the stored format), `pretrained` (Hugging Face's
-files), `journal`, `data`, `schedule` (each step's settings and samples), `saving` (commits and
-retention), and then `control` (starts, changes, rewinds and forks) and `plan`. `link` connects a
-rank to its agent, `runtime` sets up a rank's environment, and `api` is what a user's script calls.
+Each group of sub-packages imports only from those above it, and from earlier ones in its own:
+
+- Basics: `system` (files, processes, logs), `user_code` (finding and freezing users' classes),
+  `families` (model specs), `settings` and `model` (weights and arithmetic).
+- What is stored: `checkpoint` (the format), `pretrained` (Hugging Face's files), `journal`, `data`,
+  `schedule` (each step's settings and samples) and `saving` (commits and retention).
+- Around the ranks: `link` (a rank's connection to its agent), `runtime` (its environment),
+  `breakdown` (the parts of a step) and `replay` (the check for silent corruption).
+- Behind the commands: `control` (starts, changes, rewinds and forks), `plan`, `tuning` and
+  `evaluation`.
+
+`api` is what a user's script calls.
 """
 
 import time
