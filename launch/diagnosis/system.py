@@ -1,6 +1,15 @@
 """Evidence from the kernel and from Slurm's controller.
 
 Those logs span months and many jobs, so a line counts only if something ties it to this failure.
+That is usually its time: from the last step until five minutes after the failure. If no step ran,
+an older line counts if a rank met a GPU error on that host and the driver was not reloaded since.
+A line stamped only with uptime counts within an hour of its log's end.
+
+The log may be in another time zone than the job, so a line from another time also counts if it is:
+
+- a fatal Xid or an OOM kill that names the host and pid of a failed process;
+- whole hours (or 5.5) away, and it names the job or a rank met a GPU error on that host;
+- such hours away from an otherwise unexplained hang or crash, though it then excludes no node.
 """
 
 import math
