@@ -148,19 +148,20 @@ class CorruptionCheck(Callback):
             is_suspicious=is_suspicious,
             midway=(lambda: None) if trigger == "start" else partial(self.during_check, step),
         )
-        self._pace.note_check(result.usual_seconds, time.monotonic())
         self._checked_step = step
         return result
 
     def _event(self, trigger: _Trigger, step: int, result: Result, began: float) -> ev.Checked:
-        verdict = result.verdict
+        verdict, seconds = result.verdict, time.perf_counter() - began
+        cost = result.usual_seconds if trigger == "start" else seconds
+        self._pace.note_check(cost, time.monotonic())
         ranks = (rank for rank, device in enumerate(result.devices) if device in verdict.devices)
         return ev.Checked(
             attempt=self.client.assignment.config.attempt,
             step=step,
             trigger=trigger,
             outcome=_OUTCOMES[verdict.finding],
-            seconds=time.perf_counter() - began,
+            seconds=seconds,
             nodes=verdict.nodes,
             rank=next(ranks, None),
             evidence=list(verdict.evidence),

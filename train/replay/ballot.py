@@ -89,8 +89,6 @@ class Ballot:
             answers += [answer for ask in questions for answer in ask()]
             if (verdict := judge(answers, self._earlier, self._doubted)).finding == "outvoted":
                 break
-        if verdict.finding == "unrepeatable":  # the next check will need its repeats too
-            result.usual_seconds = time.perf_counter() - began
         result.verdict, result.by_peers = verdict, not without_peers(answers, self._earlier)
         result.kept = self._remember(answers, verdict)
         return result
