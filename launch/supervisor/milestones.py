@@ -145,7 +145,7 @@ class Milestones:
         return await in_thread(self._checkpoints.is_held, step)
 
     def _may_be_undone(self, step: int) -> bool:
-        return self._rewind_waits() or self._services.state.coverage.is_spoiled(step)
+        return self._rewind_waits() or self._services.state.is_in_doubt(step)
 
     def _was_cut_off(self, step: int) -> bool:
         """Whether an earlier supervisor's command died before it could leave its status."""

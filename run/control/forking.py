@@ -26,6 +26,7 @@ from ..requests import Change, open_for_requests, user_name
 from ..saving.description import describe
 from ..saving.locating import schedule_of
 from ..saving.readers import reading
+from ..saving.spoiled import refuse_spoiled
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.in_force import with_restarts
@@ -82,8 +83,7 @@ def plan_fork(
     require_checkpoint(source.checkpoints, step)
     if step > state.furthest_step:
         raise UserError(f"step {step} was discarded by a rewind")
-    if state.coverage.is_spoiled(step):
-        raise UserError(f"a device may have spoiled the steps after {state.coverage.spoiled_after}")
+    refuse_spoiled(source.checkpoints.path(step))
     if recipe:
         values = stage_values(recipe, values)
     theirs = TrainingSchedule.of(source.read_settings(), state)

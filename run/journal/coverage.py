@@ -52,6 +52,7 @@ class Coverage:
         """Notes that the checks are off, so that no step made meanwhile is ever undone."""
         self.sound_through = {}
         self.passes_owed = {}
+        self.disputed = {}
         self.settled_step = None
 
     def go_back(self, step: int) -> None:
@@ -104,15 +105,22 @@ class Coverage:
             )
 
     def _go_on(self, event: ev.Checked, active: Collection[str], usable: Collection[str]) -> None:
-        """A node that has left can never fail a check, so no state is kept for it any longer."""
+        """A node that has left can never fail a check, so no state is kept for it any longer.
+
+        A doubtful check holds the state from before it only until the next. With kernels that do
+        not repeat, all checks are doubtful, and one mismatch would otherwise undo the whole run.
+        """
+        has_passed = event.outcome == "passed"
+        sound = event.step if has_passed else self.settled_step
         self.settled_step = event.step
         self.sound_through = {n: step for n, step in self.sound_through.items() if n in usable}
         owed = {node: count for node, count in self.passes_owed.items() if node in usable}
-        if event.outcome == "doubtful":
-            self.passes_owed = owed | dict.fromkeys(event.nodes, PASSES_AFTER_A_DOUBT)
-            return
         self.passes_owed = {node: count - 1 for node, count in owed.items() if count > 1}
-        self.sound_through |= {node: event.step for node in active if node not in owed}
-        self.checked_step = event.step
-        if event.by_peers:
-            self.peers_step = event.step
+        self.passes_owed |= dict.fromkeys(event.nodes, PASSES_AFTER_A_DOUBT)
+        if sound is not None:
+            for node in (each for each in active if each not in owed):
+                self.sound_through[node] = max(sound, self.sound_through.get(node, 0))
+        if has_passed:
+            self.checked_step = event.step
+            if event.by_peers:
+                self.peers_step = event.step

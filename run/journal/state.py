@@ -168,6 +168,14 @@ class RunState:
             for key in ("replay_every_steps", "matmul_every_steps")
         )
 
+    def is_in_doubt(self, step: int) -> bool:
+        """Whether a check has failed or tied, and the rollback of that step is not over."""
+        limits = [*self.coverage.disputed.values(), self.coverage.spoiled_after]
+        rewound = self.rewound
+        if rewound and rewound.spoiled_after is not None and self.attempt <= rewound.attempt:
+            limits.append(rewound.step)  # a kill may have left later checkpoints in place
+        return any(limit is not None and step > limit for limit in limits)
+
     def may_load(self, attempt: int, step: int) -> bool:
         """Whether that attempt's snapshot or unfinished save of `step` may be used."""
         return not (self.is_void(attempt) or self.coverage.is_spoiled(step))
@@ -261,6 +269,10 @@ class RunState:
                     self.check_answers = event.answers
                 usable = {*self.active, *(self.agents.keys() - self.excluded - self.released)}
                 self.coverage.check(event, self.active, usable)
+                if (
+                    self.started and not self.checks_are_on
+                ):  # it was under way as they were turned off
+                    self.coverage.pause()
             case ev.Ended():
                 self.state = event.state
                 self.ended = event
@@ -341,6 +353,8 @@ class RunState:
             self.started = msgspec.structs.replace(started, settings=settings, software=software)
             self._drop_overridden(settings)
         self._note_granted(event)
+        if self.state == "training":
+            self._follow_checks()
 
     def _apply_adjustment(self, event: ev.Adjusted) -> None:
         self.adjustments = self.adjustments | {

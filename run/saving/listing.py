@@ -10,13 +10,11 @@ def list_with_coverage(run: RunDirectory) -> list[ListedCheckpoint]:
     """Verifies and describes each checkpoint."""
     listing = list_checkpoints(run.checkpoints)
     state, steps = read_state(run.journal), [each.step for each in listing]
-    coverage, rewound = state.coverage, state.rewound
+    coverage = state.coverage
     older = newest_up_to(steps, coverage.sound_steps()) - {max(steps, default=0)}
     for each in listing:
         each.checked = each.step <= (coverage.checked_step or 0)
         each.checked_by_peers = each.step <= (coverage.peers_step or 0)
         each.for_rollback = each.step in older
-        each.spoiled = coverage.is_spoiled(each.step)
-        if rewound and rewound.spoiled_after is not None and state.attempt <= rewound.attempt:
-            each.spoiled |= each.step > rewound.step  # the rollback was cut short
+        each.spoiled = state.is_in_doubt(each.step)
     return listing

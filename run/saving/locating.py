@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..checkpoint.folder import SPOILED, CheckpointFolder
+from ..checkpoint.folder import CheckpointFolder
 from ..checkpoint.snapshot import Damaged
 from ..checkpoint.stored import CheckpointReader, StoredCheckpoint, is_checkpoint
 from ..directory import RunDirectory
@@ -18,6 +18,7 @@ from ..system.files import is_there
 from ..system.logs import log
 from .description import read_schedule
 from .readers import reading
+from .spoiled import why_spoiled
 
 Warn = Callable[[str], None]
 
@@ -98,12 +99,11 @@ def _first_sound(path: Path, step: int | None, warn: Warn, holds: ExitStack) -> 
     for candidate in reversed(found) if step is None else [step]:
         if run := run_of(found[candidate]):
             holds.enter_context(reading(run, candidate))
-        if _is_spoiled(found[candidate], candidate, run):
-            problem = f"a device may have spoiled the checkpoint of step {candidate}"
-            if step is None and found[candidate] != path:
-                warn(f"{problem}, so it is passed over")
-                continue
+        if problem := why_spoiled(found[candidate]):
+            if step is not None or found[candidate] == path:
+                raise UserError(problem)
             warn(problem)
+            continue
         try:
             checkpoint = StoredCheckpoint(found[candidate], candidate)
             return CheckpointReader(checkpoint, checkpoint.verify())
@@ -113,13 +113,6 @@ def _first_sound(path: Path, step: int | None, warn: Warn, holds: ExitStack) -> 
                 raise UserError(problem) from None
             warn(problem)
     raise UserError(f"{path} has no sound checkpoint")
-
-
-def _is_spoiled(folder: Path, step: int, run: RunDirectory | None) -> bool:
-    """Whether a rollback has set it aside, or has yet to."""
-    if is_there(folder / SPOILED):
-        return True
-    return run is not None and read_state(run.journal).coverage.is_spoiled(step)
 
 
 def find_checkpoints(path: str | Path, needed: Iterable[int] = ()) -> dict[int, Path]:

@@ -145,11 +145,11 @@ def test_a_tie_that_nothing_can_break_stops_the_run_and_other_nodes_undo_it(tmp_
         ended.state == "failed" and "cannot tell which is wrong of job1-n0, job1-n1" in ended.reason
     )
     assert excluded(world) == set()
-    listed = json.loads(in_process("checkpoints", world.run.root, "--json"))
+    listed = json.loads(in_process("checkpoints", world.run.root, "--json", status=1))
     marks = [(each["step"], each["checked"], each["for_rollback"]) for each in listed]
     assert marks == [(10, True, True), (15, False, False)]
-    first, second = in_process("checkpoints", world.run.root).splitlines()
-    assert first.endswith("checked, kept for a rollback") and "checked" not in second.split()
+    first, second = in_process("checkpoints", world.run.root, status=1).splitlines()
+    assert first.endswith("checked, kept for a rollback") and "SPOILED" in second
 
     world.run_to_the_end()
     assert world.spoiled_steps_in(STEPS) == []

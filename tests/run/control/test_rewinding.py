@@ -4,12 +4,17 @@ import shutil
 
 import pytest
 
+from outlast.run.checkpoint.folder import SPOILED
+from outlast.run.control.opening import open_run
 from outlast.run.control.rewinding import finish_rollback, plan_rollback
 from outlast.run.directory import RunDirectory
+from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.journal.coverage import PASSES_AFTER_A_DOUBT
 from outlast.run.journal.reading import read_state
+from outlast.run.saving.locating import verified_checkpoint
 from outlast.run.saving.store import CheckpointStore
+from outlast.run.settings import load_settings
 from support.in_process import in_process
 from support.scripted_run import ScriptedRun, settings_for
 
@@ -82,6 +87,36 @@ def test_a_doubt_runs_out(run):
     assert run.advance(50).steps == [40, 50]
 
 
+def test_kernels_that_never_repeat_do_not_let_a_mismatch_undo_the_whole_run(tmp_path):
+    run = CheckedRun(tmp_path).launch().check("doubtful", "node1")
+    for step in range(2, 2 * PASSES_AFTER_A_DOUBT + 11, 2):
+        run.train(step).check("doubtful")
+        if step % 50 == 0:
+            run.advance(step)
+    assert run.journal.state.coverage.checked_step is None
+    assert run.advance(220).check("failed").roll_back() == 200
+    run.end()
+
+
+def turn_checks(run, every):
+    keys = "numerics.replay_every_steps", "numerics.matmul_every_steps"
+    values, before = dict.fromkeys(keys, every), dict(zip(keys, ("auto", 100), strict=True))
+    return run.write(ev.Adjusted(step=run.head, values=values, instead_of=before))
+
+
+@pytest.mark.parametrize("outcome", ["passed", "undecided"])
+def test_a_check_that_was_under_way_as_they_were_turned_off_holds_nothing_back(run, outcome):
+    turn_checks(run, 0).check(outcome, *["node0"] * (outcome != "passed")).advance(50, 60)
+    assert run.steps == [60]
+    assert run.journal.state.coverage.settled_step is None, "the curves would wait for ever"
+    assert turn_checks(run, 5).advance(70).check("failed", "node0").roll_back() == 60
+
+
+def test_a_tie_that_was_left_by_turning_the_checks_off_is_not_undone_much_later(run):
+    turn_checks(run.check("undecided", "node0", "node1"), 0).advance(50, 60)
+    assert turn_checks(run, 5).advance(70).check().journal.state.coverage.spoiled_after is None
+
+
 def test_what_is_kept_outlives_the_job(run, tmp_path):
     run.end("queued")
     again = CheckedRun(tmp_path / "run").launch(40, "disk").advance(50)
@@ -118,10 +153,34 @@ def test_without_checks_nothing_more_is_kept(tmp_path):
     assert run.advance(20).end().steps == [20]
 
 
-def test_a_spoiled_checkpoint_cannot_be_forked(run, tmp_path):
-    run.check("failed", "node0").end("failed")
-    said = in_process("fork", run.root, "--at", 40, "--output", tmp_path / "fork", status=2)
-    assert "may have spoiled the steps after 25" in said
+@pytest.mark.parametrize("moment", ["tie", "mismatch", "rollback cut short"])
+def test_a_spoiled_checkpoint_is_refused_wherever_it_is_named(run, tmp_path, moment):
+    run.check("undecided" if moment == "tie" else "failed", "node0")
+    if moment == "rollback cut short":
+        run.write(plan_rollback(run.directory, run.journal.state))
+    run.end("failed")
+    folder, output = run.directory.checkpoints.path(40), ("--output", tmp_path / "new")
+    said = in_process("fork", run.root, "--at", 40, *output, status=2)
+    assert "may have spoiled" in said or "discarded by a rewind" in said
+    for command in (("eval", run.root, "--step", 40), ("eval", folder)):
+        assert "may have spoiled" in in_process(*command, status=2)
+    source = f"model.init_from={folder}", f"run.dir={tmp_path / 'new'}"
+    with pytest.raises(UserError, match="may have spoiled"):
+        open_run(load_settings("toy", source), lambda event: None, ())
+
+    warnings = []
+    with verified_checkpoint(run.root, None, warnings.append) as newest:
+        assert newest.checkpoint.manifest.step == 20 and "may have spoiled" in warnings[0]
+    assert "SPOILED" in in_process("checkpoints", run.root, status=1)
+
+
+def test_one_that_was_set_aside_is_refused_until_its_mark_is_deleted(run):
+    run.check("failed", "node0").roll_back()
+    (mark,) = run.directory.checkpoints.rewound.glob(f"*/*/{SPOILED}")
+    assert f"delete {mark}" in in_process("eval", mark.parent, status=2)
+    mark.unlink()
+    with verified_checkpoint(mark.parent, None, pytest.fail) as reader:
+        assert reader.checkpoint.manifest.step == 40
 
 
 def test_a_fork_keeps_its_first_checkpoint_until_a_check_has_passed(stopped, tmp_path):
