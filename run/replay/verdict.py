@@ -108,13 +108,17 @@ def without_peers(answers: Sequence[Answer], earlier: Sequence[Answer] = ()) -> 
 
 
 def worth_keeping(answers: Sequence[Answer], verdict: Verdict) -> list[Answer]:
-    """Gives the few answers that can decide a later vote. A culprit's errors are settled."""
+    """Gives the few answers that can decide a later vote.
+
+    Errors that have been outvoted are settled, or else each later check would count them again.
+    """
     kept = []
     for given in _by_question(answers).values():
         shared = _shared(given)
         voters: Counter[int] = Counter()
         for answer, times in Counter(given).items():
-            is_settled = verdict.finding == "outvoted" and device_of(answer) in verdict.devices
+            is_culprits = device_of(answer) in verdict.devices
+            is_settled = verdict.finding == "outvoted" and (is_culprits or bool(shared))
             voters[answer.fingerprint] += 1
             if voters[answer.fingerprint] <= _KEPT_DEVICES and (
                 answer.fingerprint in shared or not is_settled

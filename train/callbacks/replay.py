@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...run.journal import events as ev
 from ...run.link.client import AgentClient, ControlClient
-from ...run.link.messages import JournalEvent
+from ...run.link.messages import JournalEvent, Phase
 from ...run.model.layout import Layout
 from ...run.replay.pace import Pace
 from ...run.replay.spikes import Spike, SpikeDetector
@@ -75,6 +75,11 @@ class CorruptionCheck(Callback):
     def _every(self) -> int | Literal["auto"]:
         return self.client.in_force(self.schedule.base).numerics.replay_every_steps
 
+    @property
+    def _phase(self) -> Phase:
+        """The first check may compile, which the watchdog must allow even in mid-attempt."""
+        return "first_step" if self._checked_step is None else "checking"
+
     def before_training(self, restored_step: int) -> None:
         self._first_step = restored_step + 1
         if self._is_on:
@@ -108,17 +113,17 @@ class CorruptionCheck(Callback):
 
     def _check(self, trigger: _Trigger, step: int) -> None:
         began = time.perf_counter()
-        self.client.enter("first_step" if trigger == "start" else "checking")
+        self.client.enter(self._phase)
         self._conclude(self._event(trigger, step, self._hold(trigger, step), began))
 
     def _check_spike(self, step: int, spikes: Sequence[Spike]) -> None:
         """Computes the step again, with each replica on another's samples, and then checks."""
         began = time.perf_counter()
-        self.client.enter("checking")
+        self.client.enter(self._phase)
         samples = list(self.schedule.samples(step))
         shift = self.layout.data // 2 * self.trainer.settings.train.micro_batch
         with self._redo.gradients_kept():
-            self.client.enter("checking")
+            self.client.enter(self._phase)
             again = self._redo.values(self._ballot.read(samples[shift:] + samples[:shift]))
             recurs = all(spike.recurs_in(again) for spike in spikes)
             result = self._hold("spike", step - 1, is_suspicious=not recurs)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 _ENGINE_LINEARS = ("linear", "layernorm_linear")
@@ -28,8 +28,10 @@ class _Done:
 def without_traffic(observe: Callable[[Tensor], None]) -> Iterator[None]:
     """Makes tensor and context parallelism's collectives local, with results of the usual shapes.
 
-    `observe` is given whatever would have been reduced.
+    `observe` is given whatever would have been reduced, but for what context parallelism would:
+    that comes from attention's backward pass, which on a GPU need not repeat.
     """
+    context = parallel_state.get_context_parallel_group()
 
     def all_reduce(group: Any, tensors: list[Tensor], *_: Any) -> _Done:
         observe(tensors[0])
@@ -37,7 +39,8 @@ def without_traffic(observe: Callable[[Tensor], None]) -> Iterator[None]:
 
     @torch.no_grad()
     def reduce_scatter(group: Any, share: Tensor, whole: Tensor, *_: Any) -> _Done:
-        observe(whole)
+        if group is not context:
+            observe(whole)
         share.view(-1).copy_(whole.view(group.size(), -1)[0])
         return _Done()
 

@@ -57,6 +57,12 @@ def test_one_odd_result_is_only_doubted_until_it_comes_again(peers, then):
     assert found(answers, healthy("b"), {("b", 0)}) == (then, ["b"])
 
 
+def test_one_odd_result_beside_a_culprits_is_not_counted_again_in_later_checks():
+    answers = healthy("a", "c") + said("b", 1, 1) + said("d", 2, RIGHT)
+    assert (verdict := judge(answers)).nodes == ["b"]
+    assert found(healthy("a", "c", "d"), worth_keeping(answers, verdict)) == ("agreed", [])
+
+
 def test_unlike_devices_are_not_compared():
     answers = healthy("a", "b") + said("c", 1, 1, question="on another model")
     assert found(answers) == ("agreed", [])

@@ -19,6 +19,15 @@ def test_auto_spends_just_under_half_a_percent_though_one_check_stalls(step_seco
     assert 0.003 < checks * cost / now < 0.005
 
 
+def test_a_first_check_that_compiles_does_not_put_off_the_second_for_hours():
+    pace = Pace()
+    pace.note_check(60, 0)
+    second = next(step for step in range(1, 10_000) if pace.is_due("auto", step, 3 * step))
+    pace.note_check(0.4, 0)
+    third = next(step for step in range(1, 10_000) if pace.is_due("auto", step, 3 * step))
+    assert (second, third) == (250, 34)
+
+
 def test_a_number_of_steps_is_kept_to():
     assert [step for step in range(1, 10) if Pace().is_due(4, step, 0)] == [4, 8]
     assert not Pace().is_due(0, 4, 0)

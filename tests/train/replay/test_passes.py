@@ -2,16 +2,21 @@
 
 from support.one_rank import one_rank, text  # isort: skip
 
+import gc
 import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
 
 from outlast.run.settings.schema import Fault
 from outlast.train.callbacks.corrupt import corrupt_device
 from outlast.train.model.torch_layers import Attention
 from outlast.train.replay.fingerprint import Fingerprint
+from outlast.train.replay.isolation import without_traffic
 from outlast.train.replay.passes import Replayer
+from outlast.train.replay.questions import loaded_kernels
 
 
 def fingerprint(*tensors):
@@ -104,3 +109,42 @@ def test_what_a_gpu_adds_in_no_fixed_order_is_left_out(recompute, monkeypatch):
         assert not set(answers(replayer, batch)) & set(answers(replayer, batch))
         replayer.is_whole = False
         assert answers(replayer, batch) == answers(replayer, batch)
+
+
+def test_attentions_gradients_are_not_observed_on_their_way_to_other_context_ranks():
+    with one_rank():
+        context = parallel_state.get_context_parallel_group()
+        tensor, seen = parallel_state.get_tensor_model_parallel_group(), []
+        with without_traffic(seen.append):
+            for value, group in enumerate((context, tensor)):
+                dist.reduce_scatter_tensor(torch.empty(1), torch.tensor([value / 1]), group=group)
+        assert list(map(float, seen)) == [1]
+
+
+def test_checks_leave_no_tensor_for_the_garbage_collector_which_training_turns_off():
+    def tensors():
+        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+
+    with one_rank("train.recompute=selective") as rank:
+        replayer, batch = Replayer(rank.trainer), rank.batches.any_samples(text, range(16))
+        replayer.is_whole = False
+        answers(replayer, batch)
+        gc.collect()
+        gc.disable()
+        try:
+            before = tensors()
+            answers(replayer, batch)
+            assert tensors() == before
+        finally:
+            gc.enable()
+
+
+def test_another_build_of_cublas_is_told_apart_wherever_it_is_loaded():
+    def mapped(start, size, folder):
+        return loaded_kernels(
+            f"{start:x}-{start + size:x} r-xp 00000000 08:01 7   {folder}/libcublasLt.so.13\n"
+            f"{start + size:x}-{2 * start:x} r-xp 00000000 08:01 8   {folder}/libc.so.6\n"
+        )
+
+    assert mapped(2**40, 4096, "/usr/lib") == mapped(2**41, 4096, "/my venv/lib")
+    assert mapped(2**40, 4096, "/usr/lib") != mapped(2**40, 8192, "/usr/lib")
