@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+import socket
 import sys
 import tempfile
 from itertools import filterfalse
@@ -35,6 +36,9 @@ def eval(
         list[str] | None,
         typer.Option(metavar="PATH...", help="Prepared data, in place of what is held out."),
     ] = None,
+    share_gpus: Annotated[
+        bool, typer.Option("--share-gpus", help="Use GPUs that other processes are on, too.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a checkpoint's loss on every token of held-out text, in any layout."""
@@ -54,12 +58,15 @@ def eval(
     ):
         trained, scratch = checkpoint.settings, Path(folder)
         sets = given_sets(paths, trained, scratch) if paths else run_sets(checkpoint, scratch)
+        use_gpus = values.get("train.device", trained.train.device) != "cpu"
+        if use_gpus and not share_gpus:
+            hide_busy_gpus(is_alone=not nodes or nodes.nodes == 1)
 
         from ..train.evaluation.job import EvaluationJob
         from ..train.evaluation.launching import Place, RankFailed, inspect_machine, run_ranks
 
         place = Place(nodes.node, nodes.nodes, nodes.address) if nodes else Place()
-        machine = inspect_machine(place.nodes, values.get("train.device") != "cpu")
+        machine = inspect_machine(place.nodes, use_gpus)
         settings, device = evaluation_settings(trained, values, machine, scratch)
         rounded = rounds_weights(trained, values)
         job = EvaluationJob(checkpoint.step, checkpoint.weights, sets, settings, device, rounded)
@@ -72,6 +79,27 @@ def eval(
             raise typer.Exit(1) from None
     if place.node == 0:
         _show_losses(job, losses, as_json)
+
+
+def hide_busy_gpus(is_alone: bool) -> None:
+    """Keeps CUDA off the GPUs that are in use, since a run on them could go out of memory.
+
+    Nodes that evaluate together need the same number of GPUs, so only a lone one does with fewer.
+    """
+    from ..launch.health.gpus import busy_gpus, visible_gpus
+
+    if not (busy := busy_gpus()):
+        return
+    idle = [gpu.uuid for gpu in visible_gpus() if gpu not in busy]
+    numbers = ", ".join(str(gpu.index) for gpu in busy)
+    in_use = f"GPU {numbers} is in use" if len(busy) == 1 else f"GPUs {numbers} are in use"
+    if not (idle and is_alone):
+        raise UserError(
+            f"{in_use} on {socket.gethostname()}, and a run there could go out of memory. Choose "
+            "idle ones with CUDA_VISIBLE_DEVICES or srun, or give train.device=cpu or --share-gpus."
+        )
+    print(f"{in_use}, and left out", file=sys.stderr)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(idle)
 
 
 def _paths_and_overrides(data: list[str], words: list[str]) -> tuple[list[str], list[str]]:

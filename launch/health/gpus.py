@@ -1,7 +1,7 @@
 """Lists and samples the GPUs that this process may use, through NVML, without a CUDA context.
 
-A sick driver can block any NVML call for ever. `visible_gpus`, `used_memory` and `has_gpus` have a
-time limit of their own. Whoever calls `visible_indexes` or a `GpuSampler` must set one.
+A sick driver can block any NVML call for ever. Whoever calls `visible_indexes` or a `GpuSampler`
+must set a time limit. The other functions have their own.
 """
 
 import ctypes
@@ -36,6 +36,8 @@ _RECOVERY_ACTION_FIELD = 230
 # Replays and flit errors are routine on a healthy link, and each counter costs a call per link.
 _NVLINK_COUNTERS = (pynvml.NVML_NVLINK_ERROR_DL_RECOVERY, pynvml.NVML_NVLINK_ERROR_DL_CRC_DATA)
 _MOST_EVENTS_PER_SAMPLE = 1000
+# More than the driver and a desktop take. A container cannot list the processes of others.
+_IN_USE_BYTES = 2 * 2**30
 
 _time_limit = TimeLimit("NVML", NVML_SECONDS)
 
@@ -63,6 +65,18 @@ def used_memory() -> list[int] | None:
             for gpu in _describe_visible()
         ]
     )
+
+
+def busy_gpus() -> list[Gpu]:
+    """Gives those of `visible_gpus()` that a process computes on, or whose memory is in use."""
+
+    def is_busy(gpu: Gpu) -> bool:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+        call = _NvmlCaller(handle)
+        has_process = bool(call(pynvml.nvmlDeviceGetComputeRunningProcesses))
+        return has_process or pynvml.nvmlDeviceGetMemoryInfo(handle).used > _IN_USE_BYTES
+
+    return _query(lambda: list(filter(is_busy, _describe_visible()))) or []
 
 
 def has_gpus() -> bool:

@@ -1,14 +1,17 @@
 """The layout that `outlast eval` chooses for the devices that it finds."""
 
+import os
 from pathlib import Path
 
 import pytest
 
+from outlast.cli.evaluate import hide_busy_gpus
 from outlast.launch.slurm.step_nodes import step_nodes
 from outlast.run.errors import UserError
 from outlast.run.evaluation.layout import Machine, evaluation_settings
 from outlast.run.model.layout import Layout
 from outlast.run.settings import load_settings
+from support.nvml import GpuMachine
 
 GB = 10**9
 
@@ -62,3 +65,23 @@ def test_srun_must_start_one_task_on_each_node(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NODELIST", "n[1-2]")
     with pytest.raises(UserError, match="--ntasks-per-node=1"):
         step_nodes()
+
+
+def test_gpus_that_are_in_use_are_left_out_or_refused(tmp_path, monkeypatch):
+    machine = GpuMachine(tmp_path, gpus=4)
+    machine.attach(monkeypatch)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2,1,0")
+    machine.set(3, memory_used=GB)  # the driver's own
+    hide_busy_gpus(is_alone=False)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "3,2,1,0"
+
+    machine.set(0, pid=77)
+    machine.set(2, memory_used=60 * GB)  # a process in another container
+    with pytest.raises(UserError, match="GPUs 2, 0 are in use"):
+        hide_busy_gpus(is_alone=False)
+    hide_busy_gpus(is_alone=True)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == f"{machine.uuid(3)},{machine.uuid(1)}"
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(UserError, match=r"GPU 0 is in use .* --share-gpus"):
+        hide_busy_gpus(is_alone=True)

@@ -146,8 +146,10 @@ def test_masked_documents_in_context_and_data_parallelism(trained, theirs, folde
     theirs(json.loads(done.stdout)["losses"], val="masked", short="short")
 
 
-def test_on_the_emulated_gpus_that_are_present(trained, theirs):
-    done = run_emulated("--gpus", 2, "outlast", "eval", trained.path, "--json")
+def test_on_the_emulated_gpus_that_are_idle(trained, theirs):
+    busy = 'echo 77 >"$NVML_STAND_IN/gpu0.pid"; exec outlast eval "$0" --json'
+    done = run_emulated("--gpus", 3, "sh", "-c", busy, trained.path)
+    assert "GPU 0 is in use, and left out" in done.stderr
     assert "on 2 GPUs (DP 2)" in done.stderr
     theirs(json.loads(done.stdout)["losses"], web="web", val="val")
 
