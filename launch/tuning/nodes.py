@@ -14,6 +14,7 @@ import msgspec
 from ...run.errors import UserError
 from ...run.frozen import FrozenRun
 from ...run.settings import Settings
+from ...run.system.files import look_again, names_in
 from ...run.system.logs import log
 from ...run.text import plural
 from ...run.tuning.trial_files import TrialFiles
@@ -22,7 +23,7 @@ from ..slurm.commands import clean_environment
 from ..slurm.images import python_command
 from ..slurm.queue import JobRecord, find_job
 from ..slurm.site import node_lines
-from ..slurm.steps import NODE, JobStep, gpu_options, logged_by_node
+from ..slurm.steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
 from ..topology.discovery import discover_topology
 from ..topology.hostlist import compress
 from ..topology.placement import place
@@ -31,6 +32,7 @@ from .probe import NodeProbe, probe_node
 _RANKS = ("-m", "outlast.train.tuning")
 # Below the ports that the kernel hands out to outgoing connections.
 _PORTS = range(20_000, 30_000)
+_ANSWER_SECONDS = 120.0
 
 
 class AllocationLost(Exception):
@@ -64,8 +66,8 @@ class Nodes(Protocol):
 
     def start(self, files: TrialFiles) -> Step: ...
 
-    def check(self) -> None:
-        """Raises `AllocationLost` unless all the nodes are still to be had."""
+    def check(self, folder: Path) -> None:
+        """Raises `AllocationLost` unless all the nodes are still to be had. It may keep files."""
 
 
 def _code_environment(frozen: FrozenRun) -> dict[str, str]:
@@ -102,7 +104,7 @@ class LocalNodes:
             )
         return _LocalStep(process)
 
-    def check(self) -> None:
+    def check(self, folder: Path) -> None:
         """Does nothing, since this machine cannot be taken away."""
 
 
@@ -165,12 +167,27 @@ class SlurmNodes:
         output = logged_by_node(files.log(NODE))
         return self._step(files.folder, output, [*_RANKS, str(files.folder)])
 
-    def check(self) -> None:
+    def check(self, folder: Path) -> None:
         job = find_job(self._job)
         if job is None or job.has_ended or job["State"] == "COMPLETING" or job["PreemptTime"]:
             raise AllocationLost(f"job {self._job} is ending")
         if lost := set(self.names) - set(job.nodes):
             raise AllocationLost(f"job {self._job} has lost {compress(sorted(lost))}")
+        # Slurm takes minutes to miss a node, in which every candidate would fail on it.
+        if silent := self._silent_nodes(folder / "answers"):
+            raise AllocationLost(f"{compress(silent)} did not answer after a trial failed")
+
+    def _silent_nodes(self, folder: Path) -> list[str]:
+        """Gives the nodes that cannot start a task, or write to the folder."""
+        folder.mkdir()
+        command = ["--job-name=tune", NO_GPUS, *logged_by_node(folder / NODE), "true"]
+        step = JobStep(self._job, self.names, command, self._environment, folder / "srun.log")
+        try:
+            step.wait(_ANSWER_SECONDS)
+        finally:
+            step.end()
+        look_again(folder)
+        return sorted(set(self.names) - set(names_in(folder)))
 
     def _step(self, folder: Path, output: Sequence[str], arguments: Sequence[str]) -> JobStep:
         command = [*self._options, *output, *self._python, *arguments]

@@ -13,7 +13,7 @@ from ...run.tuning.record import Changes, Outcome, Trial
 from ...run.tuning.trial_files import Order, Progress, TrialFiles
 from ..diagnosis import diagnose, read_logs
 from ..policy.limits import HangLimits
-from .nodes import Nodes, Step
+from .nodes import AllocationLost, Nodes, Step
 from .probe import NodeProbe
 
 _POLL_SECONDS = 0.2
@@ -45,7 +45,7 @@ class TrialRunner:
         finally:
             step.end()
         if failure:
-            self.nodes.check()
+            self.nodes.check(folder)
         (outcome, problem), seen = failure or ("timed", ""), files.progress()
         return Trial(
             changes, outcome, seen.steps, str(folder), problem, seen.memory_bytes, seen.peak_flops
@@ -92,4 +92,6 @@ def _explain(files: TrialFiles, hang: str | None) -> tuple[Outcome, str]:
     problem = failure.problem if failure else "its processes ended without a word"
     # cuBLAS, NCCL and Slurm each have their own way to say that memory has run out.
     cause = diagnose(read_logs([files.folder])[0]).cause
+    if cause == "gpu_hardware":
+        raise AllocationLost(f"a GPU has failed, as `outlast diagnose {files.folder}` shows")
     return "out_of_memory" if cause in ("gpu_oom", "host_oom") else "died", problem

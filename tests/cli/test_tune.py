@@ -9,12 +9,14 @@ from statistics import median
 
 import pytest
 
+from outlast.launch.tuning.trials import TrialRunner
 from outlast.run.journal import events as ev
 from outlast.run.tuning.record import WARM_UP_STEPS, TuningFolder
 from support.cluster import start_cluster
 from support.emulator import emulated, run_emulated
 from support.in_process import in_process, outlast
 from support.runs import OUTLAST, TINY, Run
+from support.tuning import failed, timed
 
 TROUBLE = '''
 import os, threading, torch
@@ -147,6 +149,47 @@ def test_a_slurm_job_times_layouts_across_nodes_and_blames_none_for_a_death():
         assert len(image.read_text().splitlines()) == 6  # on each node: a probe and two trials
         assert not cluster.history.exists() and not (cluster.work / "runs/toy").exists()
         assert cluster.login("sinfo", "-h", "-o%T") == "idle"
+
+
+@pytest.mark.slow
+def test_a_node_that_dies_is_no_candidates_failure():
+    with start_cluster(nodes=2) as cluster:
+        command = [OUTLAST, "tune", "toy", *SHORT, "cluster.nodes=2", "train.device=cpu"]
+        said = cluster.login(*command, "watchdog.startup_seconds=90", "--submit")
+        job, log = re.match(r"Submitted job (\d+). .* to (.*)", said).groups()
+        folder = TuningFolder(cluster.work / "runs/toy-tune")
+        other = "n2" if cluster.until(lambda: batch_host(cluster, job)) == "n1" else "n1"
+        cluster.until((folder.root / f"trials/0002/{other}.log").exists)
+        cluster.do("kill", other)
+        cluster.until(lambda: "The same command resumes" in Path(log).read_text())
+        assert other in Path(log).read_text().splitlines()[-1]
+        assert folder.read() is None
+
+
+def batch_host(cluster, job):
+    return cluster.job(job, "State") == "RUNNING" and cluster.job(job, "BatchHost")
+
+
+@pytest.mark.parametrize("retry", [False, True])
+def test_retry_repeats_only_what_has_failed(tmp_path, monkeypatch, retry):
+    started = []
+
+    def run(self, changes, folder):
+        started.append(changes)
+        return (
+            failed(changes) if changes and len(started) == 2 else timed(changes, 1 + len(changes))
+        )
+
+    monkeypatch.setattr(TrialRunner, "run", run)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    arguments = ["tune", "toy", *SHORT, f"run.dir={tmp_path / 'run'}", "train.device=cpu"]
+    arguments += ["cluster.ranks_per_node=2", "--layouts=2", "--json"]
+    in_process(*arguments)
+    present, other = started
+    in_process(*arguments, *["--retry"] * retry)
+    assert started == [present, other, *[other] * retry]
+    last = TuningFolder(tmp_path / "run-tune").read().trials[-1]
+    assert (last.changes, last.outcome) == (other, "timed" if retry else "died")
 
 
 def test_a_dry_run_prints_the_job_and_writes_nothing(tmp_path):
