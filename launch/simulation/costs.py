@@ -8,12 +8,15 @@ from statistics import fmean
 
 from ...run.errors import UserError
 from ...run.journal import events as ev
+from ...run.journal.state import RunState
 from ...run.model.layout import Layout
 from ...run.plan.cards import Card
 from ...run.plan.measured import Measured
 from ...run.plan.saving import COPY_RATE, DISK_RATE
 from ...run.plan.speed import step_time
 from ...run.saving.host_memory import snapshot_bytes
+from ...run.schedule.data import validation_ahead
+from ...run.schedule.validation_cost import STEPS_PER_BATCH
 from ...run.settings import Settings
 from ..policy.limits import HangLimits
 
@@ -90,12 +93,11 @@ def settle_costs(
     rank_bytes = snapshot_bytes(settings, settings.ranks)
     node_bytes = rank_bytes * cluster.ranks_per_node
     write = known["write"][0] if "write" in known else node_bytes / DISK_RATE
-    batches = settings.data.validation_sequences / settings.train.global_batch
     micro_batches = Layout.of(settings, settings.ranks).micro_batches
     return {
         "step": (step, how),
         "data": (0.0, "assumed"),
-        "evaluation": (step * max(batches, 1) / 3, "estimated: forward passes only"),
+        "evaluation": _evaluation(settings, step),
         "check": (step / micro_batches, "estimated: one micro-batch"),
         "snapshot": (rank_bytes / COPY_RATE, f"estimated at {_rate(COPY_RATE)} per GPU, unhidden"),
         "buddy": (node_bytes / _BUDDY_RATE, f"estimated at {_rate(_BUDDY_RATE)} per node"),
@@ -117,6 +119,14 @@ def settle_costs(
         "time_limit": _time_limit(settings),
         **known,
     }
+
+
+def _evaluation(settings: Settings, step: float) -> tuple[float, str]:
+    found = validation_ahead(settings, RunState())
+    if found and found.times:
+        return step * found.steps, "estimated: forward passes over each held-out set"
+    batches = math.ceil(settings.data.validation_sequences / settings.train.global_batch)
+    return step * batches * STEPS_PER_BATCH, "estimated: forward passes, of one sampled source"
 
 
 def _time_limit(settings: Settings) -> tuple[float, str]:

@@ -1,5 +1,6 @@
 """The whole plan, as data. Its fields are those of `outlast plan --json`."""
 
+import math
 from dataclasses import dataclass
 
 from ..data import source_tokens
@@ -11,7 +12,8 @@ from ..model.arithmetic import datasheet_peak, flops_per_token, parameters
 from ..model.layout import Layout
 from ..saving.host_memory import HostMemory, host_memory
 from ..schedule import TrainingSchedule
-from ..schedule.data import data_ahead
+from ..schedule.data import data_ahead, validation_ahead
+from ..schedule.validation_cost import ValidationCost
 from ..schedule.values import with_values
 from ..settings import Settings
 from .cards import Card
@@ -39,7 +41,7 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The time and cost of a run with no failures and no validation."""
+    """The time and cost of a run with no failures."""
 
     step_seconds: float
     source: Source
@@ -51,6 +53,8 @@ class Estimate:
     """It has no width where the step was measured."""
     peak_flops: float
     run_seconds: float
+    validation_seconds: float | None
+    """Its part of `run_seconds`. None, and left out of that, if the data cannot be found."""
     gpu_hours: float
     """The spares' too."""
     price: float
@@ -104,6 +108,7 @@ class Plan:
     sources_unknown: str | None
     """Why there are no sources."""
     layouts: list[Alternative]
+    warnings: list[str]
     version: int = 1
 
 
@@ -128,6 +133,8 @@ def make_plan(
     sequences = sum(size.steps * size.sequences for size in settings.train.batch_sizes())
     tokens = sequences * settings.train.seq_len
     sources, unknown = _sources(settings, tokens)
+    past = None if unknown else read_state(RunDirectory.of(settings).journal)
+    validation = past and validation_ahead(settings, past)
     return Plan(
         parameters=parameters(settings.model),
         flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
@@ -152,15 +159,21 @@ def make_plan(
         host_memory=host_memory(settings),
         checkpoint_bytes=checkpoint_bytes(settings),
         checkpoints_kept=checkpoints_kept(settings),
-        estimate=_estimate(settings, layout, card, price, measured),
+        estimate=_estimate(settings, layout, card, price, measured, validation),
         sources=sources,
         sources_unknown=unknown,
         layouts=_alternatives(settings, card, layouts, measured),
+        warnings=[validation.warning] if validation and validation.warning else [],
     )
 
 
 def _estimate(
-    settings: Settings, layout: Layout, card: Card, price: float, measured: Measured | None
+    settings: Settings,
+    layout: Layout,
+    card: Card,
+    price: float,
+    measured: Measured | None,
+    validation: ValidationCost | None,
 ) -> Estimate | None:
     step, peak = timing(settings, layout, card, measured), _peak(settings, card, measured)
     if not step or not peak:
@@ -169,6 +182,11 @@ def _estimate(
     for size in settings.train.batch_sizes():
         smaller = layout.for_batch(size.sequences, settings.train.micro_batch)
         seconds += size.steps * (timing(settings, smaller, card, measured) or step).seconds
+    steps = sum(size.steps for size in settings.train.batch_sizes())  # of a fork, its own
+    every = settings.data.validate_every_steps
+    times = math.ceil(steps / every) if every else 0
+    validating = validation.steps * times * step.seconds if validation else None
+    seconds += validating or 0.0
     gpu_hours = (cluster.nodes + cluster.spares) * cluster.ranks_per_node * seconds / 3600
     error = 0 if step.source == "measured" else ERROR
     return Estimate(
@@ -183,6 +201,7 @@ def _estimate(
         ),
         peak_flops=peak,
         run_seconds=seconds,
+        validation_seconds=validating,
         gpu_hours=gpu_hours,
         price=price,
         cost=gpu_hours * price,

@@ -93,6 +93,8 @@ def _time(plan: Plan, settings: Settings) -> Iterator[str]:
         f"{duration(estimate.run_seconds)} without failures; {si(estimate.gpu_hours)} GPU-hours"
         f"{spares}; ${si(estimate.cost)} at ${estimate.price:.2f} each"
     )
+    if estimate.validation_seconds:
+        yield f"Validation takes {duration(estimate.validation_seconds)} of that."
 
 
 def _step(estimate: Estimate, settings: Settings) -> Iterator[str]:
@@ -162,6 +164,7 @@ def _sources(plan: Plan, _: Settings) -> Iterator[str]:
         [s.name, f"{s.weight:.1%}", _tokens(s.tokens), f"{s.epochs:,.2f}"] for s in plan.sources
     ]
     yield from _table([["source", "share", "tokens", "epochs"], *rows])
+    yield from (f"Warning: {warning}" for warning in plan.warnings)
 
 
 def _layouts(plan: Plan, settings: Settings) -> Iterator[str]:

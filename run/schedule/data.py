@@ -23,6 +23,7 @@ from ..settings.stored import relocated_path
 from ..system.outages import is_an_outage
 from ..text import plural
 from .schedule import TrainingSchedule
+from .validation_cost import ValidationCost, validation_cost
 
 _SHOWN_FILES = 3
 
@@ -48,6 +49,8 @@ def check_run_data(settings: Settings, past: RunState, run: RunDirectory | None 
     warnings = [] if past.furthest_step else boundary_warnings(record.shards, settings)
     if past.furthest_step and (before := DataRecord.read(run or RunDirectory.of(settings))):
         warnings += _partly_compared(before, record)
+    if costly := validation_cost(TrainingSchedule.of(settings, past), record).warning:
+        warnings.append(costly)
     return RunData(record, fingerprints[0], warnings + unused_files(record))
 
 
@@ -96,6 +99,16 @@ def data_ahead(settings: Settings, past: RunState) -> DataRecord:
             and record.validation_fraction == settings.data.validation_fraction
         }
         return _with_present_files(settings, past, DataRecord.of(settings, found))
+
+
+def validation_ahead(settings: Settings, past: RunState) -> ValidationCost | None:
+    """Gives what validation will cost, or None if the data cannot be found from here."""
+    if not settings.data.validate_every_steps:
+        return ValidationCost(0.0, 0, None)
+    try:
+        return validation_cost(TrainingSchedule.of(settings, past), data_ahead(settings, past))
+    except UserError:
+        return None
 
 
 def recorded_data(settings: Settings, state: RunState) -> DataRecord:
