@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from ...run.journal import events as ev
 from ...run.model.layout import slowdown
 from ...run.settings import Settings
+from ...run.settings.stored import upgraded
 from ...run.workload import TRAINER, Workload
 from .steps import KeptTotals
 
@@ -140,6 +141,10 @@ class Sizes:
     def _recipe(self) -> Settings | None:
         """Gives the trainer's settings. None for a script, or if another release's do not load."""
         try:
-            return Settings.model_validate(self._settings) if self._workload.uses_recipe else None
+            return (
+                Settings.model_validate(upgraded(self._settings))
+                if self._workload.uses_recipe
+                else None
+            )
         except ValidationError:
             return None

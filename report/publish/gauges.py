@@ -3,6 +3,7 @@
 from ...run.journal import events as ev
 from ...run.schedule import TrainingSchedule
 from ...run.settings import Settings
+from ...run.settings.stored import upgraded
 from ..ledger import Ledger
 from ..ledger.nodes import Role, present_roles
 
@@ -41,7 +42,7 @@ class Gauges:
             case ev.Restored() | ev.Changed() | ev.Restarted() if self.run.started and (
                 self.run.edits or self.run.started.settings.get("train", {}).get("batch_ramp")
             ):
-                settings = Settings.model_validate(self.run.started.settings)
+                settings = Settings.model_validate(upgraded(self.run.started.settings))
                 self._schedule = TrainingSchedule.of(settings, self.run)
             case ev.Rewound():
                 self.step = {}

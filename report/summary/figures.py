@@ -11,6 +11,7 @@ from ...run.model.layout import Layout
 from ...run.plan.stage import Stage
 from ...run.schedule.in_force import settings_in_force
 from ...run.settings import Settings
+from ...run.settings.stored import upgraded
 from ..ledger import Ledger
 from ..ledger.interruptions import Interruption
 from ..ledger.recovered_losses import RecoveryCheck
@@ -88,7 +89,7 @@ def _settings(ledger: Ledger) -> Settings | None:
     if (started := ledger.job_started) is None:
         return None
     try:
-        return settings_in_force(Settings.model_validate(started.settings), ledger.run)
+        return settings_in_force(Settings.model_validate(upgraded(started.settings)), ledger.run)
     except (ValidationError, UserError):
         return None
 

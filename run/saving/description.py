@@ -22,6 +22,7 @@ from ..pretrained.tokenizer_files import find_tokenizer, needs_no_network
 from ..schedule import TrainingSchedule
 from ..settings import Settings
 from ..settings.data import BYTES
+from ..settings.stored import upgraded
 from ..system.files import is_file, is_folder, is_there, link_or_copy, write_atomically
 
 # Checkpoints get passed around, so what goes into one is listed, and not what stays out.
@@ -89,7 +90,7 @@ def read_schedule(folder: Path) -> TrainingSchedule:
         tree["run"] = {**tree["run"], "dir": str(folder)}
         if is_folder(tokenizer := Copy.of_tokenizer(folder).folder):
             tree["data"]["tokenizer"] = str(tokenizer)
-        return TrainingSchedule(Settings.model_validate(tree), described.edits)
+        return TrainingSchedule(Settings.model_validate(upgraded(tree)), described.edits)
 
 
 def _public(tree: dict[str, Any]) -> dict[str, Any]:

@@ -36,11 +36,13 @@ def _refuse_absurd(number: float) -> float:
     return number
 
 
+# A field cannot tighten one of these bounds: of two of a kind, pydantic keeps only the type's.
 _NUMBER = BeforeValidator(_refuse_boolean), AfterValidator(_refuse_absurd)
 Count = Annotated[int, Field(ge=0), *_NUMBER]
 Positive = Annotated[int, Field(ge=1), *_NUMBER]
 Amount = Annotated[float, Field(ge=0), *_NUMBER]
 PositiveAmount = Annotated[float, Field(gt=0), *_NUMBER]
+Ratio = Annotated[float, Field(gt=1), *_NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), *_NUMBER]
 AbsolutePath = Annotated[str, AfterValidator(absolute)]
 Auto = Literal["auto"]

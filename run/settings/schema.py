@@ -8,7 +8,17 @@ from ..families import BUILT_IN, ModelSpec
 from .callbacks import CallbackEntry
 from .data import Data
 from .family import Family
-from .fields import AbsolutePath, Amount, Auto, Count, Fraction, Positive, PositiveAmount, Section
+from .fields import (
+    AbsolutePath,
+    Amount,
+    Auto,
+    Count,
+    Fraction,
+    Positive,
+    PositiveAmount,
+    Ratio,
+    Section,
+)
 from .health import Health
 from .length import BatchRamp, BatchSize, TokenCount, batch_sizes
 from .publishing import Prometheus, Wandb
@@ -278,11 +288,11 @@ class Watchdog(Section):
     """How long a node may be silent before it counts as lost."""
     storage_seconds: PositiveAmount = 3600.0
     """How long the run waits for storage that is stalled or full."""
-    straggler_ratio: PositiveAmount = Field(1.25, gt=1)
+    straggler_ratio: Ratio = 1.25
     """A rank is slow when its own work takes this many times that of its stage's other ranks."""
     straggler_seconds: PositiveAmount = 120.0
     """How long a rank, or the whole step, must stay slow before anything is done about it."""
-    slowdown_ratio: Amount = Field(1.1, gt=1)
+    slowdown_ratio: Ratio = 1.1
     """The run has slowed when its steps take this many times as long as at their best."""
 
 
@@ -291,7 +301,7 @@ class Numerics(Section):
 
     on_nan: Literal["stop", "skip"] = "stop"
     """Whether to `stop`, or `skip` the batch, if a NaN recurs when its step is replayed."""
-    spike_ratio: PositiveAmount = Field(1.25, gt=1)
+    spike_ratio: Ratio = 1.25
     """A loss this many times the recent median, and far outside its noise, is a spike."""
     divergence_steps: Count = 500
     """The run stops when a spike lasts this many steps; 0 for never."""

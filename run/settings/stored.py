@@ -21,6 +21,9 @@ BATCH_SCRIPT = "train.sbatch"
 # The settings that name a place to write. A copied run may read what only its original has, but it
 # never writes there.
 _WRITTEN_TO = ("cache", "history")
+# Version 0.1.0 took ratios of 1 or less here, which did what one barely above 1 does.
+_RATIOS = (("watchdog", "straggler_ratio"), ("numerics", "spike_ratio"))
+_LEAST_RATIO = 1.000001
 
 
 def store_settings(folder: Path, settings: Settings) -> None:
@@ -36,6 +39,15 @@ def store_tree(folder: Path, tree: Tree) -> None:
     write_atomically(folder / SETTINGS, _as_yaml(tree).encode(), private=private)
     if not private:
         (folder / SHARED_SETTINGS).unlink(missing_ok=True)
+
+
+def upgraded(tree: Tree) -> Tree:
+    """Gives stored settings with each value that is no longer accepted replaced by its equal."""
+    for section, name in _RATIOS:
+        ratio = tree[section].get(name) if isinstance(tree.get(section), dict) else None
+        if isinstance(ratio, int | float) and 0 < ratio <= 1:
+            tree = with_dotted(tree, {f"{section}.{name}": _LEAST_RATIO})
+    return tree
 
 
 def with_dotted(tree: Tree, values: Tree) -> Tree:
@@ -78,8 +90,10 @@ def run_holding(path: Path) -> Path | None:
 def relocated(tree: Tree, root: Path) -> Tree:
     """Adjusts a run's stored settings to `root`, the folder in which the run lies now.
 
-    Paths into the folder that they were stored in, such as its tokenizer's, move with it.
+    Paths into the folder that they were stored in, such as its tokenizer's, move with it. The
+    result is `upgraded` too.
     """
+    tree = upgraded(tree)
     run = tree.get("run", {})
     if not isinstance(run, dict):
         return tree

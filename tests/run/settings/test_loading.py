@@ -2,10 +2,15 @@ import re
 from pathlib import Path
 
 import pytest
+from annotated_types import Ge, Gt, Le, Lt
 
+from outlast.report.summary.figures import build_report
 from outlast.run.errors import UserError
 from outlast.run.settings import load_settings
+from outlast.run.settings.explain import all_fields
 from outlast.run.settings.loading import recipes
+from outlast.run.settings.stored import store_tree
+from support.journals import running
 from support.stored_settings import dump_settings
 
 PLAIN = "optimizer:\n  lr: 0.0003\ntrain:\n  steps: 1000\n"
@@ -75,6 +80,8 @@ def test_the_resolved_copy_loads_back(write, recipe):
         ("optimizer.warmup=1", "Did you mean optimizer.warmup_steps?"),
         ("train.steps=0", "train.steps=0: should be greater than or equal to 1. For example"),
         ("watchdog.slowdown_ratio=0.9", "should be greater than 1"),
+        ("watchdog.straggler_ratio=0.9", "should be greater than 1"),
+        ("numerics.spike_ratio=1", "should be greater than 1"),
         ("train.steps=yes", "should be a number"),
         ("train.precision=fp16", "'fp32', 'bf16' or 'fp8'"),
         ("checkpoint.every_steps=often", "should be 'auto'"),
@@ -137,3 +144,22 @@ def test_a_bad_file_is_explained(write, content, words):
 
 def test_an_unknown_recipe_gets_the_nearest():
     assert "Did you mean drill?" in refusal("dril")
+
+
+def test_no_field_states_a_bound_that_its_type_would_overrule():
+    for key, field in all_fields():
+        kinds = [type(each) for each in field.metadata if isinstance(each, Gt | Ge | Lt | Le)]
+        assert len(kinds) == len(set(kinds)), key
+
+
+def test_a_run_that_stored_a_ratio_below_one_still_opens(tmp_path):
+    story = running().train(3)
+    stored = story.events[0].settings
+    stored["watchdog"]["straggler_ratio"] = stored["numerics"]["spike_ratio"] = 0.9
+    store_tree(tmp_path, stored)
+    (tmp_path / "journal/0001").mkdir(parents=True)
+    settings = load_settings(str(tmp_path / "settings.yaml"))
+    assert (
+        settings.watchdog.straggler_ratio == settings.numerics.spike_ratio == pytest.approx(1, 1e-5)
+    )
+    assert build_report(story.ledger()) == build_report(running().train(3).ledger())
