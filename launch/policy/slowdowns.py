@@ -24,7 +24,10 @@ FEWEST_STEPS = 3
 """In a stretch."""
 # A best that is barely better is not worth a line in the journal.
 _BETTER = 0.99
-_MEASURED_STEPS = 8
+MEASURED_STEPS = 8
+"""So many of the latest give a part's typical time."""
+MEASURED_TO_BLAME = 3
+"""With fewer, one stall of one rank would pass for typical."""
 _NAMED_NODES = 16
 
 
@@ -60,7 +63,8 @@ class Window:
         compute = float(np.median(self._by_step(*COMPUTE).max(axis=1)))
         callbacks = float(np.median(self._by_step("callbacks").max(axis=1)))
         transfer = {part: float(self.transfers(part).max()) for part in TRAFFIC}
-        return ev.StepTimes(seconds, storage, compute, callbacks, transfer)
+        stages = np.median(self.by_rank(*COMPUTE).reshape(self.layout.pipeline, -1), axis=1)
+        return ev.StepTimes(seconds, storage, compute, callbacks, transfer, stages.tolist())
 
     def by_rank(self, *parts: Part) -> NDArray[np.float32]:
         """Gives each rank's typical time in these parts."""
@@ -73,7 +77,7 @@ class Window:
 
     def _by_step(self, *parts: Part) -> NDArray[np.float32]:
         columns = [PARTS.index(part) for part in parts]
-        latest = self.measured[-_MEASURED_STEPS:]
+        latest = self.measured[-MEASURED_STEPS:]
         return np.array([step.parts[:, columns].sum(axis=1) for step in latest])
 
 
@@ -133,10 +137,26 @@ def explain(window: Window, best: ev.StepTimes, nodes: Sequence[str]) -> Explana
     slow = _nodes_of(np.flatnonzero(compute > best.compute + grown[cause] / 2), len(compute), nodes)
     times = _against(now.compute, best.compute)
     if len(slow) == 1 < len(nodes):
+        if _others_have_slowed(compute, best, nodes.index(slow[0]), len(nodes)):
+            return Explanation("compute", f"computing takes {times}, and has grown on most nodes")
         rank = int(compute.argmax())
         return Explanation("rank", f"rank {rank} on {slow[0]} computes for {times}", slow[0], rank)
     where = f"the ranks on {name_nodes(slow)}" if slow else "one rank after another"
     return Explanation("compute", f"computing takes {times} for {where}, which blames no node")
+
+
+def _others_have_slowed(
+    compute: NDArray[np.float32], best: ev.StepTimes, place: int, nodes: int
+) -> bool:
+    """Whether the other nodes' computation has grown by half the share that this one's has.
+
+    The node that always had most to do, such as the last stage's, stands out when all slow alike.
+    """
+    if not (best.stage_compute and min(best.stage_compute) > 0):
+        return False
+    before = np.repeat(best.stage_compute, len(compute) // len(best.stage_compute))
+    others = np.delete((compute / before).reshape(nodes, -1), place, axis=0)
+    return bool(np.median(others) - 1 > (compute.max() / best.compute - 1) / 2)
 
 
 def _explain_waits(

@@ -3,13 +3,16 @@
 import asyncio
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...run.breakdown.collector import BreakdownCollector
+from ...run.breakdown.summary import MeasuredStep
 from ...run.journal import events as ev
 from ..health.pair_test import PairTrial, Rounds
 from ..policy import slow_links
 from ..policy.slowdowns import (
+    MEASURED_STEPS,
+    MEASURED_TO_BLAME,
     Window,
     explain,
     has_recovered,
@@ -52,13 +55,17 @@ class _Episode:
     """Each cause that people have been told, with its node."""
     tested_seconds: float = 0.0
     """What a step took when the tests last found nobody."""
+    measured: list[MeasuredStep] = field(default_factory=list)
+    """Its latest measured steps in this attempt. In a large layout, a window has only one."""
 
     @property
     def summary(self) -> str:
         return f"steps take {self.seconds:.3g} s, against {self.best.seconds:.3g} s at best"
 
     def count(self, window: Window) -> None:
-        """Adds the time that the window's new stretches have lost."""
+        """Adds the time that the window's new stretches have lost, and its measured steps."""
+        by_step = {each.step: each for each in (*self.measured, *window.measured)}
+        self.measured = list(by_step.values())[-MEASURED_STEPS:]
         new = [each for each in window.stretches if each.first_step >= self.counted_from]
         self.lost_seconds += sum(each.seconds - each.steps * self.best.seconds for each in new)
         self.counted_from = window.stretches[-1].first_step + 1
@@ -97,7 +104,7 @@ class SlowdownMonitor:
         self._meter = PaceMeter(self._services, breakdown)
         self._began = clock.monotonic()
         if self._episode:
-            self._episode.counted_from = 0
+            self._episode.counted_from, self._episode.measured = 0, []
 
     def ignore_through(self, step: int) -> None:
         """Leaves out the steps up to this one, which are not typical."""
@@ -156,7 +163,9 @@ class SlowdownMonitor:
 
     def _respond(self, episode: _Episode, window: Window) -> None:
         """Tells people of a new cause, and proposes a swap or a test that is worth its stop."""
-        why = explain(window, episode.best, self._pool.active)
+        why = explain(replace(window, measured=episode.measured), episode.best, self._pool.active)
+        if why.node and len(episode.measured) < MEASURED_TO_BLAME:
+            return
         obstacle = self._obstacle_to_tests() if why.needs_link_tests else None
         if (why.cause, why.node) not in episode.told:
             episode.told.add((why.cause, why.node))

@@ -126,12 +126,14 @@ class Supervisor:
                 if why is None or ended.state == "finished":
                     return ended
                 self._shutdown.note_recovering()
+            began = clock.monotonic()
             why = await self._checks.investigate(why)
             why = await self._learned.slowdowns.investigate(why)
+            testing_seconds = round(clock.monotonic() - began, 1)
             if isinstance(why, PlannedRestart):
                 why = self._planner.with_all_evictions(why)
             decision = await self._decide(why)
-            self._record(why, decision)
+            self._record(why, decision, testing_seconds)
             await self._roll_back()
             if decision.action in ("requeue", "stop"):
                 return await self._give_up(why, decision)
@@ -247,7 +249,7 @@ class Supervisor:
             return replace(decision, active=active)
         return decision
 
-    def _record(self, why: Interruption, decision: Decision) -> None:
+    def _record(self, why: Interruption, decision: Decision, testing_seconds: float) -> None:
         """Journals the incident, and carries out what was decided about the nodes."""
         attempt, pool = self._attempt, self._pool
         on_a_node = any(map(pool.records.has_injected_fault, why.nodes))
@@ -262,6 +264,7 @@ class Supervisor:
             rehearsed=injected,
             pointers=self._where_to_look(why),
         )
+        incident.testing_seconds = testing_seconds
         if self._shutdown.killed_script and not self._shutdown.is_stopping:
             incident = with_killed_script(incident)
             self._shutdown.forget_killed_script()

@@ -64,6 +64,9 @@ class Breakdowns:
                 whole.transfer[part] = mean(each.transfer.get(part, 0.0) for each in events)
             if named := [each for each in events if part in each.slowest]:
                 whole.slowest[part] = _slowest(named, part)
+            for rank in {each.slow_links[part] for each in events if part in each.slow_links}:
+                if mean(each.slow_links.get(part) == rank for each in events) > 0.5:
+                    whole.slow_links[part] = rank
         return whole
 
 

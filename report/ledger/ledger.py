@@ -312,7 +312,9 @@ class Ledger:
         leaving = event.planned and event.cause in ("time_limit", "preempted")
         self._activity = "saving" if leaving and not is_of_last_job else "restart"
         self._unlaunched_start().after = event.cause
-        self._spend(event.t, self._activity)
+        spent = self._spend(event.t, self._activity)
+        if self._activity == "restart":
+            self.starts[-1].testing += max(min(event.testing_seconds, spent), 0.0)
 
     def _suspend(self, event: ev.Suspended) -> None:
         if self._activity is None:  # the step that it fell in gets the rest of the time

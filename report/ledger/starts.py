@@ -10,9 +10,9 @@ from .interruptions import Interruption
 from .steps import StepRecord
 from .time_account import Category, TimeAccount
 
-type Phase = Literal["launch", "first_step"] | ev.StartPhase
+type Phase = Literal["testing", "launch", "first_step"] | ev.StartPhase
 _IN_THE_RANKS: tuple[ev.StartPhase, ...] = get_args(ev.StartPhase)
-PHASES: tuple[Phase, ...] = ("launch", *_IN_THE_RANKS, "first_step")
+PHASES: tuple[Phase, ...] = ("testing", "launch", *_IN_THE_RANKS, "first_step")
 
 # The first step, and five to compare it with.
 _WARM_UP_STEPS = 6
@@ -30,6 +30,8 @@ class AttemptStart:
     """Where the state came from; None until it is restored."""
     first_step: float | None = None
     """What the first step took beyond the usual, once later steps have shown that."""
+    testing: float = 0.0
+    """The part of it that went to testing nodes and links after the incident."""
     _setting_up: float = 0.0
     _timed: dict[ev.StartPhase, float] | None = None
     _since_timed: float = 0.0
@@ -58,10 +60,12 @@ class AttemptStart:
             timed[under_way] = timed.get(under_way, 0.0) + self._since_timed
         # The total is by the supervisor's clock, and what the ranks did not time came before them.
         # Where their clocks give more, as after a late message, the total still holds.
-        in_ranks = sum(timed.values())
-        if in_ranks > self._setting_up:
-            timed = {name: each * self._setting_up / in_ranks for name, each in timed.items()}
-        timed["launch"] = max(self._setting_up - in_ranks, 0.0)
+        in_ranks, starting = sum(timed.values()), max(self._setting_up - self.testing, 0.0)
+        if in_ranks > starting:
+            timed = {name: each * starting / in_ranks for name, each in timed.items()}
+        timed["launch"] = max(starting - in_ranks, 0.0)
+        if self.testing:
+            timed["testing"] = self.testing
         return {name: timed.get(name) for name in PHASES} | {"first_step": self.first_step}
 
     def charge(self, seconds: float) -> None:

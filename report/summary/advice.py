@@ -102,7 +102,11 @@ def _notice_sooner(ledger: Ledger, settings: Settings) -> str:
 
 
 def _restart_sooner(ledger: Ledger, settings: Settings) -> str:
-    each = duration(ledger.seconds["restart"] / max(len(ledger.interruptions), 1))
+    testing = sum(start.testing for start in ledger.starts)
+    starting = ledger.seconds["restart"] - testing
+    if testing > starting:
+        return f"Testing nodes and links took {duration(testing)}. {_commonest_failure(ledger)}"
+    each = duration(starting / max(len(ledger.interruptions), 1))
     if settings.recovery.standby is False:
         return f"Set recovery.standby=auto: restarts took {each} each, imports included."
     return f"Restarts took {each} each. {_commonest_failure(ledger)}"

@@ -13,6 +13,7 @@ from ...run.model.layout import Layout
 from ...run.plan.cards import find_card
 from ...run.plan.speed import step_time
 from ...run.settings import Settings
+from ...run.settings.stored import upgraded
 from ..ledger.breakdowns import Breakdowns
 from .schema import BreakdownFields, SlowGroup, SlowRank
 from .speed_advice import speed_advice
@@ -37,7 +38,7 @@ class Setup:
         if not (started and restored):
             return None
         try:
-            settings = Settings.model_validate(started.settings)
+            settings = Settings.model_validate(upgraded(started.settings))
         except (ValidationError, UserError):
             return None
         train, ranks = settings.train, breakdowns.ranks
@@ -80,7 +81,7 @@ def breakdown_fields(breakdowns: Breakdowns) -> BreakdownFields | None:
         "has_user_buffers": bool(setup and setup.has_engine and setup.settings.user_buffers),
         "stages": stages,
         "slowest_ranks": _slowest_ranks(measured, breakdowns),
-        "slowest_groups": _slowest_groups(measured, setup.layout) if setup else [],
+        "slowest_groups": _slowest_groups(measured, setup.layout, breakdowns) if setup else [],
         "advice": None,
     }
     if setup:
@@ -103,7 +104,9 @@ def _slowest_ranks(measured: ev.Breakdown, breakdowns: Breakdowns) -> list[SlowR
     return sorted(found, key=lambda each: each["usual_seconds"] - each["seconds"])
 
 
-def _slowest_groups(measured: ev.Breakdown, layout: Layout) -> list[SlowGroup]:
+def _slowest_groups(
+    measured: ev.Breakdown, layout: Layout, breakdowns: Breakdowns
+) -> list[SlowGroup]:
     """Gives the groups in which even the shortest wait is longer than the stage's usual one."""
     found: list[SlowGroup] = []
     for part in TRAFFIC:
@@ -112,7 +115,15 @@ def _slowest_groups(measured: ev.Breakdown, layout: Layout) -> list[SlowGroup]:
             continue
         members = groups(layout, part)
         for ranks in members[(members == slow.rank).any(axis=1)].tolist():
+            rank = measured.slow_links[part] if measured.slow_links.get(part) in ranks else None
             found.append(
-                {"part": part, "ranks": ranks, "seconds": seconds, "usual_seconds": slow.usual}
+                {
+                    "part": part,
+                    "ranks": ranks,
+                    "seconds": seconds,
+                    "usual_seconds": slow.usual,
+                    "rank": rank,
+                    "node": None if rank is None else breakdowns.node_of(rank),
+                }
             )
     return sorted(found, key=lambda each: each["usual_seconds"] - each["seconds"])

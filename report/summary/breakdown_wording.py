@@ -97,10 +97,14 @@ def slow_group(slow: SlowGroup) -> str:
     ranks = [str(rank) for rank in slow["ranks"]]
     if len(ranks) > 4:  # they are evenly spaced
         ranks[2:-1] = ["…"]
-    return (
+    text = (
         f"the group of ranks {', '.join(ranks)} is slowest in {LABELS[slow['part']]}: at least "
         f"{seconds(slow['seconds'])} s, against a median of {seconds(slow['usual_seconds'])} s"
     )
+    if slow["rank"] is None:
+        return text
+    where = f" on {slow['node']}" if slow["node"] else ""
+    return f"{text}; rank {slow['rank']}{where} alone is slow in its other groups too"
 
 
 def advice(breakdown: BreakdownFields | None) -> list[str]:

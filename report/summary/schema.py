@@ -225,6 +225,9 @@ class SlowGroup(TypedDict):
     ranks: list[int]
     seconds: float
     usual_seconds: float
+    rank: int | None
+    """The only member whose other groups are slow too."""
+    node: str | None
 
 
 class SpeedAdvice(TypedDict):

@@ -56,10 +56,9 @@ def _slow_hardware(breakdown: BreakdownFields, least: float) -> SpeedAdvice | No
         for each in breakdown["slowest_ranks"]
     ]
     links = "Its members all wait, as with a slow link: test their nodes' network."
-    suspects += [
-        (each["part"], each["seconds"], each["usual_seconds"], f"{slow_group(each)}. {links}")
-        for each in breakdown["slowest_groups"]
-    ]
+    for group in breakdown["slowest_groups"]:
+        text = f"{slow_group(group)}. {links if group['rank'] is None else swap}"
+        suspects.append((group["part"], group["seconds"], group["usual_seconds"], text))
     found = [
         SpeedAdvice(
             part=part,

@@ -111,11 +111,14 @@ def starts(report: Report, most: int) -> tuple[list[list[str]], list[str]]:
         return [], [f"no phases were recorded: {why}"]
     shown = every if len(every) <= most else [every[0], *every[1 - most :]]
 
+    is_tested = any((each["phases"] or {}).get("testing") for each in shown)
+    names = [name for name in PHASES if is_tested or name != "testing"]
+
     def cells(start: StartFields) -> list[str]:
         phases = start["phases"] or {}
-        seconds = ["-" if phases.get(name) is None else f"{phases[name]:.1f}" for name in PHASES]
+        seconds = ["-" if phases.get(name) is None else f"{phases[name]:.1f}" for name in names]
         if stopped_in := start["stopped_in"]:
-            seconds[PHASES.index(stopped_in)] += "*"
+            seconds[names.index(stopped_in)] += "*"
         name = f"attempt {start['attempt']}" if start["attempt"] else "no ranks"
         return [name, *seconds, f"{start['seconds']:.1f}"]
 
@@ -126,7 +129,7 @@ def starts(report: Report, most: int) -> tuple[list[list[str]], list[str]]:
         notes.append("a start with only a total has no recorded phases")
     if len(every) > most:
         notes.append(f"{len(every) - most:,} more are between the first two; --json has all")
-    heading = ["start (s)", *(name.replace("_", " ") for name in PHASES), "total"]
+    heading = ["start (s)", *(name.replace("_", " ") for name in names), "total"]
     return [heading, *map(cells, shown)], notes
 
 

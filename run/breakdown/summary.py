@@ -17,6 +17,9 @@ _AXES: dict[Part, tuple[int, ...]] = {
     "context_parallel": (2,),
     "tensor_parallel": (3,),
 }
+# A member stands out from the next by these shares of the step, and of its own shortest waits.
+_SHARE_OF_STEP = 0.01
+_SHARE_OF_WAITS = 0.2
 
 
 class MeasuredStep(NamedTuple):
@@ -61,10 +64,32 @@ def summarize(attempt: int, layout: Layout, steps: Sequence[MeasuredStep]) -> ev
             worst = members[by_rank[members].min(axis=1).argmax()]
             event.transfer[part] = _rounded(by_rank[worst].min())
             rank = int(worst[by_rank[worst].argmax()])
+            if (member := _slow_member(layout, mean, part, worst, seconds)) is not None:
+                event.slow_links[part] = member
         else:
             continue
         event.slowest[part] = ev.Slowest(rank, _rounded(by_rank[rank]), _rounded(usual[rank]))
     return event
+
+
+def _slow_member(
+    layout: Layout, mean: NDArray[np.float64], part: Part, group: NDArray[np.int64], step: float
+) -> int | None:
+    """Gives the only member of a group whose other groups are slower than its stage's usually are.
+
+    One group's waits are alike for all its members, but a slow link slows every group that uses it.
+    """
+    if len(group) == 1:
+        return None
+    shortest = np.zeros(layout.ranks)
+    for other in (each for each in TRAFFIC if each != part):
+        members = groups(layout, other)
+        shortest[members] += mean[members, PARTS.index(other)].min(axis=1, keepdims=True)
+    by_stage = shortest.reshape(layout.pipeline, -1)
+    excess = (by_stage - np.quantile(by_stage, 0.5, axis=1, method="lower", keepdims=True)).ravel()
+    second, first = group[np.argsort(excess[group])[-2:]]
+    least = max(_SHARE_OF_STEP * step, _SHARE_OF_WAITS * shortest[first])
+    return int(first) if excess[first] - max(excess[second], 0.0) >= least else None
 
 
 def _rounded(seconds: float | np.floating) -> float:

@@ -236,6 +236,8 @@ class Breakdown(Event, tag="breakdown"):
     not lengthen it, and a slow link does."""
     tokens: Whole = 0
     """The tokens in each of the steps."""
+    slow_links: dict[Part, Whole] = {}
+    """The one member of `transfer`'s group whose groups of other kinds are slow too, if any."""
 
     def __post_init__(self) -> None:
         if len({len(each) for each in self.stages.values()}) > 1 or not all(self.stages.values()):
@@ -269,6 +271,8 @@ class StepTimes(msgspec.Struct, frozen=True):
     callbacks: Real = 0.0
     transfer: dict[Part, Real] = {}
     """As in `Breakdown`."""
+    stage_compute: list[Real] = []
+    """The median of `compute` among each pipeline stage's ranks."""
 
 
 class BestSteps(Event, tag="best_steps"):
@@ -396,6 +400,8 @@ class Incident(Event, tag="incident"):
     """The `faults` setting injected it."""
     killed_saving: bool = False
     """A script that was asked to save and stop ran out of time, and was killed."""
+    testing_seconds: Real = 0.0
+    """The time before `t` that went to testing nodes and links, or waiting for them to recover."""
 
 
 class Leaving(Event, tag="leaving"):

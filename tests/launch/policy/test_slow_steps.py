@@ -106,3 +106,13 @@ def test_what_several_nodes_show_blames_nobody(shares):
 
 def test_a_node_far_below_the_other_slow_ones_is_singled_out():
     assert timed(128, {"n3": 0.5, "n90": 0.05})[0].node == "n90"
+
+
+def test_the_node_with_most_to_do_is_not_blamed_when_all_compute_slower():
+    def two_nodes(*factors):
+        slowed = window(8 * (max(factors) - 1))
+        slowed.measured[0].parts[:, PARTS.index("forward")] *= np.repeat(factors, 4)
+        return explain(slowed, window().times(), ["a", "b"])
+
+    assert (two_nodes(1.2, 1.2).cause, two_nodes(1.2, 1.2).node) == ("compute", None)
+    assert (two_nodes(1, 1.2).node, two_nodes(1.5, 1).node) == ("b", "a")

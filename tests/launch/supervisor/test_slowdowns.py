@@ -89,6 +89,19 @@ def test_a_slow_link_is_named_and_swapped_with_no_step_lost(new_world, nodes):
     assert "job1-n1 reaches at most" in render_page({"": ledger}, {"": build_report(ledger)})
 
 
+def test_the_time_of_link_tests_is_a_phase_of_its_own_and_not_blamed_on_imports(new_world):
+    world = new_world("recovery.standby=false")
+    finish(world, Cue(WARM, partial(world.speeds.slow_link, 1, 8)))
+    ledger = Ledger.of(world.events())
+    start = ledger.starts[1]
+    start.record_phases(ev.Starting(2, {}))
+    assert start.phases["testing"] == pytest.approx(2 * PAIR_TEST_SECONDS, abs=0.5)
+    assert sum(filter(None, start.phases.values())) == pytest.approx(start.seconds)
+    advice = " ".join(summary_text(ledger).split())
+    assert "Testing nodes and links took" in advice and "imports" not in advice
+    assert "start (s) testing launch" in advice
+
+
 def test_a_slow_fabric_blames_nobody_and_is_tested_again_only_if_it_gets_worse(new_world):
     world = new_world("train.steps=330")
     worse = Cue(step(260), sets(world, "fabric", 24))
@@ -98,6 +111,13 @@ def test_a_slow_fabric_blames_nobody_and_is_tested_again_only_if_it_gets_worse(n
     assert story(world) == [("restart", None)] * 2
     assert "single out none" in first.evidence[-1]
     assert records(world) == []
+
+
+def test_one_stall_in_a_rarely_measured_step_of_a_slowdown_blames_no_node(new_world):
+    world = new_world("train.steps=300")
+    world.speeds.measured_every, world.speeds.stalls = 23, {23 * 4: 1, 23 * 9: 2}
+    finish(world, Cue(step(60), sets(world, "data_seconds", 0.2)))
+    assert (findings(world), story(world)) == ([("storage", None)], [])
 
 
 def test_a_slowdown_that_comes_and_goes_is_tested_ever_more_seldom(new_world):

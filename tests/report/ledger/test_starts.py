@@ -24,13 +24,13 @@ def test_the_phases_are_the_ledgers_start_up_and_restart():
     story.restore(8).train(1, 1.5).train(2).end()
     found = build_report(story.ledger())
     first, second = found["starts"]
-    assert first["phases"] == {"launch": 8.5, **WHOLE, "first_step": 7}
+    assert first["phases"] == {"testing": None, "launch": 8.5, **WHOLE, "first_step": 7}
     assert second == {
         "attempt": 2,
         "after": "hang",
         "source": "memory",
         "seconds": 23.5,
-        "phases": {"launch": 2, **WHOLE, "first_step": 0.5},
+        "phases": {"testing": None, "launch": 2, **WHOLE, "first_step": 0.5},
         "stopped_in": None,
     }
     assert (found["seconds"]["startup"], found["seconds"]["restart"]) == (first["seconds"], 23.5)
@@ -48,7 +48,7 @@ def test_a_start_that_fails_shows_where_and_for_how_long():
         None,
         131,
     )
-    assert list(failed["phases"].values()) == [8, 1, 2, 120, None, None, None, None]
+    assert list(failed["phases"].values()) == [None, 8, 1, 2, 120, None, None, None, None]
     assert ["attempt", "1", "8.0", "1.0", "2.0", "120.0*", *"----", "131.0"] in rows(story)
     assert next_one["phases"]["first_step"] is None, "one step does not show what is usual"
 

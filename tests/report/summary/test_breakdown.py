@@ -105,6 +105,10 @@ def test_a_group_whose_members_all_wait_is_named():
     found = breakdown_of(as_planned(more={"sync": 1}, slowest=slowest, transfer=transfer)[0])
     assert [each["ranks"] for each in found["slowest_groups"]] == [list(range(1, 512, 4))]
     assert "ranks 1, 5, …, 509" in found["advice"]["text"]
+    assert found["slowest_groups"][0]["rank"] is None
+    fields = {"slowest": slowest, "transfer": transfer, "slow_links": {"data_parallel": 17}}
+    found = breakdown_of(as_planned(more={"sync": 1}, **fields)[0])
+    assert "rank 17 on node2 alone is slow" in found["advice"]["text"]
 
 
 def test_only_the_last_attempt_that_was_measured_counts_and_its_steps_weigh_alike():

@@ -48,6 +48,25 @@ def test_a_rank_is_compared_within_its_stage_and_a_group_by_its_shortest_wait():
     assert (event.stages["forward"], event.slowest_stage) == ([1.25, 5], 1)
 
 
+@pytest.mark.parametrize(
+    ("other", "slow", "named"),
+    [
+        ("data_parallel", [9, 11, 13, 15], 13),
+        ("context_parallel", [12, 14], 12),
+        ("pipeline_parallel", [5, 13], 13),
+        ("data_parallel", [13], None),  # it only waits for a late member
+        ("data_parallel", [1, 3, 5, 7], None),  # another fault, elsewhere
+        ("data_parallel", slice(8, 16), None),
+    ],
+)
+def test_a_slow_link_is_the_ranks_in_which_two_slow_groups_meet(other, slow, named):
+    parts = np.full((16, len(PARTS)), 0.25, np.float32)
+    parts[12:14, PARTS.index("tensor_parallel")] = 2
+    parts[slow, PARTS.index(other)] = 1
+    event = summarize(1, ALL, [MeasuredStep(7, 6.0, parts)])
+    assert event.slow_links.get("tensor_parallel") == named
+
+
 def test_only_steps_that_every_rank_has_told_of_count():
     collector, written = collecting()
     tell(collector, 2, ranks=[0])

@@ -22,6 +22,9 @@ class Speeds:
         self.fabric = 1.0
         self.data_seconds = 0.0
         self.batch = 1
+        self.measured_every = 1
+        self.stalls = {}
+        """The place of a node that computes ten times slower, by the step in which it does."""
         self.ever_slow = set()
         """The nodes that may be blamed."""
         self._world = world
@@ -38,6 +41,9 @@ class Speeds:
         """Lengthens a healthy step, and gives each agent's messages about its parts."""
         work = step.seconds * self.batch * (1 - _TRAFFIC_SHARE)
         computing = {agent: work * self.devices[agent.node] for agent in agents}
+        if step.step in self.stalls:
+            stalled = self._world.node(self.stalls[step.step])
+            computing |= {agent: 10 * work for agent in agents if agent.node == stalled}
         slowest_link = self.fabric * max(self.links[agent.node] for agent in agents)
         busy = max(computing.values()) + step.seconds * _TRAFFIC_SHARE * slowest_link
         step.seconds, step.data_seconds = busy + self.data_seconds, self.data_seconds
@@ -48,7 +54,7 @@ class Speeds:
             parts = tuple(seconds.get(part, 0.0) for part in PARTS)
             told = link.StepParts(step.step, step.seconds, parts, step.tokens)
             messages += [(agent, wire.RankMessage(step.attempt, n, told)) for n in agent.own_ranks]
-        return messages
+        return [] if step.step % self.measured_every else messages
 
     async def pair_test(self, node):
         await asyncio.sleep(PAIR_TEST_SECONDS)
