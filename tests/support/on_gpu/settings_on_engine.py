@@ -36,6 +36,7 @@ from outlast.train.checkpoint.state import ShardedState
 from outlast.train.data.batches import Batches
 from outlast.train.model.initial import SeededWeights
 from outlast.train.replay.passes import Replayer
+from outlast.train.replay.redo import Redo
 from outlast.train.setup.groups import claim_device, join_world, split_world
 from outlast.train.trainer import Trainer
 from support.staging import OneSlot
@@ -100,8 +101,24 @@ def replay(settings, ranks, rank):
             peaks["real"] = peak(lambda: replayer.real_weights(batch[0]))
             peaks["fixed"] = peak(lambda: replayer.fixed_weights(batch[0]))
         peaks["next step"] = peak(train)
+        redo = Redo(trainer)
+
+        def at_a_spike(norm):
+            with redo.gradients_kept():
+                redo.values(batch)
+                replayer.real_weights(batch[0])
+
+        gc.collect()
+        gc.disable()  # as in training
+        held = torch.cuda.memory_allocated()
+        with trainer.showing_norm(at_a_spike):
+            peaks["spike"] = peak(train)
+        replayer.fixed_weights(batch[0])
+        peaks["step after it"] = peak(train)
+        leaked = torch.cuda.memory_allocated() - held
+        gc.enable()
         sent = {call.name for call in seen if call.kind == "collective" or "userbuf" in call.name}
-        return {"peaks": peaks, "sent": sorted(sent), "calls": len(seen)}
+        return {"peaks": peaks, "sent": sorted(sent), "calls": len(seen), "leaked": leaked}
 
 
 def restore(settings, ranks, rank):

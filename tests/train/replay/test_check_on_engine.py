@@ -16,7 +16,7 @@ SPLIT = "parallel.tensor=4 parallel.pipeline=2 parallel.virtual_stages=2 cluster
 CASES = [
     (SPLIT, 0),
     (f"{SPLIT} train.precision=fp8 parallel.gather_fp8=true", 12),
-    ("train.precision=fp8 parallel.gather_fp8=false cluster.nodes=2", 0),
+    ("train.precision=fp8 parallel.gather_fp8=false cluster.nodes=2 model.family=qwen3", 0),
     ("parallel.context=2 cluster.ranks_per_node=4 train.mask_documents=true train.seq_len=256", 0),
     ("train.recompute=full train.gradient_precision=bf16 model.tied_embeddings=true", 0),
     ("train.kernels=torch train.recompute=selective parallel.tensor=2 cluster.nodes=4", 0),
@@ -34,3 +34,4 @@ def test_it_sends_nothing_and_needs_no_more_memory_than_a_step(tmp_path, engine)
     for case, found in zip(CASES, json.loads(answers.read_text()), strict=True):
         assert found["calls"] > 100 and found["sent"] == [], case
         assert max(found["peaks"].values()) < found["peaks"]["step"] + 16e6, case
+        assert found["leaked"] < 1e6, case
