@@ -1,6 +1,6 @@
 """A callback that changes the loss, and has state.
 
-outlast run toy 'train.callbacks=[examples/hard_tokens.py:HardTokens]'
+outlast run toy run.dir=runs/hard 'train.callbacks=[examples/hard_tokens.py:HardTokens]'
 """
 
 from typing import Any

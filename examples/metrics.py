@@ -1,6 +1,6 @@
 """Records how well the model predicts, and how large its gradients get.
 
-outlast run toy 'train.callbacks=[examples/metrics.py:Diagnostics]'
+outlast run toy run.dir=runs/metrics 'train.callbacks=[examples/metrics.py:Diagnostics]'
 """
 
 from collections.abc import Sequence

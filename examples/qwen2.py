@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5, which are Llamas with a bias on their queries, keys and values.
 
-    outlast run toy model.family=examples/qwen2.py:Qwen2
+    outlast run toy run.dir=runs/qwen2 model.family=examples/qwen2.py:Qwen2
 
 With `model.init_from=Qwen/Qwen2.5-0.5B` as well, the run starts from that model's weights.
 """

@@ -141,7 +141,7 @@ def verdict(report: Report, most: int) -> list[str]:
     if not recoveries:
         return []
     if not checked:
-        return ["none: no step was done again under the same settings"]
+        return ["none: no repeated step can be compared with its first time"]
     of_all = f"of {len(recoveries):,} {'recovery' if len(recoveries) == 1 else 'recoveries'}"
     if failed:
         heading = f"FAILED: after {len(failed):,} {of_all}, the same steps gave other losses"

@@ -2,6 +2,13 @@
 
 These named groups have a meaning of their own: `rank`, `host` and `task` say whom the line is
 about; `peer` is the other end of a connection; `culprit` is a rank that the line accuses.
+
+To add a rule, put a row in one of the tables, above any more general row that matches its line:
+
+    Rule("gpfs quota", Role.FAULT, "storage", r"mmfs: .*quota exceeded", "Ask for more quota.")
+
+`clues.py` explains the roles. A pattern must be valid in both Python and RE2. Then add a folder
+with the logs and an `expected.json` under tests/launch/diagnosis/cases/.
 """
 
 from .launchers import MPI, OTHER_LAUNCHERS, RAY, SLURM, TORCHRUN, UNEXPLAINED
