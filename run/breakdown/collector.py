@@ -1,4 +1,7 @@
-"""Puts together what the ranks say of each measured step, and journals a summary now and then."""
+"""Puts together what the ranks say of each measured step, and journals a summary now and then.
+
+The first comes after 5 s of training, and the others at doubling intervals of up to five minutes.
+"""
 
 from collections import deque
 from collections.abc import Callable
