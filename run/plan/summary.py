@@ -134,7 +134,7 @@ def make_plan(
     tokens = sequences * settings.train.seq_len
     sources, unknown = _sources(settings, tokens)
     past = None if unknown else read_state(RunDirectory.of(settings).journal)
-    validation = past and validation_ahead(settings, past)
+    validation = validation_ahead(settings, past) if past else None
     return Plan(
         parameters=parameters(settings.model),
         flops_per_token=flops_per_token(settings.model, settings.train.seq_len),
