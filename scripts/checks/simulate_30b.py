@@ -34,6 +34,7 @@ NO_SPARE_JOBS, NO_MOVING = "slurm.replenish=false", "slurm.options=[--nodes=129]
 COREWEAVE = "snapshot=17 restart=90 nccl=0 load=0 ending=0 queue=0 startup=90"
 ROWS = {
     "The recipe": ("", ""),
+    "No checks for silent corruption": ("numerics.replay_every_steps=0", ""),
     "Restarts of 45 s": ("", "restart=45 nccl=0"),
     "Restarts of 170 s": ("", "restart=170 nccl=0"),
     "A 24-hour time limit": ("", "time_limit=86400"),
@@ -85,8 +86,8 @@ print(f"ETTR {result['ettr']:.3%}, goodput {result['goodput']:.3%}")
 by_seed = [simulate(1024, replace(goal, seed=seed))[1] for seed in range(1, 6)]
 by_seed.sort(key=lambda each: each["goodput"])
 print(f"Five seeds: {cell(*by_seed)}, from {cell(by_seed[0])} to {cell(by_seed[-1])}")
-short = [simulate(1024, replace(goal, days=8, seed=seed))[1] for seed in range(1, 51)]
-print(f"Fifty runs of the recipe's own eight days: {cell(*short)}")
+short = [simulate(1024, replace(goal, days=9, seed=seed))[1] for seed in range(1, 51)]
+print(f"Fifty runs of the recipe's own nine days: {cell(*short)}")
 for mttf in (0.33, 3.66):
     _, result = simulate(16_384, Failures(mttf, 1024, days=300 * mttf / 16))
     print(f"16,384 GPUs at {mttf} days per 1,024, over 300 failures: {cell(result)}", flush=True)

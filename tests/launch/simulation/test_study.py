@@ -72,8 +72,10 @@ def test_the_30b_keeps_its_goodput_with_spare_jobs_and_most_of_it_by_moving():
         study = plan_study(settings, find_card("h100"), parse_costs(["queue=1800"]), Failures(0.33))
         return Ledger.of(replay(study.scenarios[AS_CONFIGURED])).goodput
 
-    moving, staying = goodput("slurm.replenish=false"), goodput("slurm.replenish=false", FIXED_SIZE)
-    assert goodput() > 0.989 > moving > 0.976 > 0.95 > staying
+    unchecked, no_spare_jobs = "numerics.replay_every_steps=0", "slurm.replenish=false"
+    best, moving = goodput(unchecked), goodput(unchecked, no_spare_jobs)
+    assert best > 0.993 > moving > 0.98 > 0.95 > goodput(unchecked, no_spare_jobs, FIXED_SIZE)
+    assert 0 < best - goodput() < 0.005  # the checks for silent corruption, which are on by default
 
 
 def test_the_drill_is_simulated_with_a_runs_costs_which_are_printed(tmp_path):
