@@ -18,23 +18,6 @@ from outlast.run.api import Tracker
 STEPS, BATCH = 300, 64
 
 
-class Loader:
-    """Draws this rank's batches of points, each labelled with its largest coordinate."""
-
-    def __init__(self, rank: int) -> None:
-        self.generator = torch.Generator().manual_seed(rank)
-
-    def batch(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        points = torch.randn(BATCH, 32, generator=self.generator).to(device)
-        return points, points.argmax(1)
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"generator": self.generator.get_state()}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self.generator.set_state(state["generator"])
-
-
 def main() -> None:
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -49,14 +32,14 @@ def main() -> None:
     else:
         model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    loader = Loader(dist.get_rank())
+    data = torch.Generator().manual_seed(dist.get_rank())  # a loader with state_dict works too
 
-    tracker = Tracker(state={"model": model, "optimizer": optimizer, "loader": loader}, steps=STEPS)
+    tracker = Tracker(state={"model": model, "optimizer": optimizer, "data": data}, steps=STEPS)
     for step in range(tracker.restore() + 1, STEPS + 1):
-        points, labels = loader.batch(device)
-        logits = model(points)
+        points = torch.randn(BATCH, 32, generator=data).to(device)
+        logits, labels = model(points), points.argmax(1)  # it learns which coordinate is largest
         loss = nn.functional.cross_entropy(logits, labels)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % 100 == 0:

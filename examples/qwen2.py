@@ -26,9 +26,13 @@ class Qwen2(Llama):
         Weight("self_attn.v_proj.bias", QKV_BIAS, ("keys",), split="keys", init="zeros"),
     )
     # These make Megatron build that parameter.
-    megatron_options = Llama.megatron_options | {"add_qkv_bias": True}
+    megatron_options: Mapping[str, Value] = {**Llama.megatron_options, "add_qkv_bias": True}
 
     # An export's config.json states these, and an import that says otherwise is refused.
     hf_config: Mapping[str, Value] = {"hidden_act": "silu", "use_sliding_window": False}
     # What Qwen2Config assumes where a config.json is silent.
-    hf_defaults = Llama.hf_defaults | {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+    hf_defaults: Mapping[str, Value] = {
+        **Llama.hf_defaults,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+    }

@@ -42,6 +42,11 @@ def test_an_install_from_git_runs_the_toy_from_any_folder(tmp_path):
         (folder / f"{name}.py").write_text(f"raise SystemExit('the user\\'s own {name}.py')")
     output = call(venv / "bin/outlast", "run", "toy", "train.steps=3", cwd=folder)
     assert f"finished: {folder}/runs/toy" in output
+    example = call(venv / "bin/outlast", "path", "examples/own_script.py", cwd=venv).strip()
+    assert example.startswith(str(packages))
+    (tmp_path / "empty").mkdir()
+    output = call(venv / "bin/outlast", "run", "--", example, cwd=tmp_path / "empty")
+    assert "step 300: loss 0." in output  # it begins at log 32, which is 3.5
     where = call(
         venv / "bin/python", "-c", "import outlast.train as t; print(t.__file__)", cwd=venv
     )
