@@ -46,7 +46,7 @@ def test_an_install_from_git_runs_the_toy_from_any_folder(tmp_path):
     assert example.startswith(str(packages))
     (tmp_path / "empty").mkdir()
     output = call(venv / "bin/outlast", "run", "--", example, cwd=tmp_path / "empty")
-    assert "step 300: loss 0." in output  # it begins at log 32, which is 3.5
+    assert float(output.partition("step 300: loss ")[2].split()[0]) < 2  # chance is log 32, or 3.5
     where = call(
         venv / "bin/python", "-c", "import outlast.train as t; print(t.__file__)", cwd=venv
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ("cli", "configs", "launch", "report", "run", "slurm", "train")
+PACKAGES = ("cli", "configs", "examples", "launch", "report", "run", "slurm", "train")
 """Outlast's own, which lie side by side in `CODE`."""
 CODE = Path(__file__).parents[2]
 

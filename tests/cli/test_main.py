@@ -3,6 +3,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+from outlast.run.frozen import copy_code
 from support.in_process import outlast
 
 ROOT = Path(__file__).parents[2]
@@ -19,6 +20,12 @@ def test_path_finds_each_file_that_it_lists():
     assert {"examples", "examples/own_script.py", "examples/lm_eval_milestone.sh"} <= set(names)
     for name in names:
         assert Path(outlast("path", name).stdout.strip()).samefile(ROOT / name)
+
+
+def test_path_works_in_a_job_whose_frozen_code_hides_the_installed_package(tmp_path, monkeypatch):
+    copy_code(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert outlast("path", "examples").stdout == f"{tmp_path}/outlast/examples\n"
 
 
 def test_path_answers_an_unknown_name_with_the_known_ones():
