@@ -25,7 +25,8 @@ def test_path_finds_each_file_that_it_lists():
 def test_path_works_in_a_job_whose_frozen_code_hides_the_installed_package(tmp_path, monkeypatch):
     copy_code(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert outlast("path", "examples").stdout == f"{tmp_path}/outlast/examples\n"
+    command = [Path(sys.executable).with_name("outlast"), "path", "examples"]
+    assert subprocess.check_output(command, text=True) == f"{tmp_path}/outlast/examples\n"
 
 
 def test_path_answers_an_unknown_name_with_the_known_ones():
