@@ -1,6 +1,11 @@
 """Works out from the records each node's standing, and which nodes a job should leave out.
 
 Nothing here does I/O or reads a clock.
+
+A record is void once one of the node's GPUs has been replaced. To find out, the next job admits an
+excluded node that has rebooted, and compares its GPUs' UUIDs. If it lists none, later jobs leave it
+out. Some records have no UUIDs, and so stay with the node's name. They are those made by hand, with
+`slurm.exclusive=false`, for a dead batch host, or by Outlast 0.1.0.
 """
 
 import math

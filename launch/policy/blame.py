@@ -5,6 +5,11 @@
 3. What follows the work to another node is software's (`left_behind`), so strikes exclude a node
    only once the same work has run well elsewhere (`has_run_well`).
 4. A tie blames nobody (`is_own_loss`).
+
+"The same work" has the same code, script, arguments, and `model`, `data`, `train`, `optimizer` and
+`parallel` settings. It has "run well" once it has passed the failed step and trained for ten
+minutes, or for three times the interval between the strikes if that is longer. A user's script must
+do so within the same job, since its imports may be fixed between jobs.
 """
 
 import math

@@ -1,4 +1,15 @@
-"""Whether a run that makes no progress is hung, and who is to blame if it is."""
+"""Whether a run that makes no progress is hung, and who is to blame if it is.
+
+Each rank counts the collectives and transfers that it has queued, reached and completed. The
+supervisor takes the first of these rules that names a rank:
+
+1. Its process is stopped, gone, or blocked in the kernel.
+2. Others wait for it, directly or through a chain of groups, and it waits for nobody.
+3. It runs but does not answer, because it holds the GIL.
+4. It cannot reach torch's store, and others can.
+5. It is in a different collective than most of its group, or than in its previous step.
+6. It is still in an operation that its peers have completed.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping

@@ -1,6 +1,9 @@
 """Tells when whole steps have become slower than the run's best, why, and whether to act.
 
 A slow link holds up every rank alike, so the comparison is with the run's own past.
+
+A test that finds no slow node is repeated only if steps slow by another `watchdog.straggler_ratio`,
+or recover and slow again, and the run waits twice as long each time.
 """
 
 from collections.abc import Sequence

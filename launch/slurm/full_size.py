@@ -1,4 +1,11 @@
-"""What Slurm says of a full-size job, to which a shrunken run might move."""
+"""What Slurm says of a full-size job, to which a shrunken run might move.
+
+If the full-size job needs the present job's own nodes, the run asks `sbatch --test-only` when the
+missing nodes will be free. It gives up its nodes only if it would gain even after twice that wait
+plus `slurm.full_size_seconds`, and if waiting spare jobs would not bring the nodes as soon. After
+that time the new job takes the usual range of sizes, so other users may have taken some of the
+nodes. After each move that fails, the run waits four times as long before it tries another.
+"""
 
 import re
 import time

@@ -8,6 +8,9 @@ the folder `jobs/after-JOB`: whoever creates it submits, and writes the id there
 
 The successor of a shrunken run may be a full-size job with no dependency. That one starts beside
 its predecessor, says so in the claim, and touches nothing until it has been handed the run.
+
+A successor waits up to two minutes for the last job to leave its nodes, or half an hour if the site
+has an epilog.
 """
 
 import contextlib

@@ -3,6 +3,9 @@
 None may outlive that supervisor. It cancels them as it ends, and if it dies, so do the batch
 script, the sentinels, the next job and `outlast stop`. If none of those is left, a running job ends
 with its agent, and a waiting one ends as it starts, since it finds no supervisor (`spare_node`).
+
+At most 16 such jobs wait at once, and those that are no longer needed are cancelled. After one
+fails or is refused, the next waits from 15 s to an hour.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Gives excluded nodes back, so that the site can repair them and the user stops paying."""
+"""Gives excluded nodes back, so that the site can repair them and the user stops paying.
+
+A node that may recover is kept for an hour, or for as long as it is in an outage and the run needs
+it. Spare jobs avoid a node that was given back for at least half an hour, and for as long as its
+history excludes it.
+"""
 
 import math
 from collections import Counter

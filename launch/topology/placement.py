@@ -1,4 +1,8 @@
-"""Chooses which nodes train, and in what order, so that few bytes leave a switch or a block."""
+"""Chooses which nodes train, and in what order, so that few bytes leave a switch or a block.
+
+The estimate assumes ring collectives, although NCCL may choose trees. It does not tell a spine from
+the core, and leaves out snapshots sent to buddies.
+"""
 
 import math
 from collections import Counter

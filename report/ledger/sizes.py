@@ -1,4 +1,15 @@
-"""What training on fewer than `cluster.nodes` has cost, which is what sets goodput below ETTR."""
+"""What training on fewer than `cluster.nodes` has cost, which is what sets goodput below ETTR.
+
+The rate at full size is the mean of the run's own kept steps at that size, on the same device, with
+the same code, batch, layout and `train` settings. So a change of those does not lower goodput. Nor
+does a slow node at full size, which the watchdog looks for. Fewer nodes that prove faster do not
+lift goodput above the ETTR.
+
+Until the run has kept six such steps, the rate is estimated from the number of micro-batches that
+each replica has, and `goodput_is_estimated` is true. A script is compared by its tokens per second.
+If it reports no tokens, or has never been at full size, its speed is taken to follow its ranks,
+which also counts as estimated.
+"""
 
 from dataclasses import dataclass
 from typing import Any

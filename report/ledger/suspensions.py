@@ -1,4 +1,7 @@
-"""Infers suspensions in the journals of earlier releases, which did not record them."""
+"""Infers suspensions in the journals of earlier releases, which did not record them.
+
+There, a step's excess counts as suspended if the step outlasted the watchdog's default limit.
+"""
 
 from statistics import median
 

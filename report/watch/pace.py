@@ -1,4 +1,9 @@
-"""How fast a run is going, from the end of its journal alone."""
+"""How fast a run is going, from the end of its journal alone.
+
+A stretch lasts `--slow-minutes 10`, and has 10 to 2,000 steps. The best stretch is forgotten when
+the batch or `cluster.nodes` changes. So a run that has shrunk can be slow, but one that was always
+slow is not.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,26 @@
 """A snapshot: one rank's share of the state, as the bytes of a safetensors file.
 
 The same bytes lie in the agent's memory, at its buddy and on disk. Their last 16 are a checksum
-of the rest, so a copy can be verified wherever it is. docs/formats.md describes the layout.
+of the rest, so a copy can be verified wherever it is. docs/formats.md lists the tensors.
+
+The metadata key `outlast` holds a JSON index, with `version`, `rank`, `ranks`, `parts`, `blocks`
+and `pieces`.
+
+- A block is `[[name, row, column, rows, columns], offset, replica]`. It is a 2-D slice of the
+  weight that Hugging Face's format calls `name`, stored row by row from element `offset` of each
+  part. A vector is one row. `replica` marks values that another rank also holds.
+- `pieces` has an entry for each whole tensor that is one rank's shard of a larger one, such as a
+  DTensor. It gives the larger one's `shape`, and the shard's `offset` in it.
+- In a stored `state_dict`, nulls, booleans, strings, lists and ordinary numbers stand for
+  themselves. Any other value is an object whose one key names its type, such as `{"tuple": [1, 2]}`
+  or `{"tensor": [name, device]}`. train/checkpoint/codec.py has them all.
+- A script's snapshot has no parts. Its `values` are a `Stored` (train/script/state.py), which also
+  describes the tensors that other ranks have stored for it. A replicated tensor is cut into
+  `pieces` between rows.
+- Version 1 has Adam's three parts without listing them, and no `state.*`, `values` or `pieces`.
+
+In another layout, a model's buffer comes from the first replica. If `parallel.tensor` changes too,
+the buffer must have been the same on all tensor-parallel ranks.
 """
 
 import json

@@ -1,7 +1,8 @@
 """Checksums that tell a copied or touched file from one whose contents have changed.
 
 Data is too large to read at every start. So a file is read again only when its times have changed,
-and a large one is known by evenly spaced windows.
+and a large one is known by evenly spaced windows of 64 KiB. They cover 1 GiB over all `.bin` files,
+with at least 1 MiB of each, and 4 MiB of each `.idx`.
 """
 
 import os

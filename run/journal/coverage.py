@@ -1,4 +1,12 @@
-"""Which steps the checks for silent corruption vouch for, and which a failed one puts in doubt."""
+"""Which steps the checks for silent corruption vouch for, and which a failed one puts in doubt.
+
+A run keeps the newest checkpoint from before the last passed check.
+
+An older checkpoint also stays for a spare that has made unchecked steps, and the run goes back that
+far if the spare returns and fails. After a node has erred just once, the checkpoint from before
+that stays for 100 more checks. If the kernels give other results each time, a rollback goes back by
+two checks.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field

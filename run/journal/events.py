@@ -1,4 +1,20 @@
-"""The events that a journal can hold. They are stored: see docs/formats.md before changing one."""
+"""The events that a journal can hold. They are stored: see docs/formats.md before changing one.
+
+Some events decide how others are read:
+
+- An `adjusted` event sets operational settings, until a `started` event has another value than its
+  `instead_of`.
+- A step's settings and samples follow from the first settings and the `changed`, `rewound`,
+  `forked` and batch-skipping `incident` events.
+- After a `checked` event whose outcome is `failed`, no state may be used that is newer than its
+  nodes' last passed check. The `rewound` event that follows has that step as `spoiled_after`.
+- `launched` names the folder of `jobs/` that the ranks run. With `on_trial`, what the attempt saves
+  is void unless `restarted` follows, whose `values` then replace those of `started`. `staged` names
+  the next job's folder.
+- A command that steers a stopped run writes its own segment, with `trains: false`. A job that
+  cannot start writes only `started` and `ended`.
+- Journals of earlier releases have no `starting`, `suspended`, `checked` or `leaving` events.
+"""
 
 from typing import Annotated, Any, Literal
 

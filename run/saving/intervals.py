@@ -1,4 +1,7 @@
-"""How often to snapshot and to save, from measured costs and the failure rate."""
+"""How often to snapshot and to save, from measured costs and the failure rate.
+
+Both follow Daly's refinement of Young's √(2 · cost · MTTF). Snapshots take at most 1% of the time.
+"""
 
 import math
 from collections import deque

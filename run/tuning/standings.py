@@ -1,4 +1,9 @@
-"""Judges the trials: which candidates compute the same, and which is faster beyond doubt."""
+"""Judges the trials: which candidates compute the same, and which is faster beyond doubt.
+
+A candidate replaces the present settings if its slowest start beats their fastest by more than 1%,
+and by more than the larger spread between starts. One that leads in every round by less than that
+gets further rounds, and must win all seven.
+"""
 
 import math
 from collections.abc import Sequence

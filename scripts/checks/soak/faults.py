@@ -1,4 +1,19 @@
-"""The faults, each brought about from outside. Each yields the node that it hit, while it lasts."""
+"""The faults, each brought about from outside. Each yields the node that it hit, while it lasts.
+
+- Kill, stop, pause: SIGKILL; SIGSTOP for good; SIGSTOP for up to 2 s, or 4 s for the supervisor
+- Slow a rank: It is stopped for 100 ms in every 105.
+- Kill a node: It loses its link and processes, and boots within 20 s.
+- Cut or flap a link: It is down for 12 to 25 s, or for under a second.
+- Fill or stall the disk: A small ext4 file system is full for up to 30 s, or under `fsfreeze` for 5
+  to 20 s.
+- Flap ports: Stand-ins for InfiniBand ports go down on several nodes for 2 to 12 s.
+- Corrupt a device: The `corrupt` fault, 12 steps before the end of each run of the built-in
+  trainer.
+- Damage a checkpoint: One file of the newest has a bit flipped, or is truncated or removed, unless
+  no other checkpoint exists.
+
+The last sixth of a run's faults are stalls and port flaps.
+"""
 
 import contextlib
 import errno
