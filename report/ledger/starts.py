@@ -64,8 +64,7 @@ class AttemptStart:
         if in_ranks > starting:
             timed = {name: each * starting / in_ranks for name, each in timed.items()}
         timed["launch"] = max(starting - in_ranks, 0.0)
-        if self.testing:
-            timed["testing"] = self.testing
+        timed["testing"] = self.testing
         return {name: timed.get(name) for name in PHASES} | {"first_step": self.first_step}
 
     def charge(self, seconds: float) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ...run.errors import UserError
 from .generators import get_generators
-from .lightning_loader import ResumableLoader, StatefulResumableLoader
+from .lightning_loader import ResumableLoader, StatefulResumableLoader, samplers_of
 from .reporter import Accessors, StepReporter, is_supervised, own_checkpoint_error
 
 __all__ = ["DDPStrategy", "ModelParallelStrategy"]
@@ -136,8 +136,8 @@ class _Recovering(strategies.Strategy):
         if not (self._is_fitting and self._trainer.training):
             return dataloader
         is_stateful = hasattr(dataloader, "state_dict")
-        sampler = getattr(dataloader, "sampler", None)
-        if is_stateful and isinstance(sampler, DistributedSamplerWrapper):
+        samplers = samplers_of(dataloader)
+        if is_stateful and any(isinstance(each, DistributedSamplerWrapper) for each in samplers):
             raise _unsupported(
                 "a stateful loader whose sampler Lightning has wrapped, which hides its state. "
                 "Give it torchdata's StatefulDistributedSampler"

@@ -10,6 +10,12 @@ from torch.utils.data import DistributedSampler
 from .generators import get_generators, set_generators
 
 
+def samplers_of(loader: Any) -> list[Any]:
+    """Gives a loader's sampler and its batch sampler's. Lightning may put its own in either."""
+    owners = loader, getattr(loader, "batch_sampler", None)
+    return [getattr(owner, "sampler", None) for owner in owners]
+
+
 class ResumableLoader:
     """Stands for a loader, and winds it forward by reading its epoch again from the start."""
 
@@ -60,8 +66,8 @@ class ResumableLoader:
         if self._pending:
             (position, epoch, generators), self._pending = self._pending, None
             # A resumed loop sets the epoch only after it has begun to read.
-            for owner in (self._loader, getattr(self._loader, "batch_sampler", None)):
-                if set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None):
+            for sampler in samplers_of(self._loader):
+                if set_epoch := getattr(sampler, "set_epoch", None):
                     set_epoch(epoch)
             if position["batches"] is None:
                 set_generators(self._loader, generators)
@@ -114,7 +120,7 @@ class StatefulResumableLoader(ResumableLoader):
 
     def _wind_forward(self, position: dict[str, Any]) -> None:
         # Until an epoch's first batch, a StatefulDistributedSampler has the last epoch's count.
-        is_by_epoch = isinstance(getattr(self._loader, "sampler", None), DistributedSampler)
+        is_by_epoch = any(isinstance(s, DistributedSampler) for s in samplers_of(self._loader))
         if position["state"] is None or (is_by_epoch and not position["batches"]):
             super()._wind_forward(position)
             return

@@ -24,13 +24,13 @@ def test_the_phases_are_the_ledgers_start_up_and_restart():
     story.restore(8).train(1, 1.5).train(2).end()
     found = build_report(story.ledger())
     first, second = found["starts"]
-    assert first["phases"] == {"testing": None, "launch": 8.5, **WHOLE, "first_step": 7}
+    assert first["phases"] == {"testing": 0, "launch": 8.5, **WHOLE, "first_step": 7}
     assert second == {
         "attempt": 2,
         "after": "hang",
         "source": "memory",
         "seconds": 23.5,
-        "phases": {"testing": None, "launch": 2, **WHOLE, "first_step": 0.5},
+        "phases": {"testing": 0, "launch": 2, **WHOLE, "first_step": 0.5},
         "stopped_in": None,
     }
     assert (found["seconds"]["startup"], found["seconds"]["restart"]) == (first["seconds"], 23.5)
