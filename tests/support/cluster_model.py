@@ -179,7 +179,7 @@ class Job:
         self._has_progressed = False
         verdict = await self.checks.investigate(verdict)
         decision = await supervisor._decide(verdict)
-        supervisor._record(verdict, decision)
+        supervisor._record(verdict, decision, testing_seconds=0)
         self.cluster.now += 30 + decision.pause_seconds
         await self.services.tasks.finish()
         return decision

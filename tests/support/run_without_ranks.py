@@ -197,7 +197,7 @@ class RunWithoutRanks:
         """As the supervisor's loop does between two attempts."""
         await self.halt()
         decision = await self.supervisor._decide(verdict)
-        self.supervisor._record(verdict, decision)
+        self.supervisor._record(verdict, decision, testing_seconds=0)
         await self.handler.poll()
         await self.supervisor._apply_edits()
         return await self.launch()

@@ -21,7 +21,8 @@ from outlast.run.system.processes import ProcessId
 )
 def test_a_job_that_dies_before_a_new_step_has_stalled(script, first, furthest, stalled):
     started = Started(VERSION, {}, ProcessId.current(), {}, "", script)
-    restored = SimpleNamespace(step=first) if first else None
+    source = "script" if script else "disk"
+    restored = SimpleNamespace(step=first, source=source) if first else None
     state = RunState(started=started, restored=restored, furthest_step=furthest)
     assert sentinel.stalled_step(state, first) == stalled
 

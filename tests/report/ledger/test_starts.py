@@ -48,7 +48,7 @@ def test_a_start_that_fails_shows_where_and_for_how_long():
         None,
         131,
     )
-    assert list(failed["phases"].values()) == [None, 8, 1, 2, 120, None, None, None, None]
+    assert list(failed["phases"].values()) == [0, 8, 1, 2, 120, None, None, None, None]
     assert ["attempt", "1", "8.0", "1.0", "2.0", "120.0*", *"----", "131.0"] in rows(story)
     assert next_one["phases"]["first_step"] is None, "one step does not show what is usual"
 
