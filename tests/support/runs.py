@@ -80,6 +80,8 @@ class Run:
 
     def finish(self, status=0):
         assert self.process.wait(PATIENCE) == status, self.output
+        # What the kernel kills when its parent dies may take a moment longer to be gone.
+        psutil.wait_procs(self.processes(), timeout=10)
         assert self.processes() == []
         return self
 

@@ -49,7 +49,12 @@ def released(run):
 
 @on_both_profiles
 def test_a_run_with_one_spare_loses_three_nodes_and_ends_at_full_size(production):
-    with start_cluster(nodes=6, conf="SlurmdTimeout=10", production=production) as cluster:
+    # With a short SlurmdTimeout, Slurm can give up a live node while it waits for a dead one.
+    with start_cluster(nodes=6, conf="SlurmdTimeout=3000", production=production) as cluster:
+
+        def set_down(node):
+            cluster.admin("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=silent")
+
         queued = ClusterRun(cluster)
         main = queued.submit(*ENDLESS, "cluster.spares=1", "slurm.time=2:00:00")
         _, active = queued.until_training()
@@ -65,10 +70,12 @@ def test_a_run_with_one_spare_loses_three_nodes_and_ends_at_full_size(production
         dead = next(node for node in active if node != host)
         cluster.do("kill", dead)
         assert first in queued.until_training()[1]
+        set_down(dead)
         second = until_joined(queued, 2)
 
         cluster.do("kill", first)
         assert set(queued.until_training()[1]) == {host, second}
+        set_down(first)
         queued.until(lambda: set(released(queued)) == {drained, dead, first})
         assert cluster.spare_jobs("pending,running")
 
