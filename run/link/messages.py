@@ -274,6 +274,25 @@ class AttemptConfig(msgspec.Struct):
     corrupt_devices: list[tuple[int, str, int]] = []
     """The index, the node and the local rank of each `corrupt` fault that has happened."""
 
+    @classmethod
+    def without_saves(cls, ranks: int, device: Device) -> "AttemptConfig":
+        """Gives a first attempt that restores and saves nothing, for ranks that are only tried."""
+        return cls(
+            settings="",
+            attempt=1,
+            ranks=ranks,
+            device=device,
+            store=("", 0),
+            intervals=Intervals(memory=0, disk=0),
+            snapshots=False,
+            memory_step=None,
+            disk_steps=[],
+            faults=[],
+            edits=[],
+            evaluated_step=0,
+            known=None,
+        )
+
 
 class Assignment(Message):
     """Gives a waiting process its rank in an attempt."""

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from ...run.journal import events as ev
 from ...run.link import messages as msg
 from ...run.link.client import ControlClient
-from ...run.saving.intervals import Intervals
 from ...run.settings import Settings
 from ...run.system import linux
 from ...run.tuning.record import TimedStep
@@ -28,21 +27,7 @@ class TrialClient(ControlClient):
         self._files = files
         self._progress = Progress()
         self._writer = ThreadPoolExecutor(1, "progress")
-        config = msg.AttemptConfig(
-            settings="",
-            attempt=1,
-            ranks=settings.ranks,
-            device=order.device,
-            store=("", 0),
-            intervals=Intervals(memory=0, disk=0),
-            snapshots=False,
-            memory_step=None,
-            disk_steps=[],
-            faults=[],
-            edits=[],
-            evaluated_step=0,
-            known=None,
-        )
+        config = msg.AttemptConfig.without_saves(settings.ranks, order.device)
         self.receive(msg.Assignment(rank, os.uname().nodename, config))
 
     def enter(self, phase: msg.Phase) -> None:

@@ -21,7 +21,6 @@ from outlast.run.journal import events as ev
 from outlast.run.journal.state import RunState
 from outlast.run.link import messages as msg
 from outlast.run.link.client import ControlClient
-from outlast.run.saving.intervals import Intervals
 from outlast.run.schedule import TrainingSchedule
 from outlast.run.schedule.data import find_data
 from outlast.run.settings import Settings
@@ -64,21 +63,7 @@ class _Client(ControlClient):
         self._recorder = recorder
         self.told: dict[type, Any] = {}
         self.traced: list[str] = []
-        config = msg.AttemptConfig(
-            settings="",
-            attempt=1,
-            ranks=settings.ranks,
-            device="cuda",
-            store=("", 0),
-            intervals=Intervals(memory=0, disk=0),
-            snapshots=False,
-            memory_step=None,
-            disk_steps=[],
-            faults=[],
-            edits=[],
-            evaluated_step=0,
-            known=None,
-        )
+        config = msg.AttemptConfig.without_saves(settings.ranks, "cuda")
         self.receive(msg.Assignment(rank, "emulated", config))
         self.receive(msg.Requested("norms", 0))
 
