@@ -1,6 +1,7 @@
 """Agents' snapshot memory and transfers, over real sockets and with no ranks."""
 
 import asyncio
+import contextlib
 import gc
 import random
 from pathlib import Path
@@ -170,8 +171,12 @@ def test_orphaned_agents_flush_a_whole_step_even_with_one_of_them_gone(tmp_path)
 
 def test_memory_of_another_size_is_freed_at_once_after_transfers_were_cut_short(tmp_path):
     def slots():
-        links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-        return {link.stat().st_ino for link in links if "outlast-snapshot" in str(link.readlink())}
+        found = set()
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another thread may close it meanwhile
+                if "outlast-snapshot" in str(link.readlink()):
+                    found.add(link.stat().st_ino)
+        return found
 
     async def main(yields):
         nodes = await ring(tmp_path)

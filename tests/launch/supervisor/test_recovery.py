@@ -7,8 +7,8 @@ import contextlib
 import math
 import os
 import random
-import shutil
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -236,8 +236,12 @@ def test_a_run_outlives_stops_a_dead_supervisor_and_a_disk_that_refuses(run, und
 
 
 def block(folder):
-    """Puts a file in the folder's place, so that every write under it fails, as on a full disk."""
-    shutil.rmtree(folder, ignore_errors=True)
+    """Puts a file in the folder's place, so that every write under it fails, as on a full disk.
+
+    The folder is moved away whole: emptying it would damage a save that is just being committed.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        folder.rename(tempfile.mkdtemp(dir=folder.parents[2]))
     with contextlib.suppress(OSError), folder.open("x"):
         return True
     return False
