@@ -8,7 +8,7 @@ import typer
 
 from ..run.errors import UserError
 from ..run.system.logs import configure_logging, log
-from . import before, evaluate, follow, investigate, steer, train, tune, weights
+from . import before, evaluate, follow, investigate, nodes, steer, train, tune, weights
 
 # The groups of `outlast --help`. Each has a module, and each command is a function in it.
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -30,10 +30,8 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         investigate.profile,
         investigate.batch,
         investigate.norms,
-        investigate.health,
-        investigate.nodes,
-        investigate.topology,
     ],
+    "Nodes": [nodes.health, nodes.nodes, nodes.topology],
     "Weights": [weights.checkpoints, weights.export, weights.sample, evaluate.eval, evaluate.score],
 }
 # A host whose ranks run in containers may be installed without these.
