@@ -29,8 +29,7 @@ from ...run.directory import RunDirectory
 from ...run.errors import UserError
 from ...run.journal.pulse import live_owner
 from ...run.journal.reading import epochs
-from ...run.pretrained.fetching import fetch_weights
-from ...run.saving.spoiled import refuse_spoiled_source
+from ...run.saving.initial import fetch_source
 from ...run.settings import Settings
 from ...run.system.files import is_there, names_in, write_atomically
 from ...run.system.logs import log
@@ -76,8 +75,7 @@ def freeze_submission(settings: Settings, script: Sequence[str]) -> Submission:
     """Fetches the weights and the image that a job will need, and freezes a new submission."""
     run, settings = RunDirectory.of(settings), with_architecture(settings)
     if Workload.of(script).uses_recipe:  # compute nodes often have no network
-        refuse_spoiled_source(settings)
-        fetch_weights(settings)
+        fetch_source(settings)
     submission = Submission.next_of(run)
     submission.freeze(fetch_image(settings, run.jobs), script)
     return submission

@@ -11,6 +11,7 @@ from ..journal import events as ev
 from ..journal.state import RunState
 from ..journal.writing import Journal
 from ..requests import Adjust, Change, PendingRequest, Rewind
+from ..saving.initial import keep_initial_checkpoint, require_initial_weights
 from ..saving.readers import readers_after
 from ..schedule import TrainingSchedule
 from ..schedule.data import record_change, recorded_data
@@ -47,6 +48,8 @@ def plan_edit(
             and request.step in run.checkpoints.steps()
         ):
             raise UserError(f"step {request.step} goes with the rewind to {state.rewound.step}")
+        if request.step == 0:
+            require_initial_weights(settings)
         return plan_rewind(schedule, run.checkpoints, state.attempt, request)
     # A dead supervisor's agents may have saved steps that it never heard of.
     saved = [step for attempt, step in run.checkpoints.pending() if not state.is_void(attempt)]
@@ -136,6 +139,8 @@ class EditApplier:
             edit = plan_edit(self.run, self.settings, self.journal.state, asked.request)
             if isinstance(edit, ev.Rewound) and (readers := readers_after(self.run, edit.step)):
                 raise UserError(f"{readers[0]}. Rewind once that has ended.")
+            if isinstance(edit, ev.Rewound) and edit.step == 0:
+                keep_initial_checkpoint(self.settings)
             if isinstance(edit, ev.Changed):
                 refuse_if_staged_otherwise(self.run, self.journal.state, edit)
         except (UserError, OSError) as error:

@@ -16,9 +16,8 @@ from ..journal.pulse import read_pulse
 from ..journal.reading import epochs, read_starts, read_state, segment_sizes
 from ..journal.state import RunState
 from ..journal.writing import Journal, Observer, refuse_if_live, reserve_room
-from ..pretrained.fetching import fetch_weights
+from ..saving.initial import fetch_source
 from ..saving.missing import checkpoints_are_lost, explain_lost_checkpoints
-from ..saving.spoiled import refuse_spoiled_source
 from ..schedule import TrainingSchedule, check_schedule
 from ..schedule.data import RunData, check_run_data
 from ..schedule.in_force import settings_in_force
@@ -83,8 +82,7 @@ def open_run(
         storage_seconds = settings_in_force(settings, found.past).watchdog.storage_seconds
         record = None
         if found.data:
-            refuse_spoiled_source(settings)
-            fetch_weights(settings)
+            fetch_source(settings)
             record = once_storage_answers(found.data.record.with_checksums, timeout)
         if found.newest_epoch:  # an exit now would end the chain of jobs
             await_room(run.root, storage_seconds)

@@ -34,6 +34,14 @@ def trained_with(checkpoint: Path) -> tuple[Model, str]:
         return Model.model_validate(described["model"]), str(tokenizer)
 
 
+def trained_seq_len(checkpoint: Path) -> int:
+    """Gives the length of the sequences that a checkpoint was trained on."""
+    if not is_there(checkpoint / DESCRIPTION) and (run := run_around(checkpoint)):
+        return load_stored_settings(run / SETTINGS).train.seq_len
+    with reading_description(checkpoint) as described:
+        return int(described["settings"]["train"]["seq_len"])
+
+
 @contextmanager
 def reading_description(checkpoint: Path) -> Iterator[dict[str, Any]]:
     """Gives the content of `run.json`, and turns damage, or a failure to use it, into UserError."""

@@ -1,4 +1,4 @@
-"""A run's copies of its tokenizer and of the configs of `model.init_from`.
+"""A run's copies of its tokenizer and of `model.init_from`.
 
 An export is made from them, perhaps months after the originals were changed or deleted.
 """
@@ -34,6 +34,11 @@ class Copy:
     def of_source(cls, run_dir: Path) -> "Copy":
         return cls(run_dir / "init_from")
 
+    @classmethod
+    def of_weights(cls, run_dir: Path) -> "Copy":
+        """The whole of a source that is a checkpoint, until the run has a sound one of its own."""
+        return cls(run_dir / "initial_checkpoint")
+
     @property
     def origin(self) -> str | None:
         """The name or path that was copied. None if the folder is missing, or is not a copy."""
@@ -43,22 +48,26 @@ class Copy:
             return None
         return str(self.folder.parent / text) if text.startswith("./") else text
 
-    def replace(self, origin: str, files: Mapping[str, Path], *, link: bool = False) -> None:
+    def replace(
+        self, origin: str, files: Mapping[str, Path | bytes], *, link: bool = False
+    ) -> None:
         """Writes the copy, whole or not at all. A folder that is the user's own is left alone.
 
-        With `link` it shares the files, which must then be those of another copy.
+        With `link` it shares the files, which must then be ones that are never written again.
         """
         is_foreign = is_there(self.folder) and self.origin is None
         if is_foreign or Path(origin).resolve().is_relative_to(self.folder.resolve()):
             return
         if Path(origin).is_relative_to(self.folder.parent):  # it moves with the run
             origin = f"./{Path(origin).relative_to(self.folder.parent)}"
-        draft = self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(4)}.partial")
+        draft = self._hidden()
         try:
             draft.mkdir(parents=True)
             for name, file in files.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                if link:
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(file, bytes):
+                    write_atomically(draft / name, file)
+                elif link:
                     link_or_copy(file, draft / name)
                 else:
                     write_atomically(draft / name, file.read_bytes())
@@ -68,6 +77,16 @@ class Copy:
             sync_folder(self.folder.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def remove(self) -> None:
+        """Removes the copy, and any part of one that a killed process has left."""
+        if self.origin is not None:
+            self.folder.rename(self._hidden())
+        for left in self.folder.parent.glob(f".{self.folder.name}.*.partial"):
+            shutil.rmtree(left, ignore_errors=True)
+
+    def _hidden(self) -> Path:
+        return self.folder.with_name(f".{self.folder.name}.{secrets.token_hex(4)}.partial")
 
 
 def load_stored_settings(path: Path) -> Settings:
@@ -104,6 +123,12 @@ def readable_tokenizer(settings: Settings) -> str:
     """
     name, copy = settings.data.tokenizer, Copy.of_tokenizer(Path(settings.run.dir))
     return str(copy.folder) if is_gone(name) and copy.origin == name else name
+
+
+def readable_source(source: str, run_dir: str | Path) -> str:
+    """Gives the run's copy of the checkpoint `source` if it has one, and otherwise `source`."""
+    copy = Copy.of_weights(Path(run_dir))
+    return str(copy.folder) if copy.origin == source else source
 
 
 def is_gone(source: str) -> bool:

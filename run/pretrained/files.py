@@ -4,6 +4,7 @@ A source's description is its small files: its configs and its tokenizer.
 """
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..checkpoint.stored import is_checkpoint
@@ -17,6 +18,8 @@ from .tokenizer_files import TOKENIZER, TOKENIZER_FILES, files_in
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TORCH_DIST = "metadata.json"
+TRAINED = "outlast_training.json"
+"""In a run's copy of the description: the longest `seq_len` of the runs that it continues."""
 _TRACKER = "latest_checkpointed_iteration.txt"
 _DESCRIPTION = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]
 
@@ -87,7 +90,16 @@ def description_files(source: str) -> dict[str, Path]:
 
 
 def description_in(folder: Path) -> dict[str, Path]:
-    return files_in(folder, _DESCRIPTION)
+    return files_in(folder, [*_DESCRIPTION, TRAINED])
+
+
+def inherited_seq_len(description: Mapping[str, Path]) -> int:
+    """Gives the length that the source was trained at, or 0 if it is no checkpoint of Outlast's."""
+    if TRAINED not in description:
+        return 0
+    if not isinstance(length := read_object(description[TRAINED]).get("seq_len"), int):
+        raise UserError(f"{description[TRAINED]} has no seq_len")
+    return length
 
 
 def fetch_tensors(name: str) -> None:

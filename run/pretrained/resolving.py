@@ -20,7 +20,7 @@ from ..settings.yaml_text import parse_yaml
 from ..system.files import is_folder, is_there
 from ..system.paths import absolute
 from .checkpoints import trained_with
-from .copies import Copy, is_gone, with_copied_tokenizer
+from .copies import Copy, is_gone, readable_source, with_copied_tokenizer
 from .files import fetch_description, is_torch_dist
 from .hf_config import CONFIG, SHAPE, SIZES, read_object, read_shape
 from .tokenizer_files import (
@@ -64,16 +64,19 @@ def _with_source(tree: Tree, layers: Sequence[Tree], source: str, run_dir: Path)
         if key in SHAPE and (value is not None or key == "rope_scaling")
     }
     shape = stated
+    readable = readable_source(source, run_dir) if is_gone(source) else source
     # A run's own settings.yaml states everything, and so needs no source.
     if not stated.keys() >= set(SIZES):
         found = _recalled_shape(source, run_dir)
-        found = found or _shape_in(fetch_description(source), model.get("family"))
+        found = found or _shape_in(fetch_description(readable), model.get("family"))
         shape = _agreed(found, stated, source) if found else {}
     model = model | shape | {"init_from": source}
     if not any(section_of(layer, "data").get("tokenizer") for layer in layers[named:]):
         from_recipe = data.get("tokenizer", BYTES)
         tokenizer = _recalled_tokenizer(source, run_dir, from_recipe)
-        data = data | {"tokenizer": tokenizer or _tokenizer_of(source, model, from_recipe)}
+        if not tokenizer and readable != source:  # it was pruned before the run ever started
+            tokenizer = Copy.of_tokenizer(run_dir).origin
+        data = data | {"tokenizer": tokenizer or _tokenizer_of(readable, model, from_recipe)}
     return tree | {"model": model, "data": data}
 
 
@@ -162,7 +165,7 @@ def _path_or_name(source: str, run_dir: Path) -> str:
         path = absolute(source)
     except ValueError as error:
         raise UserError(f"model.init_from={show(source)}: {error}") from None
-    if source.startswith(("~", ".", "/")) or not is_gone(path):
+    if source.startswith(("~", ".", "/")) or not is_gone(readable_source(path, run_dir)):
         return path
     recorded = _recorded(run_dir)
     return path if recorded and recorded.model.init_from == path else source

@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..checkpoint.stored import is_checkpoint
 from ..errors import UserError
+from ..pretrained.copies import Copy
 from ..settings import Settings
 from ..settings.data import BYTES
 
@@ -20,6 +22,9 @@ def mounts(settings: Settings, script: Sequence[str]) -> list[str]:
     """Gives the containers' mounts. Each folder that the settings name appears at its own path."""
     named = [settings.data.tokenizer, settings.model.init_from, settings.data.cache, *script[:1]]
     paths = [Path(text) for text in named if text and Path(text).is_absolute()]
+    # Later jobs have the same mounts, and would not start once the source's run had pruned it.
+    source = Copy.of_source(Path(settings.run.dir)).origin
+    paths = [path for path in paths if not (str(path) == source and is_checkpoint(path))]
     paths += [Path(path) for path in settings.data.all_paths if path[0] == "/"]
     folders = {Path(settings.run.dir), Path.cwd(), *map(_folder_of, paths)}
     folders |= {*filter(None, [hub_cache(settings)]), *_site_files(settings)}

@@ -72,11 +72,12 @@ def describe(folder: Path, step: int, schedule: TrainingSchedule) -> None:
     public = _public(settings.model_dump(mode="json", include=_PUBLIC))
     described = _Description(schedule.at(step).model.model_dump(mode="json"), public, edits)
     as_read = msgspec.json.decode(msgspec.json.encode(described))
-    content = msgspec.json.encode(with_checksums(folder, as_read, _carried_files(folder)))
+    content = msgspec.json.encode(with_checksums(folder, as_read, carried_files(folder)))
     write_atomically(folder / DESCRIPTION, msgspec.json.format(content))
 
 
-def _carried_files(folder: Path) -> list[str]:
+def carried_files(folder: Path) -> list[str]:
+    """Lists the files that go with `run.json`, by their paths from the checkpoint's folder."""
     copies = Copy.of_tokenizer(folder).folder, Copy.of_source(folder).folder
     paths = [folder / RECORD, *(path for copy in copies for path in copy.rglob("*"))]
     return sorted(str(path.relative_to(folder)) for path in paths if is_file(path))

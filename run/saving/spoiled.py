@@ -3,14 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ..checkpoint.folder import SPOILED
+from ..checkpoint.folder import SPOILED, CheckpointFolder
 from ..checkpoint.snapshot import Damaged
-from ..checkpoint.stored import StoredCheckpoint, is_checkpoint
+from ..checkpoint.stored import StoredCheckpoint
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal.reading import read_state
 from ..pretrained.checkpoints import run_around
-from ..settings import Settings
 from ..system.files import is_there
 
 
@@ -32,9 +31,9 @@ def refuse_spoiled(checkpoint: Path) -> None:
         raise UserError(problem)
 
 
-def refuse_spoiled_source(settings: Settings) -> None:
-    """Does so for `model.init_from`, unless the run has a checkpoint of its own to go on from."""
-    source = Path(settings.model.init_from or "")
-    is_needed = source.is_absolute() and not RunDirectory.of(settings).checkpoints.steps()
-    if is_needed and is_checkpoint(source):
-        refuse_spoiled(source)
+def refuse_spoiled_copy(copy: Path, original: Path) -> None:
+    """Raises UserError if a rollback has set the original aside since the copy was made."""
+    for aside in CheckpointFolder(original.parent).rewound.glob(f"*/{original.name}*"):
+        with suppress(Damaged, OSError):
+            if StoredCheckpoint(aside).manifest == StoredCheckpoint(copy).manifest:
+                refuse_spoiled(aside)

@@ -24,6 +24,7 @@ from ..journal import events as ev
 from ..journal.reading import read_events
 from ..journal.state import Adjustment, RunState
 from ..journal.writing import Journal
+from ..pretrained.copies import Copy
 from ..schedule import TrainingSchedule
 from ..schedule.in_force import SettingsInForce
 from ..schedule.values import flatten
@@ -129,17 +130,22 @@ class CheckpointStore:
         """Removes what retention no longer keeps, and gives those steps."""
         self._follow_adjustments()
         spared = self._kept | self._pinned | {each.step for each in commands_reading(self._run)}
-        for asked in requests.waiting(self._run):
-            if isinstance(asked.request, requests.Rewind):  # the newer ones are about to go
-                spared |= {step for step in self._checkpoints.steps() if step <= asked.request.step}
-        return self._checkpoints.prune(self._policy, just_committed, spared | self._for_rollbacks())
+        asks = (asked.request for asked in requests.waiting(self._run))
+        rewinds = {ask.step for ask in asks if isinstance(ask, requests.Rewind)}
+        steps, rollbacks = self._checkpoints.steps(), self._rollback_limits()
+        # The checkpoints beyond a rewind are about to go.
+        spared |= {step for step in steps if step <= max(rewinds, default=0)}
+        spared |= newest_up_to(steps, rollbacks)
+        if steps and steps[0] <= min({self._journal.state.saved_step, *rewinds, *rollbacks}):
+            Copy.of_weights(self._run.root).remove()  # nothing leads back to step 0 any more
+        return self._checkpoints.prune(self._policy, just_committed, spared)
 
-    def _for_rollbacks(self) -> set[int]:
-        """Gives the checkpoints that a failed check for silent corruption would go back to."""
+    def _rollback_limits(self) -> set[int]:
+        """Gives the steps that a failed check for silent corruption would go back to, or beyond."""
         sound = self._journal.state.coverage.sound_steps()
         if sound != self._sound_steps and self._journal.sync():
             self._sound_steps = sound
-        return newest_up_to(self._checkpoints.steps(), sound | self._sound_steps)
+        return sound | self._sound_steps
 
     def pin_before(self, spike: int) -> list[ev.AnyEvent]:
         """Keeps the last checkpoint before a loss spike, for a rewind to go back to."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...run.data.tokenizer_json import added_around, adding, bytes_tokenizer, token_text
 from ...run.families import BUILT_IN
+from ...run.pretrained.files import TRAINED
 from ...run.pretrained.hf_config import (
     CONFIG,
     GENERATION_CONFIG,
@@ -58,19 +59,17 @@ def write_description(settings: Settings, folder: Path) -> Json:
         if GENERATION_CONFIG in source.files:
             write_json(folder / GENERATION_CONFIG, source.read(GENERATION_CONFIG))
         unknown = {"bos_token_id": None, "eos_token_id": None}
-        return unknown | hf_config(settings.model, settings.train.seq_len, source.read(CONFIG))
-    tokenizer_config = _write_tokenizer(special, settings.train.seq_len, folder)
+        return unknown | _config_of(settings, source)
+    tokenizer_config = _write_tokenizer(special, special.source.longest_seq_len(settings), folder)
     if settings.model.spec.model_type not in {spec.model_type for spec in BUILT_IN.values()}:
         _insist_on_plain_class(folder)
     if (generation := _generation_config(special, tokenizer_config)) is not None:
         write_json(folder / GENERATION_CONFIG, generation)
-    return _model_config(settings, special, tokenizer_config)
+    return _with_token_ids(_config_of(settings, special.source), special, tokenizer_config)
 
 
-def _model_config(settings: Settings, special: SpecialTokens, tokenizer_config: Json) -> Json:
-    source = special.source.read(CONFIG)
-    config = hf_config(settings.model, settings.train.seq_len, source)
-    return _with_token_ids(config, special, tokenizer_config)
+def _config_of(settings: Settings, source: SourceModel) -> Json:
+    return hf_config(settings.model, source.longest_seq_len(settings), source.read(CONFIG))
 
 
 def _generation_config(special: SpecialTokens, tokenizer_config: Json) -> Json | None:
@@ -144,7 +143,7 @@ def _files(special: SpecialTokens) -> dict[str, Path]:
     return {
         name: file
         for name, file in special.source.files.items()
-        if name not in (CONFIG, GENERATION_CONFIG)
+        if name not in (CONFIG, GENERATION_CONFIG, TRAINED)
         and not (has_template and "chat_template" in name)
         and not (TOKENIZER_CONFIG in own and name == SPECIAL_TOKENS_MAP)
     } | own

@@ -16,7 +16,7 @@ from ...run.errors import UserError
 from ...run.journal.events import Changed
 from ...run.journal.reading import read_state
 from ...run.pretrained.copies import Copy
-from ...run.pretrained.files import description_files, description_in
+from ...run.pretrained.files import description_files, description_in, inherited_seq_len
 from ...run.pretrained.hf_config import CONFIG, GENERATION_CONFIG, read_object, stop_tokens
 from ...run.pretrained.tokenizer_files import TOKENIZER
 from ...run.schedule.data import find_data
@@ -55,6 +55,10 @@ class SourceModel:
 
     def read(self, name: str) -> dict[str, Any]:
         return read_object(self.files[name]) if name in self.files else {}
+
+    def longest_seq_len(self, settings: Settings) -> int:
+        """Gives the longest length that the run, or one that it continues, has trained at."""
+        return max(settings.train.seq_len, inherited_seq_len(self.files))
 
     @property
     def stop_tokens(self) -> list[int]:
