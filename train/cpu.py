@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .engine import hide_engine
 
@@ -36,6 +37,7 @@ def adapt_megatron() -> None:
     factories = ("tensor", "zeros", "ones", "empty")
     _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in factories})
     _replace(torch.Tensor, cuda=lambda tensor, *_, **__: tensor, type=_type_as_cuda)
+    _replace(dist.distributed_c10d, ProcessGroupGloo=_GlooWithOneWorker)
 
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
@@ -68,6 +70,20 @@ def _type_as_cuda(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     """Gives types as torch.cuda.FloatTensor and so on, by which Megatron's optimizer sorts."""
     result = torch._C.TensorBase.type(tensor, *arguments, **options)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+class _GlooWithOneWorker(dist.ProcessGroupGloo):
+    """A gloo group with one worker thread, where torch would start two and takes no option for it.
+
+    Each worker writes the name of the collective that it has finished to the same string, without
+    a lock. When one is a coalesced all-gather, as of Megatron's weights, that can corrupt the heap.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, **given: Any) -> None:
+        # A group of one gives torch's usual options, with its choice of network interface.
+        options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, **given).options
+        options._threads = 1
+        super().__init__(store, rank, size, options)
 
 
 class _TorchWithoutCudaDevices:
