@@ -5,6 +5,7 @@ import math
 import re
 import signal
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,12 +27,13 @@ CheckpointStep = Annotated[
 def checkpoints(run: Run, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify each. Exits with 1 if one is damaged or spoiled."""
     from ..run.directory import RunDirectory
+    from ..run.journal.unchecked import describe_gaps
     from ..run.saving.listing import list_with_coverage
 
     directory = RunDirectory.existing(run)
     checkpoints, found = directory.checkpoints, list_with_coverage(directory)
     if as_json:
-        print(json.dumps([vars(each) for each in found]))
+        print(json.dumps([asdict(each) for each in found]))
     else:
         for each in found:
             verdict = f"valid, {size(each.bytes)}" if each.valid else f"DAMAGED: {each.problem}"
@@ -39,6 +41,7 @@ def checkpoints(run: Run, as_json: AsJson = False) -> None:
                 "SPOILED, and set aside at the next start": each.spoiled,
                 "checked": each.checked_by_peers,
                 "checked without peers": each.checked and not each.checked_by_peers,
+                f"partly checked (not {describe_gaps(each.unchecked)})": bool(each.unchecked),
                 "kept for a rollback": each.for_rollback,
                 "kept for good": each.kept,
                 "pinned": each.pinned,

@@ -1,6 +1,6 @@
 """Undoes the steps that a faulty device may have spoiled, and tells whoever was using them."""
 
-from ...run.control.rewinding import finish_rollback, plan_rollback
+from ...run.control.rewinding import finish_rollback, mark_spoiled_aside, plan_rollback
 from ...run.errors import UserError
 from ...run.journal.state import RunState
 from ..policy.corruption import judge_check
@@ -24,6 +24,22 @@ async def roll_back(services: Services) -> None:
         services.warn(await services.from_storage(lambda: finish_rollback(run, journal)))
     except OSError as error:
         raise UserError(f"the spoiled checkpoints cannot be set aside: {error}") from None
+
+
+async def mark_rewound(services: Services) -> None:
+    """Marks the checkpoints of earlier rewinds that a failed check has put in doubt."""
+    state, checkpoints = services.state, services.run.checkpoints
+    if not state.coverage.spoiled_aside:
+        return
+    try:
+        marked = await services.from_storage(lambda: mark_spoiled_aside(checkpoints, state))
+    except OSError as error:
+        raise UserError(f"the spoiled checkpoints cannot be marked: {error}") from None
+    if marked:
+        services.warn(
+            "a device may have spoiled what a rewind had set aside. Discard any export or fork of "
+            + ", ".join(map(str, marked))
+        )
 
 
 def is_injected(state: RunState, nodes: tuple[str, ...]) -> bool:

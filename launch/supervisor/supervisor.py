@@ -34,7 +34,7 @@ from .planned_restarts import RestartPlanner
 from .replenishing import Replenisher
 from .requests import RequestHandler
 from .revival import NodeReviver
-from .rollback import is_injected, roll_back
+from .rollback import is_injected, mark_rewound, roll_back
 from .script import end_of_script, with_killed_script
 from .services import Services
 from .shutdown import GracefulShutdown
@@ -221,7 +221,7 @@ class Supervisor:
 
     @property
     def _step_under_way(self) -> int:
-        return self._attempt.events.not_finite_step or self._state.step + 1
+        return self._attempt.events.not_finite_step or self._state.step_under_way or 1
 
     def _may_swap(self, swap: PlannedRestart) -> bool:
         now, nodes = self._services.journal.now(), self._pool.summary()
@@ -302,6 +302,7 @@ class Supervisor:
 
     async def _roll_back(self) -> None:
         """Undoes the steps that a failed check has put in doubt, if there are any."""
+        await mark_rewound(self._services)
         if self._state.coverage.spoiled_after is None:
             return
         await self._flush_to_disk(wait=False)  # only snapshots that are beyond doubt are left

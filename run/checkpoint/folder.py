@@ -9,11 +9,12 @@ import re
 import secrets
 import shutil
 from collections.abc import Buffer, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from ..journal.unchecked import Gap
 from ..settings.schema import Checkpoint
 from ..system.files import is_there, names_in, sync_folder, write_atomically
 from .snapshot import CHECKSUM_BYTES, VERSION, Damaged, Header, NewerFormat, checksum, is_intact
@@ -215,6 +216,14 @@ class CheckpointFolder:
         sync_folder(self.folder)
         return aside
 
+    def mark_spoiled(self, name: str, step: int, why: str) -> list[Path]:
+        """Marks the checkpoints after `step` that were set aside under `name`, and gives them."""
+        aside = sorted((self.rewound / name).glob("step-[0-9]*/"))
+        later = [path for path in aside if int(re.split(r"\D+", path.name)[1]) > step]
+        for path in later:
+            (path / SPOILED).write_text(f"{why}\n")
+        return later
+
     def prune(
         self, retention: Checkpoint, just_committed: int, spared: Container[int] = ()
     ) -> list[int]:
@@ -259,9 +268,11 @@ class ListedCheckpoint:
     bytes: int = 0
     problem: str | None = None
     checked: bool = False
-    """A passed check for silent corruption covers it."""
+    """Every node has passed a check for silent corruption after its last step in it."""
     checked_by_peers: bool = False
-    """In that check, every device was compared with another."""
+    """In those checks, every device was compared with another."""
+    unchecked: list[Gap] = field(default_factory=list)
+    """If a check has passed at its step or later, the steps in it that are still not covered."""
     spoiled: bool = False
     """A check has failed, and the run's next start will set it aside."""
     for_rollback: bool = False

@@ -17,6 +17,7 @@ from ..data.record import RECORD, DataRecord
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal import events as ev
+from ..journal.coverage import Coverage
 from ..journal.reading import read_events, read_state
 from ..journal.state import RunState
 from ..journal.writing import Journal
@@ -58,6 +59,8 @@ class Fork:
     data: RunData
     notes: list[str]
     """Other settings that differ from the source's."""
+    coverage: Coverage
+    """The source's."""
 
 
 def plan_fork(
@@ -130,7 +133,7 @@ def plan_fork(
     if changed:
         blend = schedule.edited(changed).at(changed.step)
         data = replace(data, record=data.record.including(blend))
-    return Fork(source, step, schedule, changed, data, differences)
+    return Fork(source, step, schedule, changed, data, differences, state.coverage)
 
 
 def _own_settings(
@@ -265,7 +268,10 @@ def _begin_journal(fork: Fork, draft: RunDirectory, settings: Settings, size: in
         journal.write(
             ev.Started(ev.VERSION, {}, me, dumped, fork.data.fingerprint, [], trains=False)
         )
-        journal.write(ev.Forked(str(fork.source.root), fork.step, fork.schedule.edits))
+        forked = ev.Forked(str(fork.source.root), fork.step, fork.schedule.edits)
+        forked.unchecked = fork.coverage.unchecked.through(fork.step)
+        forked.unchecked_by_peers = fork.coverage.unchecked_by_peers.through(fork.step)
+        journal.write(forked)
         journal.write(ev.Saved(fork.step, size, 0.0))
         if fork.changed:
             journal.write(msgspec.structs.replace(fork.changed, by=user_name(os.getuid())))

@@ -72,11 +72,21 @@ def finish_rewind(checkpoints: CheckpointFolder, state: RunState) -> Path | None
 
     It is harmless to repeat, so each start does, in case the last was killed halfway.
     """
-    rewound = state.rewound
-    if rewound is None or state.attempt > rewound.attempt:
-        return None
-    spoiled = "" if rewound.spoiled_after is None else _what_is_spoiled(rewound)
-    return checkpoints.set_aside_after(rewound.step, f"attempt-{rewound.attempt}", spoiled)
+    rewound, aside = state.rewound, None
+    if rewound and state.attempt <= rewound.attempt:
+        spoiled = "" if rewound.spoiled_after is None else _what_is_spoiled(rewound.spoiled_after)
+        aside = checkpoints.set_aside_after(rewound.step, _folder_of(rewound.attempt), spoiled)
+    mark_spoiled_aside(checkpoints, state)
+    return aside
+
+
+def mark_spoiled_aside(checkpoints: CheckpointFolder, state: RunState) -> list[Path]:
+    """Marks and gives the checkpoints that a person's rewind set aside and a check has spoiled."""
+    return [
+        path
+        for attempt, step in state.coverage.spoiled_aside.items()
+        for path in checkpoints.mark_spoiled(_folder_of(attempt), step, _what_is_spoiled(step))
+    ]
 
 
 def plan_rollback(run: RunDirectory, state: RunState) -> Rewound:
@@ -104,14 +114,18 @@ def finish_rollback(run: RunDirectory, journal: Journal) -> str:
     if not journal.sync():
         raise OSError(errno.EIO, "the journal cannot be written", str(run.journal))
     rewound, aside = journal.state.rewound, finish_rewind(run.checkpoints, journal.state)
-    assert rewound
-    text = f"{_what_is_spoiled(rewound)}, so the run goes back to step {rewound.step}"
-    if rewound.step > (rewound.spoiled_after or 0):
+    assert rewound and rewound.spoiled_after is not None
+    text = f"{_what_is_spoiled(rewound.spoiled_after)}, so the run goes back to step {rewound.step}"
+    if rewound.step > rewound.spoiled_after:
         text += ". That may be spoiled too, but the checkpoint before it is gone"
     if aside:
         text += f". Later checkpoints are in {aside}: discard any export or fork of them"
     return text
 
 
-def _what_is_spoiled(rewound: Rewound) -> str:
-    return f"a device may have spoiled the steps after {rewound.spoiled_after}"
+def _folder_of(attempt: int) -> str:
+    return f"attempt-{attempt}"
+
+
+def _what_is_spoiled(sound_step: int) -> str:
+    return f"a device may have spoiled the steps after {sound_step}"

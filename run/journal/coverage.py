@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from . import events as ev
+from .unchecked import UncheckedSteps
 
 # A node that has erred once may pass by luck, so this many of its passes vouch for nothing.
 PASSES_AFTER_A_DOUBT = 100
@@ -30,9 +31,12 @@ class Coverage:
     passes_owed: dict[str, int] = field(default_factory=dict)
     """For each node that has erred once, how many more checks it must pass to be trusted."""
     checked_step: int | None = None
-    """The newest step that a passed check covers. None until a check has passed."""
+    """The step of the newest passed check, which covers only the nodes that took part in it."""
     peers_step: int | None = None
     """The same, for the checks in which every device was compared with another."""
+    unchecked: UncheckedSteps = field(default_factory=UncheckedSteps)
+    """What the passed checks leave out, such as a lost node's last steps. Nothing waits for it."""
+    unchecked_by_peers: UncheckedSteps = field(default_factory=UncheckedSteps)
     settled_step: int | None = None
     """The step of the last check after which training went on, doubtful ones included."""
     first_saved: int | None = None
@@ -43,6 +47,11 @@ class Coverage:
     """The suspects of a tie that has yet to be broken, each with its `sound_through`."""
     spoiled_after: int | None = None
     """No state after this step may be used. It is set from a mismatch until its rollback."""
+    sound_aside: dict[str, dict[int, int]] = field(default_factory=dict)
+    """For each node, its `sound_through` at each rewind since it last passed, by attempt."""
+    spoiled_aside: dict[int, int] = field(default_factory=dict)
+    """By a rewind's attempt, the step after which what it set aside has been found to be spoiled.
+    It is kept until the next launch, by when those checkpoints are marked."""
 
     def is_spoiled(self, step: int) -> bool:
         return self.spoiled_after is not None and step > self.spoiled_after
@@ -51,6 +60,21 @@ class Coverage:
         """Gives each step that a rollback may have to go back to, or beyond."""
         pending = [] if self.spoiled_after is None else [self.spoiled_after]
         return {*self.sound_through.values(), *self.disputed.values(), *pending}
+
+    def launch(self) -> None:
+        self.mismatch = None
+        self.spoiled_aside = {}
+
+    def fork(self, event: ev.Forked) -> None:
+        self.first_saved = event.step
+        self.unchecked = UncheckedSteps({**event.unchecked})
+        self.unchecked_by_peers = UncheckedSteps({**event.unchecked_by_peers})
+
+    def restore(self, nodes: Collection[str], step: int) -> None:
+        """Notes that these nodes hold the state after `step`, whether or not checks are on."""
+        self._go_back(step)
+        self.unchecked.resume(nodes, step)
+        self.unchecked_by_peers.resume(nodes, step)
 
     def begin(self, nodes: Iterable[str], step: int) -> None:
         """Notes that these nodes go on from the state after `step`."""
@@ -63,7 +87,7 @@ class Coverage:
         self.disputed = {}
         self.settled_step = None
 
-    def go_back(self, step: int) -> None:
+    def _go_back(self, step: int) -> None:
         """Forgets what is known of the steps after `step`, which are undone."""
         self.sound_through = {node: n for node, n in self.sound_through.items() if n < step}
         self.disputed = {node: n for node, n in self.disputed.items() if n < step}
@@ -73,11 +97,22 @@ class Coverage:
         )
 
     def rewind(self, event: ev.Rewound) -> None:
-        self.go_back(event.step)
+        if event.spoiled_after is None:
+            self._set_aside(event.attempt)
+        self._go_back(event.step)
         if event.spoiled_after is not None or not self.is_spoiled(event.step):
             self.spoiled_after = None
         if not event.step:
             self.first_saved = None
+
+    def _set_aside(self, attempt: int) -> None:
+        """Remembers who answers for the checkpoints that a person's rewind takes out of the run."""
+        for node, step in self.sound_through.items():
+            self.sound_aside[node] = {attempt: step} | self.sound_aside.get(node, {})
+        for step in self.disputed.values():
+            self._spoil_aside(attempt, step)
+        if self.spoiled_after is not None:
+            self._spoil_aside(attempt, self.spoiled_after)
 
     def check(self, event: ev.Checked, active: Collection[str], usable: Collection[str]) -> None:
         """Takes in a check of the `active` nodes. The `usable` ones train now, or may later."""
@@ -97,9 +132,12 @@ class Coverage:
                     named |= {n: step for n, step in self.disputed.items() if n in named}
                     self.disputed = {}
                 self._spoil(min(named.values(), default=of_all), event.step)
+                culprits = [node for node in named if node in usable or node in self.sound_aside]
+                self._blame_aside(culprits or active)
             case _ if self.disputed:  # one of the suspects did err, and nothing will say which
                 self.mismatch = event
                 self._spoil(min(self.disputed.values()), event.step)
+                self._blame_aside(self.disputed)
                 self.disputed = {}
             case _:
                 self._go_on(event, active, usable)
@@ -111,6 +149,14 @@ class Coverage:
                 None if each is None else min(each, sound_step)
                 for each in (self.checked_step, self.peers_step)
             )
+
+    def _blame_aside(self, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            for attempt, sound_step in self.sound_aside.pop(node, {}).items():
+                self._spoil_aside(attempt, sound_step)
+
+    def _spoil_aside(self, attempt: int, sound_step: int) -> None:
+        self.spoiled_aside[attempt] = min(sound_step, self.spoiled_aside.get(attempt, sound_step))
 
     def _go_on(self, event: ev.Checked, active: Collection[str], usable: Collection[str]) -> None:
         """A node that has left can never fail a check, so no state is kept for it any longer.
@@ -125,10 +171,15 @@ class Coverage:
         owed = {node: count for node, count in self.passes_owed.items() if node in usable}
         self.passes_owed = {node: count - 1 for node, count in owed.items() if count > 1}
         self.passes_owed |= dict.fromkeys(event.nodes, PASSES_AFTER_A_DOUBT)
+        trusted = [node for node in active if node not in owed]
         if sound is not None:
-            for node in (each for each in active if each not in owed):
+            for node in trusted:
                 self.sound_through[node] = max(sound, self.sound_through.get(node, 0))
         if has_passed:
             self.checked_step = event.step
+            self.unchecked.cover(trusted, event.step)
+            for node in trusted:
+                self.sound_aside.pop(node, None)
             if event.by_peers:
                 self.peers_step = event.step
+                self.unchecked_by_peers.cover(trusted, event.step)

@@ -518,6 +518,10 @@ class Forked(Event, tag="forked"):
     source: str
     step: Whole
     edits: list[Changed | Skipped] = msgspec.field(name="turns")
+    unchecked: dict[str, tuple[Whole, Whole]] = {}
+    """By node, the first and the last of the source's steps that no check of that node covered."""
+    unchecked_by_peers: dict[str, tuple[Whole, Whole]] = {}
+    """The same, counting only the checks that were `by_peers`."""
 
 
 class Answered(Event, tag="answered"):

@@ -17,7 +17,7 @@ from .pace import Pace
 from .recent import RecentSteps
 
 FOLD = "fold.json"
-_FOLD_VERSION = 1
+_FOLD_VERSION = 2
 _KEPT_ANSWERS = 100
 _KEPT_BESTS = 32
 
@@ -149,8 +149,13 @@ class RunState:
 
     @property
     def step_under_way(self) -> int | None:
-        """The step after `step`, or None if the run does not report steps."""
-        return None if self.known_step is None else self.step + 1
+        """The step after `step`, or None if the run does not report steps.
+
+        The final check and save count as part of the run's last step.
+        """
+        if self.known_step is None:
+            return None
+        return self.step if self.step == self.recent.last_step else self.step + 1
 
     @property
     def newest_submission(self) -> int | None:
@@ -237,7 +242,7 @@ class RunState:
                 self.attempt = event.attempt
                 self.pids = event.pids
                 self.traces = {}
-                self.coverage.mismatch = None
+                self.coverage.launch()
                 self.active = list(event.pids)
                 self.recent.launch(event)
                 if event.on_trial:
@@ -254,7 +259,7 @@ class RunState:
                 self.saved_step = min(self.saved_step, event.step)  # a newer one was damaged
                 self.evaluated_step = min(self.evaluated_step, event.step)
                 self.software |= event.software
-                self.coverage.go_back(event.step)
+                self.coverage.restore(self.active, event.step)
                 self._follow_checks()
             case ev.Incident():
                 self._apply_incident(event)
@@ -315,7 +320,7 @@ class RunState:
                 self._go_to(event.step)
                 self.edits = list(event.edits)
                 self.forked_at = event.step
-                self.coverage.first_saved = event.step
+                self.coverage.fork(event)
             case ev.Answered():
                 self.answers[event.request] = event
                 self.answers = dict(list(self.answers.items())[-_KEPT_ANSWERS:])
@@ -394,7 +399,8 @@ class RunState:
             self.leaving = None
         if event.cause == "numerics" and event.step is not None:
             # A script's rank whose own loss was finite may have reported that step.
-            self.step = min(self.step, event.step - 1)
+            if event.step != self.step_under_way:
+                self.step = min(self.step, event.step - 1)
             if event.action == "skip_batch":
                 self.edits.append(ev.Skipped(event.step, event.step))
 

@@ -13,8 +13,11 @@ def list_with_coverage(run: RunDirectory) -> list[ListedCheckpoint]:
     coverage = state.coverage
     older = newest_up_to(steps, coverage.sound_steps()) - {max(steps, default=0)}
     for each in listing:
-        each.checked = each.step <= (coverage.checked_step or 0)
-        each.checked_by_peers = each.step <= (coverage.peers_step or 0)
+        if each.step <= (coverage.checked_step or 0):
+            each.unchecked = coverage.unchecked.gaps(each.step)
+            each.checked = not each.unchecked
+        if each.step <= (coverage.peers_step or 0):
+            each.checked_by_peers = not coverage.unchecked_by_peers.through(each.step)
         each.for_rollback = each.step in older
         each.spoiled = state.is_in_doubt(each.step)
     return listing

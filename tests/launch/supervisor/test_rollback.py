@@ -117,6 +117,51 @@ def test_a_wrong_last_step_is_not_finished(tmp_path):
     ends_unspoiled(world)
     assert [each.step for each in world.events(ev.Rewound)] == [20]
     assert [each.state for each in world.events(ev.Ended)] == ["finished"]
+    assert [each.step for each in world.events(ev.Incident)] == [STEPS]
+
+
+def last_checkpoint(world):
+    return json.loads(in_process("checkpoints", world.run.root, "--json"))[-1]
+
+
+def test_a_lost_nodes_last_steps_are_named_and_nothing_waits_for_them(tmp_path):
+    world = world_of(tmp_path)
+    world.plan(Cue(step(13), partial(world.lose_node, 1)))
+    world.run_to_the_end()
+    check_invariants(world)
+    resumed, listed = world.events(ev.Restored)[-1].step, last_checkpoint(world)
+    assert listed["unchecked"] == [{"first_step": 11, "last_step": resumed, "nodes": ["job1-n1"]}]
+    assert not (listed["checked"] or listed["checked_by_peers"])
+    assert world.run.checkpoints.steps() == [STEPS]
+    assert RunState.of(world.events()).coverage.settled_step == STEPS
+
+
+@pytest.mark.parametrize("how", ["swap", "eviction", "stop", "preemption"])
+def test_a_node_that_leaves_as_planned_is_checked_first(tmp_path, how):
+    world = world_of(tmp_path, job_seconds=math.inf)
+    leave = {
+        "swap": partial(world.ask_to_swap, 1),
+        "eviction": partial(world.evict_node, 1),
+        "stop": world.ask_to_stop,
+        "preemption": world.send_sigterm,
+    }
+    world.plan(Cue(step(10), leave[how]))
+    world.run_to_the_end()
+    assert "job1-n1" not in world.events(ev.Launched)[-1].pids
+    assert world.events(ev.Restored)[-1].step % 5, "an interval's check would have covered it"
+    assert last_checkpoint(world)["checked"]
+
+
+def test_a_failed_check_marks_what_a_rewind_has_set_aside(tmp_path):
+    world = world_of(tmp_path, "checkpoint.keep=9")
+    world.keeps_nodes = True
+    corrupt_after_check(world, 10, 1, Cue(step(13), world.kill_supervisor))
+    world.supervise()
+    in_process("rewind", world.run.root, "--to", 8)
+    ends_unspoiled(world)
+    aside = world.run.checkpoints.rewound.glob("attempt-1/step-*")
+    marked = {int(each.name.removeprefix("step-")): (each / SPOILED).exists() for each in aside}
+    assert marked == {step: step > 10 for step in marked} and {10, 12} <= marked.keys()
 
 
 def test_a_spare_that_is_wrong_from_the_start_costs_no_step(tmp_path):

@@ -1,17 +1,19 @@
 """Where a failed check for silent corruption takes a run, and what is kept for that."""
 
+import json
 import shutil
 
 import pytest
 
 from outlast.run.checkpoint.folder import SPOILED
 from outlast.run.control.opening import open_run
-from outlast.run.control.rewinding import finish_rollback, plan_rollback
+from outlast.run.control.rewinding import finish_rewind, finish_rollback, plan_rollback
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.journal import events as ev
 from outlast.run.journal.coverage import PASSES_AFTER_A_DOUBT
 from outlast.run.journal.reading import read_state
+from outlast.run.journal.unchecked import Gap
 from outlast.run.saving.locating import verified_checkpoint
 from outlast.run.saving.store import CheckpointStore
 from outlast.run.settings import load_settings
@@ -191,6 +193,107 @@ def test_a_fork_keeps_its_first_checkpoint_until_a_check_has_passed(stopped, tmp
     assert state.coverage.sound_steps() == {20}
     state.apply(ev.Checked(1, 25, "interval", "failed", 0, ["node0"]))
     assert plan_rollback(fork, state).step == 20
+
+
+def marks(run):
+    """Gives, for each checkpoint, whether it is checked and by peers, and what is left out."""
+    assert run.journal.sync()
+    listed = json.loads(in_process("checkpoints", run.root, "--json"))
+    return {
+        each["step"]: (
+            each["checked"],
+            each["checked_by_peers"],
+            [tuple(gap.values()) for gap in each["unchecked"]],
+        )
+        for each in listed
+    }
+
+
+CHECKED = True, True, []
+
+
+def test_a_nodes_last_steps_are_unchecked_until_it_returns_and_passes(run):
+    run.train(44).launch(43, "memory", ["node0", "node2"]).check().advance(50).check()
+    assert marks(run) == {
+        20: CHECKED,
+        40: (False, False, [(26, 40, ["node1"])]),
+        50: (False, False, [(26, 43, ["node1"])]),
+    }
+    assert "partly checked (not steps 26 to 43 of node1)" in in_process("checkpoints", run.root)
+    run.launch(50, "disk").check()
+    assert marks(run) == dict.fromkeys((20, 40, 50), CHECKED)
+
+
+def test_unchecked_steps_that_are_made_again_leave_no_gap(run):
+    run.launch(20, "disk", ["node0", "node2"]).check().train(40).check()
+    assert marks(run) == {20: CHECKED, 40: CHECKED}
+
+
+def test_many_gaps_are_summed_up(run):
+    for number, step in enumerate((41, 42, 50)):
+        run.launch(run.head, "memory", [f"a{number}", f"b{number}"]).check().train(step)
+    run.launch(50, "memory", ["node2"]).save().check().end()
+    mark = "(not steps 26 to 40 of 2 nodes, nor step 41 of 2 nodes, nor 2 more ranges)"
+    assert mark in in_process("checkpoints", run.root).splitlines()[-1]
+
+
+def test_a_node_that_erred_once_leaves_its_steps_unchecked(run):
+    run.check("doubtful", "node1").check()
+    assert marks(run)[40] == (False, False, [(26, 40, ["node1"])])
+
+
+def test_later_peers_do_not_vouch_for_a_node_that_had_none(run):
+    run.write(ev.Checked(run.attempt, 40, "end", "passed", 0, by_peers=False))
+    run.launch(40, "disk", ["node0", "node2"]).check()
+    assert marks(run) == {20: CHECKED, 40: (True, False, [])}
+
+
+def test_a_fork_inherits_the_unchecked_steps(stopped, tmp_path):
+    in_process("fork", stopped.root, "--at", 20, "--output", tmp_path / "fork")
+    state = read_state(RunDirectory(tmp_path / "fork").journal)
+    state.apply(ev.Launched(1, 2, {"node0": [], "other": []}, "DP 2"))
+    state.apply(ev.Restored(1, 20, "disk", "CPU", "torch", 1, "stated", 1, 1))
+    state.apply(ev.Checked(1, 20, "start", "passed", 0))
+    assert state.coverage.unchecked.gaps(20) == [Gap(1, 20, ["node1"])]
+
+
+def rewind(run, step):
+    run.write(ev.Rewound(step, run.attempt))
+    finish_rewind(run.directory.checkpoints, run.journal.state)
+    return run
+
+
+def marked_aside(run):
+    """Gives the steps with a mark, once a start has finished what the journal has decided."""
+    finish_rewind(run.directory.checkpoints, run.journal.state)
+    found = run.directory.checkpoints.rewound.glob(f"*/*/{SPOILED}")
+    return [int(mark.parent.name.removeprefix("step-")) for mark in found]
+
+
+@pytest.mark.parametrize(
+    ("checks", "spoiled"),
+    [
+        ([("failed", "node1")], [40]),
+        ([("failed",)], [40]),
+        ([("undecided", "node0", "node1"), ("passed",)], [40]),
+        ([("doubtful", "node1"), ("passed",), ("failed", "node1")], [40]),
+        ([("passed",), ("failed", "node1")], []),
+        ([("failed", "node2")], []),
+    ],
+)
+def test_what_a_rewind_set_aside_is_spoiled_by_the_failure_of_a_node_that_made_it(
+    run, checks, spoiled
+):
+    rewind(run, 0).launch(nodes=["node0", "node1", "node2"])
+    assert marked_aside(run) == []
+    for check in checks:
+        run.check(*check)
+    assert marked_aside(run) == spoiled
+
+
+@pytest.mark.parametrize("outcome", ["failed", "undecided"])
+def test_a_rewind_in_place_of_the_rollback_marks_what_is_in_doubt(run, outcome):
+    assert marked_aside(rewind(run.check(outcome, "node1"), 0)) == [40]
 
 
 def test_a_late_score_of_spoiled_weights_is_refused(run, monkeypatch):
