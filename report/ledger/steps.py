@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import Literal
 
@@ -44,6 +45,11 @@ class AttemptConstants:
     device: str | None = None
     totals: KeptTotals = field(default_factory=KeptTotals)
     """Those of the group to which its steps belong."""
+    figures: array[float] = field(default_factory=partial(array, "d"), compare=False, repr=False)
+    """Each step's end, gradient norm and learning rate, in a quarter of the room that floats take.
+
+    NaN stands for None.
+    """
 
     @classmethod
     def of(
@@ -73,19 +79,30 @@ class StepRecord(msgspec.Struct, gc=False):
     loss: float | None
     seconds: float
     """The step time of all the steps that it stands for."""
-    ended_at: float
     attempt: int
     productive: float
     """The wall time that the ledger gave it, less its waits for data and saves. See `adjust`."""
     span: int
     """How many steps it stands for: a script may report every tenth, the simulator thousands."""
     constants: AttemptConstants
+    place: int
+    """Where its own numbers begin in `constants.figures`."""
     status: StepStatus = "kept"
     warm_up: float = 0.0
     """The part of `seconds` that counts as starting, if it is an attempt's first step."""
     packed_metrics: PackedMetrics | None = None
-    grad_norm: float | None = None
-    lr: float | None = None
+
+    @property
+    def ended_at(self) -> float:
+        return self.constants.figures[self.place]
+
+    @property
+    def grad_norm(self) -> float | None:
+        return None if math.isnan(value := self.constants.figures[self.place + 1]) else value
+
+    @property
+    def lr(self) -> float | None:
+        return None if math.isnan(value := self.constants.figures[self.place + 2]) else value
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -188,10 +205,13 @@ class StepHistory:
         constants = self._constants if event.tokens is None else self._constants_for(event.tokens)
         span = number - self.head
         seconds = step_seconds(event)
+        figures, norm, lr = constants.figures, event.grad_norm, event.lr
         step = StepRecord(
-            number, event.loss, seconds, event.t, event.attempt, productive, span, constants
+            number, event.loss, seconds, event.attempt, productive, span, constants, len(figures)
         )
-        step.grad_norm, step.lr = event.grad_norm, event.lr
+        figures.fromlist(
+            [event.t, math.nan if norm is None else norm, math.nan if lr is None else lr]
+        )
         if event.metrics:
             step.packed_metrics = self._packed(event.metrics)
         totals = constants.totals

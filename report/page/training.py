@@ -1,10 +1,11 @@
 """The charts by step besides the loss: validation, scores, gradient norm and learning rate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import batched
-from operator import itemgetter
+from operator import attrgetter, countOf, itemgetter
 
 from ..ledger import Ledger
+from ..ledger.steps import StepRecord
 from ..summary.schema import Report
 from .axes import Axis, drawable
 from .charts import Chart, Points, chart_of
@@ -25,16 +26,26 @@ def training_charts(ledger: Ledger, report: Report) -> list[Chart]:
     sets = batched(labelled, _LINES_PER_CHART)
     charts = [_lines("Validation loss", steps, dict(some)) for some in sets][:_MOST_CHARTS]
     kept = ledger.kept_steps
+    scores = list(report["scores"].items())[:_MOST_CHARTS]
     curves = {
-        "Gradient norm": [(s.step, s.grad_norm) for s in kept if s.grad_norm is not None],
-        "Learning rate": [(s.step, s.lr) for s in kept if s.lr is not None],
-        **{f"Score {name}": line for name, line in list(report["scores"].items())[:_MOST_CHARTS]},
+        "Gradient norm": _step_series(kept, attrgetter("grad_norm")),
+        "Learning rate": _step_series(kept, attrgetter("lr")),
+        **{f"Score {name}": _series("kept", line, len(line)) for name, line in scores},
     }
     return charts + [
-        chart_of(title, steps, None, _series("kept", line), Marks({}, {}), {})
-        for title, line in curves.items()
-        if line
+        chart_of(title, steps, None, series, Marks({}, {}), {})
+        for title, series in curves.items()
+        if series
     ]
+
+
+def _step_series(
+    steps: Sequence[StepRecord], figure: Callable[[StepRecord], float | None]
+) -> dict[str, list[Points]]:
+    """Gives the line of one figure. It lists no point for each step, since there are millions."""
+    count = len(steps) - countOf(map(figure, steps), None)
+    line = ((step.step, value) for step in steps if (value := figure(step)) is not None)
+    return _series("kept", line, count)
 
 
 def compare_evaluations(reports: Mapping[str, Report]) -> list[Chart]:
@@ -71,19 +82,23 @@ def _lines(title: str, steps: Axis, lines: Mapping[str, list[tuple[int, float]]]
     legend = {style: name for style, name in styles.items() if lines[name]}
     series: dict[str, list[Points]] = {}
     for style, name in legend.items():
-        series |= _series(style, lines[name])
+        series |= _series(style, lines[name], len(lines[name]))
     return chart_of(title, steps, None, series, Marks({}, {}), legend)
 
 
-def _series(style: str, line: list[tuple[int, float]]) -> dict[str, list[Points]]:
+def _series(style: str, line: Iterable[tuple[int, float]], count: int) -> dict[str, list[Points]]:
     """Gives a line, and a dot at each point of a short one, which might otherwise not show."""
-    points = _thinned(line)
-    dots = {f"dots {style}": [[point] for point in points]} if len(line) <= _MOST_DOTS else {}
+    if not count:
+        return {}
+    points = _thinned(line, count)
+    dots = {f"dots {style}": [[point] for point in points]} if count <= _MOST_DOTS else {}
     return {style: [points], **dots}
 
 
-def _thinned(line: list[tuple[int, float]]) -> Points:
+def _thinned(line: Iterable[tuple[int, float]], count: int) -> Points:
     """Keeps the ends, and each bucket's lowest and highest value, so that a spike still shows."""
-    buckets = batched(line, len(line) // _BUCKETS + 1)
-    extremes = (pick(bucket, key=itemgetter(1)) for bucket in buckets for pick in (min, max))
-    return [(step, drawable(value)) for step, value in sorted({line[0], *extremes, line[-1]})]
+    chosen: set[tuple[int, float]] = set()
+    for bucket in batched(line, count // _BUCKETS + 1):
+        chosen = chosen or {bucket[0]}
+        chosen |= {pick(bucket, key=itemgetter(1)) for pick in (min, max)}
+    return [(step, drawable(value)) for step, value in sorted({*chosen, bucket[-1]})]
