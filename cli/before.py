@@ -130,7 +130,7 @@ def simulate(
 
     outcomes = []
     for policy, scenario in planned.scenarios.items():
-        ledger = Ledger.of(replay(scenario))
+        ledger = Ledger.of(replay(scenario), with_coverage=False)
         intervals = study.first_intervals(scenario)
         outcomes.append(policy_result(policy, ledger, intervals))
         if policy == study.AS_CONFIGURED:

@@ -48,6 +48,7 @@ class RecoveryPolicy:
         """The caller keeps it up to date, since a script shows what it can do only as it runs."""
         self._can_requeue = can_requeue
         self._incidents: list[Incident] = []
+        self._unfit: set[str] = set()
         self._stalls = 0
 
     @property
@@ -89,17 +90,17 @@ class RecoveryPolicy:
     def record(self, incident: Incident) -> None:
         """Remembers an incident for later decisions, which read its time `t`."""
         self._incidents.append(incident)
+        if incident.cause != "node_lost":  # those do not count towards recovery.max_exclusions
+            self._unfit.update(incident.nodes)
 
     def _situation(self, nodes: NodeSummary, now: float, step: int) -> Situation:
-        # Lost nodes do not count towards recovery.max_exclusions.
-        unfit = {n for each in self._incidents if each.cause != "node_lost" for n in each.nodes}
         return Situation(
             now=now,
             step=step,
             active=nodes.active,
             spares=nodes.spares,
             struck=nodes.struck,
-            exclusions=len(unfit.intersection(nodes.excluded)),
+            exclusions=len(self._unfit.intersection(nodes.excluded)),
             incidents=self._incidents,
             stalls=self._stalls,
             workload=self.workload,

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from typing import Literal
 
 from ...run.journal import events as ev
@@ -54,7 +55,7 @@ class SimulatedNodes:
     @property
     def spares(self) -> list[str]:
         """The fit nodes that do not train."""
-        return [node for node in self._fit if node not in self._training]
+        return list(filterfalse(self._training.__contains__, self._fit))
 
     @property
     def is_short(self) -> bool:

@@ -220,9 +220,11 @@ class _CostMeter:
             case ev.FaultFired():
                 self._fired = event
             case ev.Incident() if self._awaited != "startup":
+                # Only some incidents need tests of nodes or links, so no restart pays for those.
+                explained = event.noticed + event.testing_seconds
                 if self._awaited is None and not event.planned:
-                    self.samples[self._how_noticed(event)].append(event.noticed - self._since)
-                self._since = event.noticed
+                    self.samples[self._how_noticed(event)].append(explained - self._since)
+                self._since = explained
                 self._awaited = "restart"
                 self._fired = None
             case ev.Ended() if self._awaited is None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ...run.directory import RunDirectory
 from ...run.journal import events as ev
+from ...run.journal.coverage import NoCoverage
 from ...run.journal.reading import read_events
 from ...run.journal.state import RunState
 from .breakdowns import Breakdowns
@@ -66,9 +67,14 @@ class Ledger:
         self._inferred_suspensions: InferredSuspensions | None = None
 
     @classmethod
-    def of(cls, events: Iterable[ev.AnyEvent]) -> "Ledger":
-        """Gives the ledger of these events. It takes steps in batches, since there are millions."""
+    def of(cls, events: Iterable[ev.AnyEvent], *, with_coverage: bool = True) -> "Ledger":
+        """Gives the ledger of these events. It takes steps in batches, since there are millions.
+
+        Without `with_coverage`, `run.coverage` stays empty. No figure of a report depends on it.
+        """
         ledger = cls()
+        if not with_coverage:
+            ledger.run.coverage = NoCoverage()
         for kind, group in groupby(events, type):
             if kind is ev.Step:
                 for steps in batched(cast(Iterable[ev.Step], group), _BATCH_STEPS):

@@ -183,3 +183,19 @@ class Coverage:
             if event.by_peers:
                 self.peers_step = event.step
                 self.unchecked_by_peers.cover(trusted, event.step)
+
+
+class NoCoverage(Coverage):
+    """Follows no node, for a reader that never asks which steps are checked.
+
+    On thousands of nodes, following them takes longer than all the rest of a simulation.
+    """
+
+    def restore(self, nodes: Collection[str], step: int) -> None:
+        pass
+
+    def begin(self, nodes: Iterable[str], step: int) -> None:
+        pass
+
+    def check(self, event: ev.Checked, active: Collection[str], usable: Collection[str]) -> None:
+        pass

@@ -58,7 +58,7 @@ def simulate(gpus, failures, overrides="", costs=""):
     settings = load_settings("llama3-30b", f"{SIZES[gpus]} {overrides}".split())
     known = parse_costs([EVERY_JOB_WAITS, *costs.split()])
     scenario = plan_study(settings, find_card("h100"), known, failures).scenarios[AS_CONFIGURED]
-    ledger = Ledger.of(replay(scenario))
+    ledger = Ledger.of(replay(scenario), with_coverage=False)
     return ledger, policy_result("", ledger, first_intervals(scenario))
 
 

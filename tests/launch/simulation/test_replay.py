@@ -202,6 +202,7 @@ def test_any_costs_give_a_sound_journal(seed):
     times = [event.t for event in events]
     assert times == sorted(times)
     ledger = Ledger.of(events)
+    assert build_report(ledger) == build_report(Ledger.of(events, with_coverage=False))
     assert ledger.wall_seconds == pytest.approx(times[-1])
     assert 2999.99 <= times[-1] < 3100
     assert sum(step.span for step in ledger.kept_steps) == ledger.steps.head > 0
@@ -224,6 +225,15 @@ def test_costs_are_measured_from_a_journal():
     assert costs.items() >= {"step": 2, "data": 0.5, "startup": 11, "restart": 5.5}.items()
     assert costs.items() >= {"notice": 1, "notice_hang": 7, "load": 5, "ending": 3}.items()
     assert "notice_silence" not in costs
+
+
+@pytest.mark.parametrize(("planned", "noticing"), [(False, 107), (True, None)])
+def test_link_tests_are_no_part_of_a_measured_restart(planned, noticing):
+    story = running().train(1, 3).train(9, 2).fail(7, "interconnect", planned=planned)
+    story.events[-1].t = story.now = story.now + 100
+    story.events[-1].testing_seconds = 100
+    costs = measure_costs(story.launch(4).restore(10, 1).train(2, 2).events, "run")
+    assert (costs["restart"][0], costs.get("notice_hang", [None])[0]) == (5, noticing)
 
 
 def test_checks_take_their_share_and_auto_keeps_it_under_half_a_percent():
