@@ -141,14 +141,7 @@ class Trainer:
         """
         micro, chunk = next(batches), unwrap_model(ddp_chunk)
         seen = ForwardPass(micro, chunk)
-        output = ddp_chunk(
-            micro.tokens,
-            None,
-            micro.visible(),
-            labels=micro.labels,
-            packed_seq_params=micro.packing,
-            output_processor=seen.process_output,
-        )
+        output = micro.through(ddp_chunk, seen.process_output)
         self.nans.observe(chunk.decoder.input_tensor, output)
 
         def reduce(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from ..directory import RunDirectory
 from ..errors import UserError
 from ..settings import Settings
-from ..system.files import is_there, look_again, names_in, write_atomically
-from ..system.small_files import MALFORMED
+from ..system.files import is_there, names_in, write_atomically
+from ..system.small_files import MALFORMED, read_stored
 from .catalogue import Catalogue, Paths, in_parallel, scan_source
 from .checksums import DataChanged, take_checksum, windows_within
 from .sample import sample_again
@@ -51,19 +51,8 @@ class DataRecord(msgspec.Struct, frozen=True):
     @classmethod
     def read(cls, run: RunDirectory) -> "DataRecord | None":
         """Reads the run's record, or gives None if it has none."""
-        path = run.root / RECORD
-        try:
-            look_again(run.root)  # another node has just written it
-            return msgspec.json.decode(path.read_bytes(), type=cls)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from None
-        except MALFORMED as error:
-            raise UserError(
-                f"{path} is damaged, or from a newer Outlast: {str(error)[:200]}. If it is "
-                "deleted, the next start makes it again from the journal's fingerprints."
-            ) from None
+        way_out = "If it is deleted, the next start makes it again from the journal's fingerprints."
+        return read_stored(run.root / RECORD, cls, way_out)
 
     @classmethod
     def of(cls, settings: Settings, shards: dict[Paths, list[Shard]]) -> "DataRecord":

@@ -7,6 +7,7 @@ import msgspec
 
 from ..errors import UserError
 from .encodings import as_text
+from .files import look_again
 
 MAX_TEXT_BYTES = 4_000_000
 MAX_JSON_BYTES = 32_000_000
@@ -29,6 +30,24 @@ def read_json[T](path: Path, kind: type[T]) -> T:
         return msgspec.json.decode(_read(path, MAX_JSON_BYTES), type=kind)
     except MALFORMED as error:
         raise ValueError(str(error)[:200]) from None
+
+
+def read_stored[T](path: Path, kind: type[T], way_out: str) -> T | None:
+    """Reads a record of any size that Outlast wrote, or gives None if there is none.
+
+    Raises UserError, which ends with `way_out` if the record is damaged.
+    """
+    try:
+        look_again(path.parent)  # another node may just have written it
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except MALFORMED as error:
+        raise UserError(
+            f"{path} is damaged, or from a newer Outlast: {str(error)[:200]}. {way_out}"
+        ) from None
 
 
 def _read(path: Path, most_bytes: int) -> bytes:

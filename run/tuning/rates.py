@@ -25,9 +25,8 @@ _RECENT_STEPS = 500
 def read_measured(name: str, settings: Settings) -> Measured:
     """Reads a run's folder, a tuning's folder or its record, for use with these settings."""
     path = Path(name).expanduser()
-    record = path if is_file(path) else TuningFolder(path).record
-    if is_file(record):
-        measured = _of_tuning(name, read_record(record))
+    if record := read_record(path if is_file(path) else TuningFolder(path).record):
+        measured = _of_tuning(name, record)
     elif is_folder(RunDirectory(path).journal):
         measured = _of_run(name, RunDirectory(path))
     else:

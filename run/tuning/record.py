@@ -16,10 +16,11 @@ from ..schedule.values import flatten
 from ..settings import Settings
 from ..system.files import is_there, names_in, write_atomically
 from ..system.processes import ProcessId
-from ..system.small_files import MALFORMED
+from ..system.small_files import read_stored
 
 WARM_UP_STEPS = 3
 """Steps that are not timed, since they compile, tune kernels and fill the allocator."""
+_IF_DAMAGED = "Delete it, or tune in another folder."
 
 Changes = dict[str, int | bool | str]
 """Settings by dotted key. The present settings have none."""
@@ -153,15 +154,14 @@ class TuningFolder:
 
     def claim(self) -> None:
         """Makes the folder this process's, unless another on this host is still tuning in it."""
-        if is_there(self._owner):
-            owner = _decode(self._owner, ProcessId)
-            if owner != ProcessId.current() and owner.is_alive():
-                raise UserError(f"process {owner.pid} is already tuning in {self.root}")
+        owner = read_stored(self._owner, ProcessId, _IF_DAMAGED)
+        if owner and owner != ProcessId.current() and owner.is_alive():
+            raise UserError(f"process {owner.pid} is already tuning in {self.root}")
         self.root.mkdir(parents=True, exist_ok=True)
         write_atomically(self._owner, msgspec.json.encode(ProcessId.current()))
 
     def read(self) -> Record | None:
-        return read_record(self.record) if is_there(self.record) else None
+        return read_record(self.record)
 
     def write(self, record: Record) -> None:
         write_atomically(self.record, msgspec.json.encode(record))
@@ -173,22 +173,10 @@ class TuningFolder:
         return self.record.rename(next(name for name in names if not is_there(name)))
 
 
-def read_record(path: Path) -> Record:
-    return _decode(path, Record)
+def read_record(path: Path) -> Record | None:
+    return read_stored(path, Record, _IF_DAMAGED)
 
 
 def _next_number(parent: Path) -> Path:
     taken = [int(name) for name in names_in(parent) if name.isdecimal()]
     return parent / f"{max(taken, default=0) + 1:04d}"
-
-
-def _decode[T](path: Path, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    except MALFORMED as error:
-        raise UserError(
-            f"{path} is damaged, or from a newer Outlast: {str(error)[:200]}. "
-            "Delete it, or tune in another folder."
-        ) from None

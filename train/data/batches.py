@@ -46,6 +46,19 @@ class MicroBatch:
     is_padding: bool = False
     """Whether it only fills up a shrunken run's last round, and so has no weight."""
 
+    def through(
+        self, chunk: Callable[..., Tensor], process_output: Callable[..., Tensor]
+    ) -> Tensor:
+        """Runs it through a chunk. The last chunk makes its output with `process_output`."""
+        return chunk(
+            self.tokens,
+            None,
+            self.visible(),
+            labels=self.labels,
+            packed_seq_params=self.packing,
+            output_processor=process_output,
+        )
+
 
 def context_positions(length: int, ranks: int, rank: int) -> Tensor:
     """Gives a context-parallel rank's positions, as Megatron's `get_batch_on_this_cp_rank` does.

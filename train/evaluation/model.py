@@ -64,12 +64,5 @@ class ForwardModel:
 
 def _forward(batches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Tensor]]:
     micro = next(batches)
-    output = chunk(
-        micro.tokens,
-        None,
-        micro.visible(),
-        labels=micro.labels,
-        packed_seq_params=micro.packing,
-        output_processor=token_losses,
-    )
+    output = micro.through(chunk, token_losses)
     return output, lambda last, non_loss_data: (last[0] * micro.weights).sum(dtype=torch.float64)
