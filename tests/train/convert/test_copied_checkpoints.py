@@ -169,6 +169,21 @@ def test_damage_that_still_parses_reaches_no_export_and_no_new_run(run, tmp_path
         resolve_settings("toy", [f"model.init_from={copy}"])
 
 
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("run.json", "edit"), ("run.json", "lose"), ("data.json", "edit"), ("data.json", "lose")],
+)
+def test_the_listing_calls_no_checkpoint_valid_whose_copy_would_be_refused(run, name, damage):
+    assert "DAMAGED" not in in_process("checkpoints", run.root)
+    text = (file := run.checkpoints.path(2) / name).read_text()
+    file.unlink()  # it may be a link
+    if damage == "edit":
+        file.write_text(text.replace("1", "2"))
+    first, second, last = json.loads(in_process("checkpoints", run.root, "--json", status=1))
+    assert (first["valid"], second["valid"], last["valid"]) == (True, False, True)
+    assert name in second["problem"] and "can resume" in second["problem"]
+
+
 def test_a_run_whose_source_has_gone_shows_its_batches_and_takes_new_data(run, tmp_path):
     assert "Some words" in in_process("batch", run.root, "--step", 3)
     assert "changed from step 7" in in_process("change", run.root, "data.paths=[sample]")
