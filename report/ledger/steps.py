@@ -4,7 +4,6 @@ import math
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import takewhile
 from typing import Literal
 
@@ -45,7 +44,7 @@ class AttemptConstants:
     device: str | None = None
     totals: KeptTotals = field(default_factory=KeptTotals)
     """Those of the group to which its steps belong."""
-    figures: array[float] = field(default_factory=partial(array, "d"), compare=False, repr=False)
+    figures: array[float] = field(default_factory=lambda: array("d"), compare=False, repr=False)
     """Each step's end, gradient norm and learning rate, in a quarter of the room that floats take.
 
     NaN stands for None.
