@@ -10,6 +10,7 @@ that epoch that are done.
 """
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -63,6 +64,12 @@ class Trainer(transformers.Trainer):
         for what, is_used in unsupported.items():
             if is_used:
                 raise UserError(f"Outlast cannot recover a Trainer with {what}.")
+        # Where it finds no GPU, the trainer ignores torchrun's variables.
+        if self.args.world_size < (ranks := int(os.environ.get("WORLD_SIZE", 1))):
+            raise UserError(
+                f"The Trainer has not joined the run's {ranks} ranks, so each would train a model "
+                "of its own. It may have found no GPU: to train on CPUs, set use_cpu=True."
+            )
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """The last thing that the trainer makes before its loop, so the state is restored here."""

@@ -7,11 +7,13 @@ states in a dict, so that hundreds cost a few seconds. It prints what it found a
 import contextlib
 import json
 import logging
+import os
 import sys
 import warnings
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -132,6 +134,9 @@ def huggingface():
         "resume_from_checkpoint": refusal(train, resume=True),
         "second call": refusal(train, change=lambda trainer: trainer.train()),
     }
+    with patch.dict(os.environ):
+        alone = refusal(train, change=lambda _: os.environ.update(WORLD_SIZE="2"))
+    refusals["a model of its own"] = alone
     return sweeps, refusals
 
 
