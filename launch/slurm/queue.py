@@ -48,6 +48,7 @@ _PENDING_REASONS = {
     "JobHeld": "it is held until `scontrol release`",
     "ReqNodeNotAvail": "nodes that it needs are down, drained or reserved",
     "BadConstraints": "no set of nodes has what it asks for",
+    "PartitionConfig": "the partition lacks the nodes, GPUs or memory that it asks for",
     "PartitionNodeLimit": "the partition allows no job of this size",
     "PartitionTimeLimit": "slurm.time is more than the partition allows",
 }

@@ -120,7 +120,8 @@ def clear_if_it_followed(pool: NodePool, swap: PlannedRestart) -> None:
 def _exclude(
     pool: NodePool, node: str, decision: Decision, why: Interruption, injected: bool
 ) -> None:
-    reason = decision.reason or why.cause
+    has_cause = isinstance(why, Verdict) or why.cause != "none"
+    reason = decision.reason or (why.cause if has_cause else why.evidence[0])
     is_outage = isinstance(why, Verdict) and why.blame == "outage"
     if node in decision.strike or node in decision.suspect:
         pool.exclude(node, reason, NodeStatus.BY_HISTORY)

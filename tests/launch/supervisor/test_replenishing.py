@@ -48,6 +48,8 @@ def test_a_node_that_is_swapped_out_goes_back_and_never_returns(tmp_path):
     assert order == [ev.Restored, ev.Incident, ev.Restored, ev.NodeReleased]
     assert world.life.scheduler.job.nodes == [world.node(0), world.node(2)]
     assert (len(world.events(ev.SpareJobSubmitted)), nodes(world, ev.SpareJobStarted)) == (1, [])
+    (excluded,) = world.events(ev.NodeExcluded)
+    assert excluded.reason.endswith(f"asked for {world.node(1)} to be swapped")
 
 
 def test_the_batch_host_is_replaced_but_not_given_back(tmp_path):
