@@ -84,9 +84,14 @@ def _split_off_script(arguments: list[str]) -> tuple[str, list[str], list[str]]:
 
     The parser drops the `--` between them, so it is looked for in the command line itself.
     """
-    from ..run.settings.for_scripts import config_and_overrides
+    from ..run.directory import RunDirectory
+    from ..run.schedule.resuming import refuse_another_script
+    from ..run.settings.for_scripts import config_and_overrides, states_run_dir
+    from ..run.settings.loading import read_tree, run_dir_of
 
     if "--" not in sys.argv:
+        if named := [each for each in arguments if each.endswith(".py") and "=" not in each]:
+            raise UserError(f"put `--` before a script and its arguments: -- {named[0]}")
         return arguments[0], arguments[1:], []
     script = sys.argv[sys.argv.index("--") + 1 :]
     if script in ([], ["-m"]):
@@ -95,7 +100,10 @@ def _split_off_script(arguments: list[str]) -> tuple[str, list[str], list[str]]:
         raise UserError(
             f"{script[0]} is not a file. After `--`, name a Python script, as to torchrun."
         )
-    return *config_and_overrides(arguments[: -len(script)], script), script
+    config, overrides = config_and_overrides(given := arguments[: -len(script)], script)
+    if not states_run_dir(given) and (folder := run_dir_of(read_tree(config, overrides))):
+        refuse_another_script(RunDirectory(folder), script)
+    return config, overrides, script
 
 
 def submit(

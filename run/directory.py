@@ -1,5 +1,6 @@
 """Where everything lies in a run's directory."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class RunDirectory:
         """Gives the run at a path that a user named, or raises UserError if there is none."""
         run = cls(Path(path).expanduser().absolute())
         if not is_folder(run.journal):
-            raise UserError(f"{path} is not a run's directory: it has no journal")
+            why = "it has no journal" if is_there(run.root) else "it does not exist"
+            raise UserError(f"{path} is not a run's directory: {why}.{_suggest_run(Path(path))}")
         return run
 
     def read_settings(self) -> Settings:
@@ -108,3 +110,12 @@ class RunDirectory:
 
     def rank_log(self, attempt: int, rank: int) -> Path:
         return self.root / "logs" / f"attempt-{attempt}" / f"rank-{rank}.log"
+
+
+def _suggest_run(given: Path) -> str:
+    """Names the default folder of a recipe, settings file or script that was given in its place."""
+    default = RunDirectory(Path("runs", given.stem))
+    with suppress(OSError):
+        if len(given.parts) == 1 and is_folder(default.journal):
+            return f" Did you mean {default.root}?"
+    return ""

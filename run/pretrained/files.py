@@ -27,6 +27,8 @@ _DESCRIPTION = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]
 def find_source(source: str) -> Path:
     """Gives the source's folder, or for a name the cached one. It never uses the network."""
     if Path(source).is_absolute():
+        if is_file(Path(source)):
+            raise UserError(f"model.init_from={source} is a file. Name the folder that holds it.")
         if not is_folder(Path(source)):
             raise UserError(f"model.init_from={source}: there is no such folder")
         return _newest_iteration(Path(source))

@@ -1,17 +1,20 @@
 """Checks the settings that a run is resumed with against those that it has trained with."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from ..directory import RunDirectory
 from ..errors import UserError
 from ..journal.events import Changed, Started
+from ..journal.reading import read_starts
 from ..journal.state import RunState
 from ..settings import Settings
 from ..settings.callbacks import by_name, enabled_by_name
-from ..settings.commands import COMMANDS
+from ..settings.commands import COMMANDS, without_arguments
 from ..settings.explain import explain_invalid, show
 from ..settings.length import superseded
 from ..settings.rules import broken_rules
@@ -34,6 +37,22 @@ _FIXED = (
 )
 
 
+def refuse_another_script(run: RunDirectory, script: Sequence[str]) -> None:
+    """Refuses to give one script's checkpoints to another.
+
+    It is for a default folder, which scripts share if they have one name or one file of settings.
+    """
+    started = next(read_starts(run.journal), None)
+    if not started or not started.script or not run.checkpoints.steps():
+        return
+    before, now = started.script, without_arguments(script)
+    if os.path.realpath(before[-1]) != os.path.realpath(now[-1]):
+        raise UserError(
+            f"{run.root} has checkpoints of {' '.join(before)}. Give another run.dir, or "
+            f"run.dir={run.root} if {' '.join(now)} is to resume from them."
+        )
+
+
 def check_schedule(
     past: RunState, settings: Settings, data: str, script: Sequence[str]
 ) -> list[str]:
@@ -46,7 +65,9 @@ def check_schedule(
         return []
     if Workload.of(script).uses_recipe != past.workload.uses_recipe:
         owner = "a recipe" if past.workload.uses_recipe else "a script"
-        raise UserError(f"{settings.run.dir} belongs to {owner}. Choose another run.dir.")
+        named = " ".join(past.started.script)
+        resume = f" To resume it, add `-- {named}` and its arguments." if named else ""
+        raise UserError(f"{settings.run.dir} belongs to {owner}. Choose another run.dir.{resume}")
     changes = changed_settings(past.started, settings)
     if past.workload.uses_recipe and (refused := refusals(past, settings, data, changes)):
         is_changeable = any(key in CHANGEABLE for key in changes)

@@ -97,10 +97,7 @@ def with_values(
         if key not in allowed and key.startswith(CONTEXT):
             raise UserError(f"{show(key)} cannot be changed within a run. `outlast fork` takes it.")
         if key not in allowed:
-            raise UserError(
-                f"{show(key)} cannot be changed like this. These can be, from a step on: "
-                f"{', '.join(CHANGEABLE)}. These can be, at once: {', '.join(OPERATIONAL)}."
-            )
+            raise UserError(f"{show(key)} cannot be changed like this. {_what_can_be(key)}")
         section, name = key.split(".")
         tree[section][name] = value
     try:
@@ -110,3 +107,15 @@ def with_values(
     if problems := exceeded_ceilings(changed):
         raise UserError("\n".join(problems))
     return changed
+
+
+def _what_can_be(key: str) -> str:
+    """Names the key that was meant, if its section was left out, or else every key."""
+    for known in (*CHANGEABLE, *OPERATIONAL):
+        if known.endswith(f".{key}"):
+            return f"Did you mean {known}?"
+    return (
+        f"These can be, from a step on: {', '.join(CHANGEABLE)}. "
+        f"These can be, at once: {', '.join(OPERATIONAL)}. "
+        "For the layout, use `outlast restart`, and for the cluster, `outlast submit`."
+    )

@@ -22,7 +22,7 @@ from .family import with_users_spec
 from .length import superseded
 from .rules import broken_rules, exceeded_ceilings
 from .schema import Settings
-from .stored import SHARED_SETTINGS, Tree, relocated, run_holding
+from .stored import SETTINGS, SHARED_SETTINGS, Tree, relocated, run_holding
 from .yaml_text import MAX_DEPTH, parse_yaml
 
 MAX_FILES = 16
@@ -93,12 +93,15 @@ def _locate(config: str, folder: Path) -> Path:
     try:
         if is_file(path := folder / Path(config).expanduser()):
             return path.absolute()
+        is_run = is_file(path / SETTINGS)
     except OSError as error:
         raise UserError(f"cannot read {show(config)}: {error.strerror}") from None
     except RuntimeError:
         raise UserError(f"{show(config)} names a home folder that does not exist") from None
     if config in known:
         return known[config]
+    if is_run:
+        raise UserError(f"{show(config)} is a folder. Did you mean {Path(config) / SETTINGS}?")
     close = difflib.get_close_matches(config, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The recipes are {', '.join(known)}."
     raise UserError(f"{show(config)} is neither a file nor a recipe. {hint}")

@@ -3,8 +3,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from outlast.run.frozen import copy_code
 from support.in_process import outlast
+from support.scripted_run import ScriptedRun, settings_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +35,50 @@ def test_path_works_in_a_job_whose_frozen_code_hides_the_installed_package(tmp_p
 def test_path_answers_an_unknown_name_with_the_known_ones():
     done = outlast("path", "../pyproject.toml", status=2)
     assert done.stdout == "" and "slurm/train.sbatch" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        ("status toy", "it does not exist. Did you mean runs/toy?"),
+        ("stop toy.yaml", "it does not exist. Did you mean runs/toy?"),
+        ("stop other/toy", "it does not exist."),
+        ("status runs", "it has no journal."),
+        ("submit runs/toy", "Did you mean runs/toy/settings.yaml?"),
+        ("run train.py", "-- train.py"),
+        ("submit toy train.py", "-- train.py"),
+        ("submit drill model.init_from=runs/toy/settings.yaml", "the folder that holds it."),
+        ("change runs/toy lr=1e-4", "Did you mean optimizer.lr?"),
+    ],
+)
+def test_a_newcomers_mistake_is_answered_with_what_was_meant(
+    command, ending, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    ScriptedRun(settings_for("runs/toy")).launch().train(2).save().end("stopped")
+    assert outlast(*command.split(), status=2).stderr.rstrip().endswith(ending)
+
+
+@pytest.mark.parametrize("config", [[], ["train.yaml"]])
+def test_a_script_gets_anothers_checkpoints_only_if_their_folder_is_named(
+    config, tmp_path, monkeypatch
+):
+    def submit(*arguments, status):
+        return outlast("submit", "--dry-run", *config, *arguments, status=status).stderr
+
+    monkeypatch.chdir(tmp_path)
+    Path("other").mkdir()
+    Path("train.yaml").write_text("cluster: {nodes: 2}")
+    for script in ("train.py", "other/train.py"):
+        Path(script).touch()
+    run = ScriptedRun(settings_for("runs/train"), script=["train.py", "--lr=1"])
+    run.launch().train(2).save().end("stopped")
+
+    assert "has checkpoints of train.py." in submit("--", "other/train.py", status=2)
+    submit("run.dir=runs/train", "--", "other/train.py", status=0)
+    submit("--", tmp_path / "train.py", "--lr=2", status=0)
+    forgotten = outlast("submit", "--dry-run", "runs/train/settings.yaml", status=2)
+    assert "add `-- train.py`" in forgotten.stderr
 
 
 def without_torch(folder, *arguments):
