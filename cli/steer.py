@@ -227,7 +227,7 @@ def fork(
 
 def request_client(run: "RunDirectory") -> "RequestClient":
     """Gives the client for a run, joined to the parts of report/ and launch/ that it needs."""
-    from ..launch.slurm.job_chain import cancel_jobs
+    from ..launch.slurm.submitting import cancel_jobs
     from ..launch.supervisor.milestones import release_ended_holds
     from ..report.status import read_status
     from ..run.control.client import RequestClient

@@ -120,11 +120,11 @@ def submit(
     After `--`, give SCRIPT [ARG...] or -m MODULE [ARG...] to supervise your own torchrun script.
     """
     from ..launch.new_code import freeze_next_job, has_batch_job
-    from ..launch.slurm.job_chain import submit_first_job
     from ..launch.slurm.preflight import check_submission
     from ..launch.slurm.queue import first_pending_reason
     from ..launch.slurm.site import excluded_by_history
     from ..launch.slurm.submission import Submission
+    from ..launch.slurm.submitting import submit_first_job
     from ..launch.topology.hostlist import compress
     from ..run.directory import RunDirectory
     from ..run.pretrained.resolving import resolve_settings

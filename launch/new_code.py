@@ -30,10 +30,10 @@ from ..run.system.logs import log
 from ..run.user_code.copies import copied_files
 from ..run.workload import Workload
 from .scheduler import Exclusions
-from .slurm.job_chain import freeze_submission
 from .slurm.preflight import check_gpu
 from .slurm.queue import find_job
 from .slurm.submission import Submission
+from .slurm.submitting import freeze_submission
 
 _IMPORT_SECONDS = 600.0
 # Later jobs run all of the new code, so what keeps them going must import too.

@@ -18,30 +18,23 @@ import itertools
 import shutil
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from ...run.control.opening import stop_waiting
 from ...run.directory import RunDirectory
-from ...run.errors import UserError
 from ...run.journal.pulse import live_owner
 from ...run.journal.reading import epochs
-from ...run.saving.initial import fetch_source
 from ...run.settings import Settings
 from ...run.system.files import is_there, names_in, write_atomically
 from ...run.system.logs import log
-from ...run.workload import Workload
 from ..scheduler import Exclusions, FullSizeState, JobCancelled, JobEndReason
 from .commands import CALL_SECONDS, SlurmBusy, SlurmRefused, call, call_once, retry
 from .full_size import waits_for_our_share
-from .images import fetch_image
-from .queue import JobRecord, find_job, jobs_from
+from .queue import JobRecord, find_job
 from .resizing import cancel_resizers, is_adjustable
-from .site import SiteConfig, with_architecture
-from .spare_jobs import cancel_spare_jobs
+from .site import SiteConfig
 from .submission import Submission, TooFewNodes, note_queued
 
 # The next job waits this long at most: with a dead node, this one takes SlurmdTimeout to complete.
@@ -69,54 +62,6 @@ class SuccessorRecord(msgspec.Struct):
     move: Literal["beside", "after"] | None = None
     """Set for a full-size successor, which starts beside this job or after it."""
     version: Literal[1] = 1
-
-
-def freeze_submission(settings: Settings, script: Sequence[str]) -> Submission:
-    """Fetches the weights and the image that a job will need, and freezes a new submission."""
-    run, settings = RunDirectory.of(settings), with_architecture(settings)
-    if Workload.of(script).uses_recipe:  # compute nodes often have no network
-        fetch_source(settings)
-    submission = Submission.next_of(run)
-    submission.freeze(fetch_image(settings, run.jobs), script)
-    return submission
-
-
-def submit_first_job(settings: Settings, script: Sequence[str], exclude: Exclusions) -> str:
-    """Freezes a new submission, begins a chain with a job that runs it, and gives the job's id."""
-    run = RunDirectory.of(settings)
-    if jobs := jobs_from(run.jobs):
-        raise UserError(
-            f"{run.root} already has job {jobs[0]['JobID']} ({jobs[0]['State'].lower()}). "
-            "Stop it with `outlast stop`, or choose another run.dir."
-        )
-    submission = freeze_submission(settings, script)
-    forget_job_chain(run)
-    cancel_spare_jobs(run.jobs)
-    try:
-        job = submission.submit(exclude)
-    except SlurmRefused:
-        shutil.rmtree(submission.folder)
-        raise
-    note_queued(run, job)
-    return job
-
-
-def cancel_jobs(run: RunDirectory, state: str) -> bool:
-    """Cancels the jobs of a run that has no supervisor. Gives whether it was waiting for one."""
-    queued = state == "queued"
-    if not run.submissions() or not (queued or shutil.which("squeue")):
-        return False
-    jobs = jobs_from(run.jobs)
-    cancel_spare_jobs(run.jobs)
-    if state not in ("queued", "lost"):  # then one that still runs is just ending
-        jobs = [job for job in jobs if job["State"] == "PENDING"]
-    if jobs:
-        call("scancel", *(job["JobID"] for job in jobs))
-        cancel_resizers([job["JobID"] for job in jobs])
-    if queued:
-        stop_waiting(run, Submission.all_of(run)[-1].read_settings())
-        run.submitted_job.unlink(missing_ok=True)
-    return queued or bool(jobs)
 
 
 def forget_job_chain(run: RunDirectory, job: str = "*") -> None:

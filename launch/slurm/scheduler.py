@@ -26,13 +26,13 @@ from .commands import retry_forever
 from .ending import EndingJob, end_chain
 from .images import check_image
 from .job import SlurmJob, become_newest_submission, with_job_options
-from .job_chain import submit_first_job
 from .preflight import check_job
 from .resizing import cancel_resizers
 from .sentinel import SentinelPool
 from .site import SiteConfig, excluded_by_history, node_lines
 from .spare_jobs import SlurmSpareJobs, cancel_spare_jobs
 from .steps import NO_GPUS, NODE, JobStep, logged_by_node
+from .submitting import submit_first_job
 
 # train.sbatch sets this, so that its one-node job submits one of the right size.
 _MAY_RESIZE = "OUTLAST_MAY_RESIZE"

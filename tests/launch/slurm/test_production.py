@@ -7,11 +7,11 @@ import pytest
 
 from outlast.launch.scheduler import Exclusions
 from outlast.launch.slurm.commands import clean_environment
-from outlast.launch.slurm.job_chain import cancel_jobs
 from outlast.launch.slurm.queue import find_job, first_pending_reason
 from outlast.launch.slurm.resizing import Resizer
 from outlast.launch.slurm.site import SiteConfig, with_architecture
 from outlast.launch.slurm.steps import NO_GPUS, NODE, JobStep, gpu_options, logged_by_node
+from outlast.launch.slurm.submitting import cancel_jobs
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
 from outlast.run.settings import load_settings
