@@ -1,8 +1,6 @@
-"""Times report, status and watch on a generated journal, and the simulator.
+"""Times report, status and watch on a generated journal, and the simulator."""
 
-Usage: scripts/bench-report [STEPS]
-"""
-
+import argparse
 import json
 import multiprocessing
 import os
@@ -19,7 +17,9 @@ from outlast.run.journal.writing import Journal
 from outlast.run.settings import load_settings
 from outlast.run.system.processes import ProcessId
 
-steps = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
+parser = argparse.ArgumentParser("scripts/bench-report", description=__doc__)
+parser.add_argument("steps", nargs="?", type=int, default=1_000_000, help="in the long journal")
+steps = parser.parse_args().steps
 
 
 def write(run, steps):

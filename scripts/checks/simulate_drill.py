@@ -1,20 +1,19 @@
 """Checks the simulator against real runs. It needs a quiet machine.
 
 The costs measured in one drill must predict the ETTR of others, with other faults, within 3 points.
-
-Usage: scripts/simulate-drill FOLDER [WRAPPER...]
-
-Each drill runs under WRAPPER, such as taskset.
 """
 
+import argparse
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-if not sys.argv[1:]:
-    sys.exit("give a folder for the runs")
-folder, wrapper = Path(sys.argv[1]), sys.argv[2:]
+parser = argparse.ArgumentParser("scripts/simulate-drill", description=__doc__)
+parser.add_argument("folder", type=Path, help="where the runs go")
+parser.add_argument("wrapper", nargs=argparse.REMAINDER, help="runs each drill, as taskset would")
+options = parser.parse_args()
+folder, wrapper = options.folder, options.wrapper
 outlast = Path(sys.executable).with_name("outlast")
 RUNS = {
     "calibration": [
