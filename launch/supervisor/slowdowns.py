@@ -49,6 +49,10 @@ class _Episode:
     """What a step takes now."""
     lost_seconds: float = 0.0
     """What it has cost since it began, or since the run last stopped for it."""
+    suspect: str | None = None
+    """The node that the breakdown singles out now."""
+    lost_to_suspect: float = 0.0
+    """The part of `lost_seconds` since it has done so without a break."""
     counted_from: int = 0
     """The stretches that begin before this step are in `lost_seconds` already."""
     told: set[tuple[str, str | None]] = field(default_factory=set)
@@ -62,12 +66,21 @@ class _Episode:
     def summary(self) -> str:
         return f"steps take {self.seconds:.3g} s, against {self.best.seconds:.3g} s at best"
 
-    def count(self, window: Window) -> None:
-        """Adds the time that the window's new stretches have lost, and its measured steps."""
+    def add_measured(self, window: Window) -> None:
         by_step = {each.step: each for each in (*self.measured, *window.measured)}
         self.measured = list(by_step.values())[-MEASURED_STEPS:]
+
+    def count(self, window: Window, suspect: str | None) -> None:
+        """Adds the time that the window's new stretches have lost.
+
+        A node does not answer for what was lost before it stood out. Otherwise a slowdown with
+        another cause would soon pay for the swap of any node that is slowest for a moment.
+        """
         new = [each for each in window.stretches if each.first_step >= self.counted_from]
-        self.lost_seconds += sum(each.seconds - each.steps * self.best.seconds for each in new)
+        lost = sum(each.seconds - each.steps * self.best.seconds for each in new)
+        self.lost_seconds += lost
+        self.lost_to_suspect = lost + (self.lost_to_suspect if suspect == self.suspect else 0.0)
+        self.suspect = suspect
         self.counted_from = window.stretches[-1].first_step + 1
 
 
@@ -121,7 +134,7 @@ class SlowdownMonitor:
         if not episode or not isinstance(why, PlannedRestart):
             return why
         if why.cause == "straggler":
-            episode.lost_seconds = 0.0
+            episode.lost_seconds = episode.lost_to_suspect = 0.0
         if not isinstance(why, LinkTest):
             return why
         nodes = self._nodes_to_test()
@@ -158,12 +171,13 @@ class SlowdownMonitor:
             services.journal.write(ev.BestSteps(work, now))
         elif is_slow(window, best.seconds, ratio):
             episode = self._episode = self._episode or _Episode(work, best, now.seconds)
-            episode.count(window)
             self._respond(episode, window)
 
     def _respond(self, episode: _Episode, window: Window) -> None:
         """Tells people of a new cause, and proposes a swap or a test that is worth its stop."""
+        episode.add_measured(window)
         why = explain(replace(window, measured=episode.measured), episode.best, self._pool.active)
+        episode.count(window, why.node)
         if why.node and len(episode.measured) < MEASURED_TO_BLAME:
             return
         obstacle = self._obstacle_to_tests() if why.needs_link_tests else None
@@ -171,21 +185,22 @@ class SlowdownMonitor:
             episode.told.add((why.cause, why.node))
             untested = [f"the links are not tested, since {obstacle}"] if obstacle else []
             self._tell(episode, why.cause, why.node, [why.evidence, *untested])
-        if why.node and self._is_worth(episode, self._restart_seconds):
+        if why.node and self._is_worth(episode, episode.lost_to_suspect, self._restart_seconds):
             reason = f"{episode.summary}: {why.evidence}"
             self.swap = PlannedRestart(reason, "straggler", why.node, why.rank)
         ratio = self._services.settings.watchdog.straggler_ratio
         is_news = is_slow(window, episode.tested_seconds, ratio)
         cost = self._restart_seconds + self._test_seconds
-        if why.needs_link_tests and not obstacle and is_news and self._is_worth(episode, cost):
+        pays = self._is_worth(episode, episode.lost_seconds, cost)
+        if why.needs_link_tests and not obstacle and is_news and pays:
             self.test = LinkTest(episode.summary, "straggler", details=(why.evidence,))
 
-    def _is_worth(self, episode: _Episode, cost: float) -> bool:
+    def _is_worth(self, episode: _Episode, lost: float, cost: float) -> bool:
         state = self._services.state
         return is_worth_stopping(
             episode.seconds,
             episode.best.seconds,
-            lost=episode.lost_seconds,
+            lost=lost,
             left=state.recent.seconds_left(state.step),
             cost=cost,
             in_vain=self._tests_in_vain,

@@ -157,6 +157,18 @@ def test_a_slow_device_is_swapped_without_a_test(new_world):
     assert not any("in pairs" in each.text for each in world.events(ev.Notice))
 
 
+@pytest.mark.parametrize(("until", "swaps"), [(214, []), (290, [("swap", "job1-n2")])])
+def test_a_node_answers_only_for_what_was_lost_while_it_stood_out(new_world, until, swaps):
+    """Slow storage has long cost more than a restart when one device slows, briefly or for good."""
+    world = new_world("train.steps=300", "watchdog.node_seconds=30", "watchdog.startup_seconds=60")
+    world.delay = lambda usual: 6 * usual  # so that a restart takes seconds
+    world.plan(Cue(WARM, sets(world, "data_seconds", 0.03)))
+    world.plan(Cue(step(200), partial(world.speeds.slow_device, 2, 1.3)))
+    finish(world, Cue(step(until), world.speeds.devices.clear))
+    assert findings(world)[:2] == [("storage", None), ("rank", "job1-n2")]
+    assert story(world) == swaps
+
+
 @pytest.mark.parametrize(
     ("setting", "times"),
     [("cluster.spares=0", 8), ("train.steps=160", 2.2), ("train.steps=85", 8)],
