@@ -50,7 +50,7 @@ class ProgressWatchdog:
         self._limits = limits
         self._beats: dict[int, Heartbeat] = {}
         self._finished: set[int] = set()
-        self._moved_at = self._probed_at = self._surveyed_at = clock.monotonic()
+        self._moved_at = self._asked_at = self._probed_at = self._surveyed_at = clock.monotonic()
         self._storage_stalled_at = self._warned_of_storage_at = float("-inf")
         self._steps = self._steps_surveyed = 0
         self._slow_seconds: dict[str, float] = {}
@@ -110,14 +110,15 @@ class ProgressWatchdog:
         still, limit = self._still_seconds(), self._limit({})
         pause = min(max(_REPROBE_SECONDS, (limit - still) / 10), _LONGEST_REPROBE_SECONDS)
         waited = clock.monotonic() - self._probed_at
-        has_just_passed = still - waited < limit <= still
+        has_just_passed = still - (clock.monotonic() - self._asked_at) < limit <= still
         return has_just_passed or (still >= min(limit / 2, _FROZEN_SECONDS) and waited >= pause)
 
     async def look_for_hang(self) -> Verdict | None:
         """Probes the ranks if the run has stood still for a while, and judges their answers."""
         if not self._is_time_to_probe():
             return None
-        asked_at, requests = clock.monotonic(), dict.fromkeys(self._active, wire.ProbeRanks())
+        asked_at = self._asked_at = clock.monotonic()
+        requests = dict.fromkeys(self._active, wire.ProbeRanks())
         replies = await self._connections.ask(requests, wire.ProbeResults, _ANSWER_SECONDS)
         self._probed_at = clock.monotonic()
         answers = {rank: each for reply in replies.values() for rank, each in reply.answers.items()}

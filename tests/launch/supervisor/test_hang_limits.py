@@ -23,7 +23,7 @@ class TwoNodes:
     """Unless a test says otherwise, rank 1 waits in a collective that rank 0 has not reached."""
 
     def __init__(self, monkeypatch, *overrides):
-        self.now, self.warnings = 1000.0, []
+        self.now, self.warnings, self.answer_seconds = 1000.0, [], 0.0
         monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = load_settings("toy", ["cluster.nodes=2", *overrides])
         self._tuner, self._limits = (
@@ -75,9 +75,9 @@ class TwoNodes:
         return Heartbeat(*self._places[rank], self.now - self._moved_at, self._busy[rank])
 
     async def _answer(self, requests, expected, seconds):
-        """As an agent does: the ranks answer at once, and storage is given 1.5 s."""
+        """As an agent does: the ranks tell how they stand at once, and storage is given 1.5 s."""
         answers = [{rank: ProbeReply(self._beat(rank), self.traffic[rank])} for rank in (0, 1)]
-        self.now += min(max(self.stalled_until - self.now, 0), 1.5)
+        self.now += max(min(self.stalled_until - self.now, 1.5), self.answer_seconds)
         answered, still = self.now >= self.stalled_until, self.now - self._moved_at
         return {
             node: wire.ProbeResults(
@@ -101,6 +101,15 @@ def test_a_step_has_time_to_end_after_a_stall_of_storage_of_any_length(nodes, st
     nodes.stalled_until = nodes.now + stall
     assert nodes.wait(stall + 10) is None
     assert len(nodes.warnings) == 1 or stall < 22
+
+
+@pytest.mark.parametrize("limit", [3 + quarter / 4 for quarter in range(12)])
+def test_a_slow_answer_that_straddles_the_limit_is_asked_for_again_at_once(monkeypatch, limit):
+    nodes = TwoNodes(monkeypatch, f"watchdog.hang_seconds={limit}")
+    nodes.train(10)
+    nodes.answer_seconds = 0.5  # as from a rank that tries its network in vain
+    # The answers' own age, the probe that straddles the limit, a tick, and the next probe.
+    assert limit <= nodes.wait(100)[1] <= limit + 3 * nodes.answer_seconds + 0.25
 
 
 def test_a_hang_that_outlasts_a_stall_of_storage_is_still_found(nodes):
