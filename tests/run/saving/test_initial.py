@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from outlast.launch.slurm.job_chain import freeze_submission
+from outlast.launch.slurm.submitting import freeze_submission
 from outlast.run import requests
 from outlast.run.directory import RunDirectory
 from outlast.run.errors import UserError
